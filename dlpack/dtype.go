@@ -1,0 +1,143 @@
+package dlpack
+
+import (
+	"fmt"
+	"strconv"
+	"strings"
+)
+
+// TypeCode is DLDataTypeCode.
+type TypeCode uint8
+
+// The type codes of DLPack 1.3.
+const (
+	Int TypeCode = iota
+	Uint
+	Float
+	OpaqueHandle
+	Bfloat
+	Complex
+	Boolean
+	Float8E3M4
+	Float8E4M3
+	Float8E4M3B11FNUZ
+	Float8E4M3FN
+	Float8E4M3FNUZ
+	Float8E5M2
+	Float8E5M2FNUZ
+	Float8E8M0FNU
+	Float6E2M3FN
+	Float6E3M2FN
+	Float4E2M1FN
+)
+
+// DType is DLDataType: Lanes values of Bits bits make one element.
+type DType struct {
+	Code  TypeCode
+	Bits  uint8
+	Lanes uint16
+}
+
+// Common data types. [ParseDType] gives the others.
+var (
+	Bool       = DType{Boolean, 8, 1}
+	Int8       = DType{Int, 8, 1}
+	Int16      = DType{Int, 16, 1}
+	Int32      = DType{Int, 32, 1}
+	Int64      = DType{Int, 64, 1}
+	Uint8      = DType{Uint, 8, 1}
+	Uint16     = DType{Uint, 16, 1}
+	Uint32     = DType{Uint, 32, 1}
+	Uint64     = DType{Uint, 64, 1}
+	Float16    = DType{Float, 16, 1}
+	Float32    = DType{Float, 32, 1}
+	Float64    = DType{Float, 64, 1}
+	Bfloat16   = DType{Bfloat, 16, 1}
+	Complex64  = DType{Complex, 64, 1}
+	Complex128 = DType{Complex, 128, 1}
+)
+
+// families lists each code's widths. A name that fixes the width is used bare.
+var families = [...]struct {
+	name   string
+	widths []uint8
+	bare   bool
+}{
+	Int:               {"int", []uint8{1, 2, 4, 8, 16, 32, 64}, false},
+	Uint:              {"uint", []uint8{1, 2, 4, 8, 16, 32, 64}, false},
+	Float:             {"float", []uint8{16, 32, 64, 128}, false},
+	OpaqueHandle:      {"handle", []uint8{8, 16, 32, 64, 128}, false},
+	Bfloat:            {"bfloat16", []uint8{16}, true},
+	Complex:           {"complex", []uint8{32, 64, 128}, false},
+	Boolean:           {"bool", []uint8{8}, true},
+	Float8E3M4:        {"float8_e3m4", []uint8{8}, true},
+	Float8E4M3:        {"float8_e4m3", []uint8{8}, true},
+	Float8E4M3B11FNUZ: {"float8_e4m3b11fnuz", []uint8{8}, true},
+	Float8E4M3FN:      {"float8_e4m3fn", []uint8{8}, true},
+	Float8E4M3FNUZ:    {"float8_e4m3fnuz", []uint8{8}, true},
+	Float8E5M2:        {"float8_e5m2", []uint8{8}, true},
+	Float8E5M2FNUZ:    {"float8_e5m2fnuz", []uint8{8}, true},
+	Float8E8M0FNU:     {"float8_e8m0fnu", []uint8{8}, true},
+	Float6E2M3FN:      {"float6_e2m3fn", []uint8{6}, true},
+	Float6E3M2FN:      {"float6_e3m2fn", []uint8{6}, true},
+	Float4E2M1FN:      {"float4_e2m1fn", []uint8{4}, true},
+}
+
+// DTypes returns every data type of one lane that the package accepts.
+func DTypes() []DType {
+	var all []DType
+	for code, family := range families {
+		for _, bits := range family.widths {
+			all = append(all, DType{TypeCode(code), bits, 1})
+		}
+	}
+	return all
+}
+
+// ParseDType is the inverse of [DType.String].
+func ParseDType(name string) (DType, error) {
+	scalar, lanes := name, uint64(1)
+	if i := strings.LastIndex(name, "_x"); i >= 0 {
+		if n, err := strconv.ParseUint(name[i+2:], 10, 16); err == nil && n > 1 {
+			scalar, lanes = name[:i], n
+		}
+	}
+	for _, t := range DTypes() {
+		if t.String() == scalar {
+			t.Lanes = uint16(lanes)
+			return t, nil
+		}
+	}
+	return DType{}, fmt.Errorf("%w: unknown dtype %q", ErrUnsupported, name)
+}
+
+// Validate reports a data type that DLPack 1.3 does not define.
+func (t DType) Validate() error {
+	if int(t.Code) < len(families) && t.Lanes > 0 {
+		for _, bits := range families[t.Code].widths {
+			if bits == t.Bits {
+				return nil
+			}
+		}
+	}
+	return fmt.Errorf("%w: unknown dtype (code %d, %d bits, %d lanes)", ErrUnsupported, t.Code, t.Bits, t.Lanes)
+}
+
+// String returns NumPy's name for the type, such as "float32", with "_x2" added
+// for two lanes.
+func (t DType) String() string {
+	if t.Validate() != nil {
+		return fmt.Sprintf("dtype(%d,%d,%d)", t.Code, t.Bits, t.Lanes)
+	}
+	name := families[t.Code].name
+	if !families[t.Code].bare {
+		name += strconv.Itoa(int(t.Bits))
+	}
+	if t.Lanes > 1 {
+		name += "_x" + strconv.Itoa(int(t.Lanes))
+	}
+	return name
+}
+
+// Size returns the bytes of one element, rounded up.
+func (t DType) Size() int64 { return (int64(t.Bits)*int64(t.Lanes) + 7) / 8 }

@@ -1,0 +1,180 @@
+package dlpack
+
+import (
+	"fmt"
+	"math"
+	"math/bits"
+)
+
+// MaxDims is the most dimensions that a tensor may have.
+const MaxDims = 64
+
+// Layout says where a tensor's elements lie, relative to its first one.
+type Layout struct {
+	DType DType
+	Shape []int64
+	// Strides are in elements and may be zero or negative. Nil means row-major.
+	Strides []int64
+	// Padded says that elements narrower than a byte take a byte each.
+	Padded bool
+}
+
+// ElementBits returns the distance between adjacent elements.
+func (l Layout) ElementBits() int64 {
+	if l.Padded {
+		return l.DType.Size() * 8
+	}
+	return int64(l.DType.Bits) * int64(l.DType.Lanes)
+}
+
+// Len returns the number of elements of a valid layout.
+func (l Layout) Len() int64 {
+	n := int64(1)
+	for _, size := range l.Shape {
+		n *= size
+	}
+	return n
+}
+
+// Extent validates the layout and returns the bytes that it touches: from lo,
+// which is zero or less, up to but not including hi. Both are zero if it has
+// no elements.
+func (l Layout) Extent() (lo, hi int64, err error) {
+	count, err := l.count()
+	if err != nil || count == 0 {
+		return 0, 0, err
+	}
+	below, above := int64(0), count
+	if l.Strides != nil {
+		above = 1
+		for i, stride := range l.Strides {
+			if l.Shape[i] == 1 {
+				continue
+			}
+			side := &above
+			if stride < 0 {
+				side, stride = &below, -stride
+			}
+			reach, ok := multiply(l.Shape[i]-1, stride)
+			if *side += reach; !ok || *side < 0 {
+				return 0, 0, l.overflow()
+			}
+		}
+	}
+	width := l.ElementBits()
+	if _, ok := multiply(below+above, width); !ok {
+		return 0, 0, l.overflow()
+	}
+	return -wholeBytes(below * width), wholeBytes(above * width), nil
+}
+
+func (l Layout) count() (int64, error) {
+	if err := l.DType.Validate(); err != nil {
+		return 0, err
+	}
+	if len(l.Shape) > MaxDims {
+		return 0, fmt.Errorf("%w: %d dimensions, and the most is %d", ErrInvalid, len(l.Shape), MaxDims)
+	}
+	if l.Strides != nil && len(l.Strides) != len(l.Shape) {
+		return 0, fmt.Errorf("%w: %d strides for %d dimensions", ErrInvalid, len(l.Strides), len(l.Shape))
+	}
+	// Empty dimensions are left out of the product, so that the row-major
+	// strides of an empty tensor cannot overflow either.
+	product, empty := l.ElementBits(), false
+	for i, size := range l.Shape {
+		if size < 0 {
+			return 0, fmt.Errorf("%w: dimension %d has the negative size %d", ErrInvalid, i, size)
+		}
+		var ok bool
+		if product, ok = multiply(product, max(size, 1)); !ok {
+			return 0, l.overflow()
+		}
+		empty = empty || size == 0
+	}
+	if empty {
+		return 0, nil
+	}
+	return l.Len(), nil
+}
+
+func (l Layout) overflow() error {
+	// Copies keep the caller's slices from escaping to the heap.
+	shape, strides := append([]int64{}, l.Shape...), append([]int64{}, l.Strides...)
+	return fmt.Errorf("%w: the size of %v with shape %v and strides %v overflows", ErrInvalid, l.DType, shape, strides)
+}
+
+// IsContiguous reports whether the elements of a valid layout lie in row-major
+// order with no gaps.
+func (l Layout) IsContiguous() bool {
+	if l.Strides == nil || l.Len() == 0 {
+		return true
+	}
+	want := int64(1)
+	for i := len(l.Shape) - 1; i >= 0; i-- {
+		if l.Shape[i] != 1 && l.Strides[i] != want {
+			return false
+		}
+		want *= l.Shape[i]
+	}
+	return true
+}
+
+// AppendStrides appends the strides to dst, working them out if they are nil.
+func (l Layout) AppendStrides(dst []int64) []int64 {
+	if l.Strides != nil {
+		return append(dst, l.Strides...)
+	}
+	start := len(dst)
+	dst = append(dst, l.Shape...)
+	step := int64(1)
+	for i := len(l.Shape) - 1; i >= 0; i-- {
+		dst[start+i] = step
+		step *= max(l.Shape[i], 1)
+	}
+	return dst
+}
+
+// Gather returns the elements of a valid layout in row-major order. extent
+// holds the bytes that [Layout.Extent] names, and is the result itself if they
+// are in that order already.
+func (l Layout) Gather(extent []byte) []byte {
+	if l.IsContiguous() {
+		return extent
+	}
+	lo, _, _ := l.Extent()
+	width, count := l.ElementBits(), l.Len()
+	out := make([]byte, wholeBytes(count*width))
+	index := make([]int64, len(l.Shape))
+	from := -lo * 8
+	for to := int64(0); to < count*width; to += width {
+		copyBits(out, to, extent, from, width)
+		for d := len(index) - 1; d >= 0; d-- {
+			if index[d]++; index[d] < l.Shape[d] {
+				from += l.Strides[d] * width
+				break
+			}
+			from -= (l.Shape[d] - 1) * l.Strides[d] * width
+			index[d] = 0
+		}
+	}
+	return out
+}
+
+// copyBits fills zeroed bits of dst. Packed elements start at the low bit.
+func copyBits(dst []byte, to int64, src []byte, from, n int64) {
+	if n%8 == 0 {
+		copy(dst[to/8:], src[from/8:(from+n)/8])
+		return
+	}
+	for i := range n {
+		dst[(to+i)/8] |= (src[(from+i)/8] >> ((from + i) % 8) & 1) << ((to + i) % 8)
+	}
+}
+
+func wholeBytes(nbits int64) int64 { return int64((uint64(nbits) + 7) / 8) }
+
+// multiply treats a negative factor, which is an earlier overflow, as one too.
+func multiply(a, b int64) (int64, bool) {
+	hi, lo := bits.Mul64(uint64(a), uint64(b))
+	return int64(lo), hi == 0 && lo <= math.MaxInt64
+}

@@ -1,0 +1,168 @@
+package dlpack
+
+// Invariant: a Managed holds its C struct until the one Release or Detach that
+// swaps the address out. The struct is read only before that.
+
+import (
+	"context"
+	"fmt"
+	"sync/atomic"
+	"unsafe"
+
+	"github.com/backplane/backplane/internal/ffi"
+)
+
+// View describes a tensor in Go terms.
+type View struct {
+	// Data is the address of the first element, with any byte offset added.
+	// It is zero if there are no elements.
+	Data   uintptr
+	Device Device
+	Layout
+	ReadOnly bool
+	Copied   bool
+}
+
+// Validate reports a view that breaks DLPack's rules.
+func (v *View) Validate() error {
+	if err := v.Device.Validate(); err != nil {
+		return err
+	}
+	lo, hi, err := v.Extent()
+	switch {
+	case err != nil || hi == 0:
+		return err
+	case v.Data == 0:
+		return fmt.Errorf("%w: NULL data for %d elements", ErrInvalid, v.Len())
+	case v.Data <= uintptr(-lo) || v.Data+uintptr(hi) < v.Data:
+		return fmt.Errorf("%w: the strides lead from %#x out of the address space", ErrInvalid, v.Data)
+	}
+	return nil
+}
+
+// Managed owns one DLManagedTensorVersioned or DLManagedTensor. Its holder must
+// call Release or Detach; deferring Release is always right.
+type Managed struct {
+	addr   atomic.Uintptr
+	legacy bool
+}
+
+// Take takes over the DLManagedTensorVersioned at addr.
+func Take(addr uintptr) *Managed { return newManaged(addr, false) }
+
+// TakeLegacy takes over the DLManagedTensor at addr.
+func TakeLegacy(addr uintptr) *Managed { return newManaged(addr, true) }
+
+func newManaged(addr uintptr, legacy bool) *Managed {
+	m := &Managed{legacy: legacy}
+	m.addr.Store(addr)
+	return m
+}
+
+// IsLegacy reports whether the struct is a DLManagedTensor.
+func (m *Managed) IsLegacy() bool { return m.legacy }
+
+// View reads and validates the struct. The shape and strides of the result
+// point into it, and are valid until it is released.
+func (m *Managed) View() (View, error) {
+	addr := m.addr.Load()
+	if addr == 0 {
+		return View{}, ErrConsumed
+	}
+	if m.legacy {
+		return read(&ffi.Pointer[ManagedTensor](addr).Tensor, 0)
+	}
+	// Another major version promises only where the deleter is.
+	c := ffi.Pointer[ManagedTensorVersioned](addr)
+	if c.Version.Major != MajorVersion {
+		return View{}, fmt.Errorf("%w: version %d.%d, and this reader understands %d.x",
+			ErrUnsupported, c.Version.Major, c.Version.Minor, MajorVersion)
+	}
+	return read(&c.Tensor, c.Flags)
+}
+
+func read(t *Tensor, flags Flags) (View, error) {
+	data := t.Data + uintptr(t.ByteOffset)
+	switch {
+	case t.NDim < 0 || t.NDim > MaxDims:
+		return View{}, fmt.Errorf("%w: %d dimensions, and the range is 0 to %d", ErrInvalid, t.NDim, MaxDims)
+	case t.NDim > 0 && t.Shape == nil:
+		return View{}, fmt.Errorf("%w: NULL shape for %d dimensions", ErrInvalid, t.NDim)
+	case data < t.Data:
+		return View{}, fmt.Errorf("%w: byte offset %d overflows the address", ErrInvalid, t.ByteOffset)
+	case t.Data == 0:
+		data = 0
+	}
+	v := View{
+		Data:     data,
+		Device:   t.Device,
+		Layout:   Layout{DType: t.DType, Shape: unsafe.Slice(t.Shape, t.NDim), Padded: flags&SubbytePadded != 0},
+		ReadOnly: flags&ReadOnly != 0,
+		Copied:   flags&Copied != 0,
+	}
+	if t.Strides != nil {
+		v.Strides = unsafe.Slice(t.Strides, t.NDim)
+	}
+	if err := v.Validate(); err != nil {
+		return View{}, err
+	}
+	return v, nil
+}
+
+// Detach gives up the struct and returns its address. Whoever gets it must call
+// its deleter.
+func (m *Managed) Detach() (uintptr, error) {
+	if addr := m.addr.Swap(0); addr != 0 {
+		return addr, nil
+	}
+	return 0, ErrConsumed
+}
+
+// Release calls the deleter, unless the struct was released or detached before.
+func (m *Managed) Release() {
+	addr := m.addr.Swap(0)
+	if addr == 0 {
+		return
+	}
+	switch deleter := m.deleter(addr); {
+	case deleter == 0:
+	case deleter == exportDeleter():
+		releaseExport(addr) // Saves two crossings between Go and C.
+	default:
+		ffi.Func(deleter).Fast(addr)
+	}
+}
+
+func (m *Managed) deleter(addr uintptr) uintptr {
+	if m.legacy {
+		return ffi.Pointer[ManagedTensor](addr).Deleter
+	}
+	return ffi.Pointer[ManagedTensorVersioned](addr).Deleter
+}
+
+// Owner returns the value that was given to [Export], or nil if the struct came
+// from another library. It lets a producer recognize its own tensors.
+func (m *Managed) Owner() Owner {
+	addr := m.addr.Load()
+	if addr == 0 || m.deleter(addr) != exportDeleter() {
+		return nil
+	}
+	return exportOwner(addr)
+}
+
+// DLPackDevice implements [Producer]. It is zero if the struct is not valid.
+func (m *Managed) DLPackDevice() Device {
+	v, _ := m.View()
+	return v.Device
+}
+
+// DLPack implements [Producer] for a tensor that was exported already: it moves
+// the struct into the result and ignores the request. Ordering the consumer
+// after the producer is then up to the caller.
+func (m *Managed) DLPack(context.Context, Request) (*Managed, error) {
+	addr, err := m.Detach()
+	if err != nil {
+		return nil, err
+	}
+	return newManaged(addr, m.legacy), nil
+}

@@ -1,0 +1,60 @@
+package ffi
+
+// Invariant: an address that reaches C is C memory, a mapping, or a Go heap
+// object that is alive for the call. Goroutine stacks move, so never a stack.
+
+import (
+	"unsafe"
+
+	"github.com/ebitengine/purego"
+)
+
+// Func is the address of a C function whose parameters are integers and pointers.
+type Func uintptr
+
+// Call calls f and returns its result register. A pointer converted to uintptr
+// in the argument list is moved to the heap and kept alive for the call.
+//
+//go:uintptrescapes
+func (f Func) Call(args ...uintptr) uintptr { return f.Fast(args...) }
+
+// Int is Call for a function that returns a C int or enum.
+//
+//go:uintptrescapes
+func (f Func) Int(args ...uintptr) int32 { return int32(f.Fast(args...)) }
+
+// Fast is Call without an allocation. The caller keeps any Go object whose
+// address it passes on the heap and alive.
+func (f Func) Fast(args ...uintptr) uintptr {
+	// SyscallN only copies its slice, but is declared to let it escape.
+	// Copying the header as plain words hides that from escape analysis, while
+	// the runtime still sees a slice and adjusts it if the stack moves.
+	var hidden []uintptr
+	*(*[3]uintptr)(unsafe.Pointer(&hidden)) = *(*[3]uintptr)(unsafe.Pointer(&args))
+	r, _, _ := purego.SyscallN(uintptr(f), hidden...)
+	return r
+}
+
+// Pointer converts the address of memory that Go does not manage.
+func Pointer[T any](addr uintptr) *T { return *(**T)(unsafe.Pointer(&addr)) }
+
+// Bytes views n bytes of memory that Go does not manage.
+func Bytes(addr uintptr, n int64) []byte { return unsafe.Slice(Pointer[byte](addr), n) }
+
+// Address returns the address of the first byte of b, which is not on a stack.
+func Address(b []byte) uintptr { return uintptr(unsafe.Pointer(unsafe.SliceData(b))) }
+
+// String copies a NUL-terminated C string. NULL is empty.
+func String(addr uintptr) string {
+	if addr == 0 {
+		return ""
+	}
+	var n int64
+	for *Pointer[byte](addr + uintptr(n)) != 0 {
+		n++
+	}
+	return string(Bytes(addr, n))
+}
+
+// CString returns a NUL-terminated copy of s.
+func CString(s string) *byte { return &append([]byte(s), 0)[0] }
