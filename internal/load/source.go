@@ -1,0 +1,178 @@
+// Package load finds backends and starts them, in each of the three modes.
+package load
+
+import (
+	"cmp"
+	"context"
+	"crypto/sha256"
+	"encoding/hex"
+	"fmt"
+	"io"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"time"
+
+	"github.com/backplane/backplane/internal/cabi"
+	"github.com/backplane/backplane/internal/remote"
+	"github.com/backplane/backplane/internal/wire"
+	"github.com/backplane/backplane/sdk"
+)
+
+// The ways to load a backend.
+const (
+	ModeLinked  = "linked"
+	ModeProcess = "process"
+	ModeLibrary = "library"
+)
+
+// Words of a device selector, which no backend may be named.
+const (
+	Auto = "auto"
+	GPU  = "gpu"
+)
+
+const defaultStart = 12 * time.Second
+
+var namePattern = regexp.MustCompile(`^[a-z][a-z0-9_-]{0,62}$`)
+
+// CheckName reports a name that a backend cannot have.
+func CheckName(name string) error {
+	if !namePattern.MatchString(name) || name == Auto || name == GPU {
+		return sdk.Errorf(sdk.ErrInvalidArgument,
+			"%q cannot name a backend: use up to 63 lower-case letters, digits, '-' and '_', starting with a letter, and not %q or %q",
+			name, Auto, GPU)
+	}
+	return nil
+}
+
+// Source is one way to get one backend.
+type Source struct {
+	Name, Mode string
+	// Path is the plugin's file. It is empty for a backend in this program.
+	Path string
+	// SHA256 is what the file must hash to, if it is set.
+	SHA256 string
+	New    func() sdk.Backend
+}
+
+// Linked is a backend that runs in this process.
+func Linked(p sdk.Provider) Source { return Source{Name: p.Name, Mode: ModeLinked, New: p.New} }
+
+// Self is a backend that a copy of this program serves.
+func Self(name string) Source { return Source{Name: name, Mode: ModeProcess} }
+
+// File is a plugin executable or, by its suffix, a shared library. With isolate
+// a copy of this program loads the library.
+func File(path string, isolate bool) Source {
+	s := Source{Name: nameOf(path), Mode: ModeProcess, Path: path}
+	if abs, err := filepath.Abs(path); err == nil {
+		s.Path = abs // Neither PATH nor the loader's path may be searched for it.
+	}
+	if s.IsLibrary() && !isolate {
+		s.Mode = ModeLibrary
+	}
+	return s
+}
+
+// IsLibrary reports whether the plugin's file is a shared library.
+func (s Source) IsLibrary() bool { return strings.HasSuffix(s.Path, librarySuffix) }
+
+// Validate reports a source that can never be started.
+func (s Source) Validate() error {
+	if s.Mode == ModeLinked && s.New == nil {
+		return sdk.Errorf(sdk.ErrInvalidArgument, "the provider %q has no New function", s.Name)
+	}
+	if sum, err := hex.DecodeString(s.SHA256); s.SHA256 != "" && (err != nil || len(sum) != sha256.Size) {
+		return sdk.Errorf(sdk.ErrInvalidArgument, "%q is not a SHA-256 in hex", s.SHA256)
+	}
+	return CheckName(s.Name)
+}
+
+// CheckNotPlugin keeps a program that forgot to serve from starting copies of
+// itself without end.
+func CheckNotPlugin() error {
+	if name := os.Getenv(wire.EnvBackend); name != "" {
+		return sdk.Errorf(sdk.ErrInvalidArgument,
+			"this process was started to serve the backend %q; main must call plugin.ServeIfRequested first", name)
+	}
+	return nil
+}
+
+// Options tunes starting. Zero values mean the defaults.
+type Options struct {
+	Logger                  *slog.Logger
+	Start, Heartbeat, Stall time.Duration
+	NoRing                  bool
+}
+
+// Start loads the backend and has it describe its devices, of which it has at
+// least one. The caller closes it.
+func (s Source) Start(ctx context.Context, opts Options) (sdk.Backend, sdk.Info, error) {
+	limit := cmp.Or(opts.Start, defaultStart)
+	ctx, cancel := context.WithTimeoutCause(ctx, limit, fmt.Errorf("no answer in %v", limit))
+	defer cancel()
+	backend, err := s.open(ctx, opts)
+	if err != nil {
+		return nil, sdk.Info{}, err
+	}
+	info, err := backend.Describe(ctx)
+	if err == nil && len(info.Devices) == 0 {
+		err = sdk.Errorf(sdk.ErrUnavailable, "it has no devices")
+	}
+	if err != nil {
+		_ = backend.Close() // Why it did not start is the error to report.
+		return nil, sdk.Info{}, err
+	}
+	return backend, info, nil
+}
+
+func (s Source) open(ctx context.Context, opts Options) (sdk.Backend, error) {
+	if s.SHA256 != "" {
+		sum, err := HashFile(s.Path)
+		if err != nil {
+			return nil, &sdk.Error{Code: sdk.ErrUnavailable, Err: err}
+		}
+		if !strings.EqualFold(sum, s.SHA256) {
+			return nil, sdk.Errorf(sdk.ErrUnavailable, "plugin %s has the SHA-256 %s, not the pinned %s", s.Path, sum, s.SHA256)
+		}
+	}
+	switch s.Mode {
+	case ModeLinked:
+		return s.New(), nil
+	case ModeLibrary:
+		return cabi.New(s.Path), nil
+	}
+	config := remote.Config{
+		Path: s.Path, Logger: cmp.Or(opts.Logger, slog.New(slog.DiscardHandler)).With("plugin", s.Name),
+		Heartbeat: opts.Heartbeat, Stall: opts.Stall, NoRing: opts.NoRing,
+	}
+	if s.Path == "" || s.IsLibrary() {
+		self, err := os.Executable()
+		if err != nil {
+			return nil, &sdk.Error{Code: sdk.ErrUnavailable, Err: err}
+		}
+		config.Path, config.Env = self, []string{wire.EnvBackend + "=" + s.Name, wire.EnvLibrary + "=" + s.Path}
+	}
+	client, err := remote.Start(ctx, config)
+	if err != nil {
+		return nil, err
+	}
+	return client, nil
+}
+
+// HashFile returns the SHA-256 of a file, in hex.
+func HashFile(path string) (string, error) {
+	f, err := os.Open(path)
+	if err != nil {
+		return "", err
+	}
+	defer f.Close()
+	h := sha256.New()
+	if _, err := io.Copy(h, f); err != nil {
+		return "", err
+	}
+	return hex.EncodeToString(h.Sum(nil)), nil
+}

@@ -1,0 +1,104 @@
+package serve
+
+import (
+	"context"
+
+	"github.com/backplane/backplane/sdk"
+	"github.com/backplane/backplane/sdk/proto"
+)
+
+func (s *server) NewStream(_ context.Context, req *proto.NewStreamRequest) (*proto.Empty, error) {
+	d, err := s.device(req.GetDevice())
+	if err != nil {
+		return nil, err
+	}
+	h, err := d.NewStream(sdk.StreamOptions{Priority: int(req.GetPriority())})
+	if err != nil {
+		return nil, err
+	}
+	return empty, s.add(req.GetStream(), &object{kind: streamKind, device: d, handle: uint64(h), destroy: func() error { return d.DestroyStream(h) }})
+}
+
+func (s *server) PriorityRange(_ context.Context, req *proto.DeviceRequest) (*proto.PriorityRangeResponse, error) {
+	d, err := s.device(req.GetDevice())
+	if err != nil {
+		return nil, err
+	}
+	lowest, highest, err := d.PriorityRange()
+	return &proto.PriorityRangeResponse{Lowest: int32(lowest), Highest: int32(highest)}, err
+}
+
+func (s *server) Hold(_ context.Context, req *proto.StreamRequest) (*proto.Empty, error) {
+	stream, err := s.get(req.GetStream(), streamKind)
+	if err != nil {
+		return nil, err
+	}
+	d := stream.device
+	g, err := d.Hold(stream.stream())
+	if err != nil {
+		return nil, err
+	}
+	return empty, s.add(req.GetHandle(), &object{kind: gateKind, device: d, destroy: func() error { return d.Release(g) }})
+}
+
+func (s *server) Release(_ context.Context, req *proto.Handle) (*proto.Empty, error) {
+	return empty, s.remove(req.GetHandle(), gateKind)
+}
+
+func (s *server) FinishCallback(_ context.Context, req *proto.Handle) (*proto.Empty, error) {
+	finished, ok := s.callbacks.Remove(req.GetHandle())
+	if !ok {
+		return nil, sdk.Errorf(sdk.ErrInvalidArgument, "callback %d is not due", req.GetHandle())
+	}
+	close(finished)
+	return empty, nil
+}
+
+// liveEvent returns an event that the backend did make.
+func (s *server) liveEvent(id uint64) (*object, error) {
+	e, err := s.get(id, eventKind)
+	if err == nil && e.handle == 0 {
+		return nil, e.report()
+	}
+	return e, err
+}
+
+func (s *server) Elapsed(_ context.Context, req *proto.ElapsedRequest) (*proto.ElapsedResponse, error) {
+	start, err := s.liveEvent(req.GetStart())
+	if err != nil {
+		return nil, err
+	}
+	end, err := s.liveEvent(req.GetEnd())
+	if err != nil {
+		return nil, err
+	}
+	if start.device != end.device {
+		return nil, sdk.ErrWrongDevice
+	}
+	elapsed, err := start.device.Elapsed(start.event(), end.event())
+	return &proto.ElapsedResponse{Nanoseconds: int64(elapsed)}, err
+}
+
+func (s *server) ShareEvent(_ context.Context, req *proto.Handle) (*proto.SharedEvent, error) {
+	e, err := s.liveEvent(req.GetHandle())
+	if err == nil {
+		err = e.report()
+	}
+	if err != nil {
+		return nil, err
+	}
+	token, err := e.device.ShareEvent(e.event())
+	return &proto.SharedEvent{Token: token}, err
+}
+
+func (s *server) OpenEvent(_ context.Context, req *proto.OpenEventRequest) (*proto.Empty, error) {
+	d, err := s.device(req.GetDevice())
+	if err != nil {
+		return nil, err
+	}
+	h, err := d.OpenEvent(req.GetToken())
+	if err != nil {
+		return nil, err
+	}
+	return empty, s.add(req.GetEvent(), &object{kind: eventKind, device: d, handle: uint64(h), destroy: func() error { return d.DestroyEvent(h) }})
+}

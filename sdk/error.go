@@ -1,0 +1,106 @@
+package sdk
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+)
+
+// Code is a portable kind of error, for [errors.Is]. It survives every transport.
+type Code int32
+
+// The values are part of the C ABI and the gRPC contract.
+const (
+	ErrInternal        Code = 1 + iota // None of the others.
+	ErrInvalidArgument                 // A value that the call never accepts.
+	ErrOutOfRange                      // A range that leaves its buffer.
+	ErrClosed                          // A handle that was closed.
+	ErrWrongDevice                     // A handle of another device.
+	ErrOutOfMemory                     // The device stays usable.
+	ErrUnsupported                     // A capability that is not declared.
+	ErrNotFound                        // No such device, kernel or backend.
+	ErrUnavailable                     // A missing library, driver or plugin.
+	ErrDeviceLost                      // The device or its plugin is gone for good.
+	ErrCompile                         // A module that does not compile or load.
+	ErrWorkFailed                      // Queued work failed; the device stays usable.
+	ErrCapture                         // Not allowed in a capture, or a capture failed.
+	ErrReadOnly                        // A write to read-only or lent memory.
+	ErrNotTimed                        // An event without timing.
+	ErrNotRecorded                     // An event that was never recorded.
+	ErrNotReady                        // An event that is not complete.
+	ErrCanceled                        // The context ended.
+)
+
+var codeTexts = [...]string{
+	ErrInternal: "internal error", ErrInvalidArgument: "invalid argument", ErrOutOfRange: "out of range",
+	ErrClosed: "closed handle", ErrWrongDevice: "wrong device", ErrOutOfMemory: "out of memory",
+	ErrUnsupported: "unsupported", ErrNotFound: "not found", ErrUnavailable: "unavailable",
+	ErrDeviceLost: "device lost", ErrCompile: "module does not load", ErrWorkFailed: "queued work failed",
+	ErrCapture: "capture error", ErrReadOnly: "read-only", ErrNotTimed: "event has no timing",
+	ErrNotRecorded: "event not recorded", ErrNotReady: "not ready", ErrCanceled: "canceled",
+}
+
+func (c Code) Error() string {
+	if c <= 0 || int(c) >= len(codeTexts) {
+		return fmt.Sprintf("error code %d", int32(c))
+	}
+	return codeTexts[c]
+}
+
+// Error is a failure with a portable code. A backend sets Code, Err and, if it
+// has one, VendorCode. The host adds Op and Device.
+type Error struct {
+	Code   Code
+	Op     string
+	Device string
+	// VendorCode is the library's own number for the error, or zero.
+	VendorCode int64
+	// Err gives the details.
+	Err error
+}
+
+// Errorf returns an [*Error] whose details are formatted as by [fmt.Errorf].
+func Errorf(code Code, format string, args ...any) error {
+	return &Error{Code: code, Err: fmt.Errorf(format, args...)}
+}
+
+func (e *Error) Error() string {
+	var parts []string
+	if where := strings.TrimSpace(e.Device + " " + e.Op); where != "" {
+		parts = append(parts, where)
+	}
+	parts = append(parts, e.Code.Error())
+	if e.Err != nil {
+		parts = append(parts, e.Err.Error())
+	}
+	return strings.Join(parts, ": ")
+}
+
+// Is matches the error's code. [ErrUnsupported] also matches [errors.ErrUnsupported].
+func (e *Error) Is(target error) bool {
+	return target == e.Code || (e.Code == ErrUnsupported && target == errors.ErrUnsupported)
+}
+
+func (e *Error) Unwrap() error { return e.Err }
+
+// AsError returns a new [*Error] that says what err, which is not nil, says. Its
+// code is [ErrCanceled] for a context's error and [ErrInternal] if err has none.
+func AsError(err error) *Error {
+	if e, ok := err.(*Error); ok { //nolint:errorlint // Only an unwrapped one can be copied whole.
+		same := *e
+		return &same
+	}
+	if code, ok := err.(Code); ok { //nolint:errorlint // As above.
+		return &Error{Code: code}
+	}
+	out := &Error{Code: ErrInternal, Err: err}
+	if e, ok := errors.AsType[*Error](err); ok {
+		out.Code, out.VendorCode = e.Code, e.VendorCode
+	} else if code, ok := errors.AsType[Code](err); ok {
+		out.Code = code
+	} else if errors.Is(err, context.Canceled) || errors.Is(err, context.DeadlineExceeded) {
+		out.Code = ErrCanceled
+	}
+	return out
+}

@@ -1,0 +1,121 @@
+package sdk
+
+import (
+	"context"
+	"fmt"
+
+	"github.com/backplane/backplane/dlpack"
+)
+
+type (
+	// Module is the handle of loaded code.
+	Module uint64
+	// Kernel is the handle of a function in a module, valid until that is unloaded.
+	Kernel uint64
+)
+
+// Format names a kind of code. A vendor may define its own.
+type Format string
+
+// The formats of the built-in backends.
+const (
+	FormatCUDA          Format = "cuda"      // CUDA C source.
+	FormatPTX           Format = "ptx"       // PTX text.
+	FormatCubin         Format = "cubin"     // An NVIDIA cubin or fat binary.
+	FormatCodeObject    Format = "hsaco"     // An AMD code object.
+	FormatStableHLO     Format = "stablehlo" // StableHLO text.
+	FormatGo            Format = "go"        // Source.Funcs; it cannot leave the process.
+	FormatBuiltin       Format = "builtin"   // The name of a module compiled into the backend.
+	FormatSharedLibrary Format = "so"        // The bytes of a C shared library.
+)
+
+// Source is a module in one format.
+type Source struct {
+	Format Format
+	Code   []byte
+	// Options go to the compiler, if there is one.
+	Options []string
+	// Funcs holds the kernels of [FormatGo], by name.
+	Funcs map[string]KernelFunc
+}
+
+// Access says what a kernel does with a buffer. It is zero for a scalar.
+type Access uint8
+
+// The values are part of the C ABI and the gRPC contract.
+const (
+	Reads  Access = 1
+	Writes Access = 2
+)
+
+// Param is one parameter of a kernel: a scalar, or a buffer of elements.
+type Param struct {
+	DType  dlpack.DType
+	Access Access
+}
+
+// In is a buffer that the kernel only reads.
+func In(t dlpack.DType) Param { return Param{t, Reads} }
+
+// Out is a buffer that the kernel writes and does not read.
+func Out(t dlpack.DType) Param { return Param{t, Writes} }
+
+// InOut is a buffer that the kernel reads and writes.
+func InOut(t dlpack.DType) Param { return Param{t, Reads | Writes} }
+
+// Value is a scalar of at most eight bytes.
+func Value(t dlpack.DType) Param { return Param{DType: t} }
+
+// IsBuffer reports whether the parameter is a buffer.
+func (p Param) IsBuffer() bool { return p.Access != 0 }
+
+func (p Param) String() string {
+	if p.IsBuffer() {
+		return fmt.Sprintf("buffer of %v", p.DType)
+	}
+	return p.DType.String()
+}
+
+// MaxParams is the most parameters that a kernel may have.
+const MaxParams = 64
+
+// Arg is one argument of a launch.
+type Arg struct {
+	// Region is a buffer. It is zero for an empty one and for a scalar.
+	Region Region
+	// Bits holds a scalar in its low bytes.
+	Bits uint64
+}
+
+// Dim is a size in three dimensions, each at least one.
+type Dim struct {
+	X, Y, Z uint32
+}
+
+// Count returns the product of the dimensions.
+func (d Dim) Count() int { return int(d.X) * int(d.Y) * int(d.Z) }
+
+// Launch is one run of a kernel. Without [CapGrids] the geometry is ignored.
+type Launch struct {
+	Kernel      Kernel
+	Grid, Block Dim
+	SharedBytes uint32
+	Args        []Arg
+}
+
+// Launcher runs kernels.
+type Launcher interface {
+	// LoadModule compiles and loads src, and blocks meanwhile. Code that does not
+	// compile gives [ErrCompile], with the compiler's log.
+	LoadModule(ctx context.Context, src Source) (Module, error)
+	// UnloadModule releases m and its kernels.
+	UnloadModule(m Module) error
+	// Kernel finds a function, or returns [ErrNotFound]. Where the code can be
+	// seen to disagree with params, it returns [ErrInvalidArgument].
+	Kernel(m Module, name string, params []Param) (Kernel, error)
+	// Launch queues l on s.
+	Launch(s Stream, l *Launch) error
+	// Probes returns the kernels that the conformance suite runs, in a format
+	// other than [FormatGo]. docs/vendors.md lists them.
+	Probes() (Source, error)
+}

@@ -1,0 +1,53 @@
+package plugin
+
+import (
+	"fmt"
+	"os"
+
+	"github.com/backplane/backplane/internal/cabi"
+	"github.com/backplane/backplane/internal/serve"
+	"github.com/backplane/backplane/internal/wire"
+	"github.com/backplane/backplane/sdk"
+)
+
+// Serve serves the backend to the host that started this process, and exits when
+// the host is done. Started in any other way, it says what it is and exits.
+func Serve(backend sdk.Provider) {
+	if !requested() {
+		exit("This is the Backplane plugin %q. Put its folder on BACKPLANE_PLUGIN_PATH, or run: backplane conform %s", backend.Name, os.Args[0])
+	}
+	run(backend.New())
+}
+
+// ServeIfRequested returns at once, unless a host started this process as a copy
+// of itself. Then it serves whichever of backends, or the shared library, that
+// the host asked for, and exits. Call it first in main or TestMain.
+func ServeIfRequested(backends ...sdk.Provider) {
+	if !requested() {
+		return
+	}
+	if path := os.Getenv(wire.EnvLibrary); path != "" {
+		run(cabi.New(path))
+	}
+	name := os.Getenv(wire.EnvBackend)
+	for _, backend := range backends {
+		if backend.Name == name {
+			run(backend.New())
+		}
+	}
+	exit("%s does not pass the backend %q to plugin.ServeIfRequested", os.Args[0], name)
+}
+
+func requested() bool {
+	return os.Getenv(wire.Handshake.MagicCookieKey) == wire.Handshake.MagicCookieValue
+}
+
+func run(backend sdk.Backend) {
+	serve.Run(backend)
+	os.Exit(0)
+}
+
+func exit(format string, args ...any) {
+	fmt.Fprintf(os.Stderr, format+"\n", args...)
+	os.Exit(1)
+}

@@ -1,0 +1,13 @@
+// Package soft provides streams and events in software, for a device that has
+// none of its own.
+//
+// Embed a [Queues] in the device. It brings every stream and event method of
+// [sdk.Device] and those of the [Capabilities]; the device adds its memory
+// methods, which hand their work to [Queues.Enqueue] or [Queues.Run].
+package soft
+
+import "github.com/backplane/backplane/sdk"
+
+// Capabilities are those that a device gets by embedding [Queues]. It can
+// declare [sdk.CapCapture] as well, if each of its tasks can run more than once.
+const Capabilities = sdk.CapTiming | sdk.CapCallbacks | sdk.CapGates

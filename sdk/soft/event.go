@@ -1,0 +1,157 @@
+package soft
+
+import (
+	"context"
+	"sync/atomic"
+	"time"
+
+	"github.com/backplane/backplane/sdk"
+)
+
+// record is one use of an event. Waits hold the record, not the event.
+type record struct {
+	done chan struct{}
+	// at and err are set before done is closed.
+	at  time.Time
+	err error
+	// A record made in a capture has these instead.
+	capture *capture
+	covers  clock
+}
+
+func (r *record) complete() bool {
+	select {
+	case <-r.done:
+		return true
+	default:
+		return false
+	}
+}
+
+type event struct {
+	timing bool
+	latest atomic.Pointer[record]
+}
+
+// NewEvent implements [sdk.Device].
+func (q *Queues) NewEvent(opts sdk.EventOptions) (sdk.Event, error) {
+	return q.events.Add(&event{timing: opts.Timing}), nil
+}
+
+// DestroyEvent implements [sdk.Device].
+func (q *Queues) DestroyEvent(h sdk.Event) error {
+	if _, ok := q.events.Remove(h); !ok {
+		return unknown("event", uint64(h))
+	}
+	return nil
+}
+
+// RecordEvent implements [sdk.Device].
+func (q *Queues) RecordEvent(eh sdk.Event, sh sdk.Stream) error {
+	e, err := lookup(&q.events, eh, "event")
+	if err != nil {
+		return err
+	}
+	s, err := lookup(&q.streams, sh, "stream")
+	if err != nil {
+		return err
+	}
+	r := new(record)
+	if !q.captured(s, func(c *capture) { c.mark(s, r) }) {
+		r.done = make(chan struct{})
+		s.push(step{then: func(s *stream) {
+			if r.err = s.failure; e.timing {
+				r.at = time.Now()
+			}
+			close(r.done)
+		}})
+	}
+	e.latest.Store(r)
+	return nil
+}
+
+// WaitEvent implements [sdk.Device].
+func (q *Queues) WaitEvent(s sdk.Stream, e sdk.Event) error { return q.WaitEventOf(s, q, e) }
+
+// WaitEventOf is WaitEvent for an event of another device, for [sdk.Peer].
+func (q *Queues) WaitEventOf(sh sdk.Stream, owner *Queues, eh sdk.Event) error {
+	s, err := lookup(&q.streams, sh, "stream")
+	if err != nil {
+		return err
+	}
+	e, err := lookup(&owner.events, eh, "event")
+	if err != nil {
+		return err
+	}
+	switch r := e.latest.Load(); {
+	case r == nil:
+	case r.capture != nil && owner == q:
+		return q.join(s, r)
+	case r.capture != nil || s.capture.Load() != nil:
+		return sdk.Errorf(sdk.ErrCapture, "a wait cannot cross the edge of a capture")
+	case !r.complete() || r.err != nil:
+		s.push(step{work: func() error { <-r.done; return r.err }})
+	}
+	return nil
+}
+
+// latest returns the record that a host-side wait refers to, or nil.
+func (q *Queues) latest(h sdk.Event) (*record, error) {
+	e, err := lookup(&q.events, h, "event")
+	if err != nil {
+		return nil, err
+	}
+	r := e.latest.Load()
+	if r != nil && r.capture != nil {
+		return nil, sdk.Errorf(sdk.ErrCapture, "the event was recorded in a capture")
+	}
+	return r, nil
+}
+
+// QueryEvent implements [sdk.Device].
+func (q *Queues) QueryEvent(h sdk.Event) (bool, error) {
+	r, err := q.latest(h)
+	if r == nil {
+		return err == nil, err
+	}
+	if !r.complete() {
+		return false, nil
+	}
+	return true, r.err
+}
+
+// SyncEvent implements [sdk.Device].
+func (q *Queues) SyncEvent(ctx context.Context, h sdk.Event) error {
+	r, err := q.latest(h)
+	if r == nil {
+		return err
+	}
+	if !r.complete() {
+		select {
+		case <-r.done:
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+	return r.err
+}
+
+// Elapsed implements [sdk.Timer].
+func (q *Queues) Elapsed(start, end sdk.Event) (time.Duration, error) {
+	var at [2]time.Time
+	for i, h := range [...]sdk.Event{start, end} {
+		switch r, err := q.latest(h); {
+		case err != nil:
+			return 0, err
+		case r == nil:
+			return 0, sdk.ErrNotRecorded
+		case !r.complete():
+			return 0, sdk.ErrNotReady
+		case r.at.IsZero():
+			return 0, sdk.ErrNotTimed
+		default:
+			at[i] = r.at
+		}
+	}
+	return at[1].Sub(at[0]), nil
+}
