@@ -1,0 +1,94 @@
+package host
+
+import (
+	"math"
+
+	"github.com/backplane/backplane/dlpack"
+	"github.com/backplane/backplane/sdk"
+)
+
+// Arg is an argument of a launch. Get one from [Scalar], or from the Arg method
+// of a buffer, a span or a tensor.
+type Arg struct {
+	span   Span
+	bits   uint64
+	dtype  dlpack.DType // Zero for untyped memory.
+	scalar bool
+}
+
+// Arg returns the span as a kernel argument.
+func (s Span) Arg() Arg { return Arg{span: s} }
+
+// Arg returns the whole buffer as a kernel argument.
+func (b *Buffer) Arg() Arg { return b.span().Arg() }
+
+// Scalar returns v as a kernel argument.
+func Scalar[T sdk.Number](v T) Arg {
+	switch v := any(v).(type) {
+	case int8:
+		return ScalarBits(dlpack.Int8, uint64(v))
+	case int16:
+		return ScalarBits(dlpack.Int16, uint64(v))
+	case int32:
+		return ScalarBits(dlpack.Int32, uint64(v))
+	case int64:
+		return ScalarBits(dlpack.Int64, uint64(v))
+	case uint8:
+		return ScalarBits(dlpack.Uint8, uint64(v))
+	case uint16:
+		return ScalarBits(dlpack.Uint16, uint64(v))
+	case uint32:
+		return ScalarBits(dlpack.Uint32, uint64(v))
+	case float32:
+		return ScalarBits(dlpack.Float32, uint64(math.Float32bits(v)))
+	case float64:
+		return ScalarBits(dlpack.Float64, math.Float64bits(v))
+	}
+	return ScalarBits(dlpack.Uint64, uint64(v))
+}
+
+// ScalarBits returns an argument of a type that Go lacks, from its low bytes.
+func ScalarBits(t dlpack.DType, bits uint64) Arg {
+	if size := t.Size(); size < 8 {
+		bits &= 1<<(8*size) - 1
+	}
+	return Arg{bits: bits, dtype: t, scalar: true}
+}
+
+func (a *Arg) enter(d *Device, p sdk.Param) error {
+	if a.scalar == p.IsBuffer() || (a.dtype != p.DType && a.dtype != dlpack.DType{}) {
+		given := "a buffer"
+		if a.scalar {
+			given = "a " + a.dtype.String()
+		} else if a.dtype != (dlpack.DType{}) {
+			given = "a tensor of " + a.dtype.String()
+		}
+		return sdk.Errorf(sdk.ErrInvalidArgument, "%s was given for a %v", given, p)
+	}
+	if a.scalar {
+		return nil
+	}
+	if err := a.span.enter(d, p.Access&sdk.Writes != 0); err != nil {
+		return err
+	}
+	r, size := a.span.region(), p.DType.Size()
+	switch {
+	case a.span.buffer.pinned:
+		a.span.exit()
+		return sdk.Errorf(sdk.ErrInvalidArgument, "the buffer is host memory")
+	case (r.Offset|r.Size)&(alignment(size)-1) != 0:
+		a.span.exit()
+		return sdk.Errorf(sdk.ErrInvalidArgument, "%d bytes at offset %d are not aligned to %v", r.Size, a.span.offset, p.DType)
+	}
+	return nil
+}
+
+// alignment returns the largest power of two that divides size, at most 16.
+func alignment(size int64) int64 { return min(size&-size, 16) }
+
+func (a *Arg) lower() sdk.Arg {
+	if a.scalar {
+		return sdk.Arg{Bits: a.bits}
+	}
+	return sdk.Arg{Region: a.span.region()}
+}

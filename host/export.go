@@ -1,0 +1,278 @@
+package host
+
+import (
+	"context"
+
+	"github.com/backplane/backplane/dlpack"
+	"github.com/backplane/backplane/internal/ffi"
+	"github.com/backplane/backplane/internal/shm"
+	"github.com/backplane/backplane/sdk"
+)
+
+var hostMemory = dlpack.Device{Type: dlpack.CPU}
+
+// sameMemory reports whether a device of identity ours can address theirs.
+func sameMemory(ours, theirs dlpack.Device) bool {
+	if theirs.Type == dlpack.CUDAManaged {
+		theirs.Type = dlpack.CUDA
+	}
+	return ours == theirs || (ours.Type.IsHost() && theirs.Type.IsHost())
+}
+
+// DLPackDevice says where the data really lies: a HIP device gives kDLROCM.
+func (t *Tensor) DLPackDevice() dlpack.Device {
+	if t.buffer.pinned {
+		return hostMemory
+	}
+	return t.buffer.dev.info.DLPack
+}
+
+// DLPack shares the tensor with another library. The caller owns the result,
+// which keeps the memory until its deleter runs. It needs [sdk.CapDLPack], unless
+// the request asks for a copy in host memory.
+//
+// With no stream in the request, the consumer carries on in the producer's
+// stream, which [Buffer.Producer] tells, and nothing waits, in a capture or not.
+// With one, that stream is made to wait for the work on t, and must exist until
+// the deleter has run. The call blocks for the work queued so far only where the
+// consumer cannot share a stream: for host memory, for a plugin process with no
+// stream given, and for a device without [sdk.CapStableAddresses], whose exports
+// are also read-only. A request that would ruin a capture is refused.
+func (t *Tensor) DLPack(ctx context.Context, req dlpack.Request) (m *dlpack.Managed, err error) {
+	b := &t.buffer
+	err = b.with("export", func() error {
+		here := t.DLPackDevice()
+		switch {
+		case req.Device != dlpack.Device{} && req.Device != here, b.pinned && req.Copy == dlpack.CopyAlways:
+			m, err = t.exportToHost(ctx, req)
+		case req.Copy == dlpack.CopyAlways:
+			m, err = t.exportCopy(ctx, req)
+		default:
+			m, err = t.export(ctx, req, false)
+		}
+		return coded(err)
+	})
+	return m, err
+}
+
+// loan keeps an exported tensor's memory.
+type loan struct {
+	storage      *storage
+	offset, size int64
+	// consumer is the stream on which the consumer's work runs, retained, or nil.
+	consumer *queue
+	// reclaim is set if the backend must be told that the loan is over.
+	reclaim bool
+	// returned is set if the struct came back to this package unused.
+	returned bool
+}
+
+// export needs t and its device entered.
+func (t *Tensor) export(ctx context.Context, req dlpack.Request, copied bool) (*dlpack.Managed, error) {
+	b, d := &t.buffer, t.buffer.dev
+	st := b.storage
+	if err := d.need(sdk.CapDLPack); err != nil && !b.pinned {
+		return nil, err
+	}
+	stable := b.pinned || d.declared.Has(sdk.CapStableAddresses)
+	view := dlpack.View{Device: t.DLPackDevice(), Layout: t.layout, ReadOnly: b.readOnly || !stable, Copied: copied}
+	native, order, err := req.Stream.Resolve(view.Device.Type)
+	if err != nil {
+		return nil, err
+	}
+	l := &loan{storage: st, offset: b.offset, size: b.size}
+	st.refs.Add(1)
+	if st.segment != nil {
+		st.segment.entry.hold()
+	}
+	if b.size > 0 {
+		err = l.handOver(ctx, native, order, view.Device.Type.IsHost() || !stable)
+		if err == nil {
+			view.Data, err = st.locate(ctx)
+			view.Data += uintptr(b.offset + t.origin)
+			l.reclaim = err == nil && !stable
+		}
+	}
+	var m *dlpack.Managed
+	if err == nil {
+		m, err = dlpack.Export(&view, req.Legacy, l)
+	}
+	if err != nil {
+		l.returned = true
+		l.Release()
+	}
+	return m, err
+}
+
+// handOver makes the data ready for the consumer.
+func (l *loan) handOver(ctx context.Context, native uintptr, order, finished bool) (err error) {
+	st := l.storage
+	d := st.heap.dev
+	if order && d.lendsByMapping() {
+		if d, err = d.importer(ctx); err != nil {
+			return err
+		}
+		if err := d.enter(); err != nil {
+			return d.fail("export", err)
+		}
+		defer d.exit()
+	}
+	if !d.declared.Has(sdk.CapNative) {
+		return st.finish(ctx)
+	}
+	if order {
+		l.consumer, err = d.wrapQueue(native)
+	} else if !finished {
+		l.consumer, err = st.producerQueue()
+	}
+	switch {
+	case err != nil:
+		return d.fail("export", err)
+	case finished:
+		return st.finish(ctx)
+	}
+	return d.fail("export", l.consumer.receive(st, order))
+}
+
+// receive prepares q for a consumer's work on st. With order it follows all the
+// work on st; without, only that of the memory's previous owners.
+func (q *queue) receive(st *storage, order bool) error {
+	accesses := [...]access{st.access(false)}
+	if !order {
+		if err := q.fence(accesses[:]); err != nil || !q.exposed.Load() {
+			return err
+		}
+	}
+	c, err := q.capturing()
+	if err != nil {
+		return err
+	}
+	if order {
+		if err := q.followProducer(st, c); err != nil {
+			return err
+		}
+		if err := q.followAll(&st.resource); err != nil {
+			return err
+		}
+	}
+	if c != nil {
+		c.keep(q, accesses[:])
+	}
+	return nil
+}
+
+// followProducer covers what the count of operations cannot see: work that was
+// captured, and other libraries' work on the producer's stream. c is q's capture.
+func (q *queue) followProducer(st *storage, c *capture) error {
+	st.mu.Lock()
+	p := st.producer
+	st.mu.Unlock()
+	if p == nil || p == q || !p.refs.tryRetain() {
+		return nil
+	}
+	defer p.release()
+	switch theirs, err := p.capturing(); {
+	case err != nil:
+		return err
+	case theirs != nil && theirs != c:
+		return sdk.Errorf(sdk.ErrCapture, "the producer's stream is capturing and the consumer's is not in that capture")
+	case theirs != nil || (c == nil && p.exposed.Load()):
+		return (&Stream{q: q}).WaitStream(&Stream{q: p})
+	}
+	return nil
+}
+
+// Release implements [dlpack.Owner].
+func (l *loan) Release() {
+	if l.returned {
+		l.end()
+	} else {
+		l.storage.heap.dev.reclaimer.post(l.end)
+	}
+}
+
+func (l *loan) end() {
+	st, q := l.storage, l.consumer
+	seg := st.segment
+	if q != nil && !l.returned {
+		// The consumer's work is all queued by now. If its stream is capturing, the
+		// count still has to move, for the work from before the capture.
+		q.mu.Lock()
+		st.note(q, q.issued.Add(1), false)
+		q.mu.Unlock()
+	}
+	if q != nil {
+		q.release()
+	}
+	if !l.reclaim && (q == nil || l.returned || q.dev == st.heap.dev) {
+		st.release()
+		if seg != nil {
+			seg.entry.unhold()
+		}
+		return
+	}
+	// The consumer's stream does not end with the producer's device.
+	d := st.heap.dev
+	d.whenIdle(&st.resource, func() {
+		if l.reclaim {
+			d.note("reclaim", d.drv.Reclaim(seg.memory))
+		}
+		st.release()
+		seg.entry.unhold()
+	})
+}
+
+func (t *Tensor) exportCopy(ctx context.Context, req dlpack.Request) (*dlpack.Managed, error) {
+	q, err := t.buffer.storage.producerQueue()
+	if err != nil {
+		return nil, err
+	}
+	defer q.release()
+	clone, err := t.CopyTo(ctx, &Stream{q: q})
+	if err != nil {
+		return nil, err
+	}
+	defer clone.buffer.drop()
+	return clone.export(ctx, req, true)
+}
+
+// hostCopy owns the memory of an export to the host.
+type hostCopy struct{ pages *shm.Mapping }
+
+func (h hostCopy) Release() { _ = h.pages.Close() } // Unmapping a whole mapping cannot fail.
+
+func (t *Tensor) exportToHost(ctx context.Context, req dlpack.Request) (*dlpack.Managed, error) {
+	if req.Device != (dlpack.Device{}) && req.Device != hostMemory {
+		if err := req.Device.Validate(); err != nil {
+			return nil, err
+		}
+		return nil, sdk.Errorf(sdk.ErrUnsupported, "a tensor on %v can be exported there or to %v, not to %v",
+			t.DLPackDevice(), hostMemory, req.Device)
+	}
+	if req.Copy == dlpack.CopyNever {
+		return nil, errNeedsCopy("the tensor is on " + t.DLPackDevice().String())
+	}
+	if _, _, err := req.Stream.Resolve(dlpack.CPU); err != nil {
+		return nil, err
+	}
+	bytes, err := t.Bytes(ctx)
+	if err != nil {
+		return nil, err
+	}
+	pages, err := shm.Private(int64(max(len(bytes), 1)))
+	if err != nil {
+		return nil, &sdk.Error{Code: sdk.ErrOutOfMemory, Err: err}
+	}
+	copy(pages.Bytes, bytes)
+	view := dlpack.View{Data: ffi.Address(pages.Bytes), Device: hostMemory, Layout: t.layout, Copied: true}
+	view.Strides = nil
+	m, err := dlpack.Export(&view, req.Legacy, hostCopy{pages})
+	if err != nil {
+		hostCopy{pages}.Release()
+	}
+	return m, err
+}
+
+func errNeedsCopy(why string) error {
+	return sdk.Errorf(sdk.ErrUnsupported, "%s, and copying was forbidden", why)
+}

@@ -1,0 +1,50 @@
+package host
+
+import "sync/atomic"
+
+// life counts the calls that are using a handle, so that a Close that races with
+// them releases the handle only when the last has returned.
+type life struct {
+	state atomic.Int64
+}
+
+const closedBit = 1 << 62
+
+func (l *life) enter() bool {
+	for {
+		old := l.state.Load()
+		if old&closedBit != 0 {
+			return false
+		}
+		if l.state.CompareAndSwap(old, old+1) {
+			return true
+		}
+	}
+}
+
+// exit reports whether the caller must release the handle.
+func (l *life) exit() bool { return l.state.Add(-1) == closedBit }
+
+// close reports whether this was the first close, and whether the caller must
+// release the handle.
+func (l *life) close() (first, release bool) {
+	old := l.state.Or(closedBit)
+	return old&closedBit == 0, old == 0
+}
+
+// refCount is a count that stays at zero once it gets there.
+type refCount struct {
+	atomic.Int64
+}
+
+func (r *refCount) tryRetain() bool {
+	for {
+		n := r.Load()
+		if n == 0 {
+			return false
+		}
+		if r.CompareAndSwap(n, n+1) {
+			return true
+		}
+	}
+}

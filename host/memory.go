@@ -1,0 +1,108 @@
+package host
+
+import (
+	"context"
+	"errors"
+
+	"github.com/backplane/backplane/sdk"
+)
+
+// MemoryStats describes an allocator. Sizes are in bytes.
+type MemoryStats struct {
+	// Allocated is in buffers, and in closed ones that work on another stream still uses.
+	Allocated int64
+	// Reserved is taken from the backend: Allocated and the cache.
+	Reserved int64
+	// Peak is the most that was allocated at once.
+	Peak int64
+	// Limit bounds Reserved. Zero means no bound.
+	Limit int64
+	// BackendAllocations counts the requests that reached the backend.
+	BackendAllocations int64
+	// Forgotten counts the buffers that became unreachable without being closed.
+	Forgotten int64
+}
+
+// Alloc returns size bytes of device memory with undefined contents. The caller
+// closes it. It is safe on every stream, and cheapest on s, whose cache it comes
+// from. When memory is short it blocks, for a few seconds at most, to release
+// the cache.
+func (s *Stream) Alloc(size int64) (*Buffer, error) {
+	b := new(Buffer)
+	if err := s.alloc(b, size, sdk.AllocOptions{}); err != nil {
+		return nil, s.q.dev.fail("allocate", err)
+	}
+	return b, nil
+}
+
+func (s *Stream) alloc(b *Buffer, size int64, opts sdk.AllocOptions) error {
+	if !s.shared {
+		// The stream's cache must not be handed on while this takes from it.
+		if !s.retain() {
+			return errClosed("stream")
+		}
+		defer s.q.release()
+	}
+	st, err := s.q.dev.memory.allocate(s.q, size, opts)
+	b.dev, b.storage, b.size = s.q.dev, st, size
+	return err
+}
+
+// Alloc is [Stream.Alloc] on the default stream.
+func (d *Device) Alloc(size int64) (*Buffer, error) { return d.defaultStream.Alloc(size) }
+
+// AllocPinned returns size bytes of host memory that [Stream.Copy] can reach
+// without blocking. The caller closes it. It needs [sdk.CapPinnedMemory].
+func (d *Device) AllocPinned(size int64) (*Buffer, error) {
+	const op = "allocate pinned"
+	if err := d.need(sdk.CapPinnedMemory); err != nil {
+		return nil, d.fail(op, err)
+	}
+	st, err := d.pinned.allocate(nil, size, sdk.AllocOptions{})
+	if err != nil {
+		return nil, d.fail(op, err)
+	}
+	return &Buffer{dev: d, storage: st, size: size, pinned: true}, nil
+}
+
+// MemoryStats describes the allocator of device memory.
+func (d *Device) MemoryStats() MemoryStats { return d.memory.snapshot() }
+
+// PinnedStats describes the allocator of pinned memory. It leaves out the
+// bounded pool through which Go slices are staged.
+func (d *Device) PinnedStats() MemoryStats { return d.pinned.snapshot() }
+
+// SetMemoryLimit bounds the device memory that later allocations may reserve.
+// Zero or less removes the bound.
+func (d *Device) SetMemoryLimit(bytes int64) {
+	d.memory.mu.Lock()
+	defer d.memory.mu.Unlock()
+	d.memory.stats.Limit = max(bytes, 0)
+}
+
+// MemoryInfo returns the free and total bytes as the backend sees them, for which
+// the cache is not free. It needs [sdk.CapMemoryInfo].
+func (d *Device) MemoryInfo() (free, total int64, err error) {
+	if err = d.need(sdk.CapMemoryInfo); err == nil {
+		err = d.enter()
+	}
+	if err == nil {
+		free, total, err = d.drv.MemoryInfo()
+		d.exit()
+	}
+	return free, total, d.fail("memory info", err)
+}
+
+// EmptyCache gives cached device and pinned memory back to the backend. It blocks
+// for the work that still uses it, and is refused during a capture.
+func (d *Device) EmptyCache(ctx context.Context) error {
+	const op = "empty cache"
+	if err := d.enter(); err != nil {
+		return d.fail(op, err)
+	}
+	defer d.exit()
+	if d.anyCapture() {
+		return d.fail(op, sdk.Errorf(sdk.ErrCapture, "memory cannot be freed during a capture"))
+	}
+	return d.fail(op, errors.Join(d.memory.empty(ctx), d.pinned.empty(ctx), d.staging.empty(ctx)))
+}

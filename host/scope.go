@@ -1,0 +1,208 @@
+package host
+
+import (
+	"context"
+	"runtime"
+	"slices"
+
+	"github.com/backplane/backplane/sdk"
+)
+
+// Scope holds a current device and each device's current stream, for code that
+// wants them implicit. One goroutine owns it; others derive their own through
+// [Scope.Context] and [ScopeFrom]. Nothing else in the package reads it.
+type Scope struct {
+	// frames is a stack. The top names the current device, and the topmost frame
+	// with a stream of a device names that device's current stream.
+	frames []frame
+	serial uint64
+	room   [8]frame
+}
+
+type frame struct {
+	device *Device
+	serial uint64
+	stream *queue // Retained, or nil.
+	// bound is set by a native guard that changed the thread's state.
+	bound    *Device
+	previous uintptr
+}
+
+// Guard undoes a change to a [Scope]. The zero Guard does nothing.
+type Guard struct {
+	scope  *Scope
+	depth  int
+	serial uint64
+}
+
+// NewScope returns a scope in which d and its default stream are current.
+func (d *Device) NewScope() *Scope {
+	s := new(Scope)
+	s.frames = append(s.room[:0], frame{device: d})
+	return s
+}
+
+// Device returns the current device.
+func (s *Scope) Device() *Device { return s.frames[len(s.frames)-1].device }
+
+// Stream returns a new reference to the current stream of the current device.
+// The caller closes it.
+func (s *Scope) Stream() *Stream { return s.StreamOn(s.Device()) }
+
+// StreamOn returns a new reference to the current stream of d, which is not nil.
+// The caller closes it.
+func (s *Scope) StreamOn(d *Device) *Stream {
+	q := d.defaultStream.q
+	for i := len(s.frames) - 1; i >= 0; i-- {
+		if f := &s.frames[i]; f.stream != nil && f.stream.dev == d {
+			q = f.stream
+			break
+		}
+	}
+	q.refs.Add(1)
+	return &Stream{q: q}
+}
+
+func (s *Scope) push(d *Device, q *queue) Guard {
+	s.serial++
+	s.frames = append(s.frames, frame{device: d, serial: s.serial, stream: q})
+	return Guard{s, len(s.frames) - 1, s.serial}
+}
+
+// UseDevice makes d current until the guard is restored. It calls no driver.
+func (s *Scope) UseDevice(d *Device) (Guard, error) {
+	if d == nil {
+		return Guard{}, errNil("device")
+	}
+	return s.push(d, nil), nil
+}
+
+// UseStream makes stream and its device current until the guard is restored, and
+// keeps the stream for that long. It calls no driver.
+func (s *Scope) UseStream(stream *Stream) (Guard, error) {
+	if err := retainForScope(stream); err != nil {
+		return Guard{}, err
+	}
+	return s.push(stream.q.dev, stream.q), nil
+}
+
+// UseStreams makes each stream current on its own device, and leaves the current
+// device alone. If it fails, nothing has changed.
+func (s *Scope) UseStreams(streams ...*Stream) (Guard, error) {
+	g := s.push(s.Device(), nil)
+	for _, stream := range streams {
+		if err := retainForScope(stream); err != nil {
+			g.Restore()
+			return Guard{}, err
+		}
+		s.push(s.Device(), stream.q)
+	}
+	return g, nil
+}
+
+func retainForScope(stream *Stream) error {
+	if stream == nil {
+		return errNil("stream")
+	}
+	if !stream.retain() {
+		return stream.q.dev.fail("use stream", errClosed("stream"))
+	}
+	return nil
+}
+
+// UseNative makes d current, locks the goroutine to its thread, and makes the
+// vendor's context current there, for calling a library such as cuBLAS. Directly
+// inside a native guard of the same device it calls no driver. It needs
+// [sdk.CapNative].
+func (s *Scope) UseNative(d *Device) (Guard, error) {
+	const op = "native guard"
+	if d == nil {
+		return Guard{}, errNil("device")
+	}
+	if s.boundDevice() == d {
+		return s.push(d, nil), nil
+	}
+	if err := d.need(sdk.CapNative); err != nil {
+		return Guard{}, d.fail(op, err)
+	}
+	if err := d.enter(); err != nil {
+		return Guard{}, d.fail(op, err)
+	}
+	runtime.LockOSThread()
+	previous, err := d.drv.Bind()
+	if err != nil {
+		runtime.UnlockOSThread()
+		d.exit()
+		return Guard{}, d.fail(op, err)
+	}
+	g := s.push(d, nil)
+	s.frames[g.depth].bound, s.frames[g.depth].previous = d, previous
+	return g, nil
+}
+
+func (s *Scope) boundDevice() *Device {
+	for i := len(s.frames) - 1; i >= 0; i-- {
+		if d := s.frames[i].bound; d != nil {
+			return d
+		}
+	}
+	return nil
+}
+
+// Restore undoes the guard's change, and those of guards inside it that are
+// still open. It cannot fail, and does nothing the second time.
+func (g Guard) Restore() {
+	if s := g.scope; s != nil && g.depth < len(s.frames) && s.frames[g.depth].serial == g.serial {
+		s.unwind(g.depth)
+	}
+}
+
+func (s *Scope) unwind(depth int) {
+	for i := len(s.frames) - 1; i >= depth; i-- {
+		f := &s.frames[i]
+		if f.stream != nil {
+			f.stream.release()
+		}
+		if f.bound != nil {
+			f.bound.drv.Unbind(f.previous)
+			runtime.UnlockOSThread()
+			f.bound.exit()
+		}
+	}
+	s.frames = s.frames[:depth]
+}
+
+// Close restores every open guard and gives up the streams that the scope was
+// derived with. The scope is then as [Device.NewScope] makes it.
+func (s *Scope) Close() { s.unwind(1) }
+
+type snapshotKey struct{}
+
+// Context returns a context that carries the scope's state as it is now. It
+// keeps no stream open.
+func (s *Scope) Context(parent context.Context) context.Context {
+	return context.WithValue(parent, snapshotKey{}, slices.Clone(s.frames))
+}
+
+// ScopeFrom returns a new scope with the state that ctx carries. The caller
+// closes it. Native guards are not inherited.
+func ScopeFrom(ctx context.Context) (*Scope, error) {
+	frames, ok := ctx.Value(snapshotKey{}).([]frame)
+	if !ok {
+		return nil, sdk.Errorf(sdk.ErrNotFound, "the context carries no scope")
+	}
+	current := frames[len(frames)-1].device
+	s := current.NewScope()
+	for i, f := range frames {
+		hidden := func(above frame) bool { return above.stream != nil && above.stream.dev == f.stream.dev }
+		if f.stream == nil || slices.ContainsFunc(frames[i+1:], hidden) {
+			continue
+		}
+		if !f.stream.refs.tryRetain() {
+			s.Close()
+			return nil, f.stream.dev.fail("derive scope", errClosed("context's stream"))
+		}
+		s.push(current, f.stream)
+	}
+	return s, nil
+}

@@ -1,0 +1,193 @@
+package host
+
+import (
+	"context"
+	"slices"
+
+	"github.com/backplane/backplane/dlpack"
+	"github.com/backplane/backplane/sdk"
+)
+
+// Tensor is a reference to memory with a data type, a shape and strides. It is
+// a [dlpack.Producer].
+type Tensor struct {
+	// buffer spans the bytes that the elements touch.
+	buffer Buffer
+	layout dlpack.Layout
+	// origin is the offset of the first element, which negative strides move.
+	origin int64
+	copied bool
+	room   [4]int64
+}
+
+// newTensor returns a tensor that has no memory yet. layout is valid.
+func newTensor(layout dlpack.Layout, lo int64) *Tensor {
+	t := &Tensor{origin: -lo}
+	n := len(layout.Shape)
+	dims := t.room[:0]
+	if 2*n > len(t.room) {
+		dims = make([]int64, 0, 2*n)
+	}
+	dims = layout.AppendStrides(append(dims, layout.Shape...))
+	t.layout = dlpack.Layout{DType: layout.DType, Shape: dims[:n:n], Strides: dims[n:], Padded: layout.Padded}
+	return t
+}
+
+// NewTensor returns a row-major tensor with undefined contents, which the caller
+// closes. It allocates as [Stream.Alloc] does.
+func (s *Stream) NewTensor(dtype dlpack.DType, shape ...int64) (*Tensor, error) {
+	t, err := s.newTensor(dlpack.Layout{DType: dtype, Shape: shape})
+	return t, s.q.dev.fail("new tensor", err)
+}
+
+func (s *Stream) newTensor(layout dlpack.Layout) (*Tensor, error) {
+	lo, hi, err := layout.Extent()
+	if err != nil {
+		return nil, coded(err)
+	}
+	t := newTensor(layout, lo)
+	if err := s.alloc(&t.buffer, hi-lo, t.allocOptions()); err != nil {
+		return nil, err
+	}
+	return t, nil
+}
+
+func (t *Tensor) allocOptions() sdk.AllocOptions {
+	if !t.layout.IsContiguous() || t.layout.ElementBits()%8 != 0 || t.layout.Padded {
+		return sdk.AllocOptions{}
+	}
+	return sdk.AllocOptions{DType: t.layout.DType, Shape: t.layout.Shape}
+}
+
+// View returns a tensor over b whose first element lies at offset, in bytes. The
+// caller closes it. The two share memory, and can be closed in either order.
+func (b *Buffer) View(offset int64, layout dlpack.Layout) (*Tensor, error) {
+	t, err := b.view(offset, layout)
+	return t, b.dev.fail("view", err)
+}
+
+func (b *Buffer) view(offset int64, layout dlpack.Layout) (*Tensor, error) {
+	lo, hi, err := layout.Extent()
+	if err != nil {
+		return nil, coded(err)
+	}
+	extent := b.Span(offset+lo, hi-lo)
+	if err := extent.enter(b.dev, false); err != nil {
+		return nil, err
+	}
+	defer extent.exit()
+	if extent.region().Offset%alignment(layout.DType.Size()) != 0 {
+		return nil, sdk.Errorf(sdk.ErrInvalidArgument, "offset %d is not aligned to %v", offset, layout.DType)
+	}
+	t := newTensor(layout, lo)
+	extent.share(&t.buffer)
+	return t, nil
+}
+
+// Device returns the tensor's device.
+func (t *Tensor) Device() *Device { return t.buffer.dev }
+
+// Layout returns a copy of the data type, the shape and the strides.
+func (t *Tensor) Layout() dlpack.Layout {
+	l := t.layout
+	l.Shape, l.Strides = slices.Clone(l.Shape), slices.Clone(l.Strides)
+	return l
+}
+
+// Buffer returns the bytes that the elements touch, and the offset of the first
+// element in them. It is the tensor's own reference: closing either closes both.
+func (t *Tensor) Buffer() (b *Buffer, offset int64) { return &t.buffer, t.origin }
+
+// ReadOnly reports whether writes to the tensor are refused.
+func (t *Tensor) ReadOnly() bool { return t.buffer.readOnly }
+
+// Copied reports whether the import that made the tensor had to copy, so that it
+// shares nothing with its source.
+func (t *Tensor) Copied() bool { return t.copied }
+
+func (t *Tensor) span() Span {
+	if t == nil {
+		return Span{}
+	}
+	s := t.buffer.span()
+	s.strided = !t.layout.IsContiguous()
+	return s
+}
+
+// Arg returns a contiguous tensor as a kernel argument, whose data type is then
+// checked too. Pass any other through its [Tensor.Buffer].
+func (t *Tensor) Arg() Arg {
+	if t == nil {
+		return Arg{}
+	}
+	return Arg{span: t.span(), dtype: t.layout.DType}
+}
+
+// Close gives up this reference, as [Buffer.Close] does.
+func (t *Tensor) Close() error { return t.buffer.Close() }
+
+// Bytes returns a copy of the elements in row-major order. It blocks until all
+// work on the tensor has finished.
+func (t *Tensor) Bytes(ctx context.Context) (bytes []byte, err error) {
+	b := &t.buffer
+	err = b.with("read tensor", func() error {
+		q, err := b.storage.producerQueue()
+		if err != nil {
+			return err
+		}
+		defer q.release()
+		if err := q.refuseCapture("reading a tensor"); err != nil {
+			return err
+		}
+		if err := q.followAll(&b.storage.resource); err != nil {
+			return err
+		}
+		extent := make([]byte, b.size)
+		if err := (&Stream{q: q}).Download(ctx, extent, b); err != nil {
+			return err
+		}
+		bytes = t.layout.Gather(extent)
+		return nil
+	})
+	return bytes, err
+}
+
+// CopyTo returns a row-major copy of t on the device of s, made after all work on
+// t. The caller closes it. It blocks unless t is contiguous and
+// [Stream.CopyPeer] does not.
+func (t *Tensor) CopyTo(ctx context.Context, s *Stream) (*Tensor, error) {
+	const op = "copy tensor"
+	if s == nil {
+		return nil, t.buffer.dev.fail(op, errNil("stream"))
+	}
+	layout := t.layout
+	layout.Strides = nil
+	out, err := s.newTensor(layout)
+	if err == nil {
+		if err = t.copyInto(ctx, s, &out.buffer); err == nil {
+			return out, nil
+		}
+		out.buffer.drop()
+	}
+	return nil, s.q.dev.fail(op, err)
+}
+
+func (t *Tensor) copyInto(ctx context.Context, s *Stream, dst *Buffer) error {
+	if !t.layout.IsContiguous() {
+		bytes, err := t.Bytes(ctx)
+		if err != nil {
+			return err
+		}
+		return s.upload(ctx, dst.span(), bytes)
+	}
+	if err := s.enter(); err != nil {
+		return err
+	}
+	defer s.exit()
+	return t.buffer.with("copy tensor", func() error {
+		if err := s.q.followAll(&t.buffer.storage.resource); err != nil {
+			return s.q.dev.fail("copy tensor", err)
+		}
+		return s.CopyPeer(ctx, dst, &t.buffer)
+	})
+}

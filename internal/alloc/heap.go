@@ -1,0 +1,223 @@
+// Package alloc carves large segments into blocks and caches them by pool. It
+// only keeps the books: its caller gets segments from a driver, decides when a
+// block is safe to reuse, and holds the lock.
+package alloc
+
+const (
+	// Granule is the size and the alignment that every block is a multiple of.
+	Granule = 512
+
+	// Small and large blocks never share a segment, so that a short-lived large
+	// block's segment is not kept by a long-lived small one.
+	maxSmall      = 1 << 20
+	smallSegment  = 2 << 20
+	maxMedium     = 10 << 20
+	mediumSegment = 20 << 20
+	// A segment above this size is never split, or a small block could pin it.
+	maxSplit = 128 << 20
+)
+
+// SegmentSize returns how much to ask the driver for to serve size bytes.
+func SegmentSize(size int64) int64 {
+	switch {
+	case size <= maxSmall:
+		return smallSegment
+	case size < maxMedium:
+		return mediumSegment
+	}
+	return roundUp(size, smallSegment)
+}
+
+// Round returns the least that a block of size bytes takes.
+func Round(size int64) int64 { return roundUp(size, Granule) }
+
+func roundUp(n, unit int64) int64 { return (n + unit - 1) / unit * unit }
+
+// Segment is one allocation of the driver, with the caller's data in it.
+type Segment[T any] struct {
+	Data  T
+	size  int64
+	small bool
+	pool  *Pool[T]
+	first *Block[T]
+}
+
+// Pool returns the pool that the segment's blocks go back to.
+func (s *Segment[T]) Pool() *Pool[T] { return s.pool }
+
+// Block is a part of a segment.
+type Block[T any] struct {
+	Segment      *Segment[T]
+	Offset, Size int64
+	// After is the position in the pool's stream up to which earlier owners used
+	// the block. It is the highest of all blocks that were merged into it.
+	After uint64
+
+	free               bool
+	left, right        *Block[T]
+	prevFree, nextFree *Block[T]
+}
+
+func (b *Block[T]) whole() bool { return b.Size == b.Segment.size }
+
+// Pool holds the free blocks of one stream. The zero Pool is empty.
+type Pool[T any] struct {
+	small, large *bins[T]
+	segments     map[*Segment[T]]struct{}
+}
+
+func (p *Pool[T]) bins(small bool) *bins[T] {
+	which := &p.large
+	if small {
+		which = &p.small
+	}
+	if *which == nil {
+		*which = new(bins[T])
+	}
+	return *which
+}
+
+func (p *Pool[T]) own(s *Segment[T]) {
+	if p.segments == nil {
+		p.segments = map[*Segment[T]]struct{}{}
+	}
+	if s.pool != nil {
+		delete(s.pool.segments, s)
+	}
+	s.pool, p.segments[s] = p, struct{}{}
+}
+
+// Heap recycles the records of blocks, so that a warm one allocates nothing.
+// The zero Heap is ready.
+type Heap[T any] struct {
+	spare *Block[T]
+}
+
+func (h *Heap[T]) newBlock(b Block[T]) *Block[T] {
+	fresh := h.spare
+	if fresh == nil {
+		fresh = new(Block[T])
+	} else {
+		h.spare = fresh.nextFree
+	}
+	*fresh = b
+	return fresh
+}
+
+func (h *Heap[T]) recycle(b *Block[T]) { *b, h.spare = Block[T]{nextFree: h.spare}, b }
+
+// Take returns a cached block of at least size bytes, or nil.
+func (h *Heap[T]) Take(p *Pool[T], size int64) *Block[T] {
+	size = Round(size)
+	free := p.bins(size <= maxSmall)
+	b := free.find(size)
+	if b == nil || !suits(b, size) {
+		return nil
+	}
+	free.remove(b)
+	return h.trim(b, size)
+}
+
+// suits keeps an unsplittable block for requests that nearly fill it.
+func suits[T any](b *Block[T], size int64) bool { return b.Size <= maxSplit || b.Size-size <= size/8 }
+
+// Grow adds a segment of segmentSize bytes to p and takes size bytes from it.
+func (h *Heap[T]) Grow(p *Pool[T], data T, segmentSize, size int64) *Block[T] {
+	s := &Segment[T]{Data: data, size: segmentSize, small: size <= maxSmall}
+	s.first = h.newBlock(Block[T]{Segment: s, Size: segmentSize})
+	p.own(s)
+	return h.trim(s.first, Round(size))
+}
+
+// Steal moves to p a segment that is wholly free in from, whose work has all
+// finished, and takes size bytes from it. It returns nil if none suits.
+func (h *Heap[T]) Steal(p, from *Pool[T], size int64) *Block[T] {
+	size = Round(size)
+	var best *Block[T]
+	for s := range from.segments {
+		b := s.first
+		fits := b.free && b.whole() && s.small == (size <= maxSmall) && b.Size >= size && suits(b, size)
+		if fits && (best == nil || b.Size < best.Size) {
+			best = b
+		}
+	}
+	if best == nil {
+		return nil
+	}
+	from.bins(best.Segment.small).remove(best)
+	p.own(best.Segment)
+	best.After = 0
+	return h.trim(best, size)
+}
+
+func (h *Heap[T]) trim(b *Block[T], size int64) *Block[T] {
+	s, rest := b.Segment, b.Size-size
+	if rest < Granule || s.size > maxSplit || (!s.small && rest <= maxSmall) {
+		return b
+	}
+	tail := h.newBlock(Block[T]{Segment: s, Offset: b.Offset + size, Size: rest, After: b.After, left: b, right: b.right})
+	if b.right != nil {
+		b.right.left = tail
+	}
+	b.Size, b.right = size, tail
+	s.pool.bins(s.small).insert(tail)
+	return b
+}
+
+// Put returns b to its segment's pool and merges it with free neighbours. after
+// is the last position in the pool's stream that used it.
+func (h *Heap[T]) Put(b *Block[T], after uint64) {
+	free := b.Segment.pool.bins(b.Segment.small)
+	b.After = max(b.After, after)
+	if right := b.right; right != nil && right.free {
+		free.remove(right)
+		h.absorbRight(b)
+	}
+	if left := b.left; left != nil && left.free {
+		free.remove(left)
+		h.absorbRight(left)
+		b = left
+	}
+	free.insert(b)
+}
+
+func (h *Heap[T]) absorbRight(b *Block[T]) {
+	right := b.right
+	b.Size, b.After, b.right = b.Size+right.Size, max(b.After, right.After), right.right
+	if b.right != nil {
+		b.right.left = b
+	}
+	h.recycle(right)
+}
+
+// Merge moves every segment of from, whose work has all finished, to p.
+func (h *Heap[T]) Merge(p, from *Pool[T]) {
+	for s := range from.segments {
+		p.own(s)
+		for b := s.first; b != nil; b = b.right {
+			if b.After = 0; b.free {
+				from.bins(s.small).remove(b)
+				p.bins(s.small).insert(b)
+			}
+		}
+	}
+}
+
+// Evict removes the wholly free segments of p that were last used at or before
+// position finished, and returns their data. busy is the latest position among
+// the wholly free segments that stay, or zero.
+func (h *Heap[T]) Evict(p *Pool[T], finished uint64) (evicted []T, busy uint64) {
+	for s := range p.segments {
+		switch b := s.first; {
+		case !b.free || !b.whole():
+		case b.After > finished:
+			busy = max(busy, b.After)
+		default:
+			p.bins(s.small).remove(b)
+			delete(p.segments, s)
+			h.recycle(b)
+			evicted = append(evicted, s.Data)
+		}
+	}
+	return evicted, busy
+}
