@@ -1,0 +1,119 @@
+// Package cpu is the backend for the host's own processor. It needs nothing
+// installed.
+//
+// Its streams are truly asynchronous. Kernels are Go functions, spread over the
+// cores, or functions of a C shared library as include/backplane_cpu.h describes.
+package cpu
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"runtime"
+	"strconv"
+	"strings"
+
+	"github.com/backplane/backplane/dlpack"
+	"github.com/backplane/backplane/internal/handle"
+	"github.com/backplane/backplane/internal/shm"
+	"github.com/backplane/backplane/sdk"
+	"github.com/backplane/backplane/sdk/soft"
+)
+
+const (
+	envDevices = "BACKPLANE_CPU_DEVICES"
+	maxDevices = 256
+)
+
+// Option configures the backend.
+type Option func(*backend)
+
+// WithDevices sets the number of devices, which share the cores and the memory.
+// The default is BACKPLANE_CPU_DEVICES, or else one.
+func WithDevices(n int) Option { return func(b *backend) { b.count = strconv.Itoa(n) } }
+
+// WithModule compiles kernels into the backend, under a name that a source of
+// [sdk.FormatBuiltin] gives. Unlike [sdk.FormatGo], that works in a plugin process.
+func WithModule(name string, kernels map[string]sdk.KernelFunc) Option {
+	return func(b *backend) { b.builtins[name] = kernels }
+}
+
+// Provider returns the backend, named "cpu".
+func Provider(options ...Option) sdk.Provider {
+	return sdk.Provider{Name: "cpu", New: func() sdk.Backend {
+		b := &backend{count: os.Getenv(envDevices), builtins: map[string]map[string]sdk.KernelFunc{probeModule: probes}}
+		for _, option := range options {
+			option(b)
+		}
+		return b
+	}}
+}
+
+type backend struct {
+	count    string
+	builtins map[string]map[string]sdk.KernelFunc
+	open     handle.Table[uint64, *device]
+}
+
+func (b *backend) deviceCount() (int, error) {
+	text := strings.TrimSpace(b.count)
+	if text == "" {
+		return 1, nil
+	}
+	n, err := strconv.Atoi(text)
+	if err != nil || n < 1 || n > maxDevices {
+		return 0, sdk.Errorf(sdk.ErrUnavailable, "%q devices were asked for; %s takes 1 to %d", b.count, envDevices, maxDevices)
+	}
+	return n, nil
+}
+
+func (b *backend) Describe(context.Context) (sdk.Info, error) {
+	n, err := b.deviceCount()
+	if err != nil {
+		return sdk.Info{}, err
+	}
+	caps := soft.Capabilities | sdk.CapCapture | sdk.CapPinnedMemory | sdk.CapKernels | sdk.CapGrids | sdk.CapDLPack |
+		sdk.CapStableAddresses | sdk.CapMemoryInfo | sdk.CapSharedMemory | sdk.CapDurableMemory
+	if n > 1 {
+		caps |= sdk.CapPeer
+	}
+	info, name := sdk.Info{Driver: runtime.Version()}, model()
+	for i := range n {
+		info.Devices = append(info.Devices, sdk.DeviceInfo{
+			Model: name, UUID: fmt.Sprintf("cpu-%d", i), TotalMemory: shm.Limit(), Capabilities: caps,
+			Formats: []sdk.Format{sdk.FormatGo, sdk.FormatBuiltin, sdk.FormatSharedLibrary},
+			DLPack:  dlpack.Device{Type: dlpack.CPU}, // DLPack gives all host memory the id 0.
+		})
+	}
+	return info, nil
+}
+
+func model() string {
+	name := runtime.GOARCH
+	if f, err := os.Open("/proc/cpuinfo"); err == nil {
+		defer f.Close()
+		head := make([]byte, 1024)
+		n, _ := f.Read(head) // Without it the architecture will do.
+		for line := range strings.Lines(string(head[:n])) {
+			if key, value, _ := strings.Cut(line, ":"); strings.TrimSpace(key) == "model name" {
+				name = strings.TrimSpace(value)
+			}
+		}
+	}
+	return fmt.Sprintf("%s, %d cores", name, runtime.NumCPU())
+}
+
+func (b *backend) Open(_ context.Context, ordinal int) (sdk.Device, error) {
+	n, err := b.deviceCount()
+	if err != nil {
+		return nil, err
+	}
+	if ordinal < 0 || ordinal >= n {
+		return nil, sdk.Errorf(sdk.ErrNotFound, "no device %d among %d", ordinal, n)
+	}
+	d := &device{backend: b, ordinal: ordinal}
+	b.open.Put(uint64(ordinal), d)
+	return d, nil
+}
+
+func (*backend) Close() error { return nil }

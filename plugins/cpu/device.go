@@ -1,0 +1,45 @@
+package cpu
+
+import (
+	"github.com/backplane/backplane/internal/handle"
+	"github.com/backplane/backplane/sdk"
+	"github.com/backplane/backplane/sdk/soft"
+)
+
+type device struct {
+	soft.Queues
+	backend *backend
+	ordinal int
+	memory  handle.Table[sdk.Memory, allocation]
+	modules handle.Table[sdk.Module, *module]
+	kernels handle.Table[sdk.Kernel, kernel]
+}
+
+func (d *device) Close() error {
+	d.backend.open.Remove(uint64(d.ordinal))
+	return d.Queues.Close()
+}
+
+func (d *device) peer(ordinal int) (*device, error) {
+	peer, ok := d.backend.open.Get(uint64(ordinal))
+	if !ok || peer == d {
+		return nil, sdk.Errorf(sdk.ErrUnsupported, "device %d is no open peer", ordinal)
+	}
+	return peer, nil
+}
+
+func (d *device) CopyPeer(s sdk.Stream, dst sdk.Region, ordinal int, src sdk.Region) error {
+	peer, err := d.peer(ordinal)
+	if err != nil {
+		return err
+	}
+	return d.copyFrom(s, dst, peer, src)
+}
+
+func (d *device) WaitPeerEvent(s sdk.Stream, ordinal int, e sdk.Event) error {
+	peer, err := d.peer(ordinal)
+	if err != nil {
+		return err
+	}
+	return d.WaitEventOf(s, &peer.Queues, e)
+}

@@ -1,0 +1,109 @@
+package cpu
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+
+	"github.com/backplane/backplane/internal/ffi"
+	"github.com/backplane/backplane/internal/handle"
+	"github.com/backplane/backplane/sdk"
+)
+
+type module struct {
+	funcs   map[string]sdk.KernelFunc
+	library *ffi.Library
+	kernels handle.Table[sdk.Kernel, struct{}]
+}
+
+type kernel struct {
+	name string
+	run  sdk.KernelFunc
+}
+
+func (d *device) LoadModule(_ context.Context, src sdk.Source) (_ sdk.Module, err error) {
+	m := new(module)
+	switch src.Format { //nolint:exhaustive // The rest are refused.
+	case sdk.FormatGo:
+		m.funcs = maps.Clone(src.Funcs)
+	case sdk.FormatBuiltin:
+		if m.funcs = d.backend.builtins[string(src.Code)]; m.funcs == nil {
+			err = sdk.Errorf(sdk.ErrCompile, "no module %.40q was compiled into the backend; it has %v",
+				src.Code, slices.Sorted(maps.Keys(d.backend.builtins)))
+		}
+	case sdk.FormatSharedLibrary:
+		m.library, err = loadLibrary(src.Code)
+	default:
+		err = sdk.Errorf(sdk.ErrUnsupported, "the format %q", src.Format)
+	}
+	if err != nil {
+		return 0, err
+	}
+	return d.modules.Add(m), nil
+}
+
+func errNoModule(h sdk.Module) error {
+	return sdk.Errorf(sdk.ErrInvalidArgument, "no module has the handle %d", h)
+}
+
+func (d *device) UnloadModule(h sdk.Module) error {
+	m, ok := d.modules.Remove(h)
+	if !ok {
+		return errNoModule(h)
+	}
+	for k := range m.kernels.Drain() {
+		d.kernels.Remove(k)
+	}
+	if m.library != nil {
+		return m.library.Close()
+	}
+	return nil
+}
+
+func (d *device) Kernel(h sdk.Module, name string, params []sdk.Param) (sdk.Kernel, error) {
+	m, ok := d.modules.Get(h)
+	if !ok {
+		return 0, errNoModule(h)
+	}
+	run := m.funcs[name]
+	if m.library != nil {
+		run = libraryKernel(m.library, name, slices.Clone(params))
+	}
+	if run == nil {
+		return 0, sdk.Errorf(sdk.ErrNotFound, "the module has no kernel %q", name)
+	}
+	k := d.kernels.Add(kernel{name, run})
+	m.kernels.Put(k, struct{}{})
+	return k, nil
+}
+
+func (d *device) Launch(s sdk.Stream, l *sdk.Launch) (err error) {
+	k, ok := d.kernels.Get(l.Kernel)
+	if !ok {
+		return sdk.Errorf(sdk.ErrInvalidArgument, "no kernel has the handle %d", l.Kernel)
+	}
+	work := sdk.Work{Grid: l.Grid, Block: l.Block, Buffers: make([][]byte, len(l.Args)), Scalars: make([]uint64, len(l.Args))}
+	for i, a := range l.Args {
+		if work.Scalars[i] = a.Bits; a.Region.Memory != 0 {
+			if work.Buffers[i], err = d.bytes(a.Region); err != nil {
+				return err
+			}
+		}
+	}
+	return d.Enqueue(s, func() error {
+		err := spread(work.Grid.Count(), func(first, end int) error {
+			share := work
+			share.First, share.End = first, end
+			return k.run(&share)
+		})
+		if err != nil {
+			return fmt.Errorf("kernel %s: %w", k.name, err)
+		}
+		return nil
+	})
+}
+
+func (*device) Probes() (sdk.Source, error) {
+	return sdk.Source{Format: sdk.FormatBuiltin, Code: []byte(probeModule)}, nil
+}

@@ -1,0 +1,70 @@
+package cpu
+
+// Invariant: the addresses given to a C kernel are of mappings, and of heap
+// objects that stay alive until it returns.
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"runtime"
+	"unsafe"
+
+	"github.com/backplane/backplane/internal/ffi"
+	"github.com/backplane/backplane/plugins/internal/image"
+	"github.com/backplane/backplane/sdk"
+)
+
+// cWork is bp_cpu_work.
+type cWork struct {
+	grid, block sdk.Dim
+	first, end  uint64
+	sizes       *int64
+	args        **uint64
+}
+
+// loadLibrary goes through a file with a new name each time, because the loader
+// takes a name that it has seen for the same library.
+func loadLibrary(code []byte) (*ffi.Library, error) {
+	if err := image.CheckELF(code); err != nil {
+		return nil, err
+	}
+	f, err := os.CreateTemp("", "backplane-kernels-*.so")
+	if err != nil {
+		return nil, err
+	}
+	defer os.Remove(f.Name())
+	_, err = f.Write(code)
+	if err = errors.Join(err, f.Close()); err != nil {
+		return nil, err
+	}
+	library, err := ffi.Open(f.Name())
+	if err != nil {
+		return nil, &sdk.Error{Code: sdk.ErrCompile, Err: err}
+	}
+	return library, nil
+}
+
+func libraryKernel(library *ffi.Library, name string, params []sdk.Param) sdk.KernelFunc {
+	fn := library.Lookup(name)
+	if fn == 0 {
+		return nil
+	}
+	return func(w *sdk.Work) error {
+		n := len(params)
+		values, sizes, args := make([]uint64, n), make([]int64, n), make([]*uint64, n)
+		for i, p := range params {
+			values[i], sizes[i], args[i] = w.Scalars[i], int64(len(w.Buffers[i])), &values[i]
+			if p.IsBuffer() {
+				values[i] = uint64(ffi.Address(w.Buffers[i]))
+			}
+		}
+		work := &cWork{w.Grid, w.Block, uint64(w.First), uint64(w.End), unsafe.SliceData(sizes), unsafe.SliceData(args)}
+		status := fn.Int(uintptr(unsafe.Pointer(work)))
+		runtime.KeepAlive(w)
+		if status != 0 {
+			return &sdk.Error{Code: sdk.ErrWorkFailed, VendorCode: int64(status), Err: fmt.Errorf("it returned %d", status)}
+		}
+		return nil
+	}
+}

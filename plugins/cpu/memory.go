@@ -1,0 +1,160 @@
+package cpu
+
+import (
+	"context"
+	"encoding/binary"
+	"sync/atomic"
+
+	"github.com/backplane/backplane/internal/ffi"
+	"github.com/backplane/backplane/internal/shm"
+	"github.com/backplane/backplane/sdk"
+)
+
+// One core cannot fill the memory bus, so larger copies are shared out in pieces.
+const copyPiece = 1 << 20
+
+// allocated counts the bytes of all devices, since they share one memory.
+var allocated atomic.Int64
+
+type allocation struct {
+	bytes []byte
+	// mapping is nil for memory that belongs to someone else.
+	mapping *shm.Mapping
+}
+
+func (d *device) Alloc(size int64, opts sdk.AllocOptions) (sdk.Memory, error) {
+	if opts.Shareable {
+		return d.mapMemory(size, shm.New)
+	}
+	return d.mapMemory(size, shm.Private)
+}
+
+func (d *device) mapMemory(size int64, mapper func(int64) (*shm.Mapping, error)) (sdk.Memory, error) {
+	if size > shm.Limit()-allocated.Load() {
+		return 0, sdk.Errorf(sdk.ErrOutOfMemory, "%d bytes, with %d of %d in use", size, allocated.Load(), shm.Limit())
+	}
+	m, err := mapper(size)
+	if err != nil {
+		return 0, &sdk.Error{Code: sdk.ErrOutOfMemory, Err: err}
+	}
+	allocated.Add(size)
+	return d.memory.Add(allocation{m.Bytes, m}), nil
+}
+
+func errNoMemory(m sdk.Memory) error {
+	return sdk.Errorf(sdk.ErrInvalidArgument, "no memory has the handle %d", m)
+}
+
+func (d *device) Free(m sdk.Memory) error {
+	a, ok := d.memory.Remove(m)
+	switch {
+	case !ok:
+		return errNoMemory(m)
+	case a.mapping == nil:
+		return nil
+	}
+	allocated.Add(-int64(len(a.bytes)))
+	return a.mapping.Close()
+}
+
+func (*device) MemoryInfo() (free, total int64, err error) {
+	return max(shm.Limit()-allocated.Load(), 0), shm.Limit(), nil
+}
+
+func (d *device) bytes(r sdk.Region) ([]byte, error) {
+	a, ok := d.memory.Get(r.Memory)
+	if !ok {
+		return nil, errNoMemory(r.Memory)
+	}
+	return a.bytes[r.Offset : r.Offset+r.Size : r.Offset+r.Size], nil
+}
+
+func move(dst, src []byte) error {
+	return spread((len(dst)+copyPiece-1)/copyPiece, func(first, end int) error {
+		copy(dst[first*copyPiece:min(end*copyPiece, len(dst))], src[first*copyPiece:])
+		return nil
+	})
+}
+
+func (d *device) Write(ctx context.Context, s sdk.Stream, dst sdk.Region, src []byte) error {
+	to, err := d.bytes(dst)
+	if err != nil {
+		return err
+	}
+	return d.Run(ctx, s, func() error { return move(to, src) })
+}
+
+func (d *device) Read(ctx context.Context, s sdk.Stream, dst []byte, src sdk.Region) error {
+	from, err := d.bytes(src)
+	if err != nil {
+		return err
+	}
+	return d.Run(ctx, s, func() error { return move(dst, from) })
+}
+
+func (d *device) Copy(s sdk.Stream, dst, src sdk.Region) error { return d.copyFrom(s, dst, d, src) }
+
+func (d *device) copyFrom(s sdk.Stream, dst sdk.Region, source *device, src sdk.Region) error {
+	to, err := d.bytes(dst)
+	if err != nil {
+		return err
+	}
+	from, err := source.bytes(src)
+	if err != nil {
+		return err
+	}
+	return d.Enqueue(s, func() error { return move(to, from) })
+}
+
+func (d *device) Fill(s sdk.Stream, dst sdk.Region, pattern uint32, width int) error {
+	to, err := d.bytes(dst)
+	if err != nil {
+		return err
+	}
+	return d.Enqueue(s, func() error {
+		const cached = 32 << 10 // The source of the repeats stays in the first-level cache.
+		for n := copy(to, binary.LittleEndian.AppendUint32(nil, pattern)[:width]); n < len(to); {
+			n += copy(to[n:], to[:min(n, cached)])
+		}
+		return nil
+	})
+}
+
+func (d *device) Pin(pages []byte) (sdk.Memory, error) {
+	return d.memory.Add(allocation{bytes: pages}), nil
+}
+
+func (d *device) Lend(_ context.Context, m sdk.Memory) (uintptr, error) {
+	b, err := d.bytes(sdk.Region{Memory: m, Size: 1})
+	return ffi.Address(b), err
+}
+
+func (*device) Reclaim(sdk.Memory) error { return nil }
+
+func (d *device) Borrow(addr uintptr, size int64, _ sdk.AllocOptions) (sdk.Memory, error) {
+	return d.Pin(ffi.Bytes(addr, size))
+}
+
+func (*device) ImportStream(sdk.Stream) (uintptr, bool, error) { return 0, false, nil }
+
+func (d *device) ShareMemory(m sdk.Memory) (sdk.SharedMemory, error) {
+	a, ok := d.memory.Get(m)
+	if !ok || a.mapping == nil || a.mapping.File == nil {
+		return sdk.SharedMemory{}, sdk.Errorf(sdk.ErrInvalidArgument, "the memory was not allocated as shareable")
+	}
+	f, err := shm.Dup(a.mapping.File)
+	return sdk.SharedMemory{File: f, Size: int64(len(a.bytes))}, err
+}
+
+func (d *device) OpenMemory(shared sdk.SharedMemory) (sdk.Memory, error) {
+	if shared.File == nil {
+		return 0, sdk.Errorf(sdk.ErrInvalidArgument, "host memory is shared by a file, and none was given")
+	}
+	return d.mapMemory(shared.Size, func(size int64) (*shm.Mapping, error) {
+		f, err := shm.Dup(shared.File)
+		if err != nil {
+			return nil, err
+		}
+		return shm.Adopt(f, size)
+	})
+}

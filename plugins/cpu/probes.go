@@ -1,0 +1,46 @@
+package cpu
+
+import "github.com/backplane/backplane/sdk"
+
+const probeModule = "backplane-probes"
+
+// probes are the kernels that docs/vendors.md specifies.
+var probes = map[string]sdk.KernelFunc{
+	"bp_empty": func(*sdk.Work) error { return nil },
+	"bp_iota": func(w *sdk.Work) error {
+		out, start := sdk.BufferArg[uint32](w, 0), sdk.ScalarArg[uint32](w, 1)
+		for i, end := w.Range(len(out)); i < end; i++ {
+			out[i] = start + uint32(i)
+		}
+		return nil
+	},
+	"bp_axpy": func(w *sdk.Work) error {
+		y, x, a := sdk.BufferArg[float32](w, 0), sdk.BufferArg[float32](w, 1), sdk.ScalarArg[float32](w, 2)
+		for i, end := w.Range(len(y)); i < end; i++ {
+			y[i] += a * x[i]
+		}
+		return nil
+	},
+	"bp_scalars": func(w *sdk.Work) error {
+		copy(sdk.BufferArg[float64](w, 0), []float64{
+			float64(sdk.ScalarArg[int8](w, 1)), float64(sdk.ScalarArg[int64](w, 2)), float64(sdk.ScalarArg[uint16](w, 3)),
+			sdk.ScalarArg[float64](w, 4), float64(sdk.ScalarArg[int32](w, 5)), float64(sdk.ScalarArg[float32](w, 6)),
+		})
+		return nil
+	},
+	"bp_grid": func(w *sdk.Work) error {
+		out, threads := sdk.BufferArg[uint32](w, 0), w.Block.Count()
+		for block := w.First; block < w.End; block++ {
+			for thread := range threads {
+				out[block*threads+thread] = coordinates(block, w.Grid)<<12 | coordinates(thread, w.Block)
+			}
+		}
+		return nil
+	},
+}
+
+// coordinates packs the position of the index-th cell of d as 0xZYX.
+func coordinates(index int, d sdk.Dim) uint32 {
+	i := uint32(index)
+	return i%d.X | i/d.X%d.Y<<4 | i/d.X/d.Y<<8
+}

@@ -1,0 +1,69 @@
+// Package hip is the backend for AMD GPUs, for ROCm 5, 6 and 7. It needs no cgo.
+//
+// Its devices pose as CUDA's: their type is "cuda", so a program that asks for
+// "cuda:0" gets one where there is no NVIDIA GPU, and they take the same CUDA C.
+// DLPack sees through that, and gets kDLROCM and ROCm's stream numbers.
+//
+// It loads libamdhip64, or BACKPLANE_HIP_LIBRARY. Modules are code objects, or
+// CUDA C, for which it loads hiprtc, or BACKPLANE_HIPRTC_LIBRARY.
+//
+// It has not run on AMD hardware. docs/backends.md says what it has run on.
+package hip
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+
+	"github.com/backplane/backplane/dlpack"
+	"github.com/backplane/backplane/plugins/internal/gpu"
+	"github.com/backplane/backplane/sdk"
+)
+
+// Provider returns the backend, named "hip".
+func Provider() sdk.Provider {
+	return sdk.Provider{Name: "hip", New: func() sdk.Backend { return gpu.New(&vendor) }}
+}
+
+var vendor = gpu.Vendor{
+	EnvLibrary: "BACKPLANE_HIP_LIBRARY",
+	Libraries:  libraries("libamdhip64.so"),
+	Advice:     "Install ROCm's HIP runtime",
+	Symbols:    symbols,
+	Compiler:   gpu.Compiler{EnvLibrary: "BACKPLANE_HIPRTC_LIBRARY", Libraries: libraries("libhiprtc.so"), Symbols: compilerSymbols},
+	DLPack:     dlpack.ROCM,
+	Binaries:   []sdk.Format{sdk.FormatCodeObject},
+	Attributes: gpu.Attributes{MaxBlockThreads: 56, VirtualMemory: 89, WaitValue: 10013},
+	Traits:     traits,
+	Describe: func(api *gpu.API, code int32) string {
+		return fmt.Sprintf("%s (%d): %s", api.ErrorName.Text(uintptr(code)), code, api.ErrorString.Text(uintptr(code)))
+	},
+}
+
+func traits(version int) gpu.Traits {
+	const major, minor = 10_000_000, 100_000
+	t := gpu.Traits{
+		Version:           fmt.Sprintf("HIP %d.%d", version/major, version%major/minor),
+		VirtualMemory:     version >= 6*major,
+		FileByPointer:     version < 7*major+1*minor,
+		PollsRuinCaptures: true,
+	}
+	if version < major {
+		// HIP's NVIDIA platform passes on CUDA's version, and its conventions.
+		t.Version = fmt.Sprintf("HIP on CUDA %d.%d", version/1000, version%1000/10)
+		t.VirtualMemory, t.FileByPointer = true, false
+	}
+	return t
+}
+
+func libraries(stem string) func() []string {
+	return func() []string {
+		names := []string{stem, stem + ".7", stem + ".6", stem + ".5"}
+		for _, root := range []string{os.Getenv("ROCM_PATH"), "/opt/rocm"} {
+			if filepath.IsAbs(root) {
+				names = append(names, filepath.Join(root, "lib", stem))
+			}
+		}
+		return names
+	}
+}

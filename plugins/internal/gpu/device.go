@@ -1,0 +1,152 @@
+package gpu
+
+// Invariant: an address given to the driver is a pointer converted in the
+// argument list of a go:uintptrescapes function, or lies in a pooled frame.
+
+import (
+	"cmp"
+	"runtime"
+	"sync"
+	"unsafe"
+
+	"github.com/backplane/backplane/internal/handle"
+	"github.com/backplane/backplane/sdk"
+)
+
+type device struct {
+	backend *backend
+	api     *API
+	ordinal int
+	handle  int32
+	caps    sdk.Capabilities
+	// context is the primary context, which other libraries use too.
+	context uintptr
+	unbound bool
+
+	gates gates
+	// shared describes the memory that other processes can open, by address.
+	shared handle.Table[uintptr, sharedMemory]
+}
+
+// frame is heap memory for the arguments and results of a hot call.
+type frame struct {
+	out      [2]uint64
+	values   [sdk.MaxParams]uint64
+	pointers [sdk.MaxParams + 1]uintptr
+}
+
+var frames = sync.Pool{New: func() any { return new(frame) }}
+
+func getFrame() *frame {
+	f := frames.Get().(*frame) //nolint:forcetypeassert // The pool holds nothing else.
+	f.out = [2]uint64{}
+	return f
+}
+
+func (f *frame) result(i int) uintptr { return uintptr(unsafe.Pointer(&f.out[i])) }
+
+func (d *device) open() error {
+	if have(&d.api.RetainContext) {
+		if err := d.backend.call(&d.api.RetainContext, uintptr(unsafe.Pointer(&d.context)), uintptr(d.handle)); err != nil {
+			return err
+		}
+	}
+	if !d.caps.Has(sdk.CapGates) {
+		return nil
+	}
+	// Getting memory for gates may wait for the device, so it must not be left
+	// until a gate is holding it.
+	if err := d.growGates(); err != nil {
+		return cmp.Or(err, d.Close())
+	}
+	return nil
+}
+
+func (d *device) Close() error {
+	d.backend.open.Remove(uint64(d.ordinal))
+	err := d.freeGates()
+	if have(&d.api.ReleaseContext) {
+		err = cmp.Or(err, d.backend.call(&d.api.ReleaseContext, uintptr(d.handle)))
+	}
+	return err
+}
+
+func (d *device) Bind() (previous uintptr, err error) {
+	f := getFrame()
+	code := d.api.GetContext.fast(f.result(0))
+	previous = uintptr(f.out[0])
+	frames.Put(f)
+	if code != 0 {
+		return 0, d.backend.fail(&d.api.GetContext, code)
+	}
+	if previous != d.context {
+		err = d.backend.fail(&d.api.SetContext, d.api.SetContext.fast(d.context))
+	}
+	return previous, err
+}
+
+func (d *device) Unbind(previous uintptr) {
+	if previous != d.context {
+		d.api.SetContext.fast(previous) // It was current a moment ago, so this cannot fail.
+	}
+}
+
+// bound calls f with the device's context current, and leaves the thread as it was.
+func (d *device) bound(f *Fn, args ...uintptr) (int32, error) {
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	previous, err := d.Bind()
+	if err != nil {
+		return 0, err
+	}
+	code := f.fast(args...)
+	if code != 0 && have(&d.api.ClearError) {
+		d.api.ClearError.fast() // Or the next library to ask would take it for its own.
+	}
+	d.Unbind(previous)
+	return code, nil
+}
+
+func (d *device) check(f *Fn, code int32, err error) error {
+	if code == 0 {
+		return err
+	}
+	return d.backend.fail(f, code)
+}
+
+// call is for functions that use the current context. They are made in relaxed
+// mode, since most would otherwise ruin another library's capture.
+//
+//go:uintptrescapes
+func (d *device) call(f *Fn, args ...uintptr) (err error) {
+	d.Unobtrusively(func() {
+		code, bindErr := d.bound(f, args...)
+		err = d.check(f, code, bindErr)
+	})
+	return err
+}
+
+// direct is for the hot functions, which name a stream or an event of the device.
+func (d *device) direct(f *Fn, named uintptr, args ...uintptr) (int32, error) {
+	if d.unbound && named > streamPerThread {
+		// Should another device's context be current and the driver object, the
+		// call has done nothing, and is made again.
+		if code := f.fast(args...); code != codeInvalidContext && code != codeInvalidHandle {
+			return code, nil
+		}
+	}
+	return d.bound(f, args...)
+}
+
+func (d *device) enqueue(f *Fn, stream uintptr, args ...uintptr) error {
+	code, err := d.direct(f, stream, args...)
+	return d.check(f, code, err)
+}
+
+func (d *device) peer(ordinal int) (*device, error) {
+	peer, ok := d.backend.open.Get(uint64(ordinal))
+	if !ok || peer == d {
+		return nil, sdk.Errorf(sdk.ErrUnsupported, "device %d is no open peer", ordinal)
+	}
+	return peer, nil
+}

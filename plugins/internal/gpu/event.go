@@ -1,0 +1,107 @@
+package gpu
+
+import (
+	"context"
+	"time"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/backplane/backplane/sdk"
+)
+
+// The drivers' waits cannot be interrupted, so one with a context polls: flat out
+// at first, then with pauses of a fiftieth of the time waited so far.
+const (
+	spinTime = 100 * time.Microsecond
+	maxPause = 2 * time.Millisecond
+)
+
+func (d *device) NewEvent(opts sdk.EventOptions) (e sdk.Event, err error) {
+	var flags uintptr
+	if opts.Shareable {
+		flags = eventNoTiming | eventInterprocess
+	} else if !opts.Timing {
+		flags = eventNoTiming
+	}
+	err = d.call(&d.api.EventCreate, uintptr(unsafe.Pointer(&e)), flags)
+	return e, err
+}
+
+func (d *device) DestroyEvent(e sdk.Event) error { return d.call(&d.api.EventDestroy, uintptr(e)) }
+
+func (d *device) RecordEvent(e sdk.Event, s sdk.Stream) error {
+	return d.enqueue(&d.api.EventRecord, native(s), uintptr(e), native(s))
+}
+
+func (d *device) WaitEvent(s sdk.Stream, e sdk.Event) error {
+	return d.enqueue(&d.api.StreamWaitEvent, native(s), native(s), uintptr(e), 0)
+}
+
+func (d *device) WaitPeerEvent(s sdk.Stream, ordinal int, e sdk.Event) error {
+	if _, err := d.peer(ordinal); err != nil {
+		return err
+	}
+	return d.WaitEvent(s, e)
+}
+
+func (d *device) QueryEvent(e sdk.Event) (bool, error) { return d.query(&d.api.EventQuery, uintptr(e)) }
+
+func (d *device) query(f *Fn, h uintptr) (done bool, err error) {
+	var code int32
+	if d.backend.traits.PollsRuinCaptures {
+		d.Unobtrusively(func() { code, err = d.bound(f, h) })
+	} else {
+		code, err = d.direct(f, h, h)
+	}
+	if code == codeNotReady {
+		return false, nil
+	}
+	err = d.check(f, code, err)
+	return err == nil, err
+}
+
+func (d *device) SyncEvent(ctx context.Context, e sdk.Event) error {
+	if ctx.Done() == nil {
+		return d.enqueue(&d.api.EventSync, uintptr(e), uintptr(e))
+	}
+	if done, err := d.spin(&d.api.EventQuery, uintptr(e)); done || err != nil {
+		return err
+	}
+	return d.poll(ctx, e)
+}
+
+func (d *device) spin(f *Fn, h uintptr) (done bool, err error) {
+	if done, err = d.query(f, h); done || err != nil {
+		return done, err
+	}
+	for start := time.Now(); !done && err == nil && time.Since(start) < spinTime; {
+		done, err = d.query(f, h)
+	}
+	return done, err
+}
+
+func (d *device) poll(ctx context.Context, e sdk.Event) error {
+	for start := time.Now(); ; {
+		if done, err := d.QueryEvent(e); done || err != nil {
+			return err
+		}
+		if err := ctx.Err(); err != nil {
+			return err
+		}
+		pause := min(time.Since(start)/50, maxPause)
+		if pause >= time.Millisecond {
+			time.Sleep(pause)
+			continue
+		}
+		// An idle Go scheduler rounds a shorter sleep up to a millisecond.
+		spec := unix.NsecToTimespec(int64(pause) + 1)
+		_ = unix.Nanosleep(&spec, nil) // Waking early is harmless.
+	}
+}
+
+func (d *device) Elapsed(start, end sdk.Event) (time.Duration, error) {
+	var ms float32
+	err := d.call(&d.api.EventElapsed, uintptr(unsafe.Pointer(&ms)), uintptr(start), uintptr(end))
+	return time.Duration(float64(ms) * float64(time.Millisecond)), err
+}

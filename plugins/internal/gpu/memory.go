@@ -1,0 +1,133 @@
+package gpu
+
+import (
+	"context"
+	"runtime"
+	"unsafe"
+
+	"github.com/backplane/backplane/internal/ffi"
+	"github.com/backplane/backplane/sdk"
+)
+
+// Host and device share one address space, so a memory handle is an address. Its
+// top bits say how to free it.
+const (
+	kindShift              = 60
+	kindMask    sdk.Memory = 0xF << kindShift
+	plainMemory sdk.Memory = (iota - 2) << kindShift
+	pinnedMemory
+	borrowedMemory
+	virtualMemory
+	ipcMemory
+)
+
+func base(m sdk.Memory) uintptr { return uintptr(m &^ kindMask) }
+
+func address(r sdk.Region) uintptr { return base(r.Memory) + uintptr(r.Offset) }
+
+func (d *device) Alloc(size int64, opts sdk.AllocOptions) (sdk.Memory, error) {
+	if opts.Shareable && d.caps.Has(sdk.CapDurableMemory) {
+		return d.allocVirtual(size)
+	}
+	var addr uintptr
+	if err := d.call(&d.api.MemAlloc, uintptr(unsafe.Pointer(&addr)), uintptr(size)); err != nil {
+		return 0, err
+	}
+	if opts.Shareable {
+		d.shared.Put(addr, sharedMemory{size: size})
+	}
+	return sdk.Memory(addr) | plainMemory, nil
+}
+
+func (d *device) Free(m sdk.Memory) error {
+	switch m & kindMask {
+	case pinnedMemory:
+		return d.call(&d.api.HostUnregister, base(m))
+	case borrowedMemory:
+		return nil
+	case virtualMemory:
+		return d.freeVirtual(base(m))
+	case ipcMemory:
+		return d.call(&d.api.IPCCloseMemory, base(m))
+	}
+	d.shared.Remove(base(m))
+	return d.call(&d.api.MemFree, base(m))
+}
+
+func (d *device) MemoryInfo() (free, total int64, err error) {
+	err = d.call(&d.api.MemInfo, uintptr(unsafe.Pointer(&free)), uintptr(unsafe.Pointer(&total)))
+	return free, total, err
+}
+
+func (d *device) Pin(pages []byte) (sdk.Memory, error) {
+	addr := ffi.Address(pages)
+	if err := d.call(&d.api.HostRegister, addr, uintptr(len(pages)), hostPortable|hostMapped); err != nil {
+		return 0, err
+	}
+	return sdk.Memory(addr) | pinnedMemory, nil
+}
+
+func (*device) Lend(_ context.Context, m sdk.Memory) (uintptr, error) { return base(m), nil }
+
+func (*device) Reclaim(sdk.Memory) error { return nil }
+
+func (*device) Borrow(addr uintptr, _ int64, _ sdk.AllocOptions) (sdk.Memory, error) {
+	if sdk.Memory(addr)&kindMask != 0 {
+		return 0, sdk.Errorf(sdk.ErrInvalidArgument, "%#x is not a device address", addr)
+	}
+	return sdk.Memory(addr) | borrowedMemory, nil
+}
+
+func (d *device) memcpy(s sdk.Stream, dst, src uintptr, size int64) error {
+	f, stream := &d.api.Memcpy, native(s)
+	if f.arity == 4 {
+		return d.enqueue(f, stream, dst, src, uintptr(size), stream)
+	}
+	return d.enqueue(f, stream, dst, src, uintptr(size), copyAnyDirection, stream)
+}
+
+func (d *device) Copy(s sdk.Stream, dst, src sdk.Region) error {
+	return d.memcpy(s, address(dst), address(src), dst.Size)
+}
+
+func (d *device) CopyPeer(s sdk.Stream, dst sdk.Region, ordinal int, src sdk.Region) error {
+	peer, err := d.peer(ordinal)
+	if err != nil {
+		return err
+	}
+	return d.call(&d.api.MemcpyPeer, address(dst), d.context, address(src), peer.context, uintptr(dst.Size), native(s))
+}
+
+func (d *device) Write(ctx context.Context, s sdk.Stream, dst sdk.Region, src []byte) error {
+	defer runtime.KeepAlive(src)
+	return d.copyPageable(ctx, s, address(dst), ffi.Address(src), dst.Size)
+}
+
+func (d *device) Read(ctx context.Context, s sdk.Stream, dst []byte, src sdk.Region) error {
+	defer runtime.KeepAlive(dst)
+	return d.copyPageable(ctx, s, ffi.Address(dst), address(src), src.Size)
+}
+
+// copyPageable waits for the stream first: the copy itself cannot be interrupted.
+// It stays on s, since the blocking copies run on the legacy stream, which does
+// not wait for ours.
+func (d *device) copyPageable(ctx context.Context, s sdk.Stream, dst, src uintptr, size int64) error {
+	if err := d.SyncStream(ctx, s); err != nil {
+		return err
+	}
+	if err := d.memcpy(s, dst, src, size); err != nil {
+		return err
+	}
+	return d.SyncStream(context.WithoutCancel(ctx), s)
+}
+
+func (d *device) Fill(s sdk.Stream, dst sdk.Region, pattern uint32, width int) error {
+	f := &d.api.Memset32
+	switch width {
+	case 1:
+		f, pattern = &d.api.Memset8, pattern&0xFF
+	case 2:
+		f, pattern = &d.api.Memset16, pattern&0xFFFF
+	}
+	return d.enqueue(f, native(s), address(dst), uintptr(pattern), uintptr(dst.Size)/uintptr(width), native(s))
+}

@@ -1,0 +1,138 @@
+package gpu
+
+import (
+	"cmp"
+	"os"
+	"runtime"
+	"syscall"
+	"unsafe"
+
+	"github.com/ebitengine/purego"
+
+	"github.com/backplane/backplane/sdk"
+)
+
+// sharedMemory is an allocation that another process can open.
+type sharedMemory struct {
+	size int64
+	// physical is the handle of descriptor-backed memory, or zero.
+	physical uintptr
+}
+
+// ipcHandle is passed by value, which takes purego's reflection.
+type ipcHandle struct {
+	Words [ipcHandleSize / 8]uint64
+}
+
+func (h *ipcHandle) bytes() []byte { return unsafe.Slice((*byte)(unsafe.Pointer(h)), ipcHandleSize) }
+
+func (d *device) location() Location { return Location{locationDevice, d.handle} }
+
+func (d *device) allocVirtual(size int64) (sdk.Memory, error) {
+	prop := &AllocationProp{Type: allocationPinned, HandleTypes: handleIsFile, Location: d.location()}
+	var unit int64
+	if err := d.call(&d.api.MemGranularity, uintptr(unsafe.Pointer(&unit)), uintptr(unsafe.Pointer(prop)), granularityMinimum); err != nil {
+		return 0, err
+	}
+	m := sharedMemory{size: (size + unit - 1) / unit * unit}
+	if err := d.call(&d.api.MemCreate, uintptr(unsafe.Pointer(&m.physical)), uintptr(m.size), uintptr(unsafe.Pointer(prop)), 0); err != nil {
+		return 0, err
+	}
+	return d.mapVirtual(m)
+}
+
+// mapVirtual takes over m's physical memory.
+func (d *device) mapVirtual(m sharedMemory) (sdk.Memory, error) {
+	var addr uintptr
+	size := uintptr(m.size)
+	if err := d.call(&d.api.AddressReserve, uintptr(unsafe.Pointer(&addr)), size, 0, 0, 0); err != nil {
+		return 0, cmp.Or(err, d.call(&d.api.MemRelease, m.physical))
+	}
+	if err := d.call(&d.api.MemMap, addr, size, 0, m.physical, 0); err != nil {
+		return 0, cmp.Or(err, d.call(&d.api.AddressFree, addr, size), d.call(&d.api.MemRelease, m.physical))
+	}
+	d.shared.Put(addr, m)
+	access := &AccessDesc{d.location(), accessReadWrite}
+	if err := d.call(&d.api.MemSetAccess, addr, size, uintptr(unsafe.Pointer(access)), 1); err != nil {
+		return 0, cmp.Or(err, d.freeVirtual(addr))
+	}
+	return sdk.Memory(addr) | virtualMemory, nil
+}
+
+func (d *device) freeVirtual(addr uintptr) error {
+	m, _ := d.shared.Remove(addr)
+	return cmp.Or(
+		d.call(&d.api.MemUnmap, addr, uintptr(m.size)),
+		d.call(&d.api.MemRelease, m.physical),
+		d.call(&d.api.AddressFree, addr, uintptr(m.size)))
+}
+
+func (d *device) ShareMemory(memory sdk.Memory) (sdk.SharedMemory, error) {
+	m, ok := d.shared.Get(base(memory))
+	if !ok {
+		return sdk.SharedMemory{}, sdk.Errorf(sdk.ErrInvalidArgument, "the memory was not allocated as shareable")
+	}
+	if m.physical == 0 {
+		h := new(ipcHandle)
+		err := d.call(&d.api.IPCGetMemory, uintptr(unsafe.Pointer(h)), base(memory))
+		return sdk.SharedMemory{Token: h.bytes(), Size: m.size}, err
+	}
+	// A child that inherited the descriptor would keep the memory.
+	syscall.ForkLock.RLock()
+	defer syscall.ForkLock.RUnlock()
+	var fd int32
+	if err := d.call(&d.api.MemExport, uintptr(unsafe.Pointer(&fd)), m.physical, handleIsFile, 0); err != nil {
+		return sdk.SharedMemory{}, err
+	}
+	syscall.CloseOnExec(int(fd))
+	return sdk.SharedMemory{File: os.NewFile(uintptr(fd), "device memory"), Size: m.size}, nil
+}
+
+func (d *device) OpenMemory(shared sdk.SharedMemory) (sdk.Memory, error) {
+	if shared.File == nil {
+		addr, err := d.openIPC(&d.api.IPCOpenMemory, shared.Token)
+		if err != nil {
+			return 0, err
+		}
+		return sdk.Memory(addr) | ipcMemory, nil
+	}
+	defer runtime.KeepAlive(shared.File)
+	m, fd := sharedMemory{size: shared.Size}, int32(shared.File.Fd())
+	var err error
+	if d.backend.traits.FileByPointer {
+		err = d.call(&d.api.MemImport, uintptr(unsafe.Pointer(&m.physical)), uintptr(unsafe.Pointer(&fd)), handleIsFile)
+	} else {
+		err = d.call(&d.api.MemImport, uintptr(unsafe.Pointer(&m.physical)), uintptr(fd), handleIsFile)
+	}
+	if err != nil {
+		return 0, err
+	}
+	return d.mapVirtual(m)
+}
+
+func (d *device) ShareEvent(e sdk.Event) ([]byte, error) {
+	h := new(ipcHandle)
+	return h.bytes(), d.call(&d.api.IPCGetEvent, uintptr(unsafe.Pointer(h)), uintptr(e))
+}
+
+func (d *device) OpenEvent(token []byte) (sdk.Event, error) {
+	e, err := d.openIPC(&d.api.IPCOpenEvent, token)
+	return sdk.Event(e), err
+}
+
+func (d *device) openIPC(f *Fn, token []byte) (opened uintptr, err error) {
+	if !have(f) {
+		return 0, d.backend.fail(f, codeNotSupported)
+	}
+	if len(token) != ipcHandleSize {
+		return 0, sdk.Errorf(sdk.ErrInvalidArgument, "a token has %d bytes, not %d", ipcHandleSize, len(token))
+	}
+	var h ipcHandle
+	copy(h.bytes(), token)
+	// The call for events has no flags, and ignores the register.
+	var open func(*uintptr, ipcHandle, uint32) int32
+	purego.RegisterFunc(&open, uintptr(f.addr))
+	byValue := Fn{addr: f.addr, name: f.name, Via: func([MaxArgs]uintptr) int32 { return open(&opened, h, ipcLazyPeerAccess) }}
+	err = d.call(&byValue)
+	return opened, err
+}

@@ -1,0 +1,94 @@
+package gpu
+
+import (
+	"context"
+	"unsafe"
+
+	"github.com/backplane/backplane/internal/ffi"
+	"github.com/backplane/backplane/sdk"
+)
+
+// A stream's handle is the driver's, with this bit set if other code owns it.
+const foreignStream = 1 << 63
+
+func native(s sdk.Stream) uintptr { return uintptr(s &^ foreignStream) }
+
+func (d *device) NewStream(opts sdk.StreamOptions) (s sdk.Stream, err error) {
+	if opts.Priority == 0 || !d.caps.Has(sdk.CapPriorities) {
+		err = d.call(&d.api.StreamCreate, uintptr(unsafe.Pointer(&s)), streamNonBlocking)
+	} else {
+		// To the drivers, lower numbers are more urgent.
+		err = d.call(&d.api.StreamCreatePriority, uintptr(unsafe.Pointer(&s)), streamNonBlocking, uintptr(-opts.Priority))
+	}
+	return s, err
+}
+
+func (d *device) PriorityRange() (lowest, highest int, err error) {
+	var least, greatest int32
+	err = d.call(&d.api.PriorityRange, uintptr(unsafe.Pointer(&least)), uintptr(unsafe.Pointer(&greatest)))
+	return int(-least), int(-greatest), err
+}
+
+func (d *device) DestroyStream(s sdk.Stream) error {
+	if s&foreignStream != 0 {
+		return nil
+	}
+	return d.call(&d.api.StreamDestroy, uintptr(s))
+}
+
+func (*device) NativeStream(s sdk.Stream) (uintptr, error) { return native(s), nil }
+
+func (*device) ImportStream(s sdk.Stream) (uintptr, bool, error) { return native(s), true, nil }
+
+func (d *device) WrapStream(stream uintptr) (sdk.Stream, error) {
+	const firstHandle = 4096
+	switch legacy := d.backend.vendor.DefaultStream; {
+	case stream == 0 || stream == legacy:
+		return sdk.Stream(legacy) | foreignStream, nil
+	case stream == streamPerThread:
+		return 0, sdk.Errorf(sdk.ErrInvalidArgument, "the per-thread stream cannot be wrapped, since goroutines change threads")
+	case stream < firstHandle || stream&foreignStream != 0:
+		return 0, sdk.Errorf(sdk.ErrInvalidArgument, "%#x is not a stream", stream)
+	case have(&d.api.StreamContext):
+		var owner uintptr
+		if err := d.call(&d.api.StreamContext, stream, uintptr(unsafe.Pointer(&owner))); err != nil {
+			return 0, err
+		}
+		if owner != d.context {
+			return 0, sdk.Errorf(sdk.ErrWrongDevice, "stream %#x does not belong to the device's primary context", stream)
+		}
+	}
+	return sdk.Stream(stream) | foreignStream, nil
+}
+
+func (d *device) QueryStream(s sdk.Stream) (bool, error) {
+	return d.query(&d.api.StreamQuery, native(s))
+}
+
+func (d *device) SyncStream(ctx context.Context, s sdk.Stream) error {
+	if ctx.Done() == nil {
+		return d.enqueue(&d.api.StreamSync, native(s), native(s))
+	}
+	if done, err := d.spin(&d.api.StreamQuery, native(s)); done || err != nil {
+		return err
+	}
+	// Polling the stream itself would also wait for work that others queue later.
+	e, err := d.NewEvent(sdk.EventOptions{})
+	if err != nil {
+		return err
+	}
+	defer d.DestroyEvent(e) //nolint:errcheck // It fails only on a lost device, which the wait reports.
+	if err := d.RecordEvent(e, s); err != nil {
+		return err
+	}
+	return d.poll(ctx, e)
+}
+
+func (d *device) Callback(s sdk.Stream, fn func()) error {
+	entry, arg := ffi.OneShot(fn)
+	err := d.call(&d.api.HostFunc, native(s), entry, arg)
+	if err != nil {
+		ffi.Cancel(arg)
+	}
+	return err
+}
