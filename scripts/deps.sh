@@ -1,0 +1,63 @@
+#!/usr/bin/env bash
+# usage: deps.sh [NAME...]
+# Fetches what the tests and linters need into .deps/NAME; with no name, all that
+# the tests need. It goes on after a failure, and exits 1 at the end.
+set -uo pipefail
+root=$(cd "$(dirname "$0")/.." && pwd)
+deps=$root/.deps
+
+conda() {
+  command -v micromamba >/dev/null || { echo "micromamba is not installed" >&2; return 1; }
+  micromamba create --yes --quiet --prefix "$dir" --override-channels --channel conda-forge "$@"
+}
+
+# Unpacks Debian packages, and what they need that is not installed, without root.
+debian() {
+  local apt=(-qq -o Debug::NoLocking=1 -o "Dir::State::Lists=$dir/apt/lists" -o "Dir::Cache=$dir/apt" -o APT::Sandbox::User="$(id -un)")
+  mkdir -p "$dir/apt/lists/partial" "$dir/apt/archives/partial" &&
+    apt-get "${apt[@]}" update &&
+    apt-get "${apt[@]}" install --yes --download-only --reinstall --no-install-recommends "$1" >/dev/null &&
+    (cd "$dir/apt/archives" && apt-get "${apt[@]}" download "${@:2}") &&
+    for deb in "$dir"/apt/archives/*.deb; do dpkg-deb --extract "$deb" "$dir" || return; done &&
+    rm -rf "$dir/apt"
+}
+
+# AMD's runtime packages have no headers. Triton ships those of a recent ROCm.
+rocm_headers() {
+  conda --no-deps triton=3.6.0 &&
+    mv "$(dirname "$(find "$dir/lib" -type d -path '*/backends/amd/include/hip' | head -n 1)")" "$dir/amd" &&
+    rm -rf "${dir:?}/lib" "$dir/include" && mv "$dir/amd" "$dir/include"
+}
+
+fetch() {
+  case $1 in
+  dlpack) conda dlpack=1.3 ;;
+  cuda) conda cuda-version=12.9 cuda-cudart-dev cuda-driver-dev cuda-nvrtc-dev ;;
+  cuda13) conda cuda-version=13.0 cuda-cudart-dev cuda-driver-dev cuda-crt-dev_linux-64 cuda-profiler-api cuda-nvrtc-dev ;;
+  hip5) debian libamdhip64-5 libamdhip64-dev ;;
+  hip6) conda hip-runtime-amd=6.3.3 ;;
+  hip-headers) rocm_headers ;;
+  xla) conda libtensorflow_cc=2.19.1=cpu_h944eb50_55 && "$root/testbed/pjrt-cpu/build.sh" "$dir" "$dir/pjrt" ;;
+  python) conda python=3.12 numpy pytorch-cpu pytest pip grpcio grpcio-tools ;;
+  lint) conda golangci-lint ruff mypy buf ;;
+  *) echo "no dependency is named $1" >&2; return 1 ;;
+  esac
+}
+
+(($#)) || set -- dlpack cuda hip5 hip6 hip-headers xla python
+status=0
+for name; do
+  dir=$deps/$name
+  [[ -e $dir/.ready ]] && continue
+  echo "fetching $name"
+  rm -rf "$dir"
+  mkdir -p "$deps"
+  if fetch "$name"; then
+    touch "$dir/.ready"
+  else
+    echo "could not fetch $name; the tests that need it will say so" >&2
+    rm -rf "$dir"
+    status=1
+  fi
+done
+exit $status

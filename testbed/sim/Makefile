@@ -1,0 +1,26 @@
+# Builds the simulator's faces into .deps/sim.
+DEPS := ../../.deps
+OUT := $(DEPS)/sim
+CORE := device.c stream.c event.c memory.c capture.c kernel.c compiler.c
+BUILD = $(CC) -std=gnu11 -O1 -g -Wall -Wextra -Werror -fPIC -shared -pthread -Wl,-z,defs,-Bsymbolic \
+	-isystem $(wildcard $(DEPS)/cuda/targets/*/include) -o $@ $(filter %.c,$^) -Wl,--version-script=$@.exports -ldl
+HIP := -D__HIP_PLATFORM_AMD__ -isystem $(DEPS)/hip-headers/include
+OWN := sim_*; backplane_emulation;
+
+all: $(if $(wildcard $(DEPS)/cuda/.ready),$(OUT)/libcuda.so.1 $(if $(wildcard $(DEPS)/hip-headers/.ready),$(OUT)/libamdhip64.so $(OUT)/libamdhip64-bare.so))
+
+$(OUT)/libcuda.so.1: $(CORE) sim.h prelude.inc | $(OUT)
+	@echo '{ global: cu*; nvrtc*; $(OWN) local: *; };' >$@.exports
+	$(BUILD)
+
+$(OUT)/libamdhip64.so: $(CORE) hip.c sim.h prelude.inc | $(OUT)
+	@echo '{ global: hip*; $(OWN) local: *; };' >$@.exports
+	$(BUILD) $(HIP)
+
+# A runtime that lacks some optional symbols.
+$(OUT)/libamdhip64-bare.so: $(CORE) hip.c sim.h prelude.inc | $(OUT)
+	@echo '{ global: hip*; $(OWN) local: hipStreamCreateWithPriority; hipUserObjectCreate; hipMemCreate; *; };' >$@.exports
+	$(BUILD) $(HIP)
+
+$(OUT):
+	mkdir -p $@

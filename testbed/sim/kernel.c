@@ -1,0 +1,68 @@
+/* Modules, which are shared libraries that compiler.c made, and launches. */
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <elf.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "sim.h"
+
+static void *load(const Elf64_Ehdr *image) {
+  char path[] = "/tmp/backplane-sim-XXXXXX";
+  int fd = mkstemp(path);
+  if (fd < 0) return NULL;
+  size_t size = image->e_shoff + (size_t)image->e_shnum * image->e_shentsize;
+  void *library = write(fd, image, size) == (ssize_t)size ? dlopen(path, RTLD_NOW | RTLD_LOCAL) : NULL;
+  close(fd);
+  unlink(path);
+  return library;
+}
+
+CUresult cuModuleLoadDataEx(CUmodule *module, const void *image, unsigned count, CUjit_option *options, void **values) {
+  ENTER_CONTEXT();
+  TRY(sim_unsafe_call(false));
+  if (strncmp(image, ELFMAG, SELFMAG) != 0) {
+    if (count == 2 && options[0] == CU_JIT_ERROR_LOG_BUFFER && options[1] == CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES)
+      snprintf(values[0], (size_t)values[1], "the simulator runs no PTX");
+    return CUDA_ERROR_INVALID_PTX;
+  }
+  REQUIRE(*module = load(image), CUDA_ERROR_NO_BINARY_FOR_GPU);
+  sim.handles++;
+  return CUDA_SUCCESS;
+}
+
+/* The library stays loaded, so that work which outlives its module still runs. */
+CUresult cuModuleUnload(CUmodule module) {
+  ENTER_CONTEXT();
+  TRY(sim_unsafe_call(true));
+  REQUIRE(module, CUDA_ERROR_INVALID_HANDLE);
+  sim.handles--;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) {
+  ENTER_CONTEXT();
+  char symbol[256];
+  snprintf(symbol, sizeof symbol, "sim_kernel_%s", name);
+  return (*function = dlsym(module, symbol)) ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
+}
+
+CUresult cuFuncGetParamInfo(CUfunction f, size_t index, size_t *offset, size_t *size) {
+  ENTER_CONTEXT();
+  REQUIRE(index < f->count, CUDA_ERROR_INVALID_VALUE);
+  *offset = 8 * index;
+  *size = f->sizes[index];
+  return CUDA_SUCCESS;
+}
+
+CUresult cuLaunchKernel(CUfunction f, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz, unsigned shared,
+                        CUstream s, void **args, void **extra) {
+  ENTER_STREAM(s);
+  REQUIRE(gx && gy && gz && gy <= 65535 && gz <= 65535 && bx && by && bz && bx * by * bz <= 1024 && shared <= 48 << 10 && !extra,
+          CUDA_ERROR_INVALID_VALUE);
+  op o = {.kind = OP_KERNEL, .function = f, .geometry = {gx, gy, gz, bx, by, bz}};
+  for (size_t i = 0; i < f->count; i++) memcpy(&o.args[i], args[i], f->sizes[i]);
+  return sim_enqueue(s, o);
+}

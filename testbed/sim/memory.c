@@ -1,0 +1,267 @@
+/* Device memory, which is host memory that the simulator keeps track of. */
+#define _GNU_SOURCE
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "sim.h"
+
+#define GRANULARITY (2u << 20)
+
+typedef enum { PLAIN, PINNED, MAPPED, OPENED } range_kind;
+
+typedef struct range {
+  struct range *next;
+  range_kind kind;
+  char *start;
+  size_t size;
+  CUcontext context;
+  int fd;
+} range;
+
+/* What a CUmemGenericAllocationHandle points to. */
+typedef struct {
+  int fd;
+  size_t charged;
+  CUcontext context;
+} physical;
+
+static range *ranges;
+
+static range *find(CUdeviceptr address) {
+  range *r = ranges;
+  while (r && address - (CUdeviceptr)r->start >= r->size) r = r->next;
+  return r;
+}
+
+static CUresult add(range_kind kind, void *start, size_t size, int fd) {
+  REQUIRE(start != MAP_FAILED, CUDA_ERROR_OUT_OF_MEMORY);
+  range *r = malloc(sizeof *r);
+  *r = (range){ranges, kind, start, size, sim_current, fd};
+  ranges = r;
+  sim.handles++;
+  return CUDA_SUCCESS;
+}
+
+static CUresult drop(range_kind kind, CUdeviceptr address) {
+  TRY(sim_unsafe_call(true));
+  range *r = find(address), **link = &ranges;
+  REQUIRE(r && r->kind == kind && (CUdeviceptr)r->start == address, CUDA_ERROR_INVALID_VALUE);
+  REQUIRE(r->context == sim_current, CUDA_ERROR_INVALID_CONTEXT);
+  if (sim_queued_use(r->start, r->size)) {
+    pthread_cond_broadcast(&sim.changed);
+    return sim.fault = CUDA_ERROR_ILLEGAL_ADDRESS;
+  }
+  while (*link != r) link = &(*link)->next;
+  *link = r->next;
+  if (kind == MAPPED) mmap(r->start, r->size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
+  if (kind == PLAIN || kind == OPENED) munmap(r->start, r->size);
+  if (kind == PLAIN) close(r->fd), r->context->used -= r->size;
+  free(r);
+  sim.handles--;
+  return CUDA_SUCCESS;
+}
+
+static CUresult new_file(int *fd, size_t size) {
+  TRY(sim_unsafe_call(false));
+  REQUIRE(size > 0, CUDA_ERROR_INVALID_VALUE);
+  REQUIRE(size <= DEVICE_MEMORY - sim_current->used, CUDA_ERROR_OUT_OF_MEMORY);
+  *fd = memfd_create("sim-memory", MFD_CLOEXEC);
+  REQUIRE(*fd >= 0 && ftruncate(*fd, (off_t)size) == 0, CUDA_ERROR_OUT_OF_MEMORY);
+  sim_current->used += size;
+  sim.allocations++;
+  return CUDA_SUCCESS;
+}
+
+static CUresult map_file(range_kind kind, CUdeviceptr *address, size_t size, int fd) {
+  void *start = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+  *address = (CUdeviceptr)start;
+  return add(kind, start, size, fd);
+}
+
+CUresult cuMemAlloc(CUdeviceptr *address, size_t size) {
+  ENTER_CONTEXT();
+  int fd;
+  TRY(new_file(&fd, size));
+  return map_file(PLAIN, address, size, fd);
+}
+
+CUresult cuMemFree(CUdeviceptr address) {
+  ENTER_CONTEXT();
+  return drop(PLAIN, address);
+}
+
+CUresult cuMemGetInfo(size_t *free_bytes, size_t *total) {
+  ENTER_CONTEXT();
+  *free_bytes = DEVICE_MEMORY - sim_current->used;
+  *total = DEVICE_MEMORY;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemHostRegister(void *start, size_t size, unsigned flags) {
+  ENTER_CONTEXT();
+  TRY(sim_unsafe_call(false));
+  REQUIRE(!find((CUdeviceptr)start), CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED);
+  REQUIRE(!(flags & ~(CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP)), CUDA_ERROR_INVALID_VALUE);
+  return add(PINNED, start, size, -1);
+}
+
+CUresult cuMemHostUnregister(void *start) {
+  ENTER_CONTEXT();
+  return drop(PINNED, (CUdeviceptr)start);
+}
+
+CUresult cuMemHostGetDevicePointer(CUdeviceptr *address, void *host, unsigned flags) {
+  ENTER_CONTEXT();
+  REQUIRE(flags == 0 && find((CUdeviceptr)host), CUDA_ERROR_INVALID_VALUE);
+  *address = (CUdeviceptr)host;
+  return CUDA_SUCCESS;
+}
+
+static bool fits(const range *r, CUdeviceptr address, size_t size) {
+  return size <= r->size - (address - (CUdeviceptr)r->start);
+}
+
+static CUresult copy(CUdeviceptr dst, CUdeviceptr src, size_t size, CUstream s) {
+  range *to = find(dst), *from = find(src);
+  REQUIRE((to || from) && (!to || fits(to, dst, size)) && (!from || fits(from, src, size)), CUDA_ERROR_INVALID_VALUE);
+  TRY(sim_enqueue(s, (op){.kind = OP_COPY, .dst = (char *)dst, .src = (char *)src, .size = size}));
+  return to && from ? CUDA_SUCCESS : sim_drain(s); /* Pageable memory makes it wait. */
+}
+
+CUresult cuMemcpyAsync(CUdeviceptr dst, CUdeviceptr src, size_t size, CUstream s) {
+  ENTER_STREAM(s);
+  return copy(dst, src, size, s);
+}
+
+CUresult cuMemcpyPeerAsync(CUdeviceptr dst, CUcontext to, CUdeviceptr src, CUcontext from, size_t size, CUstream s) {
+  ENTER_STREAM(s);
+  REQUIRE(find(dst) && find(dst)->context == to && find(src) && find(src)->context == from, CUDA_ERROR_INVALID_VALUE);
+  return copy(dst, src, size, s);
+}
+
+static CUresult fill(CUdeviceptr dst, uint32_t value, uint32_t width, size_t count, CUstream s) {
+  ENTER_STREAM(s);
+  range *to = find(dst);
+  REQUIRE(to && to->context == s->context && fits(to, dst, count * width) && dst % width == 0, CUDA_ERROR_INVALID_VALUE);
+  return sim_enqueue(s, (op){.kind = OP_FILL, .dst = (char *)dst, .size = count * width, .value = value, .width = width});
+}
+
+CUresult cuMemsetD8Async(CUdeviceptr dst, unsigned char value, size_t n, CUstream s) { return fill(dst, value, 1, n, s); }
+CUresult cuMemsetD16Async(CUdeviceptr dst, unsigned short value, size_t n, CUstream s) { return fill(dst, value, 2, n, s); }
+CUresult cuMemsetD32Async(CUdeviceptr dst, unsigned value, size_t n, CUstream s) { return fill(dst, value, 4, n, s); }
+
+CUresult cuIpcGetMemHandle(CUipcMemHandle *handle, CUdeviceptr address) {
+  ENTER_CONTEXT();
+  range *r = find(address);
+  REQUIRE(r && r->kind == PLAIN, CUDA_ERROR_INVALID_VALUE);
+  snprintf(handle->reserved, sizeof handle->reserved, "/proc/%d/fd/%d", getpid(), r->fd);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuIpcOpenMemHandle(CUdeviceptr *address, CUipcMemHandle handle, unsigned flags) {
+  ENTER_CONTEXT();
+  int owner = 0;
+  REQUIRE(flags == CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS && sscanf(handle.reserved, "/proc/%d/", &owner) == 1, CUDA_ERROR_INVALID_VALUE);
+  REQUIRE(owner != getpid(), CUDA_ERROR_INVALID_CONTEXT);
+  struct stat info;
+  int fd = open(handle.reserved, O_RDWR | O_CLOEXEC);
+  REQUIRE(fd >= 0 && fstat(fd, &info) == 0, CUDA_ERROR_INVALID_HANDLE);
+  CUresult result = map_file(OPENED, address, (size_t)info.st_size, fd);
+  close(fd);
+  return result;
+}
+
+CUresult cuIpcCloseMemHandle(CUdeviceptr address) {
+  ENTER_CONTEXT();
+  return drop(OPENED, address);
+}
+
+static bool on_current(CUmemLocation where) {
+  return where.type == CU_MEM_LOCATION_TYPE_DEVICE && where.id == sim_current->device;
+}
+
+CUresult cuMemGetAllocationGranularity(size_t *size, const CUmemAllocationProp *prop, CUmemAllocationGranularity_flags option) {
+  ENTER_CONTEXT();
+  REQUIRE(on_current(prop->location) && option == CU_MEM_ALLOC_GRANULARITY_MINIMUM, CUDA_ERROR_INVALID_VALUE);
+  *size = GRANULARITY;
+  return CUDA_SUCCESS;
+}
+
+static CUresult new_physical(CUmemGenericAllocationHandle *handle, int fd, size_t charged) {
+  physical *p = malloc(sizeof *p);
+  *p = (physical){fd, charged, sim_current};
+  *handle = (CUmemGenericAllocationHandle)p;
+  sim.handles++;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size, const CUmemAllocationProp *prop, unsigned long long flags) {
+  ENTER_CONTEXT();
+  REQUIRE(prop->type == CU_MEM_ALLOCATION_TYPE_PINNED && on_current(prop->location) && size % GRANULARITY == 0 && flags == 0 &&
+              prop->requestedHandleTypes == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
+          CUDA_ERROR_INVALID_VALUE);
+  int fd;
+  TRY(new_file(&fd, size));
+  return new_physical(handle, fd, size);
+}
+
+CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
+  ENTER_CONTEXT();
+  physical *p = (physical *)handle;
+  p->context->used -= p->charged;
+  close(p->fd);
+  free(p);
+  sim.handles--;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemExportToShareableHandle(void *out, CUmemGenericAllocationHandle handle, CUmemAllocationHandleType type, unsigned long long flags) {
+  ENTER_CONTEXT();
+  REQUIRE(type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR && flags == 0, CUDA_ERROR_INVALID_VALUE);
+  *(int *)out = dup(((physical *)handle)->fd);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle *handle, void *file, CUmemAllocationHandleType type) {
+  ENTER_CONTEXT();
+  REQUIRE(type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR && (uintptr_t)file < 1 << 20, CUDA_ERROR_INVALID_VALUE);
+  int fd = fcntl((int)(uintptr_t)file, F_DUPFD_CLOEXEC, 0);
+  REQUIRE(fd >= 0, CUDA_ERROR_INVALID_VALUE);
+  return new_physical(handle, fd, 0);
+}
+
+CUresult cuMemAddressReserve(CUdeviceptr *address, size_t size, size_t alignment, CUdeviceptr hint, unsigned long long flags) {
+  ENTER_CONTEXT();
+  REQUIRE(size % GRANULARITY == 0 && alignment == 0 && hint == 0 && flags == 0, CUDA_ERROR_INVALID_VALUE);
+  *address = (CUdeviceptr)mmap(NULL, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  return (void *)*address == MAP_FAILED ? CUDA_ERROR_OUT_OF_MEMORY : CUDA_SUCCESS;
+}
+
+CUresult cuMemAddressFree(CUdeviceptr address, size_t size) {
+  ENTER_CONTEXT();
+  REQUIRE(!find(address) && munmap((void *)address, size) == 0, CUDA_ERROR_INVALID_VALUE);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemMap(CUdeviceptr address, size_t size, size_t offset, CUmemGenericAllocationHandle handle, unsigned long long flags) {
+  ENTER_CONTEXT();
+  REQUIRE(offset == 0 && flags == 0, CUDA_ERROR_INVALID_VALUE);
+  return add(MAPPED, mmap((void *)address, size, PROT_NONE, MAP_SHARED | MAP_FIXED, ((physical *)handle)->fd, 0), size, -1);
+}
+
+CUresult cuMemSetAccess(CUdeviceptr address, size_t size, const CUmemAccessDesc *access, size_t count) {
+  ENTER_CONTEXT();
+  REQUIRE(count == 1 && on_current(access->location) && access->flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE, CUDA_ERROR_INVALID_VALUE);
+  return mprotect((void *)address, size, PROT_READ | PROT_WRITE) == 0 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuMemUnmap(CUdeviceptr address, size_t size) {
+  ENTER_CONTEXT();
+  REQUIRE(find(address) && find(address)->size == size, CUDA_ERROR_INVALID_VALUE);
+  return drop(MAPPED, address);
+}
