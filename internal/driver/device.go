@@ -31,6 +31,9 @@ type Device struct {
 // Complete fills in what d lacks, or is not allowed by caps, with methods that
 // return sdk.ErrUnsupported. absent is what caps declares and d does not have.
 func Complete(d sdk.Device, caps sdk.Capabilities) (full Device, absent sdk.Capabilities) {
+	if complete, ok := d.(Device); ok && caps == All {
+		return complete, 0 // A second wrapper would cost every call another jump.
+	}
 	p := picker{device: d, declared: caps}
 	full = Device{
 		Device:          d,

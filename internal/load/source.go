@@ -176,3 +176,29 @@ func HashFile(path string) (string, error) {
 	}
 	return hex.EncodeToString(h.Sum(nil)), nil
 }
+
+// Provider returns backends that start s when they are first described.
+func (s Source) Provider(opts Options) sdk.Provider {
+	return sdk.Provider{Name: s.Name, New: func() sdk.Backend { return &lazy{source: s, opts: opts} }}
+}
+
+type lazy struct {
+	sdk.Backend
+	source Source
+	opts   Options
+}
+
+func (l *lazy) Describe(ctx context.Context) (info sdk.Info, err error) {
+	if l.Backend != nil {
+		return l.Backend.Describe(ctx)
+	}
+	l.Backend, info, err = l.source.Start(ctx, l.opts)
+	return info, err
+}
+
+func (l *lazy) Close() error {
+	if l.Backend == nil {
+		return nil
+	}
+	return l.Backend.Close()
+}

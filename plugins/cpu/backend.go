@@ -72,7 +72,7 @@ func (b *backend) Describe(context.Context) (sdk.Info, error) {
 	if err != nil {
 		return sdk.Info{}, err
 	}
-	caps := soft.Capabilities | sdk.CapCapture | sdk.CapPinnedMemory | sdk.CapKernels | sdk.CapGrids | sdk.CapDLPack |
+	caps := soft.Capabilities | sdk.CapPinnedMemory | sdk.CapKernels | sdk.CapGrids | sdk.CapDLPack |
 		sdk.CapStableAddresses | sdk.CapMemoryInfo | sdk.CapSharedMemory | sdk.CapDurableMemory
 	if n > 1 {
 		caps |= sdk.CapPeer

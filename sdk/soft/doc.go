@@ -8,6 +8,6 @@ package soft
 
 import "github.com/backplane/backplane/sdk"
 
-// Capabilities are those that a device gets by embedding [Queues]. It can
-// declare [sdk.CapCapture] as well, if each of its tasks can run more than once.
-const Capabilities = sdk.CapTiming | sdk.CapCallbacks | sdk.CapGates
+// Capabilities are those that a device gets by embedding [Queues]. To leave
+// one out, it also overrides the method to return [sdk.ErrUnsupported].
+const Capabilities = sdk.CapTiming | sdk.CapCallbacks | sdk.CapGates | sdk.CapCapture

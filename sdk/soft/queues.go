@@ -42,8 +42,8 @@ func (q *Queues) live(h sdk.Stream, op string) (*stream, error) {
 	return s, err
 }
 
-// Enqueue runs task after the earlier work of the stream, or records it if the
-// stream is capturing. It does not block. An error or a panic in task is a
+// Enqueue runs task after the earlier work of the stream, or at each replay if
+// the stream is capturing. It does not block. An error or a panic in task is a
 // failure of queued work.
 func (q *Queues) Enqueue(h sdk.Stream, task func() error) error {
 	s, err := lookup(&q.streams, h, "stream")

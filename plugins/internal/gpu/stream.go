@@ -24,6 +24,9 @@ func (d *device) NewStream(opts sdk.StreamOptions) (s sdk.Stream, err error) {
 }
 
 func (d *device) PriorityRange() (lowest, highest int, err error) {
+	if !d.caps.Has(sdk.CapPriorities) {
+		return 0, 0, d.backend.fail(&d.api.StreamCreatePriority, codeNotSupported)
+	}
 	var least, greatest int32
 	err = d.call(&d.api.PriorityRange, uintptr(unsafe.Pointer(&least)), uintptr(unsafe.Pointer(&greatest)))
 	return int(-least), int(-greatest), err

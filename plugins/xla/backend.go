@@ -1,0 +1,136 @@
+// Package xla is the backend for any library with the PJRT C API, version 0.67 or
+// later. It needs no cgo.
+//
+// The library is BACKPLANE_PJRT_LIBRARY, or else the first of
+// PJRT_NAMES_AND_LIBRARY_PATHS, or else an installed JAX plugin. Client options
+// come from BACKPLANE_PJRT_OPTIONS, as "name=value,name=value".
+//
+// Kernels are the public functions of a module in StableHLO text. A function's
+// arguments are the kernel's scalars and the buffers that it reads, in order, and
+// its results are the buffers that it writes. Shapes are static.
+package xla
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"strings"
+	"sync"
+
+	"github.com/backplane/backplane/dlpack"
+	"github.com/backplane/backplane/internal/shm"
+	"github.com/backplane/backplane/plugins/xla/internal/pjrt"
+	"github.com/backplane/backplane/sdk"
+	"github.com/backplane/backplane/sdk/soft"
+)
+
+// Option configures the backend.
+type Option func(*backend)
+
+// WithLibrary loads the PJRT library at path, whatever the environment says.
+func WithLibrary(path string) Option { return func(b *backend) { b.library = path } }
+
+// WithClientOption passes an option to the PJRT client. Unless one says
+// otherwise, "preallocate" is false.
+func WithClientOption[T string | int64 | float32 | bool](name string, value T) Option {
+	return func(b *backend) { b.options[name] = value }
+}
+
+// Provider returns the backend, named "xla".
+func Provider(options ...Option) sdk.Provider {
+	return sdk.Provider{Name: "xla", New: func() sdk.Backend {
+		b := &backend{options: map[string]any{}}
+		for _, option := range options {
+			option(b)
+		}
+		b.info = sync.OnceValues(b.load)
+		return b
+	}}
+}
+
+type backend struct {
+	library string
+	options map[string]any
+	info    func() (sdk.Info, error)
+	client  *pjrt.Client
+	cache   cache
+}
+
+var platforms = map[string]dlpack.DeviceType{"cpu": dlpack.CPU, "cuda": dlpack.CUDA, "rocm": dlpack.ROCM}
+
+// XLA's code assumes this alignment of its arguments, and a view may not have less.
+const viewAlignment = 64
+
+func (b *backend) load() (_ sdk.Info, err error) {
+	if b.client, err = b.connect(); err != nil {
+		e := sdk.AsError(err)
+		e.Code = sdk.ErrUnavailable
+		return sdk.Info{}, e
+	}
+	c := b.client
+	b.cache.client = c
+	info := sdk.Info{Library: c.Path, Driver: fmt.Sprintf("PJRT API %s, %s", c.Version, strings.Join(strings.Fields(c.PlatformVersion), " "))}
+	for _, d := range c.Devices {
+		device := sdk.DeviceInfo{
+			Model: d.Kind, UUID: fmt.Sprintf("%s-%d", c.Platform, d.HardwareID), Accelerator: true, TotalMemory: d.MemoryLimit(),
+			Capabilities: soft.Capabilities&^sdk.CapCapture | sdk.CapKernels, Formats: []sdk.Format{sdk.FormatStableHLO},
+		}
+		if kind, ok := platforms[strings.ToLower(c.Platform)]; ok {
+			device.Capabilities |= sdk.CapDLPack
+			device.DLPack, device.ImportAlignment = dlpack.Device{Type: kind, ID: d.HardwareID}, viewAlignment
+		}
+		if device.DLPack.Type == dlpack.CPU {
+			device.Accelerator, device.DLPack.ID, device.TotalMemory = false, 0, shm.Limit()
+		}
+		info.Devices = append(info.Devices, device)
+	}
+	return info, nil
+}
+
+func (b *backend) connect() (*pjrt.Client, error) {
+	options, err := optionsFromEnv()
+	if err != nil {
+		return nil, err
+	}
+	maps.Copy(options, b.options)
+	if b.library == "" {
+		if b.library, err = findLibrary(); err != nil {
+			return nil, err
+		}
+	}
+	plugin, err := pjrt.Load(b.library)
+	if err != nil {
+		return nil, err
+	}
+	// A GPU client takes most of the card unless told not to. Others refuse the option.
+	const preallocate = "preallocate"
+	if _, set := options[preallocate]; !set {
+		options[preallocate] = false
+		if client, err := plugin.NewClient(options); err == nil || !strings.Contains(err.Error(), preallocate) {
+			return client, err
+		}
+		delete(options, preallocate)
+	}
+	return plugin.NewClient(options)
+}
+
+func (b *backend) Describe(context.Context) (sdk.Info, error) { return b.info() }
+
+func (b *backend) Open(_ context.Context, ordinal int) (sdk.Device, error) {
+	info, err := b.info()
+	if err != nil {
+		return nil, err
+	}
+	if ordinal < 0 || ordinal >= len(info.Devices) {
+		return nil, sdk.Errorf(sdk.ErrNotFound, "no device %d among %d", ordinal, len(info.Devices))
+	}
+	return &device{pjrt: b.client.Devices[ordinal], cache: &b.cache, info: info.Devices[ordinal]}, nil
+}
+
+func (b *backend) Close() error {
+	if b.client == nil {
+		return nil
+	}
+	b.cache.clear()
+	return b.client.Close()
+}

@@ -1,0 +1,66 @@
+package xla
+
+import (
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strconv"
+	"strings"
+
+	"github.com/backplane/backplane/sdk"
+)
+
+const (
+	envLibrary   = "BACKPLANE_PJRT_LIBRARY"
+	envEcosystem = "PJRT_NAMES_AND_LIBRARY_PATHS"
+	envOptions   = "BACKPLANE_PJRT_OPTIONS"
+)
+
+func findLibrary() (string, error) {
+	if path := os.Getenv(envLibrary); path != "" {
+		return path, nil
+	}
+	if list := strings.TrimSpace(os.Getenv(envEcosystem)); list != "" {
+		first, _, _ := strings.Cut(list, ",")
+		_, path, ok := strings.Cut(first, ":")
+		if !ok {
+			return "", fmt.Errorf("%s has %q, which is not NAME:PATH", envEcosystem, first)
+		}
+		return strings.TrimSpace(path), nil
+	}
+	// Running Python to ask would take longer than loading the plugin.
+	prefixes := []string{os.Getenv("VIRTUAL_ENV"), os.Getenv("CONDA_PREFIX")}
+	if python, err := exec.LookPath("python3"); err == nil {
+		prefixes = append(prefixes, filepath.Dir(filepath.Dir(python)))
+	}
+	for _, prefix := range append(prefixes, filepath.Join(os.Getenv("HOME"), ".local"), "/usr/local", "/usr") {
+		for _, plugin := range []string{"jax_plugins/*/*_plugin.so", "libtpu/libtpu.so"} {
+			if found, _ := filepath.Glob(filepath.Join(prefix, "lib/python3*/*-packages", plugin)); filepath.IsAbs(prefix) && len(found) > 0 {
+				return found[0], nil
+			}
+		}
+	}
+	return "", sdk.Errorf(sdk.ErrUnavailable, "no PJRT library was found. Install a JAX plugin, or set %s", envLibrary)
+}
+
+// optionsFromEnv takes each value for the first of integer, float, bool and string
+// that it can be.
+func optionsFromEnv() (map[string]any, error) {
+	options := map[string]any{}
+	for pair := range strings.FieldsFuncSeq(os.Getenv(envOptions), func(r rune) bool { return r == ',' }) {
+		name, text, ok := strings.Cut(pair, "=")
+		if name, text = strings.TrimSpace(name), strings.TrimSpace(text); !ok || name == "" {
+			return nil, fmt.Errorf("%s has %q, which is not NAME=VALUE", envOptions, pair)
+		}
+		options[name] = text
+		if n, err := strconv.ParseInt(text, 10, 64); err == nil {
+			options[name] = n
+		} else if f, err := strconv.ParseFloat(text, 32); err == nil {
+			options[name] = float32(f)
+		} else if b, err := strconv.ParseBool(text); err == nil {
+			options[name] = b
+		}
+	}
+	return options, nil
+}

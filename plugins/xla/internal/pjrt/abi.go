@@ -1,0 +1,215 @@
+package pjrt
+
+// These mirror pjrt_c_api.h at version 0.67. A test has a C compiler check them.
+
+import "unsafe"
+
+// The oldest version that is accepted.
+const (
+	apiMajor = 0
+	apiMinor = 67
+)
+
+// slot is the index of a function in PJRT_Api.
+type slot uintptr
+
+const (
+	errorDestroy       slot = 0
+	errorMessage       slot = 1
+	errorGetCode       slot = 2
+	pluginInitialize   slot = 3
+	eventDestroy       slot = 5
+	eventAwait         slot = 8
+	clientCreate       slot = 10
+	clientDestroy      slot = 11
+	clientPlatformName slot = 12
+	clientVersion      slot = 14
+	clientDevices      slot = 16
+	clientCompile      slot = 20
+	clientFromHost     slot = 22
+	descriptionKind    slot = 26
+	deviceDescription  slot = 29
+	deviceHardwareID   slot = 31
+	deviceMemoryStats  slot = 34
+	executableDestroy  slot = 50
+	executableExecute  slot = 55
+	bufferDestroy      slot = 58
+	bufferToHost       slot = 70
+	bufferReadyEvent   slot = 72
+	bufferIncreaseRefs slot = 74
+	bufferDecreaseRefs slot = 75
+	bufferPointer      slot = 76
+	clientCreateView   slot = 93
+)
+
+const (
+	extensionStream = 3
+
+	codeInvalidArgument   = 3
+	codeResourceExhausted = 8
+	codeUnimplemented     = 12
+
+	valueString = 0
+	valueInt    = 1
+	valueFloat  = 3
+	valueBool   = 4
+
+	hostUntilTransferred = 1
+)
+
+// header starts every struct. size is the end of the last field, not sizeof.
+type header struct {
+	size      uintptr
+	extension uintptr
+}
+
+type apiTable struct {
+	header
+	version struct {
+		header
+		major, minor int32
+	}
+}
+
+type extension struct {
+	size      uintptr
+	kind      int32
+	next      uintptr
+	getStream uintptr // Only in the stream extension.
+}
+
+type getStreamArgs struct {
+	size   uintptr
+	device uintptr
+	stream uintptr
+}
+
+// Many calls take one handle, and return nothing, a word, a number or a list.
+type (
+	handleArgs struct {
+		header
+		handle uintptr
+	}
+	wordArgs struct {
+		header
+		handle, result uintptr
+	}
+	intArgs struct {
+		header
+		handle uintptr
+		result int32
+	}
+	listArgs struct {
+		header
+		handle, data, count uintptr
+	}
+)
+
+type namedValue struct {
+	header
+	name      *byte
+	nameSize  uintptr
+	kind      int32
+	value     uint64
+	valueSize uintptr
+}
+
+type createArgs struct {
+	header
+	options     *namedValue
+	optionCount uintptr
+	_           [4]uintptr
+	client      uintptr
+	_           [2]uintptr
+}
+
+type program struct {
+	header
+	code       *byte
+	codeSize   uintptr
+	format     *byte
+	formatSize uintptr
+}
+
+type compileArgs struct {
+	header
+	client      uintptr
+	program     *program
+	options     *byte
+	optionsSize uintptr
+	executable  uintptr
+}
+
+type fromHostArgs struct {
+	header
+	client    uintptr
+	data      *byte
+	element   int32
+	dims      *int64
+	dimCount  uintptr
+	_         [2]uintptr
+	semantics int32
+	device    uintptr
+	_         [2]uintptr
+	done      uintptr
+	buffer    uintptr
+}
+
+type viewArgs struct {
+	header
+	client, address uintptr
+	dims            *int64
+	dimCount        uintptr
+	element         int32
+	_               uintptr
+	device          uintptr
+	onDelete        uintptr
+	_               uintptr
+	stream, buffer  uintptr
+	_               uintptr
+}
+
+type toHostArgs struct {
+	header
+	buffer uintptr
+	_      uintptr
+	data   *byte
+	length uintptr
+	done   uintptr
+}
+
+// Later versions append fields to these two, and some refuse the shorter struct.
+// Zeros ask for the defaults, so they are given room for those.
+type (
+	executeOptions struct {
+		header
+		_         [5]uintptr
+		kept      *int64
+		keptCount uintptr
+		_         uintptr
+		later     [32]uintptr
+	}
+	statsArgs struct {
+		header
+		device   uintptr
+		inUse    int64
+		_        [6]int64
+		limit    int64
+		hasLimit bool
+		later    [44]uintptr
+	}
+)
+
+type executeArgs struct {
+	header
+	executable  uintptr
+	options     *executeOptions
+	arguments   **uintptr
+	deviceCount uintptr
+	argCount    uintptr
+	outputs     **uintptr
+	done        *uintptr
+	device      uintptr
+}
+
+const intArgsSize = unsafe.Offsetof(intArgs{}.result) + 4

@@ -1,0 +1,135 @@
+// Package pjrt calls the few functions of the PJRT C API that the XLA backend needs.
+package pjrt
+
+// Invariant: an argument struct is on the heap for its call, since its address is
+// converted in the argument list of ffi's Call, and it keeps alive all that it
+// points to.
+
+import (
+	"fmt"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"unsafe"
+
+	"github.com/backplane/backplane/internal/ffi"
+	"github.com/backplane/backplane/sdk"
+)
+
+// Plugin is a loaded PJRT library.
+type Plugin struct {
+	Path      string
+	Version   string
+	functions []ffi.Func
+	getStream ffi.Func
+	// Transferred counts the bytes that have gone to or from the host.
+	Transferred atomic.Int64
+}
+
+// A library is initialized once, however many backends use it.
+var loaded struct {
+	sync.Mutex
+	plugins map[uintptr]*Plugin
+}
+
+// Load opens the library at path.
+func Load(path string) (*Plugin, error) {
+	lib, err := ffi.Open(path)
+	if err != nil {
+		return nil, sdk.Errorf(sdk.ErrUnavailable, "the PJRT library does not load: %w", err)
+	}
+	var addr uintptr
+	if entry := lib.Lookup("GetPjrtApi"); entry != 0 {
+		addr = entry.Call()
+	}
+	if addr == 0 {
+		return nil, sdk.Errorf(sdk.ErrUnavailable, "%s is no PJRT plugin: it has no GetPjrtApi, or that returns NULL", path)
+	}
+	loaded.Lock()
+	defer loaded.Unlock()
+	if p := loaded.plugins[addr]; p != nil {
+		return p, nil
+	}
+	table := ffi.Pointer[apiTable](addr)
+	p := &Plugin{Path: lib.Path(), Version: fmt.Sprintf("%d.%d", table.version.major, table.version.minor)}
+	if table.version.major != apiMajor || table.version.minor < apiMinor || table.size < unsafe.Sizeof(*table) {
+		return nil, sdk.Errorf(sdk.ErrUnavailable, "%s has PJRT API %s, and %d.%d or a later %[3]d.x is needed", path, p.Version, apiMajor, apiMinor)
+	}
+	p.functions = unsafe.Slice(ffi.Pointer[ffi.Func](addr+unsafe.Sizeof(*table)), (table.size-unsafe.Sizeof(*table))/8)
+	for next := table.extension; next != 0; next = ffi.Pointer[extension](next).next {
+		if e := ffi.Pointer[extension](next); e.kind == extensionStream && e.size >= unsafe.Sizeof(*e) {
+			p.getStream = ffi.Func(e.getStream)
+		}
+	}
+	if err := call(p, pluginInitialize, &header{}); err != nil {
+		return nil, sdk.Errorf(sdk.ErrUnavailable, "%s does not initialize: %w", path, err)
+	}
+	if loaded.plugins == nil {
+		loaded.plugins = map[uintptr]*Plugin{}
+	}
+	loaded.plugins[addr] = p
+	return p, nil
+}
+
+// invoke fills in the size of args, unless it is set, and returns the PJRT_Error.
+func invoke[T any](f ffi.Func, args *T) uintptr {
+	if size := (*uintptr)(unsafe.Pointer(args)); *size == 0 {
+		*size = unsafe.Sizeof(*args)
+	}
+	return f.Call(uintptr(unsafe.Pointer(args)))
+}
+
+func call[T any](p *Plugin, s slot, args *T) error {
+	if int(s) >= len(p.functions) || p.functions[s] == 0 {
+		return sdk.Errorf(sdk.ErrUnsupported, "%s lacks function %d of the PJRT API", p.Path, s)
+	}
+	return p.takeError(invoke(p.functions[s], args))
+}
+
+func (p *Plugin) takeError(e uintptr) error {
+	if e == 0 {
+		return nil
+	}
+	message, code := &listArgs{handle: e}, &intArgs{header: header{size: intArgsSize}, handle: e}
+	invoke(p.functions[errorMessage], message)
+	invoke(p.functions[errorGetCode], code)
+	text := string(ffi.Bytes(message.data, int64(message.count)))
+	invoke(p.functions[errorDestroy], &handleArgs{handle: e})
+
+	err := &sdk.Error{Code: sdk.ErrInternal, VendorCode: int64(code.result), Err: fmt.Errorf("PJRT: %s", text)}
+	switch {
+	case code.result == codeInvalidArgument:
+		err.Code = sdk.ErrInvalidArgument
+	case code.result == codeResourceExhausted:
+		err.Code = sdk.ErrOutOfMemory
+	case code.result == codeUnimplemented:
+		err.Code = sdk.ErrUnsupported
+	case strings.Contains(text, "ERROR_ILLEGAL_") || strings.Contains(text, "ERROR_LAUNCH_FAILED"):
+		err.Code = sdk.ErrDeviceLost // PJRT has no code for a poisoned context.
+	}
+	return err
+}
+
+func (p *Plugin) destroy(s slot, h uintptr) error { return call(p, s, &handleArgs{handle: h}) }
+
+func (p *Plugin) word(s slot, h uintptr) (uintptr, error) {
+	args := &wordArgs{handle: h}
+	err := call(p, s, args)
+	return args.result, err
+}
+
+func (p *Plugin) text(s slot, h uintptr) (string, error) {
+	args := &listArgs{handle: h}
+	err := call(p, s, args)
+	return string(ffi.Bytes(args.data, int64(args.count))), err
+}
+
+// await blocks for an event and destroys it.
+func (p *Plugin) await(event uintptr) error {
+	args := &handleArgs{handle: event}
+	err := call(p, eventAwait, args)
+	if destroyed := call(p, eventDestroy, args); err == nil {
+		return destroyed
+	}
+	return err
+}

@@ -1,0 +1,168 @@
+package xla
+
+import (
+	"cmp"
+	"context"
+	_ "embed" // For the probe kernels.
+	"slices"
+
+	"github.com/backplane/backplane/internal/handle"
+	"github.com/backplane/backplane/plugins/xla/internal/pjrt"
+	"github.com/backplane/backplane/sdk"
+)
+
+//go:embed probes.mlir
+var probeSource []byte
+
+type module struct {
+	functions   []*function
+	executables []pjrt.Executable
+	kernels     handle.Table[sdk.Kernel, struct{}]
+}
+
+type kernel struct {
+	*function
+	executable pjrt.Executable
+	// from and to give the parameter of each input and output.
+	from, to []int
+	params   []sdk.Param
+}
+
+func (*device) Probes() (sdk.Source, error) {
+	return sdk.Source{Format: sdk.FormatStableHLO, Code: probeSource}, nil
+}
+
+func (d *device) LoadModule(ctx context.Context, src sdk.Source) (sdk.Module, error) {
+	if src.Format != sdk.FormatStableHLO {
+		return 0, sdk.Errorf(sdk.ErrUnsupported, "the format %q", src.Format)
+	}
+	functions, err := parseModule(string(src.Code))
+	if err != nil {
+		return 0, &sdk.Error{Code: sdk.ErrCompile, Err: err}
+	}
+	m := &module{functions: functions}
+	for _, f := range functions {
+		if err := ctx.Err(); err != nil {
+			d.unload(m)
+			return 0, err
+		}
+		executable, err := d.cache.acquire(f.program)
+		if err != nil {
+			d.unload(m)
+			e := sdk.AsError(err)
+			return 0, sdk.Errorf(sdk.ErrCompile, "function %s: %w", f.name, e.Err)
+		}
+		m.executables = append(m.executables, executable)
+	}
+	return d.modules.Add(m), nil
+}
+
+func (d *device) unload(m *module) {
+	for k := range m.kernels.Drain() {
+		d.kernels.Remove(k)
+	}
+	for _, f := range m.functions[:len(m.executables)] {
+		d.cache.release(f.program)
+	}
+}
+
+func (d *device) UnloadModule(h sdk.Module) error {
+	m, err := lookup(&d.modules, h)
+	if err == nil {
+		d.modules.Remove(h)
+		d.unload(m)
+	}
+	return err
+}
+
+func (d *device) Kernel(h sdk.Module, name string, params []sdk.Param) (sdk.Kernel, error) {
+	m, err := lookup(&d.modules, h)
+	if err != nil {
+		return 0, err
+	}
+	i := slices.IndexFunc(m.functions, func(f *function) bool { return f.name == name })
+	if i < 0 {
+		return 0, sdk.Errorf(sdk.ErrNotFound, "the module has no public function %q", name)
+	}
+	k := &kernel{function: m.functions[i], executable: m.executables[i], params: slices.Clone(params)}
+	for i, p := range params {
+		if p.Access != sdk.Writes {
+			k.from = append(k.from, i)
+		}
+		if p.Access&sdk.Writes != 0 {
+			k.to = append(k.to, i)
+		}
+	}
+	matches := func(i int, s shape) bool {
+		return params[i].DType == s.element.dtype && (params[i].IsBuffer() || s.count() == 1)
+	}
+	if !slices.EqualFunc(k.from, k.inputs, matches) || !slices.EqualFunc(k.to, k.outputs, matches) {
+		return 0, sdk.Errorf(sdk.ErrInvalidArgument, "%s takes %v and returns %v, which is not the signature %v", name, k.inputs, k.outputs, params)
+	}
+	handle := d.kernels.Add(k)
+	m.kernels.Put(handle, struct{}{})
+	return handle, nil
+}
+
+// operand is an argument of a queued launch.
+type operand struct {
+	array  *array
+	offset int64
+	bits   uint64
+}
+
+func (d *device) Launch(s sdk.Stream, l *sdk.Launch) error {
+	k, err := lookup(&d.kernels, l.Kernel)
+	if err != nil {
+		return err
+	}
+	operands := make([]operand, len(l.Args))
+	bind := func(params []int, shapes []shape, find func(sdk.Region) (*array, error)) (err error) {
+		for n, i := range params {
+			a := l.Args[i]
+			if operands[i].bits, operands[i].offset = a.Bits, a.Region.Offset; !k.params[i].IsBuffer() {
+				continue
+			}
+			if a.Region.Size != shapes[n].size() {
+				return sdk.Errorf(sdk.ErrInvalidArgument, "argument %d has %d bytes, and %s needs %v", i, a.Region.Size, k.name, shapes[n])
+			}
+			if operands[i].array, err = find(a.Region); err != nil {
+				return err
+			}
+		}
+		return nil
+	}
+	source := func(r sdk.Region) (*array, error) { return lookup(&d.arrays, r.Memory) }
+	if err := cmp.Or(bind(k.from, k.inputs, source), bind(k.to, k.outputs, d.destination)); err != nil {
+		return err
+	}
+	return d.Enqueue(s, func() error { return d.execute(k, operands) })
+}
+
+func (d *device) execute(k *kernel, operands []operand) (err error) {
+	var room [8]*buffer
+	inputs, arguments := room[:0], make([]pjrt.Buffer, 0, len(k.from))
+	defer func() {
+		for _, b := range inputs {
+			d.drop(b)
+		}
+	}()
+	for n, i := range k.from {
+		var b *buffer
+		if o := operands[i]; o.array == nil {
+			b, err = d.scalar(o.bits, k.inputs[n])
+		} else {
+			b, err = d.view(o.array, o.offset, k.inputs[n])
+		}
+		if err != nil {
+			return err
+		}
+		inputs, arguments = append(inputs, b), append(arguments, b.handle)
+	}
+	results, err := d.pjrt.Execute(k.executable, arguments, len(k.to), false)
+	for n, result := range results {
+		o := operands[k.to[n]]
+		err = cmp.Or(err, d.store(o.array, o.offset, newBuffer(result, k.outputs[n])))
+	}
+	return err
+}

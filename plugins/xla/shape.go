@@ -1,0 +1,103 @@
+package xla
+
+import (
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/backplane/backplane/dlpack"
+)
+
+// element is a data type with its names in StableHLO and PJRT.
+type element struct {
+	dtype dlpack.DType
+	name  string
+	pjrt  int32
+	// part is the type of a complex number's halves.
+	part string
+}
+
+func float8(code dlpack.TypeCode) dlpack.DType { return dlpack.DType{Code: code, Bits: 8, Lanes: 1} }
+
+var elements = []*element{
+	{dlpack.Bool, "i1", 1, ""},
+	{dlpack.Int8, "i8", 2, ""}, {dlpack.Int16, "i16", 3, ""}, {dlpack.Int32, "i32", 4, ""}, {dlpack.Int64, "i64", 5, ""},
+	{dlpack.Uint8, "ui8", 6, ""}, {dlpack.Uint16, "ui16", 7, ""}, {dlpack.Uint32, "ui32", 8, ""}, {dlpack.Uint64, "ui64", 9, ""},
+	{dlpack.Float16, "f16", 10, ""}, {dlpack.Float32, "f32", 11, ""}, {dlpack.Float64, "f64", 12, ""}, {dlpack.Bfloat16, "bf16", 13, ""},
+	{dlpack.Complex64, "complex<f32>", 14, "f32"}, {dlpack.Complex128, "complex<f64>", 15, "f64"},
+	{float8(dlpack.Float8E5M2), "f8E5M2", 16, ""}, {float8(dlpack.Float8E4M3FN), "f8E4M3FN", 17, ""},
+}
+
+func findElement(match func(*element) bool) *element {
+	if i := slices.IndexFunc(elements, match); i >= 0 {
+		return elements[i]
+	}
+	return nil
+}
+
+func elementOf(t dlpack.DType) *element {
+	return findElement(func(e *element) bool { return e.dtype == t })
+}
+
+var byteElement, indexElement = elementOf(dlpack.Uint8), elementOf(dlpack.Int64)
+
+// exact reports whether arrays of e keep any bytes that are put into them. XLA
+// may widen and narrow the others on their way through a program.
+func (e *element) exact() bool {
+	return e.dtype.Code == dlpack.Int || e.dtype.Code == dlpack.Uint || e.dtype == dlpack.Float32 || e.dtype == dlpack.Float64
+}
+
+// shape is the type of a row-major array.
+type shape struct {
+	element *element
+	dims    []int64
+}
+
+func byteShape(size int64) shape { return shape{byteElement, []int64{size}} }
+
+// shapeFor returns the shape that holds size bytes, typed if the hint allows.
+func shapeFor(size int64, t dlpack.DType, dims []int64) shape {
+	if s := (shape{elementOf(t), slices.Clone(dims)}); s.element != nil && s.element.exact() && s.size() == size {
+		return s
+	}
+	return byteShape(size)
+}
+
+func (s shape) count() int64 { return dlpack.Layout{Shape: s.dims}.Len() }
+
+func (s shape) size() int64 { return s.count() * s.element.dtype.Size() }
+
+func (s shape) equal(other shape) bool {
+	return s.element == other.element && slices.Equal(s.dims, other.dims)
+}
+
+func (s shape) String() string { return tensor(s.element.name, s.dims...) }
+
+func tensor(element string, dims ...int64) string {
+	var text strings.Builder
+	for _, n := range dims {
+		fmt.Fprintf(&text, "%dx", n)
+	}
+	return "tensor<" + text.String() + element + ">"
+}
+
+// parseShape reads what stands between "tensor<" and ">".
+func parseShape(text string) (s shape, err error) {
+	rest := strings.ReplaceAll(text, " ", "")
+	for {
+		size, after, _ := strings.Cut(rest, "x")
+		n, err := strconv.ParseInt(size, 10, 64)
+		if err != nil {
+			break
+		}
+		s.dims, rest = append(s.dims, n), after
+	}
+	if s.element = findElement(func(e *element) bool { return e.name == rest }); s.element == nil {
+		return s, fmt.Errorf("tensor<%s> has no static shape, or an element type that a kernel cannot take", text)
+	}
+	if _, size, err := (dlpack.Layout{DType: s.element.dtype, Shape: s.dims}).Extent(); err != nil || size == 0 {
+		return s, fmt.Errorf("tensor<%s> is empty or too large", text)
+	}
+	return s, nil
+}
