@@ -41,9 +41,9 @@ func (t *Tensor) DLPackDevice() dlpack.Device {
 func (t *Tensor) DLPack(ctx context.Context, req dlpack.Request) (m *dlpack.Managed, err error) {
 	b := &t.buffer
 	err = b.with("export", func() error {
-		here := t.DLPackDevice()
+		inPlace := req.Device == t.DLPackDevice() && (b.pinned || b.dev.Has(sdk.CapDLPack))
 		switch {
-		case req.Device != dlpack.Device{} && req.Device != here, b.pinned && req.Copy == dlpack.CopyAlways:
+		case req.Device != dlpack.Device{} && !inPlace, b.pinned && req.Copy == dlpack.CopyAlways:
 			m, err = t.exportToHost(ctx, req)
 		case req.Copy == dlpack.CopyAlways:
 			m, err = t.exportCopy(ctx, req)

@@ -147,14 +147,14 @@ func (s Source) open(ctx context.Context, opts Options) (sdk.Backend, error) {
 	}
 	config := remote.Config{
 		Path: s.Path, Logger: cmp.Or(opts.Logger, slog.New(slog.DiscardHandler)).With("plugin", s.Name),
-		Heartbeat: opts.Heartbeat, Stall: opts.Stall, NoRing: opts.NoRing,
+		Heartbeat: opts.Heartbeat, Stall: opts.Stall, NoRing: opts.NoRing, Env: []string{wire.EnvBackend + "=" + s.Name},
 	}
 	if s.Path == "" || s.IsLibrary() {
 		self, err := os.Executable()
 		if err != nil {
 			return nil, &sdk.Error{Code: sdk.ErrUnavailable, Err: err}
 		}
-		config.Path, config.Env = self, []string{wire.EnvBackend + "=" + s.Name, wire.EnvLibrary + "=" + s.Path}
+		config.Path, config.Env = self, append(config.Env, wire.EnvLibrary+"="+s.Path)
 	}
 	client, err := remote.Start(ctx, config)
 	if err != nil {

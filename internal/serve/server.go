@@ -27,7 +27,10 @@ func Run(backend sdk.Backend) {
 	// go-plugin forwards the standard files over gRPC, where the last words before
 	// a crash are lost. It swaps them just before the first call.
 	stdout, stderr := os.Stdout, os.Stderr
-	s.restoreOutput = sync.OnceFunc(func() { os.Stdout, os.Stderr = stdout, stderr })
+	s.restoreOutput = sync.OnceFunc(func() {
+		os.Stdout, os.Stderr = stdout, stderr
+		_ = os.Unsetenv(wire.Handshake.MagicCookieKey) // Children are not plugins.
+	})
 	if kind, err := unix.GetsockoptInt(wire.FilesFD, unix.SOL_SOCKET, unix.SO_TYPE); err == nil && kind == unix.SOCK_SEQPACKET {
 		unix.CloseOnExec(wire.FilesFD)
 		s.files = wire.NewFiles(os.NewFile(wire.FilesFD, "files"))

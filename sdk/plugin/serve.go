@@ -43,6 +43,8 @@ func requested() bool {
 }
 
 func run(backend sdk.Backend) {
+	// A backend may be a host itself, or start a program that is one.
+	_, _ = os.Unsetenv(wire.EnvBackend), os.Unsetenv(wire.EnvLibrary) // Only a bad name fails.
 	serve.Run(backend)
 	os.Exit(0)
 }

@@ -1,0 +1,79 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"io"
+	"os"
+	"strings"
+	"text/tabwriter"
+
+	"github.com/backplane/backplane/host"
+	measure "github.com/backplane/backplane/internal/bench"
+	"github.com/backplane/backplane/internal/load"
+	"github.com/backplane/backplane/internal/report"
+)
+
+func bench(ctx context.Context, args []string) error {
+	flags := newFlags()
+	jsonPath := flags.String("json", "", "")
+	selectors, err := parse(flags, args, 1)
+	if err = cmp.Or(err, checkWritable(*jsonPath)); err != nil {
+		return err
+	}
+	info, err := selectDevice(ctx, strings.Join(selectors, ""))
+	if err != nil {
+		return err
+	}
+	targets, err := modesOf(info.Backend)
+	if err != nil {
+		return err
+	}
+	var ops []measure.Op
+	for _, t := range targets {
+		s, err := measure.Open(ctx, t.source(), load.Options{}, info.Name)
+		if err != nil {
+			return err
+		}
+		defer s.Close()
+		own, err := s.Ops()
+		if err != nil {
+			return err
+		}
+		ops = append(ops, own...)
+	}
+	// The last target is always a plugin process.
+	slow, err := measure.Open(ctx, targets[len(targets)-1].source(), load.Options{NoRing: true}, info.Name)
+	if err != nil {
+		return err
+	}
+	defer slow.Close()
+	rows, err := measure.Measure(ctx, append(ops, slow.RoundTrip("grpc-round-trip")), 9)
+	if err != nil {
+		return err
+	}
+
+	fmt.Println(report.Line(strings.TrimSpace(fmt.Sprintf("%s: %s %s", info.Name, info.Model, info.Emulation))))
+	table := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
+	fmt.Fprintln(table, "OPERATION\tMODE\tMEDIAN\tALLOCATIONS")
+	for _, row := range rows {
+		fmt.Fprintf(table, "%s\t%s\t%s\t%.0f\n", row.Name, row.Mode, measure.Format(row.NS), row.Allocs)
+	}
+	return cmp.Or(table.Flush(), save(*jsonPath, func(w io.Writer) error {
+		return writeJSON(w, map[string]any{"device": info.Name, "model": info.Model, "emulation": info.Emulation, "system": system(), "rows": rows})
+	}))
+}
+
+func selectDevice(ctx context.Context, selector string) (host.DeviceInfo, error) {
+	runtime, err := host.New(host.WithLinked(builtins...))
+	if err != nil {
+		return host.DeviceInfo{}, err
+	}
+	defer runtime.Close()
+	d, err := runtime.Device(ctx, selector)
+	if err != nil {
+		return host.DeviceInfo{}, err
+	}
+	return d.Info(), nil
+}

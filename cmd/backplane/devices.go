@@ -1,0 +1,114 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"text/tabwriter"
+
+	"github.com/backplane/backplane/host"
+	"github.com/backplane/backplane/internal/load"
+	"github.com/backplane/backplane/internal/report"
+	"github.com/backplane/backplane/sdk"
+)
+
+type deviceRow struct {
+	Name         string   `json:"name"`
+	Backend      string   `json:"backend"`
+	Type         string   `json:"type"`
+	Model        string   `json:"model"`
+	Memory       int64    `json:"memory"`
+	Mode         string   `json:"mode"`
+	Library      string   `json:"library"`
+	Driver       string   `json:"driver"`
+	Emulation    string   `json:"emulation"`
+	Capabilities []string `json:"capabilities"`
+}
+
+type unavailableRow struct {
+	Backend string `json:"backend"`
+	Reason  string `json:"reason"`
+}
+
+func devices(ctx context.Context, args []string) error {
+	flags := newFlags()
+	asJSON := flags.Bool("json", false, "")
+	if _, err := parse(flags, args, 0); err != nil {
+		return err
+	}
+	// A library that crashes as it loads must not take the list with it.
+	options := []host.Option{host.WithLinked(builtins...)}
+	for _, s := range discovered() {
+		if s.IsLibrary() {
+			options = append(options, host.WithPlugin(host.PluginFile{Path: s.Path, Isolate: true}))
+		}
+	}
+	runtime, err := host.New(options...)
+	if err != nil {
+		return err
+	}
+	defer runtime.Close()
+	infos, unavailable := runtime.Devices(ctx)
+	list := struct {
+		Devices     []deviceRow      `json:"devices"`
+		Unavailable []unavailableRow `json:"unavailable"`
+	}{[]deviceRow{}, []unavailableRow{}}
+	for _, d := range infos {
+		list.Devices = append(list.Devices, deviceRow{
+			d.Name, d.Backend, d.Type, d.Model, d.TotalMemory, string(d.Mode), d.Library, d.Driver, d.Emulation, d.Capabilities.Names(),
+		})
+	}
+	for _, u := range unavailable {
+		list.Unavailable = append(list.Unavailable, unavailableRow{u.Backend, reason(u.Err)})
+	}
+	if *asJSON {
+		return writeJSON(os.Stdout, list)
+	}
+
+	table := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
+	fmt.Fprintln(table, "DEVICE\tTYPE\tMEMORY\tMODEL")
+	for _, d := range list.Devices {
+		if d.Emulation != "" {
+			d.Model += " [" + d.Emulation + "]"
+		}
+		memory := "-"
+		if d.Memory > 0 {
+			memory = fmt.Sprintf("%.1f GiB", float64(d.Memory)/(1<<30))
+		}
+		fmt.Fprintf(table, "%s\t%s\t%s\t%s\n", d.Name, report.Line(d.Type), memory, report.Line(d.Model))
+	}
+	if err := table.Flush(); err != nil {
+		return err
+	}
+	for _, u := range list.Unavailable {
+		fmt.Printf("\n%s is unavailable: %s\n", u.Backend, report.Lines(u.Reason))
+	}
+	return nil
+}
+
+// reason leaves out the code and the name, which the context makes plain.
+func reason(err error) string {
+	if e := sdk.AsError(err); e.Code == sdk.ErrUnavailable && e.Err != nil {
+		return e.Err.Error()
+	}
+	return err.Error()
+}
+
+// discovered returns the plugins that are not named like a built-in backend.
+func discovered() (sources []load.Source) {
+	for _, s := range load.Discover(load.SearchPath()) {
+		if builtin(s.Name) == nil {
+			sources = append(sources, s)
+		}
+	}
+	return sources
+}
+
+func builtin(name string) *sdk.Provider {
+	for i := range builtins {
+		if builtins[i].Name == name {
+			return &builtins[i]
+		}
+	}
+	return nil
+}

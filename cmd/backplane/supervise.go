@@ -1,0 +1,118 @@
+package main
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"time"
+
+	"github.com/backplane/backplane/conformance"
+	"github.com/backplane/backplane/internal/load"
+)
+
+// supervise runs a job in workers, starting another after each crash or hang. The
+// error is for a target that does not load.
+func supervise(ctx context.Context, j job) (run conformance.Run, err error) {
+	self, err := os.Executable()
+	if err != nil {
+		return run, err
+	}
+	total, started, start := len(j.Cases), false, time.Now()
+	finished := func(result conformance.Result) {
+		run.Cases, j.Cases = append(run.Cases, result), j.Cases[1:]
+		fmt.Fprint(os.Stderr, map[conformance.Status]string{conformance.Pass: ".", conformance.Unsupported: "-", conformance.Fail: "F"}[result.Status])
+		if n := len(run.Cases); n%60 == 0 && n < total {
+			fmt.Fprintf(os.Stderr, " %d/%d\n", n, total)
+		}
+	}
+	for len(j.Cases) > 0 && ctx.Err() == nil {
+		var unloaded string
+		ended := runWorker(ctx, self, j, func(m message) {
+			switch {
+			case m.Started != nil && !started:
+				run, started = *m.Started, true
+				fmt.Fprintf(os.Stderr, "%s in %s mode\n", j.Target.Name, j.Target.Mode)
+			case m.Finished != nil && len(j.Cases) > 0:
+				finished(*m.Finished)
+			case m.Unloaded != "":
+				unloaded = m.Unloaded
+			}
+		})
+		if why := cmp.Or(unloaded, ended); !started {
+			return run, errors.New(why)
+		} else if len(j.Cases) > 0 {
+			finished(conformance.Result{ID: j.Cases[0], Status: conformance.Fail, Detail: why})
+		}
+	}
+	fmt.Fprintf(os.Stderr, " %d/%d in %.1fs\n", len(run.Cases), total, time.Since(start).Seconds())
+	run.Mode, run.Plugin = j.Target.Mode, cmp.Or(j.Target.Path, self)
+	run.PluginSHA256, err = load.HashFile(run.Plugin)
+	return run, err
+}
+
+// runWorker passes on a worker's messages until it ends, and says how it did.
+func runWorker(ctx context.Context, self string, j job, receive func(message)) string {
+	// The worker reports a case that is merely slow. This is for one that is stuck.
+	patience := 2*j.Timeout + 15*time.Second
+	ctx, kill := context.WithCancelCause(ctx)
+	defer kill(nil)
+	watchdog := time.AfterFunc(15*time.Second, func() { kill(errors.New(conformance.HungDetail + ": the process stopped responding")) })
+	defer watchdog.Stop()
+
+	messages, theirs, err := os.Pipe()
+	if err != nil {
+		return err.Error()
+	}
+	defer messages.Close()
+	var output clipped
+	cmd := exec.CommandContext(ctx, self, workerCommand)
+	cmd.ExtraFiles, cmd.Stdout, cmd.Stderr, cmd.WaitDelay = []*os.File{theirs}, &output, &output, time.Second
+	input, err := cmd.StdinPipe()
+	if err == nil {
+		err = cmd.Start()
+	}
+	if err = cmp.Or(err, theirs.Close()); err != nil {
+		return err.Error()
+	}
+	_ = json.NewEncoder(input).Encode(j) // If the worker is gone, Wait says why.
+	for decoder := json.NewDecoder(messages); ; watchdog.Reset(patience) {
+		var m message
+		if decoder.Decode(&m) != nil {
+			break
+		}
+		receive(m)
+	}
+	err = cmd.Wait()
+	if cause := context.Cause(ctx); cause != nil {
+		return cause.Error()
+	}
+	return fmt.Sprintf("the process crashed (%v)\n%s", cmp.Or(err, errors.New("exit status 0")), output.excerpt())
+}
+
+// clipped keeps the end of a process's output.
+type clipped struct {
+	data []byte
+}
+
+func (c *clipped) Write(p []byte) (int, error) {
+	const most = 1 << 20
+	c.data = append(c.data[max(len(c.data)-most, 0):], p...)
+	return len(p), nil
+}
+
+// excerpt returns the start of the crash report, or else the last lines.
+func (c *clipped) excerpt() []byte {
+	const size = 1200
+	from := max(len(c.data)-size, 0)
+	for _, marker := range []string{"SIG", "panic: ", "fatal error: "} {
+		if i := bytes.Index(c.data, []byte(marker)); i >= 0 {
+			from = min(from, i)
+		}
+	}
+	return bytes.TrimSpace(c.data[from:min(from+size, len(c.data))])
+}

@@ -1,0 +1,67 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"io"
+	"os"
+	"regexp"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/backplane/backplane/conformance"
+	"github.com/backplane/backplane/internal/load"
+)
+
+// workerCommand runs cases in a process that conform can kill. It reads a job from
+// its input, and writes messages to descriptor 3, where no library prints.
+const workerCommand = "conform-worker"
+
+type job struct {
+	Target  target
+	Cases   []string
+	Seed    uint64
+	Timeout time.Duration
+}
+
+// message has one field set.
+type message struct {
+	Unloaded string              `json:",omitempty"`
+	Started  *conformance.Run    `json:",omitempty"`
+	Finished *conformance.Result `json:",omitempty"`
+}
+
+func worker(ctx context.Context, _ []string) error {
+	var j job
+	if err := json.NewDecoder(os.Stdin).Decode(&j); err != nil {
+		return err
+	}
+	go func() {
+		_, _ = io.Copy(io.Discard, os.Stdin) // It ends when conform is gone, however it went.
+		os.Exit(1)
+	}()
+	// With two devices the CPU runs the cases that need a peer.
+	const cpuDevices = "BACKPLANE_CPU_DEVICES"
+	if err := os.Setenv(cpuDevices, cmp.Or(os.Getenv(cpuDevices), "2")); err != nil {
+		return err
+	}
+	syscall.CloseOnExec(3)
+	out := json.NewEncoder(os.NewFile(3, "messages"))
+	var failed error
+	send := func(m message) { failed = errors.Join(failed, out.Encode(m)) }
+	opts := &conformance.Options{
+		Filter: regexp.MustCompile("^(" + strings.Join(j.Cases, "|") + ")$"), Seed: j.Seed, Timeout: j.Timeout,
+		Started:  func(run conformance.Run) { send(message{Started: &run}) },
+		Finished: func(result conformance.Result) { send(message{Finished: &result}) },
+	}
+	if j.Target.Mode == load.ModeProcess {
+		opts.Importer = builtin(j.Target.Name)
+	}
+	if _, err := conformance.Check(ctx, j.Target.source().Provider(load.Options{}), opts); err != nil {
+		send(message{Unloaded: reason(err)})
+	}
+	return failed
+}

@@ -1,0 +1,124 @@
+package conformance
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"time"
+
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
+)
+
+// ReportFormat is the version of the JSON form. Later ones still read this one.
+const ReportFormat = 1
+
+const maxReportSize = 16 << 20
+
+// Status is the outcome of a case.
+type Status string
+
+// The outcomes. Unsupported needs a capability that the device does not declare.
+const (
+	Pass        Status = "pass"
+	Fail        Status = "fail"
+	Unsupported Status = "unsupported"
+)
+
+// Report is the result of checking some backends.
+type Report struct {
+	Format       int       `json:"format"`
+	SuiteVersion string    `json:"suite_version"`
+	Time         time.Time `json:"time"`
+	// Seed is a string in JSON, which many tools would otherwise round.
+	Seed uint64 `json:"seed,string"`
+	// Filter is the expression that picked the cases, if there was one.
+	Filter string `json:"filter,omitempty"`
+	System string `json:"system"`
+	Runs   []Run  `json:"runs"`
+}
+
+// Run is the result of one backend in one mode.
+type Run struct {
+	Backend string `json:"backend"`
+	Mode    string `json:"mode"`
+	// Plugin is the file that holds the backend.
+	Plugin       string `json:"plugin"`
+	PluginSHA256 string `json:"plugin_sha256"`
+	// Library is the vendor's library that was really loaded, if any.
+	Library       string `json:"library"`
+	LibrarySHA256 string `json:"library_sha256"`
+	Driver        string `json:"driver"`
+	// Emulation says what stood in for real hardware, if anything did.
+	Emulation string `json:"emulation"`
+	// Device is the model of the first of the backend's Devices.
+	Device  string `json:"device"`
+	Devices int    `json:"devices"`
+	// Capabilities are the backend's own, and HostCapabilities those that a program sees.
+	Capabilities     []string `json:"capabilities"`
+	HostCapabilities []string `json:"host_capabilities"`
+	Cases            []Result `json:"cases"`
+}
+
+// Result is the outcome of one case.
+type Result struct {
+	ID     string `json:"id"`
+	Status Status `json:"status"`
+	// Detail says what was seen, or which capability is missing.
+	Detail  string  `json:"detail"`
+	Seconds float64 `json:"seconds"`
+}
+
+// WriteJSON writes the report in the form that [ReadReport] reads.
+func (r *Report) WriteJSON(w io.Writer) error {
+	encoder := json.NewEncoder(w)
+	encoder.SetIndent("", "  ")
+	return encoder.Encode(r)
+}
+
+// ReadReport reads a report, however it was indented, ordered or encoded when it
+// was last saved. It does not judge it; see [Report.Verify].
+func ReadReport(r io.Reader) (*Report, error) {
+	data, err := io.ReadAll(io.LimitReader(transform.NewReader(r, unicode.BOMOverride(transform.Nop)), maxReportSize+1))
+	switch data = bytes.TrimLeft(data, " \t\r\n"); {
+	case err != nil:
+		return nil, err
+	case len(data) > maxReportSize:
+		return nil, fmt.Errorf("it is larger than %d MiB, which no report is", maxReportSize>>20)
+	case len(data) == 0:
+		return nil, errors.New("it is empty")
+	case data[0] != '{':
+		return nil, fmt.Errorf("it is not a JSON report: it starts with %.20q", data)
+	}
+	var head struct {
+		Format       *int    `json:"format"`
+		SuiteVersion *string `json:"suite_version"`
+	}
+	if err := json.Unmarshal(data, &head); err != nil {
+		return nil, explainJSON(data, err)
+	}
+	if head.Format == nil || head.SuiteVersion == nil {
+		return nil, errors.New("it is JSON, but not a conformance report: it lacks format or suite_version")
+	}
+	if *head.Format < 1 || *head.Format > ReportFormat {
+		return nil, fmt.Errorf("it has the format %d, and this version reads up to %d", *head.Format, ReportFormat)
+	}
+	report := new(Report)
+	if err := json.Unmarshal(data, report); err != nil {
+		return nil, explainJSON(data, err)
+	}
+	return report, nil
+}
+
+func explainJSON(data []byte, err error) error {
+	syntax, isSyntax := errors.AsType[*json.SyntaxError](err)
+	switch {
+	case !isSyntax:
+		return fmt.Errorf("it is not a conformance report: %w", err)
+	case syntax.Offset >= int64(len(data)) && !bytes.Contains([]byte(err.Error()), []byte("character")):
+		return fmt.Errorf("it is truncated after %d bytes", len(data))
+	}
+	return fmt.Errorf("it is not valid JSON, in line %d: %w", 1+bytes.Count(data[:syntax.Offset], []byte("\n")), err)
+}

@@ -1,0 +1,161 @@
+package conformance
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"strings"
+
+	"github.com/backplane/backplane/host"
+	"github.com/backplane/backplane/internal/driver"
+	"github.com/backplane/backplane/internal/load"
+	"github.com/backplane/backplane/sdk"
+)
+
+// subject is the backend under test, with its devices open. It is a backend
+// itself, which hosts can open and close without touching the real one.
+type subject struct {
+	name    string
+	backend sdk.Backend
+	info    sdk.Info
+	devices []*probe
+	// absent is what the first device declares without having the methods.
+	absent   sdk.Capabilities
+	hostCaps sdk.Capabilities
+	importer *subject
+}
+
+func openSubject(ctx context.Context, p sdk.Provider, importer *sdk.Provider) (_ *subject, err error) {
+	s := &subject{name: p.Name}
+	source := load.Linked(p)
+	if err := source.Validate(); err != nil {
+		return nil, err
+	}
+	if s.backend, s.info, err = source.Start(ctx, load.Options{Start: DefaultTimeout}); err != nil {
+		return nil, err
+	}
+	defer func() {
+		if err != nil {
+			s.close()
+		}
+	}()
+	for ordinal, info := range s.info.Devices[:min(len(s.info.Devices), 2)] {
+		if ordinal > 0 && !s.info.Devices[0].Capabilities.Has(sdk.CapPeer) {
+			break
+		}
+		d, err := s.backend.Open(ctx, ordinal)
+		if err != nil {
+			return nil, err
+		}
+		full, absent := driver.Complete(d, driver.All)
+		s.absent |= absent & info.Capabilities
+		s.devices = append(s.devices, &probe{Device: full, info: info})
+	}
+	if importer != nil {
+		if s.importer, err = openSubject(ctx, *importer, nil); err != nil {
+			return nil, err
+		}
+	}
+	runtime, err := s.newRuntime()
+	if err != nil {
+		return nil, err
+	}
+	devices, unavailable := runtime.Devices(ctx)
+	if len(unavailable) > 0 {
+		return nil, unavailable[0].Err
+	}
+	s.hostCaps = devices[0].Capabilities
+	return s, runtime.Close()
+}
+
+func (s *subject) close() {
+	if s.importer != nil {
+		s.importer.close()
+	}
+	for _, d := range s.devices {
+		_ = d.Device.Close() // Cases judge closing; here nothing could be done about it.
+	}
+	_ = s.backend.Close()
+}
+
+func (s *subject) provider() sdk.Provider {
+	return sdk.Provider{Name: s.name, New: func() sdk.Backend { return s }}
+}
+
+func (s *subject) newRuntime(options ...host.Option) (*host.Runtime, error) {
+	options = append(options, host.WithLinked(s.provider()), host.WithSearchPath())
+	if s.importer != nil {
+		options = append(options, host.WithImporters(s.importer.provider()))
+	}
+	return host.New(options...)
+}
+
+func (s *subject) Describe(context.Context) (sdk.Info, error) {
+	info := s.info
+	info.Devices = info.Devices[:len(s.devices)]
+	return info, nil
+}
+
+func (s *subject) Open(_ context.Context, ordinal int) (sdk.Device, error) {
+	return s.devices[ordinal], nil
+}
+
+func (*subject) Close() error { return nil }
+
+func (s *subject) capabilities(c Case) sdk.Capabilities {
+	if strings.HasPrefix(c.ID, "host.") {
+		return s.hostCaps
+	}
+	return s.info.Devices[0].Capabilities
+}
+
+func (s *subject) describe() Run {
+	first := s.info.Devices[0]
+	run := Run{
+		Backend: s.name, Mode: load.ModeLinked, Library: s.info.Library, Driver: s.info.Driver, Emulation: s.info.Emulation,
+		Device: first.Model, Devices: len(s.info.Devices),
+		Capabilities: first.Capabilities.Names(), HostCapabilities: s.hostCaps.Names(),
+	}
+	if run.Library != "" {
+		run.LibrarySHA256, _ = load.HashFile(run.Library) // A library need not be a file.
+	}
+	return run
+}
+
+func (s *subject) leakedHandles() string {
+	for ordinal, d := range s.devices {
+		if live := d.live(); live != "" {
+			return fmt.Sprintf("the case left %s on device %d", live, ordinal)
+		}
+	}
+	return ""
+}
+
+// usage is what a backend could leak without a handle showing it.
+type usage struct {
+	descriptors int
+	free        int64
+}
+
+// Drivers grow and shrink by a few pages of 2 MiB as they please.
+const memorySlack = 32 << 20
+
+func (s *subject) usage() (u usage) {
+	if open, err := os.ReadDir("/proc/self/fd"); err == nil {
+		u.descriptors = len(open)
+	}
+	if d := s.devices[0]; d.info.Capabilities.Has(sdk.CapMemoryInfo) {
+		u.free, _, _ = d.MemoryInfo() // A case of its own judges this call.
+	}
+	return u
+}
+
+func (u usage) since(before usage) string {
+	switch {
+	case u.descriptors > before.descriptors:
+		return fmt.Sprintf("each run of the case leaks %d descriptor(s)", u.descriptors-before.descriptors)
+	case u.free < before.free-memorySlack:
+		return fmt.Sprintf("each run of the case leaks %d MiB of device memory", (before.free-u.free)>>20)
+	}
+	return ""
+}

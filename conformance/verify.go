@@ -1,0 +1,95 @@
+package conformance
+
+import (
+	"embed"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+)
+
+// Each version's list is kept for good, so that its reports stay verifiable. A
+// line has a case's id, its profile, and the capabilities that it needs.
+//
+//go:embed suites/*.txt
+var suites embed.FS
+
+type listedCase struct {
+	id, profile string
+	needs       []string
+}
+
+func suite(version string) ([]listedCase, error) {
+	text, err := suites.ReadFile("suites/" + version + ".txt")
+	if err != nil {
+		return nil, fmt.Errorf("the suite version %q is unknown; this one is %s", version, SuiteVersion)
+	}
+	var cases []listedCase
+	for line := range strings.Lines(string(text)) {
+		fields := strings.Fields(line)
+		cases = append(cases, listedCase{fields[0], fields[1], fields[2:]})
+	}
+	return cases, nil
+}
+
+// Verify works the verdict out again from the cases. For each run it returns the
+// profiles whose cases all passed. It fails for a filtered run, and for a case
+// that failed, is missing, or is unsupported without cause.
+func (r *Report) Verify() (profiles [][]string, err error) {
+	cases, err := suite(r.SuiteVersion)
+	switch {
+	case err != nil:
+		return nil, err
+	case r.Filter != "":
+		return nil, fmt.Errorf("the run was filtered by %q", r.Filter)
+	case len(r.Runs) == 0:
+		return nil, errors.New("the report has no runs")
+	}
+	var problems []error
+	for _, run := range r.Runs {
+		passed, found := run.verify(cases)
+		profiles = append(profiles, passed)
+		for _, problem := range found {
+			problems = append(problems, fmt.Errorf("%s in %s mode: %s", run.Backend, run.Mode, problem))
+		}
+	}
+	return profiles, errors.Join(problems...)
+}
+
+func (r *Run) verify(cases []listedCase) (profiles, problems []string) {
+	results := map[string]Status{}
+	for _, result := range r.Cases {
+		if _, twice := results[result.ID]; twice {
+			problems = append(problems, result.ID+" is listed twice")
+		}
+		if !slices.ContainsFunc(cases, func(c listedCase) bool { return c.id == result.ID }) {
+			problems = append(problems, result.ID+" is no case of this suite")
+		}
+		results[result.ID] = result.Status
+	}
+	incomplete := map[string]bool{}
+	for _, c := range cases {
+		declared := r.Capabilities
+		if strings.HasPrefix(c.id, "host.") {
+			declared = r.HostCapabilities
+		}
+		excused := slices.ContainsFunc(c.needs, func(need string) bool { return !slices.Contains(declared, need) })
+		switch status, ran := results[c.id]; {
+		case !ran:
+			problems = append(problems, c.id+" is missing")
+		case status == Fail:
+			problems = append(problems, c.id+" failed")
+		case status == Unsupported && !excused:
+			problems = append(problems, c.id+" is unsupported, although the backend declares all that it needs")
+		case status == Pass && excused:
+			problems = append(problems, c.id+" passed, although the backend does not declare what it needs")
+		case status != Pass && status != Unsupported:
+			problems = append(problems, fmt.Sprintf("%s has the unknown status %q", c.id, status))
+		}
+		if !slices.Contains(profiles, c.profile) {
+			profiles = append(profiles, c.profile)
+		}
+		incomplete[c.profile] = incomplete[c.profile] || results[c.id] != Pass
+	}
+	return slices.DeleteFunc(profiles, func(p string) bool { return incomplete[p] }), problems
+}

@@ -1,0 +1,76 @@
+package report
+
+import (
+	"encoding/xml"
+	"io"
+	"strconv"
+
+	"github.com/backplane/backplane/conformance"
+)
+
+type junitSuite struct {
+	Name       string          `xml:"name,attr"`
+	Tests      int             `xml:"tests,attr"`
+	Failures   int             `xml:"failures,attr"`
+	Skipped    int             `xml:"skipped,attr"`
+	Properties []junitProperty `xml:"properties>property"`
+	Cases      []junitCase     `xml:"testcase"`
+}
+
+type junitProperty struct {
+	Name  string `xml:"name,attr"`
+	Value string `xml:"value,attr"`
+}
+
+type junitCase struct {
+	Name    string        `xml:"name,attr"`
+	Class   string        `xml:"classname,attr"`
+	Time    string        `xml:"time,attr"`
+	Failure *junitMessage `xml:"failure"`
+	Skipped *junitMessage `xml:"skipped"`
+}
+
+type junitMessage struct {
+	Message string `xml:"message,attr"`
+	Text    string `xml:",chardata"`
+}
+
+// facts lists what a run was made with.
+func facts(r *conformance.Report, run conformance.Run) []junitProperty {
+	return []junitProperty{
+		{"device", Line(Hardware(run))}, {"driver", Line(run.Driver)},
+		{"library", Line(run.Library)}, {"library SHA-256", run.LibrarySHA256},
+		{"plugin", Line(run.Plugin)}, {"plugin SHA-256", run.PluginSHA256},
+		{"suite", r.SuiteVersion}, {"seed", strconv.FormatUint(r.Seed, 10)}, {"system", Line(r.System)},
+	}
+}
+
+// JUnit writes a test suite for each run.
+func JUnit(w io.Writer, r *conformance.Report) error {
+	var all struct {
+		XMLName xml.Name     `xml:"testsuites"`
+		Suites  []junitSuite `xml:"testsuite"`
+	}
+	for _, run := range r.Runs {
+		suite := junitSuite{Name: run.Backend + "." + run.Mode, Tests: len(run.Cases), Properties: facts(r, run)}
+		for _, result := range run.Cases {
+			c := junitCase{Name: result.ID, Class: suite.Name, Time: strconv.FormatFloat(result.Seconds, 'f', 6, 64)}
+			switch result.Status {
+			case conformance.Pass:
+			case conformance.Unsupported:
+				c.Skipped = &junitMessage{Message: Line(result.Detail)}
+				suite.Skipped++
+			default:
+				c.Failure = &junitMessage{conformance.RuleOf(result.ID), Lines(result.Detail)}
+				suite.Failures++
+			}
+			suite.Cases = append(suite.Cases, c)
+		}
+		all.Suites = append(all.Suites, suite)
+	}
+	text, err := xml.MarshalIndent(all, "", "  ")
+	if err == nil {
+		_, err = io.WriteString(w, xml.Header+string(text)+"\n")
+	}
+	return err
+}
