@@ -1,0 +1,126 @@
+package main
+
+// #include "support.h"
+import "C"
+
+import (
+	"encoding/json"
+	"sync"
+
+	"github.com/backplane/backplane/dlpack"
+	"github.com/backplane/backplane/host"
+	"github.com/backplane/backplane/plugins/cpu"
+	"github.com/backplane/backplane/plugins/cuda"
+	"github.com/backplane/backplane/plugins/hip"
+	"github.com/backplane/backplane/plugins/xla"
+	"github.com/backplane/backplane/sdk"
+)
+
+var devices = struct {
+	sync.Mutex
+	handles map[*host.Device]C.backplane_handle
+}{handles: map[*host.Device]C.backplane_handle{}}
+
+func deviceHandle(d *host.Device) C.backplane_handle {
+	devices.Lock()
+	defer devices.Unlock()
+	if devices.handles[d] == 0 {
+		devices.handles[d] = objects.Add(d)
+	}
+	return devices.handles[d]
+}
+
+func describe(info host.DeviceInfo) map[string]any {
+	return map[string]any{"name": info.Name, "backend": info.Backend, "type": info.Type, "model": info.Model}
+}
+
+func jsonText(v any) *C.char { return C.CString(string(must(json.Marshal(v)))) }
+
+//export backplane_runtime_new
+func backplane_runtime_new(plugins *C.const_char, out *C.backplane_handle) C.int32_t {
+	return create(out, func() (*host.Runtime, error) {
+		builtins := []sdk.Provider{cpu.Provider(), cuda.Provider(), hip.Provider(), xla.Provider()}
+		if plugins == nil {
+			return host.New(host.WithLinked(builtins...))
+		}
+		options := []host.Option{host.WithImporters(builtins...)}
+		for _, p := range builtins {
+			options = append(options, host.WithPlugin(host.PluginFile{Path: C.GoString(plugins), Name: p.Name}))
+		}
+		return host.New(options...)
+	})
+}
+
+//export backplane_runtime_devices
+func backplane_runtime_devices(runtime C.backplane_handle, out **C.char) C.int32_t {
+	return yield(out, func() *C.char {
+		infos, _ := object[*host.Runtime](runtime).Devices(forever)
+		list := []any{}
+		for _, info := range infos {
+			list = append(list, describe(info))
+		}
+		return jsonText(list)
+	})
+}
+
+//export backplane_runtime_device
+func backplane_runtime_device(runtime C.backplane_handle, selector *C.const_char, out *C.backplane_handle) C.int32_t {
+	return yield(out, func() C.backplane_handle {
+		return deviceHandle(must(object[*host.Runtime](runtime).Device(forever, C.GoString(selector))))
+	})
+}
+
+func dlpackDevice(kind, id C.int32_t) dlpack.Device {
+	return dlpack.Device{Type: dlpack.DeviceType(kind), ID: int32(id)}
+}
+
+//export backplane_runtime_device_of
+func backplane_runtime_device_of(runtime C.backplane_handle, kind, id C.int32_t, out *C.backplane_handle) C.int32_t {
+	return yield(out, func() C.backplane_handle {
+		return deviceHandle(must(object[*host.Runtime](runtime).DeviceOf(forever, dlpackDevice(kind, id))))
+	})
+}
+
+//export backplane_device_of
+func backplane_device_of(h C.backplane_handle, out *C.backplane_handle) C.int32_t {
+	return yield(out, func() C.backplane_handle { return deviceHandle(object[interface{ Device() *host.Device }](h).Device()) })
+}
+
+//export backplane_device_info
+func backplane_device_info(device C.backplane_handle, out **C.char) C.int32_t {
+	return yield(out, func() *C.char {
+		d := object[*host.Device](device)
+		info, stats := d.Info(), d.MemoryStats()
+		fields := describe(info)
+		fields["mode"], fields["dlpack"] = info.Mode, []int32{int32(info.DLPack.Type), info.DLPack.ID}
+		fields["allocated"], fields["reserved"], fields["peak"] = stats.Allocated, stats.Reserved, stats.Peak
+		return jsonText(fields)
+	})
+}
+
+//export backplane_device_empty_cache
+func backplane_device_empty_cache(device C.backplane_handle) C.int32_t {
+	return run(func() { check(object[*host.Device](device).EmptyCache(forever)) })
+}
+
+//export backplane_scope_new
+func backplane_scope_new(device C.backplane_handle, out *C.backplane_handle) C.int32_t {
+	return create(out, func() (*host.Scope, error) { return object[*host.Device](device).NewScope(), nil })
+}
+
+//export backplane_scope_use
+func backplane_scope_use(scope, target C.backplane_handle, out *C.backplane_handle) C.int32_t {
+	return create(out, func() (host.Guard, error) {
+		if d, ok := object[any](target).(*host.Device); ok {
+			return object[*host.Scope](scope).UseDevice(d)
+		}
+		return object[*host.Scope](scope).UseStream(stream(target))
+	})
+}
+
+//export backplane_scope_stream
+func backplane_scope_stream(scope, device C.backplane_handle, out *C.backplane_handle) C.int32_t {
+	return create(out, func() (*host.Stream, error) {
+		return object[*host.Scope](scope).StreamOn(object[*host.Device](device)), nil
+	})
+}

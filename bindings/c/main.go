@@ -1,0 +1,122 @@
+// Command c is libbackplane.so, whose API is in backplane.h. Build it with
+// -buildmode=c-shared.
+package main
+
+// #cgo CFLAGS: -Wall -Werror
+// #cgo LDFLAGS: -ldl
+// #include "support.h"
+import "C"
+
+import (
+	"context"
+	"io"
+	"reflect"
+	"runtime/debug"
+	"unsafe"
+
+	"github.com/backplane/backplane/host"
+	"github.com/backplane/backplane/internal/handle"
+	"github.com/backplane/backplane/sdk"
+)
+
+func main() {}
+
+var (
+	objects handle.Table[C.backplane_handle, any]
+	forever = context.Background()
+)
+
+// failure is the panic that carries an error to the function's edge.
+type failure struct{ error }
+
+func check(err error) {
+	if err != nil {
+		panic(failure{err})
+	}
+}
+
+func must[T any](v T, err error) T {
+	check(err)
+	return v
+}
+
+// run turns an error in fn, and any other panic, into a status for C.
+func run(fn func()) (status C.int32_t) {
+	defer func() {
+		p := recover()
+		if p == nil {
+			return
+		}
+		f, ok := p.(failure)
+		if !ok {
+			f.error = sdk.Errorf(sdk.ErrInternal, "panic: %v\n%s", p, debug.Stack())
+		}
+		C.support_set_error(C.CString(f.Error()))
+		status = C.int32_t(sdk.AsError(f.error).Code)
+	}()
+	fn()
+	return 0
+}
+
+// yield stores what fn returns in *out.
+func yield[T any](out *T, fn func() T) C.int32_t {
+	return run(func() { *nonNull(out) = fn() })
+}
+
+// create is yield for a new handle.
+func create[T any](out *C.backplane_handle, fn func() (T, error)) C.int32_t {
+	return run(func() { nonNull(out); *out = objects.Add(must(fn())) })
+}
+
+func nonNull[T any](p *T) *T {
+	if p == nil {
+		check(sdk.Errorf(sdk.ErrInvalidArgument, "a pointer is NULL"))
+	}
+	return p
+}
+
+func array[T any, N C.int32_t | C.int64_t](p *T, n N) []T {
+	if n < 0 {
+		check(sdk.Errorf(sdk.ErrInvalidArgument, "the length %d is negative", n))
+	}
+	if n == 0 {
+		return nil
+	}
+	return unsafe.Slice(nonNull(p), n)
+}
+
+func object[T any](h C.backplane_handle) T {
+	v, ok := objects.Get(h)
+	if !ok {
+		check(sdk.Errorf(sdk.ErrClosed, "the handle %d was closed, or never made", h))
+	}
+	typed, ok := v.(T)
+	if !ok {
+		check(sdk.Errorf(sdk.ErrInvalidArgument, "the handle %d is a %T, where a %v is needed", h, v, reflect.TypeFor[T]()))
+	}
+	return typed
+}
+
+func flag(set bool) C.int32_t {
+	if set {
+		return 1
+	}
+	return 0
+}
+
+//export backplane_close
+func backplane_close(h C.backplane_handle) C.int32_t {
+	return run(func() {
+		if _, owned := object[any](h).(*host.Device); owned {
+			return
+		}
+		switch v, _ := objects.Remove(h); v := v.(type) {
+		case io.Closer:
+			check(v.Close())
+		case host.Guard:
+			v.Restore()
+		case *host.Scope:
+			v.Close()
+		}
+	})
+}

@@ -1,0 +1,95 @@
+package main
+
+// #include "support.h"
+import "C"
+
+import (
+	"context"
+
+	"github.com/backplane/backplane/host"
+)
+
+var (
+	stream = object[*host.Stream]
+	event  = object[*host.Event]
+)
+
+//export backplane_synchronize
+func backplane_synchronize(h C.backplane_handle) C.int32_t {
+	return run(func() { check(object[interface{ Synchronize(context.Context) error }](h).Synchronize(forever)) })
+}
+
+//export backplane_query
+func backplane_query(h C.backplane_handle, out *C.int32_t) C.int32_t {
+	return yield(out, func() C.int32_t { return flag(must(object[interface{ Query() (bool, error) }](h).Query())) })
+}
+
+//export backplane_id
+func backplane_id(h C.backplane_handle, out *C.uint64_t) C.int32_t {
+	return yield(out, func() C.uint64_t { return C.uint64_t(object[interface{ ID() uint64 }](h).ID()) })
+}
+
+//export backplane_stream_new
+func backplane_stream_new(device C.backplane_handle, priority C.int32_t, out *C.backplane_handle) C.int32_t {
+	return create(out, func() (*host.Stream, error) {
+		return object[*host.Device](device).NewStream(&host.StreamOptions{Priority: int(priority)})
+	})
+}
+
+//export backplane_stream_wrap
+func backplane_stream_wrap(device C.backplane_handle, native C.uintptr_t, out *C.backplane_handle) C.int32_t {
+	return create(out, func() (*host.Stream, error) { return object[*host.Device](device).WrapStream(uintptr(native)) })
+}
+
+//export backplane_stream_native
+func backplane_stream_native(s C.backplane_handle, out *C.uintptr_t) C.int32_t {
+	return yield(out, func() C.uintptr_t { return C.uintptr_t(must(stream(s).Native())) })
+}
+
+//export backplane_stream_wait
+func backplane_stream_wait(s, other C.backplane_handle) C.int32_t {
+	return run(func() {
+		if e, ok := object[any](other).(*host.Event); ok {
+			check(stream(s).Wait(e))
+		} else {
+			check(stream(s).WaitStream(stream(other)))
+		}
+	})
+}
+
+//export backplane_stream_is_capturing
+func backplane_stream_is_capturing(s C.backplane_handle, out *C.int32_t) C.int32_t {
+	return yield(out, func() C.int32_t { return flag(must(stream(s).IsCapturing())) })
+}
+
+//export backplane_stream_begin_capture
+func backplane_stream_begin_capture(s C.backplane_handle) C.int32_t {
+	return run(func() { check(stream(s).BeginCapture()) })
+}
+
+//export backplane_stream_end_capture
+func backplane_stream_end_capture(s C.backplane_handle, out *C.backplane_handle) C.int32_t {
+	return create(out, func() (*host.Graph, error) { return stream(s).EndCapture() })
+}
+
+//export backplane_stream_replay
+func backplane_stream_replay(s, graph C.backplane_handle) C.int32_t {
+	return run(func() { check(stream(s).Replay(object[*host.Graph](graph))) })
+}
+
+//export backplane_event_new
+func backplane_event_new(device C.backplane_handle, timing C.int32_t, out *C.backplane_handle) C.int32_t {
+	return create(out, func() (*host.Event, error) {
+		return object[*host.Device](device).NewEvent(&host.EventOptions{Timing: timing != 0})
+	})
+}
+
+//export backplane_event_record
+func backplane_event_record(e, s C.backplane_handle) C.int32_t {
+	return run(func() { check(event(e).Record(stream(s))) })
+}
+
+//export backplane_event_elapsed
+func backplane_event_elapsed(start, end C.backplane_handle, out *C.int64_t) C.int32_t {
+	return yield(out, func() C.int64_t { return C.int64_t(must(event(start).Elapsed(event(end)))) })
+}

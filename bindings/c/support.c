@@ -1,0 +1,41 @@
+#define _GNU_SOURCE
+#include "support.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
+
+static pthread_key_t last_error;
+
+__attribute__((constructor)) static void make_key(void) { pthread_key_create(&last_error, free); }
+
+void support_set_error(char *text) {
+  free(pthread_getspecific(last_error));
+  pthread_setspecific(last_error, text);
+}
+
+const char *backplane_error(void) {
+  const char *text = pthread_getspecific(last_error);
+  return text ? text : "";
+}
+
+int32_t support_produce(backplane_producer producer, void *context, const backplane_request *request, void **managed, int32_t *legacy) {
+  return producer(context, request, managed, legacy);
+}
+
+const char *backplane_capsule_name(int32_t legacy, int32_t used) {
+  const char *name = legacy ? "used_dltensor" : "used_dltensor_versioned";
+  return used ? name : name + sizeof "used_" - 1;
+}
+
+/* A destructor may run while an exception is pending or the interpreter is ending,
+ * when Python code cannot. Python is looked up, so that C programs need not link it. */
+void backplane_capsule_destructor(void *capsule) {
+  enum { VERSIONED_DELETER = 2, LEGACY_DELETER = 7 }; /* In words. */
+  int (*is_valid)(void *, const char *) = dlsym(RTLD_DEFAULT, "PyCapsule_IsValid");
+  void *(*get_pointer)(void *, const char *) = dlsym(RTLD_DEFAULT, "PyCapsule_GetPointer");
+  for (int legacy = 0; legacy < 2 && is_valid && get_pointer; legacy++) {
+    if (!is_valid(capsule, backplane_capsule_name(legacy, 0))) continue;
+    void (**managed)(void *) = get_pointer(capsule, backplane_capsule_name(legacy, 0));
+    managed[legacy ? LEGACY_DELETER : VERSIONED_DELETER](managed);
+  }
+}

@@ -1,0 +1,103 @@
+"""Modules and kernels."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ._device import Device, Stream, as_device, current_stream
+from ._native import BadValueError, Owned, call, checked, get
+from ._tensor import Tensor
+
+_FORMATS = {"bool": "?", "float16": "e", "float32": "f", "float64": "d"} | {
+    f"{sign}int{8 << i}": code for sign, codes in (("", "bhiq"), ("u", "BHIQ")) for i, code in enumerate(codes)
+}
+
+
+class Param(NamedTuple):
+    """A parameter of a kernel. Make one with `In`, `Out`, `InOut` or `Value`."""
+
+    dtype: str
+    access: int
+
+
+def In(dtype: str) -> Param:
+    """A tensor that the kernel only reads."""
+    return Param(dtype, 1)
+
+
+def Out(dtype: str) -> Param:
+    """A tensor that the kernel writes and does not read."""
+    return Param(dtype, 2)
+
+
+def InOut(dtype: str) -> Param:
+    """A tensor that the kernel reads and writes."""
+    return Param(dtype, 3)
+
+
+def Value(dtype: str) -> Param:
+    """A scalar."""
+    return Param(dtype, 0)
+
+
+class _Param(ctypes.Structure):
+    _fields_ = (("dtype", ctypes.c_char_p), ("access", ctypes.c_int32))
+
+
+class Module(Owned):
+    """Code in a format such as "cuda", "ptx", "stablehlo" or "so". Loading it blocks."""
+
+    def __init__(self, code: str | bytes, format: str, device: Device | str | None = None) -> None:
+        self.device = as_device(device)
+        data = code.encode() if isinstance(code, str) else code
+        super().__init__(get("module_load", self.device, format.encode(), data, ctypes.c_int64(len(data))))
+
+    def kernel(self, name: str, *params: Param) -> Kernel:
+        """The named function, whose launches are checked against params."""
+        return Kernel(self, name, params)
+
+
+class Kernel(Owned):
+    """A function of a module, which it keeps."""
+
+    def __init__(self, module: Module, name: str, params: Sequence[Param]) -> None:
+        self._module, self._params = module, params
+        array = (_Param * len(params))(*(_Param(p.dtype.encode(), p.access) for p in params))
+        super().__init__(get("module_kernel", module, name.encode(), array, len(params)))
+
+    def launch(
+        self,
+        *args: Tensor | float,
+        grid: int | Sequence[int] = 1,
+        block: int | Sequence[int] = 1,
+        shared_bytes: int = 0,
+        stream: Stream | None = None,
+    ) -> None:
+        """Queues one run, by default on the current stream of the module's device."""
+        if len(args) != len(self._params):
+            raise BadValueError(f"{len(args)} arguments for {len(self._params)} parameters")
+        words = [_word(i, arg, param) for i, (arg, param) in enumerate(zip(args, self._params, strict=True))]
+        sizes = [checked(n, ctypes.c_uint32, "the size") for n in (*_dim(grid), *_dim(block), shared_bytes)]
+        on = stream or current_stream(self._module.device)
+        call("launch", on, self, (ctypes.c_uint32 * 7)(*sizes), (ctypes.c_uint64 * len(words))(*words), len(words))
+
+
+def _dim(size: int | Sequence[int]) -> list[int]:
+    sizes = [size] if isinstance(size, int) else list(size)
+    if len(sizes) > 3:
+        raise BadValueError(f"{size} has more than three dimensions")
+    return sizes + [1] * (3 - len(sizes))
+
+
+def _word(index: int, arg: Tensor | float, param: Param) -> int:
+    if param.access and isinstance(arg, Tensor):
+        return arg._as_parameter_.value
+    try:
+        if not param.access:
+            return int.from_bytes(struct.pack("<" + _FORMATS[param.dtype], arg), "little")
+    except (struct.error, KeyError, OverflowError):
+        pass
+    raise BadValueError(f"argument {index}: {arg!r} is not a {'tensor of ' if param.access else ''}{param.dtype}")
