@@ -1,0 +1,79 @@
+ARCH := $(shell uname -m)
+CUDA := $(CURDIR)/.deps/cuda/targets/$(ARCH)-linux
+LINT := $(CURDIR)/.deps/lint/bin
+PYTHON := $(CURDIR)/.deps/python/bin/python
+BUILD := CGO_ENABLED=0 go build -ldflags='-s -w'
+GORGONIA := CGO_CFLAGS='-O2 -w -I$(CUDA)/include' CGO_LDFLAGS='-L$(CUDA)/lib/stubs'
+KIT := dist/gpu-kit
+
+.PHONY: all deps test test-go test-python lint generate wheel gpu-kit bench clean
+
+all:
+	$(BUILD) -o bin/ ./cmd/... ./plugins/...
+
+deps:
+	scripts/deps.sh
+	$(MAKE) -s -C testbed/sim
+
+# A test whose dependency could not be fetched says so, and is skipped outside CI.
+test:
+	-scripts/deps.sh
+	$(MAKE) -s -C testbed/sim
+	$(MAKE) test-go test-python
+
+test-go:
+	CGO_ENABLED=0 go test ./...
+	go test -race -short ./...
+
+test-python:
+	@if [ -x $(PYTHON) ]; then \
+		$(MAKE) wheel && \
+		$(PYTHON) -m pip install --quiet --no-index --upgrade --root-user-action ignore --target .deps/site dist/backplane-*.whl && \
+		PYTHONPATH=.deps/site $(PYTHON) -m pytest -q -rs bindings/python/tests; \
+	else \
+		echo 'the Python tests need .deps/python, from "make deps"'; [ "$$CI" != true ]; \
+	fi
+
+lint:
+	scripts/deps.sh lint cuda
+	$(GORGONIA) $(LINT)/golangci-lint run --build-tags gorgonia,gpu ./...
+	cd bench/goxla && $(LINT)/golangci-lint run ./...
+	$(LINT)/ruff check .
+	$(LINT)/ruff format --check .
+	$(LINT)/mypy
+
+generate:
+	scripts/deps.sh lint cuda
+	cd sdk/proto && $(LINT)/buf generate
+	go test ./plugins/cuda ./conformance -run 'PTX|Listed' -update
+
+wheel:
+	mkdir -p dist
+	python3 bindings/python/build_backend.py dist
+
+# The benchmarks that need no GPU.
+bench: all deps
+	$(BUILD) -o bin/bench ./bench
+	cd bench/goxla && go build -o ../../bin/goxla .
+	BACKPLANE_PJRT_LIBRARY=$(CURDIR)/.deps/xla/pjrt/pjrt_cpu.so bin/bench cpu bin
+
+gpu-kit:
+	scripts/deps.sh cuda cuda13 hip5
+	rm -rf $(KIT)
+	mkdir -p $(KIT)/gorgonia $(KIT)/peers $(KIT)/python
+	$(BUILD) -o $(KIT)/ ./cmd/backplane ./bench ./examples/saxpy ./examples/failover
+	CGO_ENABLED=0 go test -c -tags gpu -ldflags='-s -w' -o $(KIT)/gpu.test ./testbed/gpu
+	$(GORGONIA) go build -tags gorgonia -ldflags='-s -w' -o $(KIT)/gorgonia/ ./cmd/backplane ./examples/gorgonia
+	$(GORGONIA) go build -tags gorgonia -ldflags='-s -w' -o $(KIT)/peers/ ./bench/gorgonia
+	$(CC) -O2 -Wall -Werror -I$(CUDA)/include bench/peers/driver.c -o $(KIT)/peers/driver -L$(CUDA)/lib/stubs -lcuda
+	cp bench/peers/c10.cc bench/peers/peer.h plugins/cuda/probes.ptx $(KIT)/peers
+	testbed/hip-on-cuda/build.sh .deps/cuda13/targets/$(ARCH)-linux .deps/hip5/usr/include $(KIT)/libamdhip64.so
+	cp -r bindings/python/backplane bindings/python/tests $(KIT)/python
+	go build -ldflags='-s -w' -buildmode=c-shared -o $(KIT)/python/backplane/libbackplane.so ./bindings/c
+	ln -s ../../backplane $(KIT)/python/backplane/backplane
+	cp testbed/gpu/run.sh $(KIT)
+	tar -C dist -c gpu-kit | xz -T2 --x86 --lzma2=preset=1,dict=64MiB --block-size=80MiB >$(KIT).tar.xz
+	@[ $$(stat -c %s $(KIT).tar.xz) -lt 33554432 ] || { echo 'the kit is over 32 MiB'; exit 1; }
+
+clean:
+	rm -rf bin dist

@@ -1,0 +1,38 @@
+// The CUDA driver API from C. Its argument is a PTX file with bp_empty in it.
+#include "peer.h"
+
+#define LAUNCH CHECK(cuLaunchKernel(empty, 1, 1, 1, 1, 1, 1, 0, stream, NULL, NULL))
+#define SYNC CHECK(cuStreamSynchronize(stream))
+#define RECORD CHECK(cuEventRecord(event, stream))
+
+int main(int argc, char **argv) {
+  CUcontext context;
+  CUstream stream;
+  CUevent event;
+  CUmodule module;
+  CUfunction empty;
+  CUdeviceptr big;
+  void *pinned;
+  CHECK(argc != 2);
+  CHECK(cuInit(0));
+  CHECK(cuDevicePrimaryCtxRetain(&context, 0));
+  CHECK(cuCtxSetCurrent(context));
+  CHECK(cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING));
+  CHECK(cuEventCreate(&event, CU_EVENT_DISABLE_TIMING));
+  CHECK(cuModuleLoad(&module, argv[1]));
+  CHECK(cuModuleGetFunction(&empty, module, "bp_empty"));
+  CHECK(cuMemAlloc(&big, BULK_SIZE));
+  CHECK(cuMemHostAlloc(&pinned, BULK_SIZE, 0));
+  for (size_t i = 0; i < BULK_SIZE / 4; i++) ((uint32_t *)pinned)[i] = (uint32_t)i * 2654435761u;
+
+  SERVE("event-record event-query stream-sync launch launch-wait launch-100k pinned-copy") {
+    TIME("event-record", , RECORD, SYNC)
+    TIME("event-query", hold(stream); RECORD, CHECK(cuEventQuery(event) != CUDA_ERROR_NOT_READY), release(stream))
+    TIME("stream-sync", , SYNC, )
+    TIME("launch", , LAUNCH, SYNC)
+    TIME("launch-wait", , LAUNCH; SYNC, )
+    TIME("launch-100k", , for (int j = 0; j < 100000; j++) LAUNCH; SYNC, )
+    TIME("pinned-copy", , CHECK(cuMemcpyHtoDAsync(big, pinned, BULK_SIZE, stream)); SYNC, )
+  }
+  return 0;
+}

@@ -1,0 +1,133 @@
+//go:build gpu
+
+// Package gpu_test holds the tests that need an NVIDIA GPU. The GPU kit runs them.
+package gpu_test
+
+import (
+	"bytes"
+	"encoding/binary"
+	"os"
+	"os/exec"
+	"regexp"
+	"testing"
+
+	"github.com/backplane/backplane/conformance"
+	"github.com/backplane/backplane/dlpack"
+	"github.com/backplane/backplane/host"
+	. "github.com/backplane/backplane/internal/testenv"
+	"github.com/backplane/backplane/internal/testenv/crowd"
+	"github.com/backplane/backplane/plugins/cuda"
+	"github.com/backplane/backplane/plugins/xla"
+	"github.com/backplane/backplane/sdk"
+	"github.com/backplane/backplane/sdk/plugin"
+)
+
+func TestMain(m *testing.M) {
+	plugin.ServeIfRequested(cuda.Provider())
+	os.Exit(m.Run())
+}
+
+const source = `
+extern "C" __global__ void slow_iota(unsigned *out) {
+  for (long long start = clock64(); clock64() - start < 200000000;) {}
+  out[threadIdx.x] = threadIdx.x;
+}`
+
+func iota(step uint32) (b []byte) {
+	for i := range uint32(1024) {
+		b = binary.LittleEndian.AppendUint32(b, step*i)
+	}
+	return b
+}
+
+var oneBlock = host.Geometry{Grid: sdk.Dim{X: 1}, Block: sdk.Dim{X: 1024}}
+
+func open(t *testing.T, option host.Option) (*host.Runtime, *host.Device) {
+	r := Must(host.New(option))
+	t.Cleanup(func() { OK(t, r.Close()) })
+	return r, Must(r.Device(t.Context(), "cuda:0"))
+}
+
+func TestGoroutinesShareTheGPU(t *testing.T) {
+	crowd.Check(t, host.WithLinked(cuda.Provider()), "cuda:0")
+	crowd.Check(t, host.WithIsolated(cuda.Provider()), "cuda:0")
+}
+
+func TestPTXStandsInForTheCompiler(t *testing.T) {
+	t.Setenv("BACKPLANE_NVRTC_LIBRARY", "/nonexistent")
+	run := Must(conformance.Check(t.Context(), cuda.Provider(), &conformance.Options{Filter: regexp.MustCompile(`kernel\.(scalars|grid|updates)`)}))
+	for _, result := range run.Cases {
+		if result.Status != conformance.Pass {
+			t.Error(result)
+		}
+	}
+}
+
+func TestModuleFormats(t *testing.T) {
+	_, d := open(t, host.WithLinked(cuda.Provider()))
+	path := Write(t, "k.cu", source)
+	for kind, format := range map[string]sdk.Format{"cubin": sdk.FormatCubin, "fatbin": sdk.FormatCubin, "ptx": sdk.FormatPTX} {
+		if out, err := exec.Command("nvcc", "-arch=native", "--"+kind, path, "-o", path+".out").CombinedOutput(); err != nil {
+			t.Fatalf("nvcc: %v\n%s", err, out)
+		}
+		code := Must(os.ReadFile(path + ".out"))
+		m, out := Must(d.LoadModule(t.Context(), sdk.Source{Format: format, Code: code})), Must(d.DefaultStream().NewTensor(dlpack.Uint32, 1024))
+		OK(t, d.DefaultStream().Launch(Must(m.Kernel("slow_iota", sdk.Out(dlpack.Uint32))), oneBlock, out.Arg()))
+		if !bytes.Equal(Must(out.Bytes(t.Context())), iota(1)) {
+			t.Errorf("%s gave wrong values", kind)
+		}
+		Fails(t, ErrOf(m.Kernel("slow_iota")), sdk.ErrInvalidArgument, "[8] bytes")
+		Fails(t, ErrOf(d.LoadModule(t.Context(), sdk.Source{Format: format, Code: code[:len(code)*3/4]})), sdk.ErrCompile)
+	}
+	Fails(t, ErrOf(d.LoadModule(t.Context(), sdk.Source{Format: sdk.FormatPTX, Code: []byte(".version 8.0\nnonsense")})), sdk.ErrCompile, "line 2")
+}
+
+func TestHandOverBetweenCUDAAndXLA(t *testing.T) {
+	ctx := t.Context()
+	r, gpu := open(t, host.WithLinked(cuda.Provider(), xla.Provider()))
+	compiler := Must(r.Device(ctx, "xla:0"))
+	slow := Must(Must(gpu.LoadModule(ctx, sdk.Source{Format: sdk.FormatCUDA, Code: []byte(source)})).Kernel("slow_iota", sdk.Out(dlpack.Uint32)))
+	double := Must(Must(compiler.LoadModule(ctx, sdk.Source{Format: sdk.FormatStableHLO, Code: []byte(`
+		func.func @main(%x: tensor<1024xui32>) -> tensor<1024xui32> {
+			%0 = stablehlo.add %x, %x : tensor<1024xui32>
+			return %0 : tensor<1024xui32>
+		}`)})).Kernel("main", sdk.Out(dlpack.Uint32), sdk.In(dlpack.Uint32)))
+	address := func(t *host.Tensor) uintptr {
+		m := Must(t.DLPack(ctx, dlpack.Request{}))
+		defer m.Release()
+		return Must(m.View()).Data
+	}
+	s, bystander, theirs := Must(gpu.NewStream(nil)), Must(gpu.NewStream(nil)), compiler.DefaultStream()
+	for round, order := range [][4]int{{0, 1, 2, 3}, {3, 2, 1, 0}, {2, 0, 3, 1}, {1, 3, 0, 2}} {
+		x, y := Must(s.NewTensor(dlpack.Uint32, 1024)), Must(theirs.NewTensor(dlpack.Uint32, 1024))
+		OK(t, s.Fill(x, 0))
+		// Anything that synchronized the whole device would now hang. The first round
+		// goes without, as XLA loads its code lazily, and loading waits for the device.
+		gate := Must(bystander.Hold())
+		if round == 0 {
+			OK(t, gate.Release())
+		}
+		OK(t, s.Launch(slow, oneBlock, x.Arg()))
+		in := Must(theirs.Import(ctx, x, &host.ImportOptions{Copy: dlpack.CopyNever}))
+		if Must(s.Query()) {
+			t.Error("the import waited for the slow kernel on the host")
+		}
+		OK(t, theirs.Launch(double, oneBlock, y.Arg(), in.Arg()))
+		back := Must(s.Import(ctx, y, &host.ImportOptions{Copy: dlpack.CopyNever}))
+		if address(in) != address(x) || address(back) != address(y) {
+			t.Error("a hand-over changed the address")
+		}
+		for _, i := range order {
+			if i == 3 && !bytes.Equal(Must(back.Bytes(ctx)), iota(2)) {
+				t.Errorf("wrong values, closing in the order %v", order)
+			}
+			OK(t, []*host.Tensor{x, in, y, back}[i].Close())
+		}
+		if round > 0 {
+			OK(t, gate.Release())
+		}
+	}
+	Eventually(t, conformance.DefaultTimeout, "the release of all memory", func() bool {
+		return gpu.MemoryStats().Allocated == 0 && compiler.MemoryStats().Allocated == 0
+	})
+}

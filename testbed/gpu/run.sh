@@ -1,0 +1,52 @@
+#!/usr/bin/env bash
+# usage: run.sh [STEP...]
+# Runs the GPU tests and benchmarks, or the named ones, on a machine with an NVIDIA
+# GPU, a C++ compiler, and PyTorch, CuPy and JAX. Files go to $RESULTS, or ./results.
+set -uo pipefail
+results=$(realpath -m "${RESULTS:-results}")
+mkdir -p "$results"
+cd "$(dirname "$0")" || exit
+hip=BACKPLANE_HIP_LIBRARY=$PWD/libamdhip64.so
+
+conform() { env "$hip" ./backplane conform cuda hip xla --timeout 15s --json "$results/report.json" --html "$results/report.html"; }
+
+gorgonia() { gorgonia/backplane conform cuda --timeout 15s --json "$results/gorgonia.json" && gorgonia/gorgonia; }
+
+tests() { ./gpu.test -test.v -test.timeout 2m; }
+
+examples() {
+  ./saxpy cuda:0 && ./saxpy -isolate cuda:0 && ./saxpy xla &&
+    env BACKPLANE_CUDA_LIBRARY=/nonexistent "$hip" ./saxpy cuda:0
+}
+
+failover() { ./failover -mib 32768 -faults 5 cuda:0; }
+
+python() { PYTHONPATH=python timeout 150 python3 -m pytest -q --tb=short -p no:cacheprovider python/tests/test_gpu.py; }
+
+build_c10() {
+  local torch cuda=${CUDA_HOME:-/usr/local/cuda}
+  torch=$(python3 -c 'import importlib.util as u; print(u.find_spec("torch").submodule_search_locations[0])')
+  g++ -std=c++17 -O2 -Wall -Werror peers/c10.cc -o peers/c10 -isystem "$torch/include" -isystem "$cuda/include" \
+    -L"$torch/lib" -L"$cuda/lib64" -L"$cuda/lib64/stubs" -Wl,-rpath,"$torch/lib:$cuda/lib64",--no-as-needed \
+    -ltorch -ltorch_cpu -ltorch_cuda -lc10 -lc10_cuda -lcudart -lcuda
+}
+
+bench() { wait "$compiling" && ./bench gpu peers "$results/chart.svg"; }
+
+steps=(conform gorgonia tests examples failover python bench)
+for step; do
+  [[ " ${steps[*]} " == *" $step "* ]] || { echo "no step is named $step; there are: ${steps[*]}" >&2; exit 2; }
+done
+(($#)) || set -- "${steps[@]}"
+if [[ " $* " == *" bench "* ]]; then
+  build_c10 &
+  compiling=$!
+fi
+failed=()
+for step; do
+  echo "== $step"
+  "$step" > >(tee -a "$results/log.txt") 2>&1 || failed+=("$step")
+done
+sleep 0.2 # For tee.
+echo "failed: ${failed[*]:-none}"
+((${#failed[@]} == 0))
