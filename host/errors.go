@@ -1,6 +1,7 @@
 package host
 
 import (
+	"cmp"
 	"errors"
 
 	"github.com/backplane/backplane/dlpack"
@@ -48,8 +49,11 @@ func (d *Device) errForeign(what string, owner *Device) error {
 	if owner == nil {
 		return sdk.Errorf(sdk.ErrInvalidArgument, "the %s was not made by a device", what)
 	}
-	if err := owner.Err(); err != nil {
+	if err := cmp.Or(owner.Err(), d.Err()); err != nil {
 		return err
+	}
+	if owner.info.Name == d.info.Name {
+		return sdk.Errorf(sdk.ErrWrongDevice, "the %s belongs to the %v of another runtime", what, owner)
 	}
 	return sdk.Errorf(sdk.ErrWrongDevice, "the %s belongs to %v, not to %v", what, owner, d)
 }

@@ -1,0 +1,105 @@
+package host_test
+
+import (
+	"bytes"
+	"os"
+	"runtime"
+	"runtime/debug"
+	"strconv"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/backplane/backplane/dlpack"
+	"github.com/backplane/backplane/host"
+	. "github.com/backplane/backplane/internal/testenv"
+	"github.com/backplane/backplane/sdk"
+)
+
+func TestAForgottenBufferIsReclaimedUnlessItsBytesAreOut(t *testing.T) {
+	leaks := make(chan host.Leak, 2)
+	d := device(t, newRuntime(t, host.WithLinked(testCPU), host.WithLeakReport(func(l host.Leak) { leaks <- l })))
+	Must(d.Alloc(1024))
+	handedOut := Must(Must(d.AllocPinned(512)).Bytes())
+	Eventually(t, time.Minute, "the reports", func() bool { runtime.GC(); return len(leaks) == 2 && d.MemoryStats().Allocated == 0 })
+	for range 2 {
+		leak := <-leaks
+		if Contains(t, leak.Stack, t.Name()); leak.Reclaimed != (leak.Size == 1024) {
+			t.Errorf("got %+v", leak)
+		}
+	}
+	OK(t, d.EmptyCache(t.Context()))
+	if handedOut[0] = 1; d.PinnedStats().Allocated != 512 || d.MemoryStats().Forgotten != 1 {
+		t.Errorf("got %+v and %+v", d.PinnedStats(), d.MemoryStats())
+	}
+}
+
+func TestAMillionExchangesLeaveMemoryFlat(t *testing.T) {
+	if testing.Short() {
+		t.Skip("it is slow under the race detector")
+	}
+	r, ctx := newRuntime(t, host.WithLinked(testCPU)), t.Context()
+	own, other := device(t, r).DefaultStream(), device(t, newRuntime(t, host.WithLinked(testCPU))).DefaultStream()
+	tensor := Must(own.NewTensor(dlpack.Float32, 4, 4))
+	resident := func(exchanges int) int {
+		for i := range exchanges {
+			Must(0, Must([]*host.Stream{own, other}[i%2].Import(ctx, Must(tensor.DLPack(ctx, dlpack.Request{})), nil)).Close())
+		}
+		OK(t, own.Device().Synchronize(ctx))
+		debug.FreeOSMemory()
+		return Must(strconv.Atoi(strings.Fields(string(Must(os.ReadFile("/proc/self/statm"))))[1])) * os.Getpagesize()
+	}
+	if before, after := resident(100_000), resident(1_000_000); after-before > 4<<20 {
+		t.Errorf("resident memory went from %d to %d", before, after)
+	}
+	if OK(t, tensor.Close()); own.Device().MemoryStats().Allocated != 0 {
+		t.Error("an export still holds the tensor")
+	}
+}
+
+func TestTransfersLargerThanTheStagingPool(t *testing.T) {
+	d, ctx := device(t, newRuntime(t, host.WithIsolated(testCPU))), t.Context()
+	data := bytes.Repeat([]byte("thirteen long"), 7<<20)
+	held, s, b, got := Must(d.NewStream(nil)), d.DefaultStream(), Must(d.Alloc(int64(len(data)))), make([]byte, len(data))
+	roundTrip := func() {
+		clear(got)
+		if OK(t, s.Fill(b, 0), s.Upload(ctx, b, data), s.Download(ctx, got, b)); !bytes.Equal(got, data) {
+			t.Error("the data changed")
+		}
+	}
+	roundTrip()
+	// With the whole pool stuck behind a gate, another stream still gets through.
+	gate, small := Must(held.Hold()), Must(d.Alloc(2<<20))
+	for range 30 {
+		OK(t, held.Upload(ctx, small, data[:2<<20]))
+	}
+	roundTrip()
+	OK(t, gate.Release())
+}
+
+func TestClosingRacesWithUse(t *testing.T) {
+	for range 30 {
+		r := newRuntime(t, host.WithLinked(testCPU))
+		d := device(t, r)
+		s, b, e := Must(d.NewStream(nil)), Must(d.Alloc(1<<20)), Must(d.NewEvent(nil))
+		var wg sync.WaitGroup
+		for _, call := range []func() error{
+			func() error { return s.Fill(b, 1) }, func() error { return e.Record(s) }, func() error { return e.Synchronize(t.Context()) },
+			func() error { return s.Download(t.Context(), make([]byte, 1<<20), b) }, func() error { return d.EmptyCache(t.Context()) },
+			b.Close, s.Close, e.Close, r.Close,
+		} {
+			wg.Go(func() {
+				for {
+					if err := call(); err != nil {
+						if sdk.AsError(err).Code != sdk.ErrClosed {
+							t.Error(err)
+						}
+						return
+					}
+				}
+			})
+		}
+		wg.Wait()
+	}
+}

@@ -1,0 +1,259 @@
+package host_test
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"os"
+	"os/exec"
+	"strconv"
+	"strings"
+	"sync"
+	"syscall"
+	"testing"
+	"time"
+
+	"go.uber.org/goleak"
+
+	"github.com/backplane/backplane/dlpack"
+	"github.com/backplane/backplane/host"
+	"github.com/backplane/backplane/internal/ffi"
+	. "github.com/backplane/backplane/internal/testenv"
+	"github.com/backplane/backplane/plugins/cuda"
+	"github.com/backplane/backplane/sdk"
+)
+
+func running(pid int) bool {
+	stat, err := os.ReadFile(fmt.Sprintf("/proc/%d/stat", pid))
+	return err == nil && !bytes.Contains(stat, []byte(") Z "))
+}
+
+// nothingLeft checks, when the test ends, for goroutines, descriptors and mappings.
+func nothingLeft(t *testing.T) {
+	mappings := func() int { return bytes.Count(Must(os.ReadFile("/proc/self/maps")), []byte("memfd:backplane")) }
+	goroutines, descriptors, mapped := goleak.IgnoreCurrent(), Count("fd"), mappings()
+	t.Cleanup(func() {
+		goleak.VerifyNone(t, goroutines)
+		if Count("fd") > descriptors || mappings() > mapped {
+			t.Errorf("descriptors went from %d to %d, and mappings from %d to %d", descriptors, Count("fd"), mapped, mappings())
+		}
+	})
+}
+
+func TestEveryKindOfLossWakesEveryWaiter(t *testing.T) {
+	for mention, cause := range map[string]func(*testing.T, *host.Stream){
+		"signal: killed":    func(_ *testing.T, s *host.Stream) { signal(s.Device(), syscall.SIGKILL) },
+		"did not answer":    func(_ *testing.T, s *host.Stream) { signal(s.Device(), syscall.SIGSTOP) },
+		"last words":        func(t *testing.T, s *host.Stream) { OK(t, launch(t, s, "crash")) },
+		"sticky":            func(t *testing.T, s *host.Stream) { OK(t, launch(t, s, "fault")); _ = s.Synchronize(t.Context()) },
+		"issued no command": func(t *testing.T, s *host.Stream) { OK(t, s.Fill(Must(s.Alloc(4)), 0xEE, 0xEE, 0xEE, 0xEE)) },
+	} {
+		t.Run(mention, func(t *testing.T) {
+			nothingLeft(t)
+			r := newRuntime(t, host.WithIsolated(testCPU), host.WithTimeouts(host.Timeouts{Heartbeat: time.Second, Stall: 2 * time.Second}))
+			d := device(t, r)
+			held, e, b := Must(d.NewStream(nil)), Must(d.NewEvent(nil)), Must(d.Alloc(4))
+			Must(held.Hold())
+			OK(t, e.Record(held))
+			const waiters = 300 // More than the ring has slots.
+			errs := make(chan error)
+			for i := range waiters {
+				go func() {
+					ctx := []context.Context{t.Context(), context.Background()}[i%2]
+					errs <- []func(context.Context) error{held.Synchronize, e.Synchronize, func(ctx context.Context) error {
+						return held.Download(ctx, make([]byte, 4), b)
+					}}[i%3](ctx)
+				}()
+			}
+			time.Sleep(200 * time.Millisecond)
+			OK(t, d.DefaultStream().Synchronize(t.Context()))
+			cause(t, d.DefaultStream())
+			for range waiters {
+				Fails(t, <-errs, sdk.ErrDeviceLost, mention)
+			}
+			<-d.Done()
+			fresh := device(t, r)
+			s := fresh.DefaultStream()
+			for _, err := range []error{held.Fill(b, 1), s.Fill(b, 1), e.Record(s), s.Wait(e), ErrOf(d.Alloc(1))} {
+				Fails(t, err, sdk.ErrDeviceLost)
+			}
+			if OK(t, b.Close(), e.Close(), held.Close(), fresh.Synchronize(t.Context())); running(pid(d)) {
+				t.Error("the old plugin is still running")
+			}
+		})
+	}
+}
+
+func TestAFailureInThePluginShowsAtTheNextWait(t *testing.T) {
+	d, ctx := device(t, newRuntime(t, host.WithIsolated(testCPU))), t.Context()
+	s, e, b := d.DefaultStream(), Must(d.NewEvent(nil)), Must(d.Alloc(4))
+	OK(t, s.Fill(b, 0xDD, 0xDD, 0xDD, 0xDD), e.Record(s))
+	Fails(t, e.Synchronize(ctx), sdk.ErrInvalidArgument, "the driver objects")
+	Fails(t, s.Download(ctx, make([]byte, 4), b), sdk.ErrInvalidArgument)
+	OK(t, launch(t, s, "fail"))
+	Fails(t, s.Synchronize(ctx), sdk.ErrWorkFailed, "boom")
+	OK(t, s.Synchronize(ctx))
+	Fails(t, ErrOf(s.Capture(func() error { return s.Fill(b, 0xDD, 0xDD, 0xDD, 0xDD) })), sdk.ErrInvalidArgument)
+}
+
+func TestWaitingForALostDeviceFailsTheWaiter(t *testing.T) {
+	lost, other := device(t, newRuntime(t, host.WithIsolated(testCPU))), device(t, newRuntime(t, host.WithLinked(testCPU)))
+	Must(lost.DefaultStream().Hold())
+	OK(t, other.DefaultStream().WaitStream(lost.DefaultStream()))
+	signal(lost, syscall.SIGKILL)
+	Fails(t, other.Synchronize(t.Context()), sdk.ErrWorkFailed, "device lost")
+	OK(t, other.Err(), other.Synchronize(t.Context()))
+}
+
+func TestLentMemoryOutlivesThePluginAndTheRuntime(t *testing.T) {
+	nothingLeft(t)
+	r := newRuntime(t, host.WithIsolated(testCPU))
+	d := device(t, r)
+	tensor, pinned := Must(d.DefaultStream().NewTensor(dlpack.Uint8, 2)), Must(d.AllocPinned(2))
+	OK(t, d.DefaultStream().Fill(tensor, 7), d.DefaultStream().Copy(pinned, tensor))
+	m, bytes := Must(tensor.DLPack(t.Context(), dlpack.Request{})), Must(pinned.Bytes())
+	signal(d, syscall.SIGKILL)
+	<-d.Done()
+	OK(t, tensor.Close(), r.Close())
+	if got := string(ffi.Bytes(Must(m.View()).Data, 2)) + string(bytes); got != "\a\a\a\a" {
+		t.Errorf("got %q", got)
+	}
+	m.Release()
+	OK(t, pinned.Close())
+}
+
+func TestACrashLoopIsSlowedDown(t *testing.T) {
+	r, start := newRuntime(t, host.WithIsolated(testCPU)), time.Now()
+	for range 5 {
+		d := device(t, r)
+		signal(d, syscall.SIGKILL)
+		<-d.Done()
+	}
+	if least := (50 + 100 + 200) * time.Millisecond; time.Since(start) < least {
+		t.Errorf("five starts took less than %v", least)
+	}
+	ctx, cancel := context.WithTimeout(t.Context(), time.Millisecond)
+	defer cancel()
+	Fails(t, ErrOf(r.Device(ctx, "cpu")), context.DeadlineExceeded)
+}
+
+func TestPluginsDieWithTheirHost(t *testing.T) {
+	script := wrapper(t, "p", "sleep 60 & echo $! >$0.child")
+	cmd := exec.Command(Must(os.Executable()))
+	cmd.Env = append(os.Environ(), "HOST_UNTIL_KILLED="+script)
+	out := Must(cmd.StdoutPipe())
+	OK(t, cmd.Start())
+	var plugin int
+	Must(fmt.Fscan(out, &plugin))
+	child := Must(strconv.Atoi(strings.TrimSpace(string(Must(os.ReadFile(script + ".child"))))))
+	if !running(plugin) || !running(child) {
+		t.Fatal("the plugin or its child did not start")
+	}
+	OK(t, cmd.Process.Kill())
+	Fails(t, cmd.Wait(), nil, "killed")
+	Eventually(t, 2*time.Second, "the end of the plugin and its child", func() bool { return !running(plugin) && !running(child) })
+}
+
+func TestDurableMemorySurvivesAGPUFault(t *testing.T) {
+	t.Setenv("BACKPLANE_CUDA_LIBRARY", Simulator(t, "libcuda.so.1"))
+	r, ctx := newRuntime(t, host.WithIsolated(cuda.Provider())), t.Context()
+	d := Must(r.Device(ctx, "cuda:1"))
+	s, kept, written := d.DefaultStream(), Must(d.AllocDurable(4)), Must(d.AllocDurable(4))
+	m := Must(d.LoadModule(ctx, sdk.Source{Format: sdk.FormatCUDA, Code: []byte(`extern "C" __global__ void k(char *, char *) { __trap(); }`)}))
+	OK(t, s.Fill(Must(kept.Attach(d)), 5), s.Synchronize(ctx),
+		s.Launch(Must(m.Kernel("k", sdk.In(dlpack.Int8), sdk.Out(dlpack.Int8))), host.Threads(1), Must(kept.Attach(d)).Arg(), Must(written.Attach(d)).Arg()))
+	Fails(t, s.Synchronize(ctx), sdk.ErrDeviceLost, "719")
+	Fails(t, ErrOf(kept.Attach(Must(r.Device(ctx, "cuda:0")))), sdk.ErrWrongDevice)
+	d, got := Must(r.Device(ctx, "cuda:1")), make([]byte, 4)
+	if OK(t, d.DefaultStream().Download(ctx, got, Must(kept.Attach(d)))); got[3] != 5 || kept.Torn() || !written.Torn() {
+		t.Errorf("got %v; torn: %t and %t", got, kept.Torn(), written.Torn())
+	}
+	OK(t, kept.Close(), written.Close())
+}
+
+// ledger is one worker's durable memory, and the value last seen to be written.
+type ledger struct {
+	memory *host.Durable
+	value  byte
+}
+
+const ledgerSize = 256 << 10
+
+// work checks the memory, and then rewrites it in two halves until the device is lost.
+func (l *ledger) work(ctx context.Context, d *host.Device, rng *rand.Rand, whole *int) error {
+	b, err := l.memory.Attach(d)
+	if err != nil {
+		return err
+	}
+	defer b.Close()
+	s, err := d.NewStream(nil)
+	if err != nil {
+		return err
+	}
+	defer s.Close()
+	got := make([]byte, ledgerSize)
+	check := func() error {
+		err := s.Download(ctx, got, b)
+		if err == nil && bytes.Count(got, []byte{l.value}) != len(got) {
+			return fmt.Errorf("memory that is not marked has %d to %d, want %d", got[0], got[len(got)-1], l.value)
+		}
+		return err
+	}
+	if !l.memory.Torn() {
+		if err := check(); err != nil {
+			return err
+		}
+		*whole++
+	}
+	for {
+		// The half that is queued first marks the memory, if the plugin dies from here on.
+		next := l.value + 1
+		if err := cmp.Or(s.Fill(b.Span(0, ledgerSize/2), next), s.Upload(ctx, b.Span(ledgerSize/2, ledgerSize/2), bytes.Repeat([]byte{next}, ledgerSize/2)), s.Synchronize(ctx)); err != nil {
+			return err
+		}
+		l.value = next
+		l.memory.ClearTorn()
+		if err := check(); err != nil {
+			return err
+		}
+		time.Sleep(time.Duration(rng.IntN(500)) * time.Microsecond)
+	}
+}
+
+// Set BACKPLANE_TEST_KILLS=1000 for the full run.
+func TestKillsUnderLoad(t *testing.T) {
+	nothingLeft(t)
+	kills := Must(strconv.Atoi(cmp.Or(os.Getenv("BACKPLANE_TEST_KILLS"), "60")))
+	r, rng := newRuntime(t, host.WithIsolated(testCPU), host.WithTimeouts(host.Timeouts{Backoff: 1})), rand.New(rand.NewPCG(1, 2))
+	var ledgers [3]ledger
+	var whole [3]int
+	for i := range ledgers {
+		ledgers[i].memory = Must(device(t, r).AllocDurable(ledgerSize))
+		defer ledgers[i].memory.Close()
+	}
+	torn := 0
+	for kill := range kills {
+		d := device(t, r)
+		ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+		var wg sync.WaitGroup
+		for i := range ledgers {
+			wg.Go(func() {
+				if err := ledgers[i].work(ctx, d, rand.New(rand.NewPCG(uint64(kill), uint64(i))), &whole[i]); !errors.Is(err, sdk.ErrDeviceLost) {
+					t.Errorf("kill %d: %v", kill, err)
+				}
+			})
+		}
+		time.Sleep(time.Duration(rng.IntN(20000)) * time.Microsecond)
+		signal(d, syscall.SIGKILL)
+		wg.Wait()
+		if cancel(); ledgers[0].memory.Torn() {
+			torn++
+		}
+	}
+	if t.Logf("%d kills: the first buffer was marked %d times, and checked whole %d times", kills, torn, whole[0]); torn == 0 || whole[0] == 0 {
+		t.Error("the kills did not hit both cases")
+	}
+}

@@ -1,0 +1,88 @@
+package cabi
+
+import (
+	"fmt"
+	"os"
+	"reflect"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/backplane/backplane/internal/driver"
+	. "github.com/backplane/backplane/internal/testenv"
+	"github.com/backplane/backplane/internal/testenv/abi"
+	"github.com/backplane/backplane/sdk"
+	"github.com/backplane/backplane/sdk/proto"
+)
+
+func TestStructsMatchTheHeader(t *testing.T) {
+	var c abi.Checks
+	for name, v := range map[string]any{
+		"error": cError{}, "info": cInfo{}, "device_info": cDeviceInfo{}, "param": cParam{}, "alloc_options": cAllocOptions{},
+		"stream_options": cStreamOptions{}, "event_options": cEventOptions{}, "source": cSource{}, "launch": cLaunch{},
+		"shared": cShared{}, "plugin": cPlugin{}, "region": sdk.Region{}, "arg": sdk.Arg{},
+	} {
+		var pairs string
+		for field := range reflect.TypeOf(v).Fields() {
+			pairs += fmt.Sprintf(" %s=%s", field.Name, snakeCase(field.Name))
+		}
+		c.Struct("bp_"+name, v, pairs)
+	}
+	c.Equal("BP_ABI_MAJOR", abiMajor)
+	c.Equal("BP_ABI_MINOR", abiMinor)
+	for number, name := range proto.Code_name {
+		if number != 0 {
+			c.Equal("BP_"+name[len("CODE_"):], number)
+			c.Equal("BACKPLANE_"+name[len("CODE_"):], number)
+		}
+	}
+	for i, name := range driver.All.Names() {
+		upper := strings.ToUpper(strings.ReplaceAll(name, "-", "_"))
+		c.Equal("BP_CAP_"+upper, 1<<i)
+		if inProcess := sdk.CapNative | sdk.CapForeignCapture | sdk.CapDLPack; !inProcess.Has(1<<i) && proto.Capability_value["CAPABILITY_"+upper] != 1<<i {
+			t.Errorf("the contract has another value for %s", name)
+		}
+	}
+	c.Run(t, "#include <sdk/include/backplane_plugin.h>\n#include <bindings/c/backplane.h>", "-I", Root())
+	Compile(t, "plain.c", "#include <sdk/include/backplane_plugin.h>\n#include <bindings/c/backplane.h>\n", "plain.o", "-c", "-std=c99", "-pedantic", "-I", Root())
+}
+
+func TestCodesMatchTheContract(t *testing.T) {
+	source := string(Must(os.ReadFile(Root() + "/sdk/error.go")))
+	_, list, _ := strings.Cut(source, "const (\n")
+	list, _, _ = strings.Cut(list, "\n)")
+	lines := strings.Split(list, "\n")
+	for i, line := range lines {
+		if name := "CODE_" + strings.ToUpper(snakeCase(strings.Fields(line)[0][len("Err"):])); proto.Code_value[name] != int32(i+1) {
+			t.Errorf("the contract does not have %s as %d", name, i+1)
+		}
+	}
+	if len(lines) != len(proto.Code_value)-1 {
+		t.Errorf("Go has %d codes, and the contract %d", len(lines), len(proto.Code_value)-1)
+	}
+}
+
+func TestEveryMethodIsInTheHeaderAndTheContract(t *testing.T) {
+	var contract []string
+	for i, methods := 0, proto.File_backplane_proto.Services().Get(0).Methods(); i < methods.Len(); i++ {
+		contract = append(contract, snakeCase(string(methods.Get(i).Name())))
+	}
+	for i, ops := 0, new(proto.Command).ProtoReflect().Descriptor().Oneofs().Get(0).Fields(); i < ops.Len(); i++ {
+		contract = append(contract, string(ops.Get(i).Name()))
+	}
+	// Peer calls are plain ones in the contract, and the rest need one address space.
+	absent := strings.Fields("copy_peer wait_peer_event capture_id on_graph_release unobtrusively lend reclaim borrow import_stream native_stream wrap_stream bind unbind")
+	device := reflect.TypeFor[driver.Device]()
+	for method := range device.Methods() {
+		if _, ok := reflect.TypeFor[cPlugin]().FieldByName(method.Name); !ok {
+			t.Errorf("the header lacks %s", method.Name)
+		}
+		if name := snakeCase(method.Name); slices.Contains(contract, name) == slices.Contains(absent, name) {
+			t.Errorf("the contract lacks %s, or has it unexpectedly", method.Name)
+		}
+	}
+	const ownFields = 6 // The size, two versions, and describe, describe_device and open.
+	if n := reflect.TypeFor[cPlugin]().NumField() - ownFields; n != device.NumMethod() {
+		t.Errorf("the header has %d device entries, and Go %d methods", n, device.NumMethod())
+	}
+}

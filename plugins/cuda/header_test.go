@@ -1,0 +1,37 @@
+package cuda
+
+import (
+	"testing"
+
+	"github.com/backplane/backplane/internal/testenv"
+	"github.com/backplane/backplane/plugins/internal/gpu"
+	"github.com/backplane/backplane/plugins/internal/gpu/gputest"
+)
+
+func TestTableMatchesTheHeader(t *testing.T) {
+	c := gputest.Header(&vendor, func(c gpu.Constant) string { return c.CUDA })
+	gputest.VirtualMemory(c, "CUmem", "requestedHandleTypes")
+	c.Equal("CU_STREAM_LEGACY", vendor.DefaultStream)
+	for name, value := range map[string]int32{
+		"MAX_THREADS_PER_BLOCK":                       vendor.Attributes.MaxBlockThreads,
+		"COMPUTE_CAPABILITY_MAJOR":                    vendor.Attributes.ComputeMajor,
+		"COMPUTE_CAPABILITY_MINOR":                    vendor.Attributes.ComputeMinor,
+		"VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED":         vendor.Attributes.VirtualMemory,
+		"HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED": vendor.Attributes.FileHandles,
+	} {
+		c.Equal("CU_DEVICE_ATTRIBUTE_"+name, value)
+	}
+	c.Run(t, "#include <cuda.h>\n#include <nvrtc.h>", "-isystem", testenv.Path(t, "cuda", "targets/*/include"))
+}
+
+func TestGorgoniaIsBuiltOnlyOnRequest(t *testing.T) {
+	if deps := testenv.Run(t, "go", "list", "-deps", "-f", `{{if eq .ImportPath "gorgonia.org/cu"}}linked{{end}}`, "./..."); deps != "" {
+		t.Error("a default build links gorgonia.org/cu")
+	}
+	if testing.Short() {
+		return
+	}
+	cuda := testenv.Path(t, "cuda", "targets/*")
+	testenv.Run(t, "env", "CGO_ENABLED=1", "CGO_CFLAGS=-O2 -w -I"+cuda+"/include", "CGO_LDFLAGS=-L"+cuda+"/lib/stubs",
+		"go", "build", "-tags", "gorgonia", "-o", t.TempDir()+"/", "./plugins/cuda/cmd/...", "./examples/gorgonia", "./bench/gorgonia")
+}

@@ -1,0 +1,122 @@
+package hip
+
+import (
+	"bytes"
+	"debug/elf"
+	"path/filepath"
+	"slices"
+	"testing"
+
+	"github.com/backplane/backplane/conformance"
+	"github.com/backplane/backplane/dlpack"
+	"github.com/backplane/backplane/host"
+	"github.com/backplane/backplane/internal/ffi"
+	. "github.com/backplane/backplane/internal/testenv"
+	"github.com/backplane/backplane/plugins/cuda"
+	"github.com/backplane/backplane/plugins/internal/gpu"
+	"github.com/backplane/backplane/plugins/internal/gpu/gputest"
+	"github.com/backplane/backplane/plugins/internal/image"
+	"github.com/backplane/backplane/sdk"
+)
+
+// ROCm 5.2 has no user objects.
+var userObjects = []string{"hipUserObjectCreate", "hipUserObjectRelease", "hipGraphRetainUserObject", "hipUserObjectNoDestructorSync", "hipGraphUserObjectMove"}
+
+func TestTableMatchesAMDsHeaders(t *testing.T) {
+	for dependency, include := range map[string]string{"hip5": "usr/include", "hip-headers": "include"} {
+		t.Run(dependency, func(t *testing.T) {
+			name := func(c gpu.Constant) string { return c.HIP }
+			c, head := gputest.Header(&vendor, name, userObjects...), "#include <hip/hip_runtime_api.h>\n#include <hip/hiprtc.h>"
+			if dependency != "hip5" {
+				// Triton has no hiprtc.h, so that one is 5.2's in both runs.
+				c = gputest.Header(&vendor, name)
+				gputest.VirtualMemory(c, "hipMem", "requestedHandleType")
+				c.Equal("hipDeviceAttributeVirtualMemoryManagementSupported", vendor.Attributes.VirtualMemory)
+			}
+			c.Equal("hipDeviceAttributeMaxThreadsPerBlock", vendor.Attributes.MaxBlockThreads)
+			c.Equal("hipDeviceAttributeCanUseStreamWaitValue", vendor.Attributes.WaitValue)
+			c.Run(t, head, "-D__HIP_PLATFORM_AMD__", "-D__HIP_DISABLE_CPP_FUNCTIONS__", "-isystem", Path(t, dependency, include), "-idirafter", Path(t, "hip5", "usr/include"))
+		})
+	}
+}
+
+// Two runtimes cannot share a process, so each is loaded by a command of its own.
+func TestAMDsRuntimesFindNoDevice(t *testing.T) {
+	command := Build(t, "./cmd/backplane") + "/backplane"
+	for _, library := range []string{Path(t, "hip5", "usr/lib/*/libamdhip64.so.5"), Path(t, "hip6", "lib/libamdhip64.so.6")} {
+		out := Run(t, "env", "BACKPLANE_HIP_LIBRARY="+library, "LD_LIBRARY_PATH="+filepath.Dir(library), "ROCR_VISIBLE_DEVICES=", command, "devices")
+		Contains(t, out, "hip is unavailable: "+library+" finds no device", "cpu:0")
+	}
+}
+
+func TestROCm6HasEverySymbolAndCompilesTheProbes(t *testing.T) {
+	lib := Must(ffi.Open(Path(t, "hip6", "lib/libamdhip64.so.6")))
+	for _, s := range symbols(new(gpu.API)) {
+		if lib.Lookup(s.Name) == 0 {
+			t.Errorf("%s does not resolve", s.Name)
+		}
+	}
+	t.Setenv("BACKPLANE_HIPRTC_LIBRARY", Path(t, "hip6", "lib/libhiprtc.so.6"))
+	options := []string{"--offload-arch=gfx942"}
+	code := Must(vendor.Compiler.Compile(sdk.Source{Code: gpu.ProbeSource, Options: options}))
+	OK(t, image.CheckGPU(code))
+	object := Must(elf.NewFile(bytes.NewReader(code)))
+	if object.Machine != elf.EM_AMDGPU || !bytes.Contains(code, []byte("gfx942")) ||
+		!slices.ContainsFunc(Must(object.Symbols()), func(s elf.Symbol) bool { return s.Name == "bp_axpy" }) {
+		t.Errorf("the result is for %v, or lacks the probes", object.Machine)
+	}
+	Fails(t, ErrOf(vendor.Compiler.Compile(sdk.Source{Code: []byte("nonsense"), Options: options})), sdk.ErrCompile, "nonsense")
+}
+
+func TestAMissingSymbolCostsOneCapability(t *testing.T) {
+	caps := func(face string) sdk.Capabilities {
+		t.Setenv("BACKPLANE_HIP_LIBRARY", Simulator(t, face))
+		return Must(Provider().New().Describe(t.Context())).Devices[0].Capabilities
+	}
+	if lost := caps("libamdhip64.so") &^ caps("libamdhip64-bare.so"); lost != sdk.CapPriorities|sdk.CapDurableMemory {
+		t.Errorf("the bare runtime lacks %v", lost)
+	}
+	conformance.Test(t, Provider())
+}
+
+func TestMasquerade(t *testing.T) {
+	ctx := t.Context()
+	t.Setenv("BACKPLANE_HIP_LIBRARY", Simulator(t, "libamdhip64.so"))
+	for library, want := range map[string]string{Simulator(t, "libcuda.so.1"): "cuda", "/nonexistent": "hip"} {
+		t.Setenv("BACKPLANE_CUDA_LIBRARY", library)
+		r := Must(host.New(host.WithLinked(Provider(), cuda.Provider())))
+		if info := Must(r.Device(ctx, "cuda:1")).Info(); info.Backend != want || info.Type != "cuda" || info.Ordinal != 1 {
+			t.Errorf("cuda:1 is %+v, want the backend %s", info, want)
+		}
+		tensor := Must(Must(r.Device(ctx, "hip")).DefaultStream().NewTensor(dlpack.Int8, 1))
+		addr := Must(Must(tensor.DLPack(ctx, dlpack.Request{Stream: dlpack.StreamNumber(0)})).Detach())
+		const kDLROCM = 10
+		if kind := ffi.Pointer[dlpack.ManagedTensorVersioned](addr).Tensor.Device.Type; kind != kDLROCM {
+			t.Errorf("the struct says %v", kind)
+		}
+		dlpack.Take(addr).Release()
+		Fails(t, ErrOf(tensor.DLPack(ctx, dlpack.Request{Stream: dlpack.StreamNumber(1)})), sdk.ErrInvalidArgument, "belong to CUDA")
+		OK(t, r.Close())
+	}
+}
+
+func TestNotReadyDoesNotStayAsTheLastError(t *testing.T) {
+	path := Simulator(t, "libamdhip64.so")
+	t.Setenv("BACKPLANE_HIP_LIBRARY", path)
+	r := Must(host.New(host.WithLinked(Provider())))
+	defer r.Close()
+	d := Must(r.Device(t.Context(), "hip:1"))
+	defer Must(d.NewScope().UseNative(d)).Restore()
+	Must(d.DefaultStream().Hold())
+	if Must(d.DefaultStream().Query()) || Must(ffi.Open(path)).Lookup("hipGetLastError").Int() != 0 {
+		t.Error("a held stream is idle, or its query left an error on the thread")
+	}
+}
+
+func TestTraitsFollowTheVersion(t *testing.T) {
+	for version, want := range map[int][2]bool{50221153: {false, true}, 60342134: {true, true}, 70051831: {true, true}, 70125424: {true, false}} {
+		if got := traits(version); [2]bool{got.VirtualMemory, got.FileByPointer} != want || got.StreamsCarryContext {
+			t.Errorf("%d has %+v", version, got)
+		}
+	}
+}
