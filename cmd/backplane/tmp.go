@@ -1,5 +1,0 @@
-package main
-
-import "context"
-
-func newPlugin(context.Context, []string) error { return nil }

@@ -1,0 +1,101 @@
+package conformance_test
+
+import (
+	"bytes"
+	"context"
+	"flag"
+	"fmt"
+	"os"
+	"regexp"
+	"slices"
+	"strings"
+	"testing"
+
+	"golang.org/x/text/encoding/unicode"
+
+	"github.com/backplane/backplane/conformance"
+	. "github.com/backplane/backplane/internal/testenv"
+	"github.com/backplane/backplane/plugins/cpu"
+)
+
+var update = flag.Bool("update", false, "write the generated files")
+
+func ExampleCheck() {
+	run, _ := conformance.Check(context.Background(), cpu.Provider(), &conformance.Options{Filter: regexp.MustCompile(`event\.wait$`)})
+	fmt.Println(run.Cases[0].ID, run.Cases[0].Status)
+	// Output: backend.event.wait pass
+}
+
+func TestCasesAreListed(t *testing.T) {
+	var list strings.Builder
+	var profiles []string
+	rows, seen := map[string]string{}, map[string]bool{}
+	for _, c := range conformance.Cases() {
+		if seen[c.ID] || seen[c.Rule] {
+			t.Errorf("%s repeats an id or a rule", c.ID)
+		}
+		seen[c.ID], seen[c.Rule] = true, true
+		fmt.Fprintln(&list, strings.Join(append([]string{c.ID, c.Profile}, c.Needs.Names()...), " "))
+		if !slices.Contains(profiles, c.Profile) {
+			profiles = append(profiles, c.Profile)
+		}
+		rows[c.Profile] += fmt.Sprintf("| `%s` | %s | %v |\n", c.ID, c.Rule, c.Needs)
+	}
+	doc := fmt.Sprintf("# Rules\n\nThe cases of suite %s, by profile. `make generate` writes this page from them.\n", conformance.SuiteVersion)
+	for _, profile := range profiles {
+		doc += fmt.Sprintf("\n## %s\n\n| case | rule | needs |\n|---|---|---|\n%s", profile, rows[profile])
+	}
+	for path, want := range map[string]string{"suites/" + conformance.SuiteVersion + ".txt": list.String(), "../docs/rules.md": doc} {
+		if *update {
+			OK(t, os.WriteFile(path, []byte(want), 0o666))
+		} else if string(Must(os.ReadFile(path))) != want {
+			t.Errorf(`%s is stale. If the list of cases has changed, raise SuiteVersion; then run "make generate"`, path)
+		}
+	}
+}
+
+// The stored report is of format 1, and must verify in every later version.
+func stored() []byte { return Must(os.ReadFile("testdata/format-1.json")) }
+
+func TestAReportVerifiesHoweverItWasSaved(t *testing.T) {
+	text := string(stored())
+	for name, saved := range map[string]string{
+		"as written": text,
+		"BOM, CRLF":  "\uFEFF" + strings.ReplaceAll(text, "\n", "\r\n"),
+		"tabs":       strings.ReplaceAll(text, "  ", "\t"),
+		"reordered":  strings.TrimSuffix(strings.Replace(text, `"format": 1,`, "", 1), "}\n") + `, "format": 1}`,
+		"UTF-16":     Must(unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().String(text)),
+	} {
+		if profiles := Must(Must(conformance.ReadReport(strings.NewReader(saved))).Verify()); profiles[0][0] != conformance.CoreProfile || slices.Contains(profiles[0], "native") {
+			t.Errorf("%s: got %v", name, profiles)
+		}
+	}
+}
+
+func TestAFileThatIsNoReport(t *testing.T) {
+	for text, mention := range map[string]string{
+		"": "empty", "<html>": "not a JSON report", `{"rows": []}`: "not a conformance report", "{\n,}": "line 2",
+		string(stored()[:5000]): "truncated", strings.Repeat(" ", 17<<20): "larger than 16 MiB",
+		`{"format": 2, "suite_version": "9"}`: "format 2", `{"format": 1, "suite_version": "1.0", "runs": 3}`: "runs",
+	} {
+		Fails(t, ErrOf(conformance.ReadReport(strings.NewReader(text))), nil, mention)
+	}
+}
+
+func TestVerifyWorksTheVerdictOutAgain(t *testing.T) {
+	for mention, edit := range map[string]func(*conformance.Report, *conformance.Run){
+		"is missing":          func(_ *conformance.Report, run *conformance.Run) { run.Cases = run.Cases[1:] },
+		"failed":              func(_ *conformance.Report, run *conformance.Run) { run.Cases[0].Status = conformance.Fail },
+		"is unsupported, alt": func(_ *conformance.Report, run *conformance.Run) { run.Cases[0].Status = conformance.Unsupported },
+		"unknown status":      func(_ *conformance.Report, run *conformance.Run) { run.Cases[0].Status = "fine" },
+		"listed twice":        func(_ *conformance.Report, run *conformance.Run) { run.Cases = append(run.Cases, run.Cases[0]) },
+		"does not declare":    func(_ *conformance.Report, run *conformance.Run) { run.Capabilities = nil },
+		"filtered":            func(r *conformance.Report, _ *conformance.Run) { r.Filter = "." },
+		"no runs":             func(r *conformance.Report, _ *conformance.Run) { r.Runs = nil },
+		"is unknown":          func(r *conformance.Report, _ *conformance.Run) { r.SuiteVersion = "../0" },
+	} {
+		r := Must(conformance.ReadReport(bytes.NewReader(stored())))
+		edit(r, &r.Runs[0])
+		Fails(t, ErrOf(r.Verify()), nil, mention)
+	}
+}

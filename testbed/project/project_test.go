@@ -1,0 +1,84 @@
+// Package project_test checks the project as a whole: its programs and its import rules.
+package project_test
+
+import (
+	"strings"
+	"testing"
+
+	"github.com/backplane/backplane/conformance"
+	"github.com/backplane/backplane/host"
+	"github.com/backplane/backplane/internal/load"
+	. "github.com/backplane/backplane/internal/testenv"
+)
+
+const module = "github.com/backplane/backplane/"
+
+func slow(t *testing.T) {
+	if testing.Short() {
+		t.Skip("it builds programs of its own, which the race detector does not see")
+	}
+}
+
+func TestImportRules(t *testing.T) {
+	for packages, forbidden := range map[string][]string{
+		"./dlpack":      {module + "sdk", module + "host", module + "plugins"},
+		"./sdk":         {module + "sdk/", module + "host", module + "plugins", "google.golang.org/grpc"},
+		"./host":        {module + "plugins"},
+		"./conformance": {module + "plugins", "testing"},
+		"./plugins/...": {module + "host"},
+	} {
+		for dep := range strings.Lines(Run(t, "go", "list", "-deps", packages)) {
+			for _, prefix := range forbidden {
+				if strings.HasPrefix(dep, prefix) {
+					t.Errorf("%s imports %s", packages, dep)
+				}
+			}
+		}
+	}
+}
+
+// This package imports nothing from plugins/.
+func TestSeparatelyBuiltPluginsAreFound(t *testing.T) {
+	slow(t)
+	t.Setenv("BACKPLANE_PLUGIN_PATH", Build(t, "./plugins/..."))
+	r := Must(host.New())
+	defer r.Close()
+	d, got := Must(r.Device(t.Context(), "cpu")), make([]byte, 2)
+	b := Must(d.Alloc(2))
+	if OK(t, d.DefaultStream().Fill(b, 'o', 'k'), d.DefaultStream().Download(t.Context(), got, b)); string(got) != "ok" || d.Info().Mode != host.Process {
+		t.Errorf("got %q in %s mode", got, d.Info().Mode)
+	}
+
+	t.Setenv("BACKPLANE_CUDA_LIBRARY", Path(t, "sim", "libcuda.so.1"))
+	t.Setenv("BACKPLANE_HIP_LIBRARY", Path(t, "sim", "libamdhip64.so"))
+	t.Setenv("BACKPLANE_PJRT_LIBRARY", XLA(t))
+	sources := load.Discover(load.SearchPath())
+	if len(sources) != 4 {
+		t.Fatalf("found %v", sources)
+	}
+	for _, source := range sources {
+		conformance.Test(t, source.Provider(load.Options{}))
+	}
+	// With no ring, everything goes as it does for a plugin in another language.
+	conformance.Test(t, sources[0].Provider(load.Options{NoRing: true}))
+}
+
+func TestExamples(t *testing.T) {
+	slow(t)
+	dir := Build(t, "./examples/saxpy", "./examples/failover")
+	Contains(t, Run(t, dir+"/saxpy", "cpu"), "y = [0 3 6 9] ... 12285 on cpu:0")
+	Contains(t, Run(t, dir+"/saxpy", "-isolate", "cpu"), "process")
+	Contains(t, Run(t, dir+"/failover", "-faults", "2", "cpu"), "device lost", "torn: weights false, scratch true")
+	for _, c := range [][3]string{
+		{"BACKPLANE_CUDA_LIBRARY=" + Path(t, "sim", "libcuda.so.1"), "cuda:0", "on cuda:0"},
+		{"BACKPLANE_HIP_LIBRARY=" + Path(t, "sim", "libamdhip64.so"), "cuda:0", "on hip:0"},
+		{"BACKPLANE_PJRT_LIBRARY=" + XLA(t), "xla", "on xla:0"},
+	} {
+		Contains(t, Run(t, "env", "BACKPLANE_CUDA_LIBRARY=/nonexistent", c[0], dir+"/saxpy", c[1]), c[2])
+	}
+}
+
+func TestItBuildsForARM(t *testing.T) {
+	slow(t)
+	Run(t, "env", "GOARCH=arm64", "CGO_ENABLED=0", "go", "build", "-o", t.TempDir()+"/", "./cmd/backplane")
+}
