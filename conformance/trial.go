@@ -27,6 +27,7 @@ type trial struct {
 
 	mu       sync.Mutex
 	cleanups [phases][]func()
+	failed   bool
 }
 
 // Clean-ups open gates, then wait for work, and only then release what it uses.
@@ -41,6 +42,7 @@ func (t *trial) run(fn func(*trial)) string {
 	t.root = t
 	seen := catch(func() { fn(t) })
 	for _, phase := range &t.cleanups {
+		t.failed = seen != ""
 		for _, cleanup := range slices.Backward(phase) {
 			seen = cmp.Or(seen, catch(cleanup))
 		}
@@ -56,6 +58,16 @@ func (t *trial) atEnd(phase int, fn func()) (now func()) {
 	defer t.root.mu.Unlock()
 	t.root.cleanups[phase] = append(t.root.cleanups[phase], now)
 	return now
+}
+
+// freeAtEnd leaks after a failure: a backend whose waits are wrong may still be
+// using the memory, and a crash would hide what the case saw.
+func (t *trial) freeAtEnd(free func() error) {
+	t.atEnd(release, func() {
+		if !t.root.failed {
+			ok(free())
+		}
+	})
 }
 
 // peer returns the trial of the second device.
@@ -90,7 +102,7 @@ func (t *trial) recorded(s sdk.Stream) sdk.Event {
 
 func (t *trial) keep(m sdk.Memory, size int64) sdk.Region {
 	expect(m != 0, "a memory handle is zero")
-	t.atEnd(release, func() { ok(t.Free(m)) })
+	t.freeAtEnd(func() error { return t.Free(m) })
 	return sdk.Region{Memory: m, Size: size}
 }
 
@@ -110,7 +122,7 @@ func (t *trial) zeroed(s sdk.Stream) sdk.Region { return t.holding(s, make([]byt
 
 func (t *trial) pinned(size int64) (sdk.Region, []byte) {
 	pages := get(shm.New(max(size, int64(os.Getpagesize()))))
-	t.atEnd(release, func() { ok(pages.Close()) })
+	t.freeAtEnd(pages.Close)
 	return t.keep(get(t.Pin(pages.Bytes)), size), pages.Bytes[:size]
 }
 
@@ -140,7 +152,7 @@ func (t *trial) blocked(s sdk.Stream, why string) {
 func (t *trial) expectUnsupported(lacking sdk.Capabilities) {
 	s, e, r := t.stream(), t.event(), t.alloc(small)
 	pages := get(shm.New(small))
-	t.atEnd(release, func() { ok(pages.Close()) })
+	t.freeAtEnd(pages.Close)
 	for c, call := range map[sdk.Capabilities]func() error{
 		sdk.CapTiming:       func() error { return errOf[time.Duration](t.Elapsed(e, e)) },
 		sdk.CapPriorities:   func() error { _, _, err := t.PriorityRange(); return err },

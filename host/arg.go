@@ -56,7 +56,7 @@ func ScalarBits(t dlpack.DType, bits uint64) Arg {
 }
 
 func (a *Arg) enter(d *Device, p sdk.Param) error {
-	if a.scalar == p.IsBuffer() || (a.dtype != p.DType && a.dtype != dlpack.DType{}) {
+	if a.scalar == p.IsBuffer() || (a.dtype != p.DType && (a.scalar || a.dtype != dlpack.DType{})) {
 		given := "a buffer"
 		if a.scalar {
 			given = "a " + a.dtype.String()

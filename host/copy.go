@@ -101,7 +101,7 @@ func (s *Stream) CopyPeer(ctx context.Context, dst, src Memory) error {
 
 func (s *Stream) copyPeer(ctx context.Context, dst, src Span) error {
 	d := s.q.dev
-	if src.buffer == nil || src.buffer.dev == d {
+	if src.buffer == nil || src.buffer.dev == nil || src.buffer.dev == d {
 		return s.copy(dst, src)
 	}
 	peer := src.buffer.dev
@@ -134,6 +134,7 @@ func (s *Stream) relayCopy(ctx context.Context, dst, src Span) error {
 	if src.buffer.pinned {
 		return s.upload(ctx, dst, src.bytes())
 	}
+	defer dst.buffer.storage.beginWrite()()
 	// A stream of its own, since any other may be busy with unrelated work.
 	side, err := src.buffer.dev.NewStream(nil)
 	if err != nil {

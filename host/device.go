@@ -1,6 +1,7 @@
 package host
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"log/slog"
@@ -143,16 +144,11 @@ func (d *Device) Synchronize(ctx context.Context) error {
 		return d.fail(op, err)
 	}
 	defer d.exit()
-	d.reclaimer.runPosted()
-	var first error
+	err := d.reclaimer.catchUp(ctx, nil)
 	for _, q := range d.allQueues() {
-		err := q.settle(ctx)
-		if first == nil {
-			first = err
-		}
+		err = cmp.Or(err, q.settle(ctx))
 	}
-	d.reclaimer.sweep()
-	return d.fail(op, first)
+	return d.fail(op, cmp.Or(err, d.reclaimer.catchUp(ctx, nil)))
 }
 
 func (d *Device) enter() error {
@@ -209,10 +205,8 @@ func (d *Device) drain(ctx context.Context) error {
 		return err
 	}
 	for _, q := range queues {
-		// A failure that nobody asked about does not make closing fail.
-		if err := q.await(ctx, q.issued.Load()); ctx.Err() != nil || errors.Is(err, sdk.ErrDeviceLost) {
-			return err
-		}
+		// A failure does not make closing fail, and other streams may still be running.
+		_ = q.await(ctx, q.issued.Load())
 	}
-	return nil
+	return ctx.Err()
 }

@@ -68,7 +68,7 @@ func (m *Durable) Size() int64 { return m.size }
 // Check [Durable.Torn] before trusting the contents.
 func (m *Durable) Attach(d *Device) (*Buffer, error) {
 	const op = "attach durable"
-	if d == nil {
+	if d == nil || d.inst == nil {
 		return nil, errNil("device")
 	}
 	m.mu.Lock()

@@ -36,7 +36,9 @@ func (d *Device) need(c sdk.Capabilities) error {
 	return nil
 }
 
-func errNil(what string) error { return sdk.Errorf(sdk.ErrInvalidArgument, "the %s is nil", what) }
+func errNil(what string) error {
+	return sdk.Errorf(sdk.ErrInvalidArgument, "the %s is nil or a zero value", what)
+}
 
 func errClosed(what string) error { return sdk.Errorf(sdk.ErrClosed, "the %s was closed", what) }
 

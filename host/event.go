@@ -51,7 +51,7 @@ func (e *Event) ID() uint64 { return e.id }
 func (e *Event) Record(s *Stream) error { return e.dev.fail("record event", e.record(s)) }
 
 func (e *Event) record(s *Stream) error {
-	if s == nil {
+	if s == nil || s.q == nil {
 		return errNil("stream")
 	}
 	q := s.q

@@ -33,8 +33,9 @@ func (t *Tensor) DLPackDevice() dlpack.Device {
 //
 // With no stream in the request, the consumer carries on in the producer's
 // stream, which [Buffer.Producer] tells, and nothing waits, in a capture or not.
-// With one, that stream is made to wait for the work on t, and must exist until
-// the deleter has run. The call blocks for the work queued so far only where the
+// With one, that stream is made to wait for the work on t, and is waited for in turn
+// soon after the deleter has run; it must exist until a [Device.Synchronize] after
+// that has returned. The call blocks for the work queued so far only where the
 // consumer cannot share a stream: for host memory, for a plugin process with no
 // stream given, and for a device without [sdk.CapStableAddresses], whose exports
 // are also read-only. A request that would ruin a capture is refused.
@@ -139,7 +140,7 @@ func (l *loan) handOver(ctx context.Context, native uintptr, order, finished boo
 func (q *queue) receive(st *storage, order bool) error {
 	accesses := [...]access{st.access(false)}
 	if !order {
-		if err := q.fence(accesses[:]); err != nil || !q.exposed.Load() {
+		if err := q.fence(accesses[:]); err != nil || (!q.exposed.Load() && q.capture.Load() == nil) {
 			return err
 		}
 	}

@@ -40,7 +40,7 @@ func (s *Stream) Replay(g *Graph) error {
 	const op = "replay"
 	d := s.q.dev
 	switch {
-	case g == nil:
+	case g == nil || g.plan == nil:
 		return d.fail(op, errNil("graph"))
 	case g.plan.dev != d:
 		return d.fail(op, d.errForeign("graph", g.plan.dev))

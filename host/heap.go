@@ -206,20 +206,19 @@ func (h *heap) evict() (busy []position) {
 // empty waits for the work on freed memory, and then frees all it can.
 func (h *heap) empty(ctx context.Context) error {
 	r := &h.dev.reclaimer
-	r.runPosted()
-	r.mu.Lock()
 	var waiting []position
-	for q := range r.lanes {
-		waiting = append(waiting, position{q, unbounded})
+	if err := r.catchUp(ctx, &waiting); err != nil {
+		return err
 	}
-	r.mu.Unlock()
 	for range 2 { // What the first round releases may be cached behind more work.
 		for _, p := range waiting {
 			if err := p.q.outlast(ctx, p.seq); err != nil {
 				return err
 			}
 		}
-		r.sweep()
+		if err := r.catchUp(ctx, nil); err != nil {
+			return err
+		}
 		waiting = h.evict()
 	}
 	return nil

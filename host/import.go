@@ -33,7 +33,7 @@ func (s *Stream) Import(ctx context.Context, p dlpack.Producer, opts *ImportOpti
 func (s *Stream) importFrom(ctx context.Context, p dlpack.Producer, policy dlpack.CopyPolicy) (*Tensor, error) {
 	m, exported := p.(*dlpack.Managed)
 	own, isTensor := p.(*Tensor)
-	if p == nil || (exported && m == nil) || (isTensor && own == nil) {
+	if p == nil || (exported && m == nil) || (isTensor && (own == nil || own.buffer.dev == nil)) {
 		return nil, errNil("producer")
 	}
 	if exported {

@@ -38,7 +38,7 @@ func (d *Device) checkGeometry(g Geometry) (grid, block sdk.Dim, err error) {
 
 // Launch queues one run of k. It allocates nothing.
 func (s *Stream) Launch(k *Kernel, g Geometry, args ...Arg) error {
-	if k == nil {
+	if k == nil || k.module == nil {
 		return s.q.dev.fail("launch", errNil("kernel"))
 	}
 	if err := s.launch(k, g, args); err != nil {

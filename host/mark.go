@@ -21,6 +21,7 @@ type mark struct {
 	position
 	// capture is set if the record was captured, and so marks no real work.
 	capture *capture
+	doubt   *doubt
 	passed  atomic.Bool
 }
 
@@ -67,7 +68,7 @@ func (m *mark) release() {
 	d.mu.Lock()
 	spare := m.plain && len(d.spareEvents) < maxSpareEvents
 	if spare {
-		m.position, m.capture = position{}, nil
+		m.position, m.capture, m.doubt = position{}, nil, nil
 		d.spareEvents = append(d.spareEvents, m)
 	}
 	d.mu.Unlock()
@@ -81,7 +82,7 @@ func (m *mark) record(q *queue, c *capture) error {
 	if err := m.dev.drv.RecordEvent(m.handle, q.handle); err != nil {
 		return err
 	}
-	m.position, m.capture = position{q, q.issued.Load()}, c
+	m.position, m.capture, m.doubt = position{q, q.issued.Load()}, c, q.doubt.Load()
 	if m.passed.Load() {
 		m.passed.Store(false)
 	}
@@ -118,10 +119,12 @@ func (m *mark) wait(ctx context.Context) error {
 }
 
 func (m *mark) pass() error {
-	if f := m.q.inherited.Load(); f != nil && f.seq <= m.seq {
-		return f.err
+	if err := m.doubt.outcome(); err != nil {
+		return err
 	}
-	m.q.advance(m.seq)
+	if err := m.q.confirm(m.seq); err != nil {
+		return err
+	}
 	m.passed.Store(true)
 	return nil
 }

@@ -14,6 +14,7 @@ import (
 	"github.com/backplane/backplane/dlpack"
 	"github.com/backplane/backplane/host"
 	. "github.com/backplane/backplane/internal/testenv"
+	"github.com/backplane/backplane/plugins/cuda"
 	"github.com/backplane/backplane/sdk"
 )
 
@@ -102,4 +103,32 @@ func TestClosingRacesWithUse(t *testing.T) {
 		}
 		wg.Wait()
 	}
+}
+
+func TestZeroValuesAreInvalidArguments(t *testing.T) {
+	d, ctx := device(t, newRuntime(t, host.WithLinked(testCPU))), t.Context()
+	s, scope, tensor := d.DefaultStream(), d.NewScope(), Must(d.DefaultStream().NewTensor(dlpack.Int8, 0))
+	for _, err := range []error{
+		s.Launch(new(host.Kernel), host.Threads(1)), s.Replay(new(host.Graph)), s.Wait(new(host.Event)), s.WaitStream(new(host.Stream)),
+		Must(d.NewEvent(nil)).Record(new(host.Stream)), s.CopyPeer(ctx, tensor, new(host.Buffer)), s.Fill(host.Span{}, 1),
+		ErrOf(s.Import(ctx, new(host.Tensor), nil)), ErrOf(s.Import(ctx, nil, nil)), ErrOf(tensor.CopyTo(ctx, new(host.Stream))),
+		ErrOf(scope.UseStream(new(host.Stream))), ErrOf(scope.UseNative(new(host.Device))), s.Callback(nil),
+	} {
+		Fails(t, err, sdk.ErrInvalidArgument)
+	}
+}
+
+func TestAGraphKeepsWhatWasExportedInItsCapture(t *testing.T) {
+	t.Setenv("BACKPLANE_CUDA_LIBRARY", Simulator(t, "libcuda.so.1"))
+	d := Must(newRuntime(t, host.WithLinked(cuda.Provider())).Device(t.Context(), "cuda"))
+	s := Must(d.NewStream(nil))
+	tensor := Must(s.NewTensor(dlpack.Int8, 4))
+	g := Must(s.Capture(func() error {
+		Must(tensor.DLPack(t.Context(), dlpack.Request{})).Release()
+		return tensor.Close()
+	}))
+	if OK(t, d.Synchronize(t.Context())); d.MemoryStats().Allocated == 0 {
+		t.Error("the memory was released while the graph is alive")
+	}
+	OK(t, g.Close())
 }

@@ -31,8 +31,8 @@ type queue struct {
 	// exposed is set once other code may queue work on the stream or capture it.
 	exposed atomic.Bool
 	capture atomic.Pointer[capture]
-	// inherited is a failure that the backend does not know of.
-	inherited atomic.Pointer[failure]
+	// doubt is the latest that the stream has not reported yet.
+	doubt atomic.Pointer[doubt]
 
 	// mu is held across each call that queues work.
 	mu      sync.Mutex
@@ -47,11 +47,6 @@ type queue struct {
 
 type position struct {
 	q   *queue
-	seq uint64
-}
-
-type failure struct {
-	err error
 	seq uint64
 }
 
@@ -131,18 +126,20 @@ func (q *queue) release() {
 }
 
 // retire marks the end of the stream's work and destroys it. It returns false
-// if that has to wait for a foreign capture to end.
+// if there is no mark to be had yet, as in a foreign capture.
 func (q *queue) retire() bool {
 	d := q.dev
 	q.mu.Lock()
 	var end *mark
 	if q.exposed.Load() || q.issued.Load() > q.finished.Load() {
 		var err error
-		if end, err = q.tailLocked(); errors.Is(err, sdk.ErrCapture) {
+		if end, err = q.tailLocked(); err != nil {
 			q.mu.Unlock()
+			if errors.Is(err, sdk.ErrDeviceLost) {
+				d.note("close stream", err)
+			}
 			return false
 		}
-		d.note("close stream", err)
 	}
 	q.retired, q.frozen = true, end
 	q.mu.Unlock()
@@ -296,14 +293,24 @@ func (q *queue) synchronize(ctx context.Context) error {
 
 // reached notes that the stream itself was seen to pass seq.
 func (q *queue) reached(seq uint64) error {
-	if f := q.inherited.Load(); f != nil && f.seq <= seq && q.inherited.CompareAndSwap(f, nil) {
-		return f.err
+	if d := q.doubt.Load().upTo(seq); d != nil {
+		q.doubt.CompareAndSwap(d, nil)
+		if err := d.outcome(); err != nil {
+			return err
+		}
+	}
+	return q.confirm(seq)
+}
+
+// confirm counts the work up to seq as finished. Losing a device opens its gates,
+// so what finishes after that may have run too early.
+func (q *queue) confirm(seq uint64) error {
+	if err := q.dev.inst.err(); err != nil && errors.Is(err, sdk.ErrDeviceLost) {
+		return err
 	}
 	q.advance(seq)
 	return nil
 }
-
-func (q *queue) inherit(seq uint64, err error) { q.inherited.CompareAndSwap(nil, &failure{err, seq}) }
 
 // follow makes later work on q wait for the operation seq of other.
 func (q *queue) follow(other *queue, seq uint64) error {

@@ -1,6 +1,7 @@
 package host
 
 import (
+	"context"
 	"errors"
 	"slices"
 	"sync"
@@ -170,10 +171,31 @@ func runAll(fns []func()) bool {
 	return len(fns) > 0
 }
 
-func (r *reclaimer) runPosted() {
-	r.busy.Lock()
-	defer r.busy.Unlock()
-	runAll(take(&r.mu, &r.posted))
+// catchUp sweeps, and lists in watched, if that is given, the streams that are
+// still waited for. A free may block for long, so it has a goroutine of its own.
+func (r *reclaimer) catchUp(ctx context.Context, watched *[]position) error {
+	done := make(chan []position, 1)
+	go func() {
+		r.busy.Lock()
+		defer r.busy.Unlock()
+		r.sweepLocked()
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		var lanes []position
+		for q := range r.lanes {
+			lanes = append(lanes, position{q, unbounded})
+		}
+		done <- lanes
+	}()
+	select {
+	case lanes := <-done:
+		if watched != nil {
+			*watched = lanes
+		}
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	}
 }
 
 // sweep releases whatever can be released now, and reports whether there was any.

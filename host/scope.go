@@ -71,7 +71,7 @@ func (s *Scope) push(d *Device, q *queue) Guard {
 
 // UseDevice makes d current until the guard is restored. It calls no driver.
 func (s *Scope) UseDevice(d *Device) (Guard, error) {
-	if d == nil {
+	if d == nil || d.inst == nil {
 		return Guard{}, errNil("device")
 	}
 	return s.push(d, nil), nil
@@ -101,7 +101,7 @@ func (s *Scope) UseStreams(streams ...*Stream) (Guard, error) {
 }
 
 func retainForScope(stream *Stream) error {
-	if stream == nil {
+	if stream == nil || stream.q == nil {
 		return errNil("stream")
 	}
 	if !stream.retain() {
@@ -116,7 +116,7 @@ func retainForScope(stream *Stream) error {
 // [sdk.CapNative].
 func (s *Scope) UseNative(d *Device) (Guard, error) {
 	const op = "native guard"
-	if d == nil {
+	if d == nil || d.inst == nil {
 		return Guard{}, errNil("device")
 	}
 	if s.boundDevice() == d {

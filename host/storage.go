@@ -27,7 +27,7 @@ type storage struct {
 	counted int64
 	// exposed is set once code outside knows the address for good.
 	exposed atomic.Bool
-	// writing counts blocking writes that are not known to have been issued.
+	// writing counts the writes between beginWrite and their end.
 	writing atomic.Int32
 	site    []uintptr
 }
@@ -63,6 +63,17 @@ func (st *storage) region(offset, size int64) sdk.Region {
 }
 
 func (st *storage) access(writes bool) access { return access{&st.resource, st, writes} }
+
+// beginWrite is for a write that is not one queued operation. Until end is called
+// on a live device, no wait can make it look finished.
+func (st *storage) beginWrite() (end func()) {
+	st.writing.Add(1)
+	return func() {
+		if st.heap.dev.inst.alive() {
+			st.writing.Add(-1)
+		}
+	}
+}
 
 // expose keeps the memory mapped until the storage is released, whatever happens
 // to the device. The caller has entered the device.

@@ -227,12 +227,13 @@ func (s *Stream) Callback(fn func()) error {
 		if c != nil {
 			return errCapturing("a callback")
 		}
-		seq := q.issued.Load() + 1
+		doubt := q.addDoubt(nil)
 		return q.dev.drv.Callback(q.handle, func() {
 			defer func() {
 				if p := recover(); p != nil {
-					q.inherit(seq, sdk.Errorf(sdk.ErrWorkFailed, "a callback panicked: %v\n%s", p, debug.Stack()))
+					doubt.fail(sdk.Errorf(sdk.ErrWorkFailed, "a callback panicked: %v\n%s", p, debug.Stack()))
 				}
+				_ = doubt.outcome() // Settling it now keeps the chain short.
 			}()
 			fn()
 		})

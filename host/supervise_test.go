@@ -257,3 +257,14 @@ func TestKillsUnderLoad(t *testing.T) {
 		t.Error("the kills did not hit both cases")
 	}
 }
+
+func TestLosingALinkedDeviceFailsItsHeldWaiters(t *testing.T) {
+	d := device(t, newRuntime(t, host.WithLinked(testCPU)))
+	held, woken := Must(d.NewStream(nil)), make(chan error)
+	Must(held.Hold())
+	go func() { woken <- held.Synchronize(t.Context()) }()
+	time.Sleep(20 * time.Millisecond)
+	OK(t, launch(t, d.DefaultStream(), "fault"))
+	Fails(t, d.DefaultStream().Synchronize(t.Context()), sdk.ErrDeviceLost, "sticky")
+	Fails(t, <-woken, sdk.ErrDeviceLost)
+}

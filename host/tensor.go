@@ -157,7 +157,7 @@ func (t *Tensor) Bytes(ctx context.Context) (bytes []byte, err error) {
 // [Stream.CopyPeer] does not.
 func (t *Tensor) CopyTo(ctx context.Context, s *Stream) (*Tensor, error) {
 	const op = "copy tensor"
-	if s == nil {
+	if s == nil || s.q == nil {
 		return nil, t.buffer.dev.fail(op, errNil("stream"))
 	}
 	layout := t.layout

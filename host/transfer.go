@@ -68,6 +68,9 @@ func (s *Stream) transfer(ctx context.Context, t transfer) error {
 	if t.device.buffer.pinned {
 		return s.transferPinned(ctx, t)
 	}
+	if t.up {
+		defer t.device.buffer.storage.beginWrite()()
+	}
 	// A device in this process's own memory gains from staging only that a small
 	// upload need not wait.
 	local := d.declared.Has(sdk.CapDLPack) && d.info.DLPack.Type.IsHost()
@@ -77,6 +80,14 @@ func (s *Stream) transfer(ctx context.Context, t transfer) error {
 		}
 	}
 	return s.transferDirect(ctx, t)
+}
+
+// refuseSlice catches a capture that another goroutine began meanwhile.
+func refuseSlice(c *capture) error {
+	if c != nil {
+		return errCapturing("a copy of a Go slice")
+	}
+	return nil
 }
 
 func (t transfer) exchange(pinned []byte, offset int64) {
@@ -98,8 +109,7 @@ func (s *Stream) transferPinned(ctx context.Context, t transfer) error {
 // transferDirect lets the backend do it, without the stream's lock, as it blocks.
 func (s *Stream) transferDirect(ctx context.Context, t transfer) error {
 	q, accesses := s.q, []access{t.device.access(t.up)}
-	note := func() error { return s.submit(accesses, func(*capture) error { return nil }) }
-	if err := note(); err != nil {
+	if err := s.submit(accesses, refuseSlice); err != nil {
 		return err
 	}
 	if !t.up {
@@ -109,15 +119,9 @@ func (s *Stream) transferDirect(ctx context.Context, t transfer) error {
 		}
 		return q.reached(seq)
 	}
-	// While the write is under way, a wait by another goroutine must not make it
-	// look finished. Afterwards the backend may still have it queued.
-	st := t.device.buffer.storage
-	st.writing.Add(1)
 	err := q.dev.drv.Write(ctx, q.handle, t.device.region(), t.host)
-	if noted := q.issue(nil, accesses, func(*capture) error { return nil }); noted == nil {
-		st.writing.Add(-1)
-	}
-	return err
+	// The backend may still have it queued.
+	return cmp.Or(err, q.issue(nil, accesses, func(*capture) error { return nil }))
 }
 
 // stagingChunks returns as many pinned chunks as are useful and to be had. When
@@ -203,12 +207,17 @@ func (s *Stream) stage(ctx context.Context, t transfer, chunks []*Buffer, next *
 		}
 		piece := t.device.slice(offset, min(t.device.size-offset, stagingChunk))
 		f.chunk, f.offset = chunks[turn%len(chunks)].Span(0, piece.size), offset
+		dst, src := f.chunk, piece
 		if t.up {
 			t.exchange(f.chunk.bytes(), offset)
-			err = s.copy(piece, f.chunk)
-		} else {
-			err = s.copy(f.chunk, piece)
+			dst, src = src, dst
 		}
+		err = s.submit([]access{dst.access(true), src.access(false)}, func(c *capture) error {
+			if err := refuseSlice(c); err != nil {
+				return err
+			}
+			return s.q.dev.drv.Copy(s.q.handle, dst.region(), src.region())
+		})
 		if err == nil && (!t.up || t.device.size > stagingChunk) {
 			f.mark, err = s.q.tail()
 		}

@@ -31,10 +31,16 @@ func (q *queue) waitFor(through *Stream, m *mark) error {
 		default:
 			err = q.relay(m)
 		}
-		if slot := &q.followed[m.q.id%uint64(len(q.followed))]; err == nil && !slot.covers(m.q, m.seq) {
+		if err != nil {
+			return err
+		}
+		if direct && !m.doubt.harmless() {
+			q.addDoubt(m.doubt)
+		}
+		if slot := &q.followed[m.q.id%uint64(len(q.followed))]; !slot.covers(m.q, m.seq) {
 			*slot = m.position
 		}
-		return err
+		return nil
 	})
 }
 
@@ -59,7 +65,7 @@ func (q *queue) relay(m *mark) error {
 		m.dev.exit()
 		return err
 	}
-	seq := q.issued.Load() + 1
+	doubt := q.addDoubt(nil)
 	m.retain()
 	go func() {
 		defer m.dev.exit()
@@ -67,7 +73,7 @@ func (q *queue) relay(m *mark) error {
 		var err error
 		m.dev.drv.Unobtrusively(func() { err = m.wait(q.dev.inst.ctx) })
 		if err != nil {
-			q.inherit(seq, sdk.Errorf(sdk.ErrWorkFailed, "the stream waited for work that failed: %w", m.dev.fail("wait", err)))
+			doubt.fail(sdk.Errorf(sdk.ErrWorkFailed, "the stream waited for work that failed: %w", m.dev.fail("wait", err)))
 		}
 		q.dev.note("wait", q.dev.openGate(gate))
 	}()
@@ -81,7 +87,7 @@ func (q *queue) relay(m *mark) error {
 func (s *Stream) Wait(e *Event) error {
 	const op = "wait for event"
 	d := s.q.dev
-	if e == nil {
+	if e == nil || e.dev == nil {
 		return d.fail(op, errNil("event"))
 	}
 	if err := s.enter(); err != nil {
@@ -102,7 +108,7 @@ func (s *Stream) Wait(e *Event) error {
 // WaitStream makes later work on s wait for the work queued on other so far. It
 // is [Stream.Wait] with an event of its own.
 func (s *Stream) WaitStream(other *Stream) error {
-	if other == nil {
+	if other == nil || other.q == nil {
 		return s.q.dev.fail("wait for stream", errNil("stream"))
 	}
 	e := Event{dev: other.q.dev}

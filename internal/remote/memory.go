@@ -44,6 +44,10 @@ func (d *device) Fill(s sdk.Stream, dst sdk.Region, pattern uint32, width int) e
 }
 
 func (d *device) Write(ctx context.Context, s sdk.Stream, dst sdk.Region, src []byte) error {
+	// Only the wait can be given up. A write that was would overtake later work.
+	if err := d.SyncStream(ctx, s); err != nil {
+		return err
+	}
 	return d.inPieces(ctx, dst, src, func(region sdk.Region, piece []byte, window *shm.Mapping) (err error) {
 		req := &proto.WriteRequest{Stream: uint64(s), Dst: wire.RegionProto(region), Data: piece}
 		if window != nil {
@@ -53,7 +57,7 @@ func (d *device) Write(ctx context.Context, s sdk.Stream, dst sdk.Region, src []
 				return err
 			}
 		}
-		_, err = waiting(ctx, d.Client, d.rpc.Write, req)
+		_, err = waiting(context.WithoutCancel(ctx), d.Client, d.rpc.Write, req)
 		return err
 	})
 }
@@ -98,6 +102,9 @@ func (d *device) inPieces(ctx context.Context, r sdk.Region, data []byte, move f
 		defer window.Close()
 	}
 	for at := int64(0); at < r.Size; at += step {
+		if err := ctx.Err(); err != nil {
+			return err
+		}
 		n := min(r.Size-at, step)
 		if err := move(r.Slice(at, n), data[at:at+n], window); err != nil {
 			return err

@@ -85,13 +85,14 @@ func (s *server) newEvent(c *wire.Command) error {
 		return err
 	}
 	h, err := d.NewEvent(c.Event)
-	o := &object{kind: eventKind, device: d, handle: uint64(h)}
 	if err != nil {
-		o.fail(err) // Whatever uses the event fails with it.
-	} else {
-		o.destroy = func() error { return d.DestroyEvent(h) }
+		return err
 	}
-	return s.add(c.Handle, o)
+	return s.addEvent(c.Handle, d, h)
+}
+
+func (s *server) addEvent(id uint64, d *device, h sdk.Event) error {
+	return s.add(id, &object{kind: eventKind, device: d, handle: uint64(h), destroy: func() error { return d.DestroyEvent(h) }})
 }
 
 func (s *server) enqueue(stream *object, c *wire.Command) error {
@@ -171,17 +172,14 @@ func (s *server) copy(stream *object, dst, src sdk.Region) error {
 
 func (s *server) record(stream *object, id uint64) error {
 	e, err := s.getOn(stream.device, id, eventKind)
-	switch {
-	case err != nil:
+	if err != nil {
 		return err
-	case e.handle == 0:
-		return e.report()
 	}
 	if kept := stream.failure.Load(); kept != e.failure.Load() {
 		e.failure.Store(kept)
 	}
-	if err = stream.device.RecordEvent(e.event(), stream.stream()); err != nil {
-		e.fail(err)
+	if err = stream.device.RecordEvent(e.event(), stream.stream()); err != nil && !errors.Is(err, sdk.ErrCapture) {
+		s.fatal(err) // The host would take the event for complete, and reuse memory too early.
 	}
 	return err
 }
@@ -189,7 +187,7 @@ func (s *server) record(stream *object, id uint64) error {
 func (s *server) wait(stream *object, id uint64) error {
 	e, err := s.get(id, eventKind)
 	switch d := stream.device; {
-	case err != nil || e.handle == 0:
+	case err != nil:
 	case e.device == d:
 		err = d.WaitEvent(stream.stream(), e.event())
 	default:

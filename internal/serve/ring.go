@@ -1,6 +1,7 @@
 package serve
 
 import (
+	"cmp"
 	"context"
 	"runtime"
 	"slices"
@@ -92,7 +93,7 @@ func (r *reader) dispatch(c *wire.Command) {
 	}
 	o, err := r.retain(c.Handle, k)
 	if err != nil {
-		r.ring.Answer(c.Slot, answer(false, err))
+		r.ring.Answer(c.Slot, answer(false, cmp.Or(r.err(), err)))
 		return
 	}
 	delete(r.cancels, c.Slot)

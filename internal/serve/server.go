@@ -76,6 +76,9 @@ var empty = &proto.Empty{}
 
 func (s *server) intercept(ctx context.Context, req any, _ *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
 	resp, err := handler(ctx, req)
+	if lost := s.err(); err != nil && lost != nil {
+		err = lost // It explains whatever else goes wrong.
+	}
 	return resp, wire.Status(ctx, err)
 }
 

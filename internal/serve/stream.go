@@ -54,21 +54,12 @@ func (s *server) FinishCallback(_ context.Context, req *proto.Handle) (*proto.Em
 	return empty, nil
 }
 
-// liveEvent returns an event that the backend did make.
-func (s *server) liveEvent(id uint64) (*object, error) {
-	e, err := s.get(id, eventKind)
-	if err == nil && e.handle == 0 {
-		return nil, e.report()
-	}
-	return e, err
-}
-
 func (s *server) Elapsed(_ context.Context, req *proto.ElapsedRequest) (*proto.ElapsedResponse, error) {
-	start, err := s.liveEvent(req.GetStart())
+	start, err := s.get(req.GetStart(), eventKind)
 	if err != nil {
 		return nil, err
 	}
-	end, err := s.liveEvent(req.GetEnd())
+	end, err := s.get(req.GetEnd(), eventKind)
 	if err != nil {
 		return nil, err
 	}
@@ -80,7 +71,7 @@ func (s *server) Elapsed(_ context.Context, req *proto.ElapsedRequest) (*proto.E
 }
 
 func (s *server) ShareEvent(_ context.Context, req *proto.Handle) (*proto.SharedEvent, error) {
-	e, err := s.liveEvent(req.GetHandle())
+	e, err := s.get(req.GetHandle(), eventKind)
 	if err == nil {
 		err = e.report()
 	}
@@ -100,5 +91,5 @@ func (s *server) OpenEvent(_ context.Context, req *proto.OpenEventRequest) (*pro
 	if err != nil {
 		return nil, err
 	}
-	return empty, s.add(req.GetEvent(), &object{kind: eventKind, device: d, handle: uint64(h), destroy: func() error { return d.DestroyEvent(h) }})
+	return empty, s.addEvent(req.GetEvent(), d, h)
 }

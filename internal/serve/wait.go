@@ -12,7 +12,7 @@ import (
 // query asks the backend about a stream or an event, and adds the kept failure.
 func (s *server) query(o *object) (done bool, err error) {
 	switch err = s.err(); {
-	case err != nil || o.handle == 0:
+	case err != nil:
 		done = true
 	case o.kind == streamKind:
 		done, err = o.device.QueryStream(o.stream())
@@ -28,7 +28,7 @@ func (s *server) query(o *object) (done bool, err error) {
 // sync is query for as long as it takes.
 func (s *server) sync(ctx context.Context, o *object) (err error) {
 	switch err = s.err(); {
-	case err != nil || o.handle == 0:
+	case err != nil:
 	case o.kind == streamKind:
 		err = o.device.SyncStream(ctx, o.stream())
 	default:
