@@ -309,10 +309,10 @@ func TestEveryBugIsCaught(t *testing.T) {
 }
 
 func TestARandomProgramIsShrunkAndNamesItsSeed(t *testing.T) {
-	result := planted("host.program.streams", "drops copies", func(f *faulty, _ device) {
-		f.copy = func(stream, region, region) error { return nil }
+	result := planted("host.program.streams", "fills only with zeros", func(f *faulty, d device) {
+		f.fill = func(s stream, r region, _ uint32, w int) error { return d.Fill(s, r, 0, w) }
 	}).check(t, time.Minute)
-	Contains(t, result.Detail, "of seed 0, shrunk to 1 steps", "copy b")
+	Contains(t, result.Detail, "of seed 0, shrunk to 1 steps", "fill")
 }
 
 func TestRandomProgramsFindAnIgnoredWait(t *testing.T) {

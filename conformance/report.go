@@ -82,10 +82,11 @@ func (r *Report) WriteJSON(w io.Writer) error {
 // was last saved. It does not judge it; see [Report.Verify].
 func ReadReport(r io.Reader) (*Report, error) {
 	data, err := io.ReadAll(io.LimitReader(transform.NewReader(r, unicode.BOMOverride(transform.Nop)), maxReportSize+1))
+	size := len(data)
 	switch data = bytes.TrimLeft(data, " \t\r\n"); {
 	case err != nil:
 		return nil, err
-	case len(data) > maxReportSize:
+	case size > maxReportSize:
 		return nil, fmt.Errorf("it is larger than %d MiB, which no report is", maxReportSize>>20)
 	case len(data) == 0:
 		return nil, errors.New("it is empty")

@@ -24,7 +24,7 @@ func TestImportRules(t *testing.T) {
 		"./dlpack":      {module + "sdk", module + "host", module + "plugins"},
 		"./sdk":         {module + "sdk/", module + "host", module + "plugins", "google.golang.org/grpc"},
 		"./host":        {module + "plugins"},
-		"./conformance": {module + "plugins", "testing"},
+		"./conformance": {module + "plugins"},
 		"./plugins/...": {module + "host"},
 	} {
 		for dep := range strings.Lines(Run(t, "go", "list", "-deps", packages)) {
