@@ -2,13 +2,13 @@ version: "2"
 linters:
   enable: [errorlint, misspell, nilerr, unconvert, unparam, usestdlibvars]
   settings:
-    errcheck:
-      # Closing on the way out has nothing to add to the result.
-      exclude-functions: ["(io.Closer).Close"]
     staticcheck:
       dot-import-whitelist: [github.com/backplane/backplane/internal/testenv]
   exclusions:
     presets: [std-error-handling]
+    rules:
+      # C reads these fields.
+      - {path: pjrt/abi.go, linters: [unused], text: field}
 formatters:
   enable: [gofmt]
 issues:

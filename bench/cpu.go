@@ -96,7 +96,7 @@ func measureIdle(ctx context.Context, source load.Source) error {
 	if _, err := backend.Open(ctx, 0); err != nil {
 		return err
 	}
-	proc := fmt.Sprintf("/proc/%d", backend.(*remote.Client).PID()) //nolint:forcetypeassert // An executable is always one.
+	proc := fmt.Sprintf("/proc/%d", backend.(*remote.Client).PID()) // An executable is always one.
 	before := processorTime(proc)
 	time.Sleep(span)
 	share := 100 * float64(processorTime(proc)-before) / float64(span)

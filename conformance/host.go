@@ -14,7 +14,7 @@ import (
 type hostTrial struct {
 	*host.Device
 	backend *trial
-	ctx     context.Context //nolint:containedctx // A trial is one call.
+	ctx     context.Context // A trial is one call.
 	runtime *host.Runtime
 }
 

@@ -19,7 +19,7 @@ const small = 4 * probeElements
 // trial is one run of a case on one device. What its helpers make, it releases.
 type trial struct {
 	*probe
-	ctx     context.Context //nolint:containedctx // A trial is one call.
+	ctx     context.Context // A trial is one call.
 	subject *subject
 	seed    uint64
 	// root holds the clean-ups of both devices' trials.

@@ -99,10 +99,10 @@ func (m *Durable) attach(d *Device) error {
 		return d.memory.errFull(m.size, nil)
 	}
 	size := m.size
-	unreserve := func() error { d.memory.reserve(-size); return nil }
+	unreserve := func() { d.memory.reserve(-size) }
 	memory, err := d.drv.OpenMemory(m.shared)
 	if err != nil {
-		d.memory.reserve(-size)
+		unreserve()
 		return err
 	}
 	m.torn = m.isTorn()

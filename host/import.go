@@ -211,7 +211,7 @@ func (s *Stream) borrow(into *Buffer, m *dlpack.Managed, start uintptr, size int
 		d.note("free", d.drv.Free(memory))
 		return err
 	}
-	seg := d.adoptSegment(memory, size+lead, func() error { kept.Release(); return nil })
+	seg := d.adoptSegment(memory, size+lead, kept.Release)
 	into.dev, into.storage, into.offset, into.size = d, d.memory.adopt(s.q, seg, 0), lead, size
 	into.readOnly = into.readOnly || !d.declared.Has(sdk.CapStableAddresses)
 	if d.info.DLPack.Type.IsHost() {

@@ -29,7 +29,7 @@ type instance struct {
 
 	end atomic.Pointer[ending]
 	// ctx ends with the instance.
-	ctx    context.Context //nolint:containedctx // It is the instance's lifetime, not a call's.
+	ctx    context.Context // It is the instance's lifetime, not a call's.
 	cancel context.CancelFunc
 
 	lock    ctxMutex

@@ -26,13 +26,14 @@ type segment struct {
 }
 
 // adoptSegment takes over m. after runs once m is freed.
-func (d *Device) adoptSegment(m sdk.Memory, size int64, after func() error) *segment {
+func (d *Device) adoptSegment(m sdk.Memory, size int64, after func()) *segment {
 	seg := &segment{memory: m, size: size}
 	seg.entry = d.ledger.add(func() (err error) {
 		if seg.unmap != nil {
 			err = seg.unmap()
 		}
-		return errors.Join(err, d.drv.Free(m), after())
+		defer after()
+		return errors.Join(err, d.drv.Free(m))
 	})
 	return seg
 }
@@ -42,12 +43,12 @@ func (h *heap) newSegment(size int64, opts sdk.AllocOptions) (*segment, error) {
 	if !h.reserve(size) {
 		return nil, sdk.ErrOutOfMemory
 	}
-	unreserve := func() error { h.reserve(-size); return nil }
+	unreserve := func() { h.reserve(-size) }
 	d := h.dev
 	if h.kind == deviceMemory {
 		m, err := d.drv.Alloc(size, opts)
 		if err != nil {
-			h.reserve(-size)
+			unreserve()
 			return nil, err
 		}
 		return d.adoptSegment(m, size, unreserve), nil
@@ -59,13 +60,16 @@ func (h *heap) newSegment(size int64, opts sdk.AllocOptions) (*segment, error) {
 	}
 	pages, err := mapPages(size)
 	if err != nil {
-		h.reserve(-size)
+		unreserve()
 		return nil, &sdk.Error{Code: sdk.ErrOutOfMemory, Err: err}
 	}
-	release := func() error { return errors.Join(pages.Close(), unreserve()) }
+	release := func() {
+		d.note("unmap", pages.Close())
+		unreserve()
+	}
 	m, err := d.drv.Pin(pages.Bytes)
 	if err != nil {
-		d.note("unmap", release())
+		release()
 		return nil, err
 	}
 	seg := d.adoptSegment(m, size, release)

@@ -53,8 +53,6 @@ func (h *heap) newStorage(q *queue, seg *segment, offset, counted int64) *storag
 	return st
 }
 
-func (st *storage) pinned() bool { return st.heap.kind != deviceMemory }
-
 func (st *storage) region(offset, size int64) sdk.Region {
 	if size == 0 {
 		return sdk.Region{}

@@ -42,7 +42,7 @@ func backplane_launch(s, h C.backplane_handle, geometry *C.const_uint32, words *
 		args := make([]host.Arg, len(array(words, count)))
 		for i, word := range array(words, count)[:min(len(args), len(k.params))] {
 			if p := k.params[i]; p.IsBuffer() {
-				args[i] = tensor(C.backplane_handle(word)).Arg()
+				args[i] = tensor(word).Arg()
 			} else {
 				args[i] = host.ScalarBits(p.DType, uint64(word))
 			}

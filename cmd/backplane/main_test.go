@@ -130,12 +130,12 @@ func TestOtherVersionsOfTheCABI(t *testing.T) {
 		command(t, 0, "conform", library(size, other, "BP_ABI_MINOR", "7"), "--run", "backend.event")
 	}
 	for mention, edits := range map[string][]string{
-		"ABI version 2.0, and this host has 1.0":    {"BP_ABI_MAJOR", "2"},
-		"declares gates, but the entry hold":        {size, ".struct_size = offsetof(bp_plugin, hold)"},
-		"the required entry sync_event":             {size, ".struct_size = offsetof(bp_plugin, sync_event)"},
-		"does not export backplane_plugin":          {"*backplane_plugin(void)", "*other(void)"},
-		"unavailable: no licence\n":                 {"info->device_count = 1", `return fail(error, BP_INTERNAL, "unavailable: no licence")`},
-		"does not load in library mode: the proces": {"info->device_count = 1", "abort()"},
+		"ABI version 2.0, and this host has 1.0": {"BP_ABI_MAJOR", "2"},
+		"declares gates, but the entry hold":     {size, ".struct_size = offsetof(bp_plugin, hold)"},
+		"the required entry sync_event":          {size, ".struct_size = offsetof(bp_plugin, sync_event)"},
+		"does not export backplane_plugin":       {"*backplane_plugin(void)", "*other(void)"},
+		"unavailable: no licence\n":              {"info->device_count = 1", `return fail(error, BP_INTERNAL, "unavailable: no licence")`},
+		"library mode: the process crashed":      {"info->device_count = 1", "abort()"},
 	} {
 		Contains(t, command(t, 2, "conform", library(edits...)), mention)
 	}

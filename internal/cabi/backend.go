@@ -147,7 +147,7 @@ var errorPool = sync.Pool{New: func() any { return &cError{StructSize: unsafe.Si
 //
 //go:uintptrescapes
 func call(entry ffi.Func, args ...uintptr) error {
-	e := errorPool.Get().(*cError) //nolint:forcetypeassert // The pool holds nothing else.
+	e := errorPool.Get().(*cError) // The pool holds nothing else.
 	defer errorPool.Put(e)
 	e.VendorCode, e.Message[0] = 0, 0
 	var room [8]uintptr

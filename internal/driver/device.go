@@ -85,7 +85,7 @@ func pick[I any](p *picker, c sdk.Capabilities) I {
 		}
 		p.absent |= c
 	}
-	return any(missing(c)).(I) //nolint:forcetypeassert // missing has every optional interface.
+	return any(missing(c)).(I) // missing has every optional interface.
 }
 
 // Unsupported returns the error for a capability that a device does not have.

@@ -51,7 +51,7 @@ type Client struct {
 	callbacks   handle.Table[uint64, func()]
 
 	// ctx ends when the plugin is lost or closed. cause is set before that.
-	ctx     context.Context //nolint:containedctx // It is the plugin's lifetime, not a call's.
+	ctx     context.Context // It is the plugin's lifetime, not a call's.
 	cancel  context.CancelFunc
 	cause   atomic.Pointer[error]
 	workers sync.WaitGroup

@@ -146,8 +146,7 @@ func (c *Client) supervise() {
 			return
 		case <-ticker.C:
 		}
-		// Two tries, since one also times out if this process was suspended.
-		if !c.answers() && !c.answers() {
+		if !c.answers() {
 			_ = c.lose(0, fmt.Sprintf("it did not answer for %v", c.config.Heartbeat))
 		}
 		if submitted, issued := c.lane.progress(); issued >= submitted || issued != lastIssued {
@@ -158,9 +157,14 @@ func (c *Client) supervise() {
 	}
 }
 
+// answers tries twice, since a ping also times out if this process was suspended.
 func (c *Client) answers() bool {
-	ctx, cancel := context.WithTimeout(c.ctx, c.config.Heartbeat/2)
-	defer cancel()
-	_, err := c.rpc.Ping(ctx, &proto.Empty{})
-	return !errors.Is(err, context.DeadlineExceeded)
+	for range 2 {
+		ctx, cancel := context.WithTimeout(c.ctx, c.config.Heartbeat/2)
+		_, err := c.rpc.Ping(ctx, &proto.Empty{})
+		if cancel(); !errors.Is(err, context.DeadlineExceeded) {
+			return true
+		}
+	}
+	return false
 }

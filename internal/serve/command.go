@@ -58,7 +58,7 @@ func (s *server) issueAll(stream grpc.BidiStreamingServer[proto.Commands, proto.
 func (s *server) issue(c *wire.Command) {
 	var stream *object
 	var err error
-	switch c.Op { //nolint:exhaustive // The rest are work on a stream.
+	switch c.Op { // The rest are work on a stream.
 	case wire.OpNewEvent:
 		err = s.newEvent(c)
 	case wire.OpDestroyEvent:
@@ -97,7 +97,7 @@ func (s *server) addEvent(id uint64, d *device, h sdk.Event) error {
 
 func (s *server) enqueue(stream *object, c *wire.Command) error {
 	d := stream.device
-	switch c.Op { //nolint:exhaustive // Others are refused below.
+	switch c.Op { // Others are refused below.
 	case wire.OpLaunch:
 		return s.launch(stream, c.Launch)
 	case wire.OpCopy:

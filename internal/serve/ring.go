@@ -80,7 +80,7 @@ func (r *reader) run() error {
 
 func (r *reader) dispatch(c *wire.Command) {
 	k := streamKind
-	switch c.Op { //nolint:exhaustive // The rest are commands of the contract.
+	switch c.Op { // The rest are commands of the contract.
 	case wire.OpCancel:
 		r.cancel(c.Slot)
 		return

@@ -55,7 +55,7 @@ type Command struct {
 // Proto returns c, which is a command of the contract, as a message.
 func (c *Command) Proto() *proto.Command {
 	m := &proto.Command{Stream: c.Stream}
-	switch c.Op { //nolint:exhaustive // The rest are calls of their own in the contract.
+	switch c.Op { // The rest are calls of their own in the contract.
 	case OpCopy:
 		m.Op = &proto.Command_Copy{Copy: &proto.Copy{Dst: RegionProto(c.Dst), Src: RegionProto(c.Src)}}
 	case OpFill:

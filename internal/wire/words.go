@@ -41,7 +41,7 @@ func (c *Command) AppendWords(w []uint64) []uint64 {
 	start := len(w)
 	w = append(w, 0, c.Stream, c.Handle)
 	small, value := bit(c.Patient, 0), uint32(0)
-	switch c.Op { //nolint:exhaustive // The rest need only the base words.
+	switch c.Op { // The rest need only the base words.
 	case OpCopy:
 		w = appendRegion(appendRegion(w, c.Dst), c.Src)
 	case OpFill:

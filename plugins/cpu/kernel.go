@@ -24,7 +24,7 @@ type kernel struct {
 
 func (d *device) LoadModule(_ context.Context, src sdk.Source) (_ sdk.Module, err error) {
 	m := new(module)
-	switch src.Format { //nolint:exhaustive // The rest are refused.
+	switch src.Format { // The rest are refused.
 	case sdk.FormatGo:
 		m.funcs = maps.Clone(src.Funcs)
 	case sdk.FormatBuiltin:

@@ -134,7 +134,9 @@ extern "C" const PJRT_Api *GetPjrtApi() {
 
 func TestClientOptions(t *testing.T) {
 	echo := WithLibrary(Compile(t, "echo.cc", echoPlugin, "echo.so", "-shared", "-isystem", Path(t, "xla", "include/tensorflow/third_party/xla")))
-	refusal := func(options ...Option) error { return ErrOf(Provider(append(options, echo)...).New().Describe(t.Context())) }
+	refusal := func(options ...Option) error {
+		return ErrOf(Provider(append(options, echo)...).New().Describe(t.Context()))
+	}
 	t.Setenv(envOptions, " size = 2, part=0.5,kind=bfc")
 	Fails(t, refusal(), sdk.ErrUnavailable, "size=2", "part=0.5", "kind='bfc'", "prea=false")
 	Fails(t, refusal(WithClientOption("size", int64(3)), WithClientOption("preallocate", true)), sdk.ErrUnavailable, "size=3", "prea=true")

@@ -83,6 +83,9 @@ func (q *Queues) Run(ctx context.Context, h sdk.Stream, task func() error) error
 			}
 		},
 	})
+	if ctx.Done() == nil {
+		s.help()
+	}
 	select {
 	case err := <-done:
 		return err

@@ -24,6 +24,7 @@ type stream struct {
 	mu           sync.Mutex
 	queue, spare []step
 	unfinished   int
+	running      bool
 	failure      error
 }
 
@@ -40,29 +41,47 @@ func (s *stream) push(st step) {
 	}
 }
 
+// drain runs steps until none is left, unless someone else is doing so.
 func (s *stream) drain() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for s.unfinished > 0 {
-		batch := s.queue
-		s.queue, s.spare = s.spare, nil
-		for i, st := range batch {
-			batch[i] = step{}
-			if st.work != nil {
-				s.mu.Unlock()
-				err := protect(st.work)
-				s.mu.Lock()
-				if s.failure == nil {
-					s.failure = err
-				}
-			}
-			s.unfinished--
-			if st.then != nil {
-				st.then(s)
+	for s.unfinished > 0 && !s.running {
+		s.runQueued()
+	}
+}
+
+// help runs what is queued on a waiter's goroutine, if the stream's own has not
+// started yet. That spares short work two hand-overs between threads.
+func (s *stream) help() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.unfinished > 0 && !s.running {
+		if s.runQueued(); s.unfinished > 0 {
+			s.workers.Go(s.drain)
+		}
+	}
+}
+
+// runQueued needs the lock, and drops it while work runs.
+func (s *stream) runQueued() {
+	batch := s.queue
+	s.queue, s.spare, s.running = s.spare, nil, true
+	for i, st := range batch {
+		batch[i] = step{}
+		if st.work != nil {
+			s.mu.Unlock()
+			err := protect(st.work)
+			s.mu.Lock()
+			if s.failure == nil {
+				s.failure = err
 			}
 		}
-		s.spare = batch[:0]
+		s.unfinished--
+		if st.then != nil {
+			st.then(s)
+		}
 	}
+	s.spare, s.running = batch[:0], false
 }
 
 func (s *stream) query() (bool, error) {

@@ -12,9 +12,9 @@ if not torch.cuda.is_available():
     pytest.skip("needs an NVIDIA GPU", allow_module_level=True)
 
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-import cupy  # noqa: E402
-import jax  # noqa: E402
-import jax.numpy as jnp  # noqa: E402
+import cupy
+import jax
+import jax.numpy as jnp
 
 jax.config.update("jax_enable_x64", True)
 N = 1024

@@ -38,7 +38,7 @@ type frame struct {
 var frames = sync.Pool{New: func() any { return new(frame) }}
 
 func getFrame() *frame {
-	f := frames.Get().(*frame) //nolint:forcetypeassert // The pool holds nothing else.
+	f := frames.Get().(*frame) // The pool holds nothing else.
 	f.out = [2]uint64{}
 	return f
 }
