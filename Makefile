@@ -5,8 +5,10 @@ PYTHON := $(CURDIR)/.deps/python/bin/python
 BUILD := CGO_ENABLED=0 go build -ldflags='-s -w'
 GORGONIA := CGO_CFLAGS='-O2 -w -I$(CUDA)/include' CGO_LDFLAGS='-L$(CUDA)/lib/stubs'
 KIT := dist/gpu-kit
+VERSION ?= $(shell git describe --tags --always --dirty)
+DIST_ARCHES ?= amd64 arm64
 
-.PHONY: all deps test test-go test-python lint generate wheel gpu-kit bench clean
+.PHONY: all deps test test-go test-python lint generate wheel dist gpu-kit bench clean
 
 all:
 	$(BUILD) -o bin/ ./cmd/... ./plugins/...
@@ -51,6 +53,18 @@ wheel:
 	mkdir -p dist
 	python3 bindings/python/build_backend.py dist
 
+dist:
+	set -e; for arch in $(DIST_ARCHES); do \
+		name=backplane-$(VERSION)-linux-$$arch; \
+		rm -rf dist/$$name; mkdir -p dist/$$name/include; \
+		GOARCH=$$arch CGO_ENABLED=0 go build -ldflags='-s -w -X main.release=$(VERSION)' -o dist/$$name/bin/ ./cmd/... ./plugins/...; \
+		cp sdk/include/*.h sdk/proto/*.proto plugins/cpu/include/*.h dist/$$name/include; \
+		cp -r LICENSE README.md docs dist/$$name; \
+		tar -C dist --owner=0 --group=0 --mode=a+rX -czf dist/$$name.tar.gz $$name; \
+		rm -r dist/$$name; \
+	done
+	cd dist && sha256sum backplane-$(VERSION)-linux-*.tar.gz >SHA256SUMS
+
 # The benchmarks that need no GPU.
 bench: all deps
 	$(BUILD) -o bin/bench ./bench
@@ -61,7 +75,7 @@ gpu-kit:
 	scripts/deps.sh cuda cuda13 hip5
 	rm -rf $(KIT)
 	mkdir -p $(KIT)/gorgonia $(KIT)/peers $(KIT)/python
-	$(BUILD) -o $(KIT)/ ./cmd/backplane ./bench ./examples/saxpy ./examples/failover
+	$(BUILD) -o $(KIT)/ ./cmd/backplane ./bench ./examples/saxpy ./examples/failover ./examples/inference
 	CGO_ENABLED=0 go test -c -tags gpu -ldflags='-s -w' -o $(KIT)/gpu.test ./testbed/gpu
 	$(GORGONIA) go build -tags gorgonia -ldflags='-s -w' -o $(KIT)/gorgonia/ ./cmd/backplane ./examples/gorgonia
 	$(GORGONIA) go build -tags gorgonia -ldflags='-s -w' -o $(KIT)/peers/ ./bench/gorgonia
@@ -71,8 +85,9 @@ gpu-kit:
 	cp -r bindings/python/backplane bindings/python/tests $(KIT)/python
 	go build -ldflags='-s -w' -buildmode=c-shared -o $(KIT)/python/backplane/libbackplane.so ./bindings/c
 	ln -s ../../backplane $(KIT)/python/backplane/backplane
-	cp testbed/gpu/run.sh $(KIT)
-	tar -C dist -c gpu-kit | xz -T2 --x86 --lzma2=preset=1,dict=64MiB --block-size=80MiB >$(KIT).tar.xz
+	cp testbed/gpu/run.sh testbed/gpu/overlap.py $(KIT)
+	tar -C dist -c gpu-kit | xz -T2 --x86 --lzma2=preset=1,dict=64MiB --block-size=80MiB >$(KIT).partial
+	mv $(KIT).partial $(KIT).tar.xz
 	@[ $$(stat -c %s $(KIT).tar.xz) -lt 33554432 ] || { echo 'the kit is over 32 MiB'; exit 1; }
 
 clean:

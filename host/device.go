@@ -12,6 +12,8 @@ import (
 
 	"github.com/backplane/backplane/internal/driver"
 	"github.com/backplane/backplane/internal/handle"
+	"github.com/backplane/backplane/internal/layer/race"
+	"github.com/backplane/backplane/internal/layer/trace"
 	"github.com/backplane/backplane/internal/load"
 	"github.com/backplane/backplane/sdk"
 )
@@ -44,7 +46,10 @@ type Device struct {
 	info DeviceInfo
 	// declared is what the backend offers. info has what the host adds as well.
 	declared sdk.Capabilities
-	drv      driver.Device
+	// drv is bare under whichever of the layers are on.
+	drv, bare driver.Device
+	trace     *trace.Device
+	checker   *race.Device
 
 	// calls counts the calls in the backend that hold no stream's lock.
 	calls life
@@ -79,6 +84,7 @@ func (d *Device) open(ctx context.Context) (err error) {
 		return err
 	}
 	d.inst.users.Add(1)
+	d.addLayers(ctx)
 	d.idle = make(chan struct{})
 	d.queues, d.natives = map[*queue]struct{}{}, map[uintptr]*queue{}
 	d.pools, d.foreign = map[int]*streamPool{}, map[uint64]*capture{}
@@ -91,7 +97,7 @@ func (d *Device) open(ctx context.Context) (err error) {
 	d.ledger.empty = func() { d.note("close", errors.Join(d.drv.Close(), d.inst.release())) }
 	defer func() {
 		if err != nil {
-			d.ledger.close()
+			d.release()
 		}
 	}()
 
@@ -209,4 +215,13 @@ func (d *Device) drain(ctx context.Context) error {
 		_ = q.await(ctx, q.issued.Load())
 	}
 	return ctx.Err()
+}
+
+// release gives up all that the device has, once its work has finished or is lost.
+func (d *Device) release() {
+	if d.trace != nil {
+		d.trace.Stop()
+	}
+	d.reclaimer.flush()
+	d.ledger.close()
 }

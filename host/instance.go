@@ -182,7 +182,7 @@ func (inst *instance) teardown() error {
 		ctx = context.Background()
 		_ = each(drain) // Every call returns now that the plugin is gone.
 	}
-	_ = each(func(d *Device) error { d.reclaimer.flush(); d.ledger.close(); return nil })
+	_ = each(func(d *Device) error { d.release(); return nil })
 	if inst.process != nil {
 		// Memory that is still lent out is mapped here, and needs no plugin.
 		err = errors.Join(err, inst.closeImpl())

@@ -17,6 +17,8 @@ type config struct {
 	searchPathSet               bool
 	logger                      *slog.Logger
 	timeouts                    Timeouts
+	tracePath                   string
+	onRace                      func(Race)
 	onLeak                      func(Leak)
 }
 

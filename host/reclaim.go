@@ -264,7 +264,12 @@ func (q *queue) passed(w *watcher) bool {
 			return false
 		}
 	}
-	done, err := w.mark.query()
+	query := w.mark.query
+	if d := q.dev; d.checker != nil {
+		// What housekeeping happens to see is no ordering that the program has.
+		query = func() (bool, error) { return d.bare.QueryEvent(w.mark.handle) }
+	}
+	done, err := query()
 	if errors.Is(err, sdk.ErrDeviceLost) {
 		q.dev.note("query", err)
 	}

@@ -11,6 +11,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/backplane/backplane/internal/layer/race"
+	"github.com/backplane/backplane/internal/layer/trace"
 	"github.com/backplane/backplane/internal/load"
 	"github.com/backplane/backplane/sdk"
 )
@@ -24,6 +26,9 @@ type Runtime struct {
 	closed    atomic.Bool
 	// retiring counts the lost instances that are still being cleaned up.
 	retiring sync.WaitGroup
+	// These are nil unless they are switched on.
+	trace   *trace.File
+	checker *race.Checker
 }
 
 // New returns a runtime with the given backends and the plugins that it
@@ -55,6 +60,9 @@ func New(options ...Option) (*Runtime, error) {
 			return nil, err
 		}
 		r.importers[p.Name] = newBackend(r, source)
+	}
+	if err := r.startLayers(); err != nil {
+		return nil, err
 	}
 	return r, nil
 }
@@ -140,6 +148,9 @@ func (r *Runtime) Close() error {
 	r.retiring.Wait()
 	for _, b := range r.importers {
 		errs = append(errs, b.close())
+	}
+	if r.trace != nil {
+		errs = append(errs, r.trace.Close())
 	}
 	return errors.Join(errs...)
 }

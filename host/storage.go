@@ -46,6 +46,9 @@ func (h *heap) newStorage(q *queue, seg *segment, offset, counted int64) *storag
 	st.segment, st.offset, st.counted, st.producer = seg, offset, counted, q
 	h.stats.Allocated += counted
 	h.stats.Peak = max(h.stats.Peak, h.stats.Allocated)
+	if h.dev.checker != nil || h.dev.trace != nil {
+		h.observe(st.region(0, counted))
+	}
 	if h.dev.inst.backend.runtime.onLeak != nil {
 		st.site = make([]uintptr, 32)
 		st.site = st.site[:runtime.Callers(3, st.site)]
@@ -124,6 +127,9 @@ func (st *storage) recycle(after uint64) {
 		h.blocks.Put(b, after)
 	}
 	h.stats.Allocated -= st.counted
+	if h.dev.trace != nil {
+		h.observe(sdk.Region{})
+	}
 	if len(h.spare) < maxSpareStorages {
 		h.spare = append(h.spare, st)
 	}

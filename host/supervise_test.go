@@ -174,15 +174,16 @@ func TestDurableMemorySurvivesAGPUFault(t *testing.T) {
 	OK(t, kept.Close(), written.Close())
 }
 
-// ledger is one worker's durable memory, and the value last seen to be written.
+// ledger is one worker's durable memory. It is whole if every byte is value, which
+// was seen to be written, or every byte is next, whose write may have finished too.
 type ledger struct {
-	memory *host.Durable
-	value  byte
+	memory      *host.Durable
+	value, next byte
 }
 
-const ledgerSize = 256 << 10
+const ledgerSize = 3 << 20 // An upload takes two pieces.
 
-// work checks the memory, and then rewrites it in two halves until the device is lost.
+// work checks the memory, and then rewrites it until the device is lost.
 func (l *ledger) work(ctx context.Context, d *host.Device, rng *rand.Rand, whole *int) error {
 	b, err := l.memory.Attach(d)
 	if err != nil {
@@ -197,10 +198,14 @@ func (l *ledger) work(ctx context.Context, d *host.Device, rng *rand.Rand, whole
 	got := make([]byte, ledgerSize)
 	check := func() error {
 		err := s.Download(ctx, got, b)
-		if err == nil && bytes.Count(got, []byte{l.value}) != len(got) {
-			return fmt.Errorf("memory that is not marked has %d to %d, want %d", got[0], got[len(got)-1], l.value)
+		if err != nil {
+			return err
 		}
-		return err
+		if bytes.Count(got, got[:1]) != len(got) || (got[0] != l.value && got[0] != l.next) {
+			return fmt.Errorf("memory that is not marked has %d to %d, want %d or %d", got[0], got[len(got)-1], l.value, l.next)
+		}
+		l.value = got[0]
+		return nil
 	}
 	if !l.memory.Torn() {
 		if err := check(); err != nil {
@@ -209,12 +214,16 @@ func (l *ledger) work(ctx context.Context, d *host.Device, rng *rand.Rand, whole
 		*whole++
 	}
 	for {
-		// The half that is queued first marks the memory, if the plugin dies from here on.
-		next := l.value + 1
-		if err := cmp.Or(s.Fill(b.Span(0, ledgerSize/2), next), s.Upload(ctx, b.Span(ledgerSize/2, ledgerSize/2), bytes.Repeat([]byte{next}, ledgerSize/2)), s.Synchronize(ctx)); err != nil {
+		l.next = l.value + 1
+		if l.next%2 == 0 {
+			err = s.Fill(b, l.next)
+		} else {
+			err = s.Upload(ctx, b, bytes.Repeat([]byte{l.next}, ledgerSize))
+		}
+		if err = cmp.Or(err, s.Synchronize(ctx)); err != nil {
 			return err
 		}
-		l.value = next
+		l.value = l.next
 		l.memory.ClearTorn()
 		if err := check(); err != nil {
 			return err
@@ -246,7 +255,7 @@ func TestKillsUnderLoad(t *testing.T) {
 				}
 			})
 		}
-		time.Sleep(time.Duration(rng.IntN(20000)) * time.Microsecond)
+		time.Sleep(time.Duration(rng.IntN(60000)) * time.Microsecond)
 		signal(d, syscall.SIGKILL)
 		wg.Wait()
 		if cancel(); ledgers[0].memory.Torn() {

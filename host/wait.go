@@ -29,7 +29,9 @@ func (q *queue) waitFor(through *Stream, m *mark) error {
 		case direct:
 			err = d.drv.WaitPeerEvent(q.handle, m.dev.info.Ordinal, m.handle)
 		default:
-			err = q.relay(m)
+			if err = q.relay(m); d.checker.Shares(m.dev.checker) {
+				err = d.checker.Follow(err, q.handle, m.dev.checker, m.handle)
+			}
 		}
 		if err != nil {
 			return err

@@ -16,7 +16,12 @@ tests() { ./gpu.test -test.v -test.timeout 2m; }
 
 examples() {
   ./saxpy cuda:0 && ./saxpy -isolate cuda:0 && ./saxpy xla &&
-    env BACKPLANE_CUDA_LIBRARY=/nonexistent "$hip" ./saxpy cuda:0
+    env BACKPLANE_CUDA_LIBRARY=/nonexistent "$hip" ./saxpy cuda:0 || return
+  for device in cuda hip xla; do
+    env "$hip" ./inference -rows 16384 -batches 16 "$device" &&
+      env "$hip" BACKPLANE_TRACE="$results/trace.json" ./inference -rows 16384 -batches 16 "$device" >/dev/null &&
+      python3 overlap.py "$results/trace.json" || return
+  done
 }
 
 failover() { ./failover -mib 32768 -faults 5 cuda:0; }

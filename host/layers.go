@@ -1,0 +1,95 @@
+package host
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"os"
+	"strconv"
+
+	"github.com/backplane/backplane/internal/driver"
+	"github.com/backplane/backplane/internal/layer/race"
+	"github.com/backplane/backplane/internal/layer/trace"
+	"github.com/backplane/backplane/sdk"
+)
+
+// WithTrace writes a timeline of every device to a file that Perfetto opens, as
+// BACKPLANE_TRACE does. It is complete once the runtime is closed.
+func WithTrace(path string) Option { return func(c *config) { c.tracePath = path } }
+
+// WithRaceChecker calls report for two accesses to the same bytes from different
+// streams, one of them a write, with no ordering between them. report runs inside
+// the second call, and must not call the device. BACKPLANE_SANITIZE=1 prints them.
+func WithRaceChecker(report func(Race)) Option { return func(c *config) { c.onRace = report } }
+
+// Race is a pair of unordered accesses, in the order of their calls.
+type Race struct {
+	First, Second RaceAccess
+	// Bytes is how many they share.
+	Bytes int64
+}
+
+// RaceAccess is one side of a [Race].
+type RaceAccess struct {
+	// Op is the operation, and Site the file and line that called it.
+	Op, Site string
+	// Stream says where its stream was made.
+	Stream string
+	Writes bool
+}
+
+func (a RaceAccess) String() string {
+	return fmt.Sprintf("%s by %s at %s, on %s", map[bool]string{true: "written", false: "read"}[a.Writes], a.Op, a.Site, a.Stream)
+}
+
+func (r Race) String() string {
+	return fmt.Sprintf("stream race on %d bytes\n  %v\n  %v\n  missing: before %s, %s must wait for %s",
+		r.Bytes, r.First, r.Second, r.Second.Site, r.Second.Stream, r.First.Stream)
+}
+
+func (r *Runtime) startLayers() (err error) {
+	const sanitize = "BACKPLANE_SANITIZE"
+	on, err := strconv.ParseBool(cmp.Or(os.Getenv(sanitize), "0"))
+	if err != nil {
+		return sdk.Errorf(sdk.ErrInvalidArgument, "%s is %q, not 1 or 0", sanitize, os.Getenv(sanitize))
+	}
+	report := r.onRace
+	if on && report == nil {
+		report = func(race Race) { fmt.Fprintln(os.Stderr, "backplane:", race) }
+	}
+	if report != nil {
+		r.checker = race.New(func(found race.Report) { report(Race{RaceAccess(found.First), RaceAccess(found.Second), found.Bytes}) })
+	}
+	if path := cmp.Or(r.tracePath, os.Getenv("BACKPLANE_TRACE")); path != "" {
+		if r.trace, err = trace.Create(path); err != nil {
+			return sdk.Errorf(sdk.ErrInvalidArgument, "cannot write the trace: %w", err)
+		}
+	}
+	return nil
+}
+
+// addLayers wraps the backend's device. A layer that is off is not there at all.
+func (d *Device) addLayers(ctx context.Context) {
+	r := d.inst.backend.runtime
+	d.bare = d.drv
+	if r.trace != nil {
+		d.trace = r.trace.Wrap(ctx, d.drv, d.info.Name, d.declared.Has(sdk.CapTiming))
+		d.drv, _ = driver.Complete(d.trace, driver.All)
+	}
+	if r.checker != nil {
+		d.checker = r.checker.Wrap(d.drv, func(ordinal int) *race.Device { return d.inst.devices[ordinal].checker })
+		d.drv, _ = driver.Complete(d.checker, driver.All)
+	}
+}
+
+// observe tells the layers of a change in the heap, whose lock it needs. fresh is
+// the memory that has a new owner, if any.
+func (h *heap) observe(fresh sdk.Region) {
+	d := h.dev
+	if d.checker != nil && fresh.Size > 0 {
+		d.checker.Forget(fresh)
+	}
+	if d.trace != nil && h.kind == deviceMemory {
+		d.trace.Memory(h.stats.Allocated, h.stats.Reserved)
+	}
+}

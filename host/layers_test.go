@@ -1,0 +1,72 @@
+package host_test
+
+import (
+	"os"
+	"regexp"
+	"testing"
+
+	"github.com/backplane/backplane/conformance"
+	"github.com/backplane/backplane/host"
+	. "github.com/backplane/backplane/internal/testenv"
+	"github.com/backplane/backplane/plugins/cpu"
+)
+
+func TestWhatCountsAsARace(t *testing.T) {
+	ctx := t.Context()
+	for name, c := range map[string]struct {
+		races int
+		run   func(a, b, other *host.Stream, x, y *host.Buffer) []error
+	}{
+		"two writes": {1, func(a, b, _ *host.Stream, x, _ *host.Buffer) []error {
+			return []error{a.Fill(x, 1), b.Fill(x.Span(7, 1), 2)}
+		}},
+		"disjoint bytes": {0, func(a, b, _ *host.Stream, x, _ *host.Buffer) []error {
+			return []error{a.Fill(x.Span(0, 4), 1), b.Fill(x.Span(4, 4), 2)}
+		}},
+		"two reads": {0, func(a, b, _ *host.Stream, x, y *host.Buffer) []error {
+			return []error{a.Copy(y, x), b.Download(ctx, make([]byte, 8), x)}
+		}},
+		"a wait on the host": {0, func(a, b, _ *host.Stream, x, _ *host.Buffer) []error {
+			return []error{a.Fill(x, 1), a.Synchronize(ctx), b.Fill(x, 2)}
+		}},
+		"a wait too early": {1, func(a, b, _ *host.Stream, x, _ *host.Buffer) []error {
+			return []error{b.WaitStream(a), a.Fill(x, 1), b.Fill(x, 2)}
+		}},
+		"by another backend": {0, func(a, b, other *host.Stream, x, _ *host.Buffer) []error {
+			Must(a.Hold())
+			return []error{a.Fill(x, 1), other.WaitStream(a), b.WaitStream(other), b.Fill(x, 2)}
+		}},
+		"in a capture": {1, func(a, b, _ *host.Stream, x, _ *host.Buffer) []error {
+			return []error{a.BeginCapture(), b.WaitStream(a), a.Fill(x, 1), b.Fill(x, 2), a.WaitStream(b), ErrOf(a.EndCapture())}
+		}},
+	} {
+		var races []host.Race
+		second := cpu.Provider()
+		second.Name = "other"
+		r := newRuntime(t, host.WithIsolated(testCPU), host.WithLinked(second), host.WithRaceChecker(func(r host.Race) { races = append(races, r) }))
+		d := device(t, r)
+		OK(t, c.run(Must(d.NewStream(nil)), Must(d.NewStream(nil)), Must(r.Device(ctx, "other")).DefaultStream(), Must(d.Alloc(8)), Must(d.Alloc(8)))...)
+		if len(races) != c.races {
+			t.Errorf("%s: got %v", name, races)
+		}
+		_ = r.Close() // Closing may fail a wait across backends, which is not under test.
+	}
+}
+
+func TestCorrectProgramsPassUnderBothLayersInSilence(t *testing.T) {
+	t.Setenv("BACKPLANE_SANITIZE", "1")
+	t.Setenv("BACKPLANE_TRACE", t.TempDir()+"/trace.json")
+	log, stderr := Must(os.Create(t.TempDir()+"/log")), os.Stderr
+	os.Stderr = log
+	defer func() { os.Stderr = stderr }()
+	for seed := range uint64(5) {
+		for _, result := range Must(conformance.Check(t.Context(), cpu.Provider(), &conformance.Options{Seed: seed, Filter: regexp.MustCompile(`host\.(program|capture)`)})).Cases {
+			if result.Status == conformance.Fail {
+				t.Error(result)
+			}
+		}
+	}
+	if printed := Must(os.ReadFile(log.Name())); len(printed) > 0 {
+		t.Errorf("%s", printed)
+	}
+}

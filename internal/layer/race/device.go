@@ -1,0 +1,183 @@
+package race
+
+import (
+	"cmp"
+	"context"
+	"slices"
+
+	"github.com/backplane/backplane/internal/driver"
+	"github.com/backplane/backplane/sdk"
+)
+
+// Device is the layer over one device. Its maps need the checker's lock.
+type Device struct {
+	driver.Device
+	checker *Checker
+	peer    func(ordinal int) *Device
+	history history
+	streams map[sdk.Stream]*stream
+	events  map[sdk.Event]record
+	kernels map[sdk.Kernel]kernel
+	graphs  map[sdk.Graph][]touch
+}
+
+type stream struct {
+	*timeline
+	lastSite string
+	// capture and captured are set while it is capturing.
+	capture  *capture
+	captured *timeline
+}
+
+type capture struct {
+	history history
+	touches []touch
+	members []*stream
+}
+
+type record struct {
+	clock   clock
+	capture *capture
+}
+
+type kernel struct {
+	name   string
+	params []sdk.Param
+}
+
+// Wrap puts the checker over d. peer finds the layer of another open device of its backend.
+func (c *Checker) Wrap(d driver.Device, peer func(ordinal int) *Device) *Device {
+	return &Device{
+		Device: d, checker: c, peer: peer, history: history{}, streams: map[sdk.Stream]*stream{},
+		events: map[sdk.Event]record{}, kernels: map[sdk.Kernel]kernel{}, graphs: map[sdk.Graph][]touch{},
+	}
+}
+
+// after runs fn under the lock, unless the call that it follows failed.
+func (d *Device) after(err error, fn func()) error {
+	if err == nil {
+		d.checker.mu.Lock()
+		defer d.checker.mu.Unlock()
+		fn()
+	}
+	return err
+}
+
+func (d *Device) reads(r sdk.Region) touch { return touch{in: &d.history, region: r} }
+
+func (d *Device) writes(r sdk.Region) touch {
+	return touch{Access: Access{Writes: true}, in: &d.history, region: r}
+}
+
+// queued notes an operation, unless queuing it failed.
+func (d *Device) queued(err error, h sdk.Stream, op string, touches ...touch) error {
+	site := callSite()
+	var races []Report
+	err = d.after(err, func() {
+		s := d.streams[h]
+		s.lastSite = cmp.Or(site, s.lastSite) // Large copies are staged by several goroutines.
+		for i := range touches {
+			touches[i].Op, touches[i].Site = op+touches[i].Op, s.lastSite
+		}
+		if s.capture == nil {
+			races = d.checker.check(s.timeline, touches, nil)
+			return
+		}
+		races = d.checker.check(s.captured, touches, &s.capture.history)
+		s.capture.touches = append(s.capture.touches, touches...)
+	})
+	for _, race := range races {
+		d.checker.report(race)
+	}
+	return err
+}
+
+// Forget says that r has a new owner, which the allocator orders after the old.
+func (d *Device) Forget(r sdk.Region) {
+	_ = d.after(nil, func() { // It passes on the nil.
+		d.history[r.Memory] = slices.DeleteFunc(d.history[r.Memory], func(t touch) bool { return overlap(t.region, r) > 0 })
+	})
+}
+
+func (d *Device) Free(m sdk.Memory) error {
+	_ = d.after(nil, func() { delete(d.history, m) }) // First, as the handle may be given out again at once.
+	return d.Device.Free(m)
+}
+
+func (d *Device) Copy(s sdk.Stream, dst, src sdk.Region) error {
+	return d.queued(d.Device.Copy(s, dst, src), s, "a copy", d.reads(src), d.writes(dst))
+}
+
+func (d *Device) CopyPeer(s sdk.Stream, dst sdk.Region, ordinal int, src sdk.Region) error {
+	return d.queued(d.Device.CopyPeer(s, dst, ordinal, src), s, "a peer copy", d.peer(ordinal).reads(src), d.writes(dst))
+}
+
+func (d *Device) Fill(s sdk.Stream, dst sdk.Region, pattern uint32, width int) error {
+	return d.queued(d.Device.Fill(s, dst, pattern, width), s, "a fill", d.writes(dst))
+}
+
+// Write may return before its work has run, so unlike Read it orders nothing.
+func (d *Device) Write(ctx context.Context, s sdk.Stream, dst sdk.Region, src []byte) error {
+	_ = d.queued(nil, s, "an upload", d.writes(dst)) // It passes on the nil.
+	return d.Device.Write(ctx, s, dst, src)
+}
+
+func (d *Device) Read(ctx context.Context, s sdk.Stream, dst []byte, src sdk.Region) error {
+	_ = d.queued(nil, s, "a download", d.reads(src)) // It passes on the nil.
+	_, err := d.waitFor(d.position(s), func() (bool, error) { return true, d.Device.Read(ctx, s, dst, src) })
+	return err
+}
+
+func (d *Device) Kernel(m sdk.Module, name string, params []sdk.Param) (sdk.Kernel, error) {
+	k, err := d.Device.Kernel(m, name, params)
+	return k, d.after(err, func() { d.kernels[k] = kernel{name, slices.Clone(params)} })
+}
+
+func (d *Device) Launch(s sdk.Stream, l *sdk.Launch) error {
+	var k kernel
+	err := d.after(d.Device.Launch(s, l), func() { k = d.kernels[l.Kernel] })
+	var touches []touch
+	for i, p := range k.params {
+		if t := d.reads(l.Args[i].Region); t.region.Size > 0 {
+			t.Writes = p.Access&sdk.Writes != 0
+			touches = append(touches, t)
+		}
+	}
+	return d.queued(err, s, "kernel "+k.name, touches...)
+}
+
+func (d *Device) BeginCapture(s sdk.Stream) error {
+	return d.after(d.Device.BeginCapture(s), func() { d.streams[s].join(&capture{history: history{}}) })
+}
+
+func (s *stream) join(c *capture) {
+	s.capture, s.captured, c.members = c, newTimeline(s.name), append(c.members, s)
+}
+
+func (d *Device) EndCapture(s sdk.Stream) (sdk.Graph, error) {
+	g, err := d.Device.EndCapture(s)
+	_ = d.after(nil, func() { // It passes on the nil.
+		c := d.streams[s].capture
+		for _, member := range c.members {
+			member.capture, member.captured = nil, nil
+		}
+		for i, t := range c.touches {
+			c.touches[i].Op = " of " + t.Op + " from " + t.Site
+		}
+		if err == nil {
+			d.graphs[g] = c.touches
+		}
+	})
+	return g, err
+}
+
+func (d *Device) LaunchGraph(s sdk.Stream, g sdk.Graph) error {
+	var touches []touch
+	err := d.after(d.Device.LaunchGraph(s, g), func() { touches = slices.Clone(d.graphs[g]) })
+	return d.queued(err, s, "a replay", touches...)
+}
+
+func (d *Device) DestroyGraph(g sdk.Graph) error {
+	_ = d.after(nil, func() { delete(d.graphs, g) }) // It passes on the nil.
+	return d.Device.DestroyGraph(g)
+}

@@ -1,0 +1,109 @@
+package race
+
+import (
+	"context"
+
+	"github.com/backplane/backplane/sdk"
+)
+
+func (d *Device) addStream(s sdk.Stream, err error) (sdk.Stream, error) {
+	name := "the stream from " + callSite()
+	return s, d.after(err, func() {
+		// The entry of a destroyed stream stays, since its handle may be a second
+		// spelling of a live one. The same handle again takes it over.
+		if d.streams[s] == nil {
+			d.streams[s] = &stream{timeline: newTimeline(name)}
+		}
+		d.streams[s].name = name
+	})
+}
+
+func (d *Device) NewStream(opts sdk.StreamOptions) (sdk.Stream, error) {
+	s, err := d.Device.NewStream(opts)
+	return d.addStream(s, d.after(err, func() { delete(d.streams, s) }))
+}
+
+func (d *Device) WrapStream(native uintptr) (sdk.Stream, error) {
+	return d.addStream(d.Device.WrapStream(native))
+}
+
+func (d *Device) position(s sdk.Stream) (c clock) {
+	_ = d.after(nil, func() { c = d.streams[s].snapshot() }) // It passes on the nil.
+	return c
+}
+
+func (d *Device) recorded(e sdk.Event) (c clock) {
+	_ = d.after(nil, func() { c = d.events[e].clock }) // It passes on the nil.
+	return c
+}
+
+// waitFor notes that the program has seen the work of c finish, if wait says so.
+func (d *Device) waitFor(c clock, wait func() (bool, error)) (bool, error) {
+	done, err := wait()
+	if !done {
+		return false, err
+	}
+	return true, d.after(err, func() { d.checker.host.join(c) })
+}
+
+func (d *Device) QueryStream(s sdk.Stream) (bool, error) {
+	return d.waitFor(d.position(s), func() (bool, error) { return d.Device.QueryStream(s) })
+}
+
+func (d *Device) SyncStream(ctx context.Context, s sdk.Stream) error {
+	_, err := d.waitFor(d.position(s), func() (bool, error) { return true, d.Device.SyncStream(ctx, s) })
+	return err
+}
+
+func (d *Device) QueryEvent(e sdk.Event) (bool, error) {
+	return d.waitFor(d.recorded(e), func() (bool, error) { return d.Device.QueryEvent(e) })
+}
+
+func (d *Device) SyncEvent(ctx context.Context, e sdk.Event) error {
+	_, err := d.waitFor(d.recorded(e), func() (bool, error) { return true, d.Device.SyncEvent(ctx, e) })
+	return err
+}
+
+func (s *stream) current() *timeline {
+	if s.capture != nil {
+		return s.captured
+	}
+	return s.timeline
+}
+
+func (d *Device) RecordEvent(e sdk.Event, h sdk.Stream) error {
+	return d.after(d.Device.RecordEvent(e, h), func() {
+		s := d.streams[h]
+		d.events[e] = record{s.current().snapshot(), s.capture}
+	})
+}
+
+func (d *Device) DestroyEvent(e sdk.Event) error {
+	_ = d.after(nil, func() { delete(d.events, e) }) // It passes on the nil.
+	return d.Device.DestroyEvent(e)
+}
+
+func (d *Device) WaitEvent(s sdk.Stream, e sdk.Event) error {
+	return d.Follow(d.Device.WaitEvent(s, e), s, d, e)
+}
+
+func (d *Device) WaitPeerEvent(s sdk.Stream, ordinal int, e sdk.Event) error {
+	return d.Follow(d.Device.WaitPeerEvent(s, ordinal, e), s, d.peer(ordinal), e)
+}
+
+// Follow notes that h waits for owner's event e, unless err says that it does not.
+// owner has the same checker.
+func (d *Device) Follow(err error, h sdk.Stream, owner *Device, e sdk.Event) error {
+	return d.after(err, func() {
+		s, r := d.streams[h], owner.events[e]
+		if r.capture != nil && s.capture == nil {
+			s.join(r.capture)
+		}
+		s.current().clock.join(r.clock)
+	})
+}
+
+// Shares reports whether other is a layer of the same checker.
+func (d *Device) Shares(other *Device) bool {
+	return d != nil && other != nil && d.checker == other.checker
+}
