@@ -29,6 +29,8 @@ func (d *device) Free(m sdk.Memory) error {
 	if !a.borrowed {
 		d.allocated.Add(-a.size)
 	}
+	a.mu.Lock()
+	defer a.mu.Unlock()
 	d.drop(a.current)
 	return nil
 }

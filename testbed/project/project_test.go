@@ -2,6 +2,7 @@
 package project_test
 
 import (
+	"os"
 	"strings"
 	"testing"
 
@@ -81,4 +82,21 @@ func TestExamples(t *testing.T) {
 func TestItBuildsForARM(t *testing.T) {
 	slow(t)
 	Run(t, "env", "GOARCH=arm64", "CGO_ENABLED=0", "go", "build", "-o", t.TempDir()+"/", "./cmd/backplane")
+}
+
+// It takes what is committed, as a user's go get and pip install would.
+func TestInstallingFromGit(t *testing.T) {
+	slow(t)
+	clone, folder := t.TempDir()+"/backplane", t.TempDir()
+	Run(t, Tool(t, "git"), "clone", "--quiet", Root(), clone)
+	OK(t, os.WriteFile(folder+"/main.go", Must(os.ReadFile(Root()+"/examples/saxpy/main.go")), 0o666))
+	path := strings.TrimSuffix(module, "/")
+	out := Run(t, "env", "-C", folder, "CGO_ENABLED=0", "GOPRIVATE="+path, "GOFLAGS=-mod=mod -buildvcs=false", "GIT_CONFIG_COUNT=1",
+		"GIT_CONFIG_KEY_0=url.file://"+clone+".insteadOf", "GIT_CONFIG_VALUE_0=https://"+path, "sh", "-ec",
+		"go mod init user; go get "+path+"@$(git -C "+clone+" rev-parse HEAD); go build; ./user cpu; ./user -isolate cpu")
+	Contains(t, out, "12285 on cpu:0", "linked", "process")
+
+	python := Path(t, "python", "bin/python")
+	Run(t, python, "-m", "pip", "install", "--quiet", "--no-index", "--target", folder+"/site", "git+file://"+clone)
+	Contains(t, Run(t, "env", "-C", folder, "PYTHONPATH=site", python, "-c", "import backplane; print(backplane.empty(2, device='cpu'))"), "shape=(2,)")
 }
