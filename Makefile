@@ -47,7 +47,7 @@ lint:
 generate:
 	scripts/deps.sh lint cuda
 	cd sdk/proto && $(LINT)/buf generate
-	go test ./plugins/cuda ./conformance -run 'PTX|Listed' -update
+	go test ./plugins/cuda ./conformance ./testbed/project -run 'PTX|Listed|Baseline' -update
 
 wheel:
 	mkdir -p dist
