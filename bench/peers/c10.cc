@@ -19,7 +19,7 @@ int main() {
     TIME("device-guard", , c10::cuda::CUDAGuard guard(c10::DeviceIndex(0)), )
     TIME("stream-guard", , c10::cuda::CUDAStreamGuard guard(stream), )
     TIME("event-record", , event.record(stream), stream.synchronize())
-    TIME("event-query", hold(stream); event.record(stream), CHECK(event.query()), release(stream))
+    TIME("event-query", hold(stream); event.record(stream), MUST(event.query()), release(stream))
     TIME("stream-sync", , stream.synchronize(), )
     TIME("alloc-free", , allocator->allocate(1 << 20), )
     TIME("dlpack", , at::fromDLPackVersioned(at::toDLPackVersioned(tensor)), )

@@ -11,7 +11,7 @@
 
 #define BULK_SIZE (256u << 20)
 
-#define CHECK(call)                                      \
+#define MUST(call)                                       \
   do {                                                   \
     int code_ = (call);                                  \
     if (code_) {                                         \
@@ -45,12 +45,12 @@ static inline int64_t now(void) {
 static volatile uint32_t *gate;
 
 static inline void hold(CUstream stream) {
-  if (!gate) CHECK(cuMemHostAlloc((void **)&gate, 4, CU_MEMHOSTALLOC_DEVICEMAP));
+  if (!gate) MUST(cuMemHostAlloc((void **)&gate, 4, CU_MEMHOSTALLOC_DEVICEMAP));
   *gate = 0;
-  CHECK(cuStreamWaitValue32(stream, (CUdeviceptr)gate, 1, CU_STREAM_WAIT_VALUE_GEQ));
+  MUST(cuStreamWaitValue32(stream, (CUdeviceptr)gate, 1, CU_STREAM_WAIT_VALUE_GEQ));
 }
 
 static inline void release(CUstream stream) {
   *gate = 1;
-  CHECK(cuStreamSynchronize(stream));
+  MUST(cuStreamSynchronize(stream));
 }
