@@ -59,7 +59,7 @@ func (d *Device) traced(s sdk.Stream, sp span, call func() error) error {
 
 // stamp returns a timed event recorded on s, or zero.
 func (d *Device) stamp(s sdk.Stream) sdk.Event {
-	e, err := d.Device.NewEvent(sdk.EventOptions{Timing: true})
+	e, err := d.NewEvent(sdk.EventOptions{Timing: true})
 	if err != nil {
 		return 0
 	}
@@ -118,7 +118,7 @@ func (d *Device) collect() {
 		if busy[sp.Track] {
 			return false
 		}
-		if done, err := d.Device.QueryEvent(sp.end); !done && err == nil {
+		if done, err := d.QueryEvent(sp.end); !done && err == nil {
 			busy[sp.Track] = true
 			return false
 		}

@@ -1,0 +1,61 @@
+package project_test
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"testing"
+
+	. "github.com/backplane/backplane/internal/testenv"
+)
+
+// readmeProgram gives the README's lines the names that they use.
+const readmeProgram = `package main
+
+import (
+	"context"
+	"fmt"
+
+	"github.com/backplane/backplane/dlpack"
+	"github.com/backplane/backplane/host"
+	"github.com/backplane/backplane/plugins/cpu"
+	"github.com/backplane/backplane/plugins/cuda"
+	"github.com/backplane/backplane/plugins/hip"
+	"github.com/backplane/backplane/sdk"
+)
+
+var goSource = sdk.Source{Format: sdk.FormatGo, Funcs: map[string]sdk.KernelFunc{"scale": func(w *sdk.Work) error {
+	for i, end := w.Range(4096); i < end; i++ {
+		sdk.BufferArg[float32](w, 0)[i] *= sdk.ScalarArg[float32](w, 1)
+	}
+	return nil
+}}}
+
+var cudaSource = sdk.Source{Format: sdk.FormatCUDA, Code: []byte(
+	"extern \"C\" __global__ void scale(float *x, float a) { x[blockIdx.x * blockDim.x + threadIdx.x] *= a; }")}
+
+func main() {
+	ctx, data := context.Background(), append(make([]byte, 4*4095), 0, 0, 0x80, 0x3F)
+	%s
+	fmt.Printf("%%x %%v", data[4*4095:], err)
+}`
+
+func TestTheREADMEsCodeRuns(t *testing.T) {
+	slow(t)
+	_, code, _ := strings.Cut(string(Must(os.ReadFile(Root()+"/README.md"))), "```go\n")
+	code, _, _ = strings.Cut(code, "```")
+	Contains(t, Run(t, "env", "CGO_ENABLED=0", "go", "run", Write(t, "main.go", fmt.Sprintf(readmeProgram, code))), "00000040 <nil>") // 1.0 became 2.0.
+}
+
+func TestLinksLeadSomewhere(t *testing.T) {
+	link := regexp.MustCompile(`\]\(([^)#:]+)[)#]`)
+	for _, page := range append(Must(filepath.Glob(Root()+"/docs/*.md")), Root()+"/README.md") {
+		for _, match := range link.FindAllStringSubmatch(string(Must(os.ReadFile(page))), -1) {
+			if _, err := os.Stat(filepath.Join(filepath.Dir(page), match[1])); err != nil {
+				t.Errorf("%s: %v", filepath.Base(page), err)
+			}
+		}
+	}
+}
