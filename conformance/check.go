@@ -141,9 +141,10 @@ func (r *runner) check(ctx context.Context, c Case) (Status, string) {
 		status, detail = Unsupported, "needs "+lacking.String()
 		c.run = func(t *trial) { t.expectUnsupported(lacking) }
 	}
-	// A library may grow once, on first use. A leak grows again.
+	// A library may grow on first use, and other programs may take device memory
+	// meanwhile. A leak grows every time.
 	var seen string
-	for range 2 {
+	for range 4 {
 		var grew bool
 		if seen, grew = r.attempt(ctx, c); !grew {
 			break

@@ -82,6 +82,19 @@ func TestExtentRefusesWhatOverflows(t *testing.T) {
 	}
 }
 
+func TestNegativeStridesDividedAsUnsigned(t *testing.T) {
+	view := dlpack.View{Data: 4096, Device: dlpack.Device{Type: dlpack.CPU}, Layout: dlpack.Layout{DType: dlpack.Float32, Shape: []int64{4, 6}}}
+	m := Must(dlpack.Export(&view, false, new(counter)))
+	defer m.Release()
+	raw := Must(m.View()).Strides
+	raw[0] = 1<<62 - 6
+	if got := Must(m.View()).Strides; !slices.Equal(got, []int64{-6, 1}) || raw[0] != 1<<62-6 {
+		t.Errorf("got %v, and the producer's struct has %v", got, raw)
+	}
+	raw[0] = 1 << 61
+	Fails(t, ErrOf(m.View()), dlpack.ErrInvalid)
+}
+
 func TestGatherUnpacksNibbles(t *testing.T) {
 	layout := dlpack.Layout{DType: Must(dlpack.ParseDType("float4_e2m1fn")), Shape: []int64{2, 2}, Strides: []int64{1, 2}}
 	if got := layout.Gather([]byte{0x21, 0x43}); !bytes.Equal(got, []byte{0x31, 0x42}) {

@@ -6,6 +6,7 @@ package dlpack
 import (
 	"context"
 	"fmt"
+	"slices"
 	"sync/atomic"
 	"unsafe"
 
@@ -104,9 +105,24 @@ func read(t *Tensor, flags Flags) (View, error) {
 		v.Strides = unsafe.Slice(t.Strides, t.NDim)
 	}
 	if err := v.Validate(); err != nil {
-		return View{}, err
+		if v.Strides = restoreSigns(v.Strides, v.DType.Size()); v.Validate() != nil {
+			return View{}, err
+		}
 	}
 	return v, nil
+}
+
+// restoreSigns undoes an unsigned division of negative byte strides by the element
+// size, which CuPy 14 makes. Taken as they are, such strides span all of memory.
+func restoreSigns(strides []int64, size int64) []int64 {
+	const farthest = 1 << 48
+	strides = slices.Clone(strides)
+	for i, s := range strides {
+		if bytes := s * size; s > 0 && bytes < 0 && bytes > -farthest && uint64(bytes)/uint64(size) == uint64(s) {
+			strides[i] = bytes / size
+		}
+	}
+	return strides
 }
 
 // Detach gives up the struct and returns its address. Whoever gets it must call

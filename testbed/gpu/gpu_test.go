@@ -9,7 +9,9 @@ import (
 	"os"
 	"os/exec"
 	"regexp"
+	"sync"
 	"testing"
+	"time"
 
 	"github.com/backplane/backplane/conformance"
 	"github.com/backplane/backplane/dlpack"
@@ -104,8 +106,11 @@ func TestHandOverBetweenCUDAAndXLA(t *testing.T) {
 		// Anything that synchronized the whole device would now hang. The first round
 		// goes without, as XLA loads its code lazily, and loading waits for the device.
 		gate := Must(bystander.Hold())
+		release := sync.OnceFunc(func() { OK(t, gate.Release()) })
+		watchdog := time.AfterFunc(10*time.Second, func() { t.Error("something waited for the whole device"); release() })
 		if round == 0 {
-			OK(t, gate.Release())
+			watchdog.Stop()
+			release()
 		}
 		OK(t, s.Launch(slow, oneBlock, x.Arg()))
 		in := Must(theirs.Import(ctx, x, &host.ImportOptions{Copy: dlpack.CopyNever}))
@@ -123,9 +128,8 @@ func TestHandOverBetweenCUDAAndXLA(t *testing.T) {
 			}
 			OK(t, []*host.Tensor{x, in, y, back}[i].Close())
 		}
-		if round > 0 {
-			OK(t, gate.Release())
-		}
+		watchdog.Stop()
+		release()
 	}
 	Eventually(t, conformance.DefaultTimeout, "the release of all memory", func() bool {
 		return gpu.MemoryStats().Allocated == 0 && compiler.MemoryStats().Allocated == 0
