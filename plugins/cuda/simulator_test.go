@@ -195,6 +195,24 @@ func TestHousekeepingSparesAForeignCapture(t *testing.T) {
 	Eventually(t, time.Minute, "the release of the graph's memory", func() bool { return d.MemoryStats().Allocated == 0 })
 }
 
+func TestWaitsSpareAGlobalCapture(t *testing.T) {
+	for _, version := range []string{"12090", "13000"} {
+		sim := simulate(t, version)
+		d := sim.device("cuda")
+		native, ours, e := Must(Must(d.NewStream(nil)).Native()), Must(d.NewStream(nil)), Must(d.NewEvent(nil))
+		guard := Must(d.NewScope().UseNative(d))
+		sim.lib.Lookup("cuStreamBeginCapture_v2").Call(native, 0)
+		OK(t, e.Record(ours), ErrOf(e.Query()), ErrOf(ours.Query()))
+		OK(t, e.Record(ours), e.Synchronize(context.Background()), ours.Synchronize(context.Background()), ours.Synchronize(t.Context()))
+		var graph uintptr
+		if code := sim.lib.Lookup("cuStreamEndCapture").Int(native, uintptr(unsafe.Pointer(&graph))); code != 0 {
+			t.Fatalf("on driver %s the capture ended with %d", version, code)
+		}
+		sim.lib.Lookup("cuGraphDestroy").Call(graph)
+		guard.Restore()
+	}
+}
+
 func TestAFaultLosesTheDevice(t *testing.T) {
 	sim := simulate(t, "")
 	d := sim.device("cuda")

@@ -33,10 +33,9 @@ var vendor = gpu.Vendor{
 func traits(version int) gpu.Traits {
 	const major, minor = 10_000_000, 100_000
 	t := gpu.Traits{
-		Version:           fmt.Sprintf("HIP %d.%d", version/major, version%major/minor),
-		VirtualMemory:     version >= 6*major,
-		FileByPointer:     version < 7*major+1*minor,
-		PollsRuinCaptures: true,
+		Version:       fmt.Sprintf("HIP %d.%d", version/major, version%major/minor),
+		VirtualMemory: version >= 6*major,
+		FileByPointer: version < 7*major+1*minor,
 	}
 	if version < major {
 		// HIP's NVIDIA platform passes on CUDA's version, and its conventions.

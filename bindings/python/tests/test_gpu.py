@@ -192,6 +192,19 @@ def test_inside_a_torch_graph():
     assert not any(values(t).any() for t in bystanders)
 
 
+def test_waits_spare_a_torch_graph():
+    device = bp.Device("cuda:0")
+    x, graph, stream, event = torch.zeros(N, device="cuda"), torch.cuda.CUDAGraph(), bp.Stream(device), bp.Event(device)
+    with torch.cuda.graph(graph):
+        x += 1
+        event.record(stream)
+        event.query()
+        event.synchronize()
+        stream.synchronize()
+    graph.replay()
+    assert x.tolist() == [1] * N
+
+
 def test_an_export_survives_its_plugin():
     device = bp.Device("cuda:0", isolated=True)
     slow_fill, _, wild = kernels(device)

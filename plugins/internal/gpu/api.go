@@ -103,7 +103,7 @@ func (f *Fn) fast(args ...uintptr) int32 {
 		copy(all[:], args)
 		return f.Via(all)
 	}
-	return int32(f.addr.Fast(args...))
+	return f.addr.FastInt(args...)
 }
 
 // Call calls f. Pointers converted in the argument list are kept alive.

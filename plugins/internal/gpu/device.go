@@ -129,13 +129,32 @@ func (d *device) call(f *Fn, args ...uintptr) (err error) {
 // direct is for the hot functions, which name a stream or an event of the device.
 func (d *device) direct(f *Fn, named uintptr, args ...uintptr) (int32, error) {
 	if d.unbound && named > streamPerThread {
-		// Should another device's context be current and the driver object, the
-		// call has done nothing, and is made again.
-		if code := f.fast(args...); code != codeInvalidContext && code != codeInvalidHandle {
+		if code := f.fast(args...); !wantsContext(code) {
 			return code, nil
 		}
 	}
 	return d.bound(f, args...)
+}
+
+// wantsContext reports whether the driver may have objected to the thread's context.
+// The call has then done nothing, and can be made again.
+func wantsContext(code int32) bool { return code == codeInvalidContext || code == codeInvalidHandle }
+
+// watch is direct for a query or a wait. Unless it is made in relaxed mode, either
+// ruins a global capture on any stream of any thread.
+func (d *device) watch(f *Fn, named uintptr) (code int32, err error) {
+	if d.unbound && named > streamPerThread && f.Via == nil {
+		if code = f.addr.Swapping(d.api.ExchangeCaptureMode.addr, captureRelaxed, named); !wantsContext(code) {
+			return code, nil
+		}
+	}
+	d.Unobtrusively(func() { code, err = d.bound(f, named) })
+	return code, err
+}
+
+func (d *device) wait(f *Fn, named uintptr) error {
+	code, err := d.watch(f, named)
+	return d.check(f, code, err)
 }
 
 func (d *device) enqueue(f *Fn, stream uintptr, args ...uintptr) error {

@@ -47,13 +47,8 @@ func (d *device) WaitPeerEvent(s sdk.Stream, ordinal int, e sdk.Event) error {
 
 func (d *device) QueryEvent(e sdk.Event) (bool, error) { return d.query(&d.api.EventQuery, uintptr(e)) }
 
-func (d *device) query(f *Fn, h uintptr) (done bool, err error) {
-	var code int32
-	if d.backend.traits.PollsRuinCaptures {
-		d.Unobtrusively(func() { code, err = d.bound(f, h) })
-	} else {
-		code, err = d.direct(f, h, h)
-	}
+func (d *device) query(f *Fn, h uintptr) (bool, error) {
+	code, err := d.watch(f, h)
 	if code == codeNotReady {
 		return false, nil
 	}
@@ -63,7 +58,7 @@ func (d *device) query(f *Fn, h uintptr) (done bool, err error) {
 
 func (d *device) SyncEvent(ctx context.Context, e sdk.Event) error {
 	if ctx.Done() == nil {
-		return d.enqueue(&d.api.EventSync, uintptr(e), uintptr(e))
+		return d.wait(&d.api.EventSync, uintptr(e))
 	}
 	if done, err := d.spin(&d.api.EventQuery, uintptr(e)); done || err != nil {
 		return err

@@ -70,7 +70,7 @@ func (d *device) QueryStream(s sdk.Stream) (bool, error) {
 
 func (d *device) SyncStream(ctx context.Context, s sdk.Stream) error {
 	if ctx.Done() == nil {
-		return d.enqueue(&d.api.StreamSync, native(s), native(s))
+		return d.wait(&d.api.StreamSync, native(s))
 	}
 	if done, err := d.spin(&d.api.StreamQuery, native(s)); done || err != nil {
 		return err

@@ -50,6 +50,4 @@ type Traits struct {
 	VirtualMemory bool
 	// FileByPointer says that importing memory takes the descriptor's address.
 	FileByPointer bool
-	// PollsRuinCaptures says that a query must be made in relaxed capture mode.
-	PollsRuinCaptures bool
 }

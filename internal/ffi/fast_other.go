@@ -1,0 +1,7 @@
+//go:build !amd64
+
+package ffi
+
+func callInt(f, swap Func, value int32, args []uintptr) int32 {
+	return callIntPortably(f, swap, value, args)
+}
