@@ -20,11 +20,13 @@ type Layout struct {
 }
 
 // ElementBits returns the distance between adjacent elements.
-func (l Layout) ElementBits() int64 {
-	if l.Padded {
-		return l.DType.Size() * 8
+func (l Layout) ElementBits() int64 { return elementBits(l.DType, l.Padded) }
+
+func elementBits(t DType, padded bool) int64 {
+	if padded {
+		return t.Size() * 8
 	}
-	return int64(l.DType.Bits) * int64(l.DType.Lanes)
+	return int64(t.Bits) * int64(t.Lanes)
 }
 
 // Len returns the number of elements of a valid layout.
@@ -39,62 +41,53 @@ func (l Layout) Len() int64 {
 // Extent validates the layout and returns the bytes that it touches: from lo,
 // which is zero or less, up to but not including hi. Both are zero if it has
 // no elements.
-func (l Layout) Extent() (lo, hi int64, err error) {
-	count, err := l.count()
-	if err != nil || count == 0 {
+func (l Layout) Extent() (lo, hi int64, err error) { return extent(&l) }
+
+func extent(l *Layout) (lo, hi int64, err error) {
+	if err := l.DType.Validate(); err != nil {
 		return 0, 0, err
 	}
-	below, above := int64(0), count
-	if l.Strides != nil {
-		above = 1
-		for i, stride := range l.Strides {
-			if l.Shape[i] == 1 {
-				continue
-			}
-			side := &above
-			if stride < 0 {
-				side, stride = &below, -stride
-			}
-			reach, ok := multiply(l.Shape[i]-1, stride)
-			if *side += reach; !ok || *side < 0 {
-				return 0, 0, l.overflow()
-			}
-		}
-	}
-	width := l.ElementBits()
-	if _, ok := multiply(below+above, width); !ok {
-		return 0, 0, l.overflow()
-	}
-	return -wholeBytes(below * width), wholeBytes(above * width), nil
-}
-
-func (l Layout) count() (int64, error) {
-	if err := l.DType.Validate(); err != nil {
-		return 0, err
-	}
 	if len(l.Shape) > MaxDims {
-		return 0, fmt.Errorf("%w: %d dimensions, and the most is %d", ErrInvalid, len(l.Shape), MaxDims)
+		return 0, 0, fmt.Errorf("%w: %d dimensions, and the most is %d", ErrInvalid, len(l.Shape), MaxDims)
 	}
 	if l.Strides != nil && len(l.Strides) != len(l.Shape) {
-		return 0, fmt.Errorf("%w: %d strides for %d dimensions", ErrInvalid, len(l.Strides), len(l.Shape))
+		return 0, 0, fmt.Errorf("%w: %d strides for %d dimensions", ErrInvalid, len(l.Strides), len(l.Shape))
 	}
 	// Empty dimensions are left out of the product, so that the row-major
 	// strides of an empty tensor cannot overflow either.
-	product, empty := l.ElementBits(), false
+	width := elementBits(l.DType, l.Padded)
+	product, empty, ok := width, false, true
 	for i, size := range l.Shape {
 		if size < 0 {
-			return 0, fmt.Errorf("%w: dimension %d has the negative size %d", ErrInvalid, i, size)
+			return 0, 0, fmt.Errorf("%w: dimension %d has the negative size %d", ErrInvalid, i, size)
 		}
-		var ok bool
 		if product, ok = multiply(product, max(size, 1)); !ok {
-			return 0, l.overflow()
+			return 0, 0, l.overflow()
 		}
 		empty = empty || size == 0
 	}
 	if empty {
-		return 0, nil
+		return 0, 0, nil
 	}
-	return l.Len(), nil
+	if l.Strides == nil {
+		return 0, wholeBytes(product), nil
+	}
+	below, above := int64(0), int64(1)
+	for i, stride := range l.Strides {
+		reach, ok := multiply(l.Shape[i]-1, max(stride, -stride))
+		if stride < 0 {
+			below += reach
+		} else {
+			above += reach
+		}
+		if !ok || below < 0 || above < 0 {
+			return 0, 0, l.overflow()
+		}
+	}
+	if _, ok := multiply(below+above, width); !ok {
+		return 0, 0, l.overflow()
+	}
+	return -wholeBytes(below * width), wholeBytes(above * width), nil
 }
 
 func (l Layout) overflow() error {

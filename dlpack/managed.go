@@ -29,7 +29,7 @@ func (v *View) Validate() error {
 	if err := v.Device.Validate(); err != nil {
 		return err
 	}
-	lo, hi, err := v.Extent()
+	lo, hi, err := extent(&v.Layout)
 	switch {
 	case err != nil || hi == 0:
 		return err
@@ -65,51 +65,53 @@ func (m *Managed) IsLegacy() bool { return m.legacy }
 
 // View reads and validates the struct. The shape and strides of the result
 // point into it, and are valid until it is released.
-func (m *Managed) View() (View, error) {
+func (m *Managed) View() (v View, err error) {
+	if err = m.read(&v); err != nil {
+		v = View{}
+	}
+	return v, err
+}
+
+func (m *Managed) read(v *View) error {
 	addr := m.addr.Load()
 	if addr == 0 {
-		return View{}, ErrConsumed
+		return ErrConsumed
 	}
 	if m.legacy {
-		return read(&ffi.Pointer[ManagedTensor](addr).Tensor, 0)
+		return v.read(&ffi.Pointer[ManagedTensor](addr).Tensor, 0)
 	}
 	// Another major version promises only where the deleter is.
 	c := ffi.Pointer[ManagedTensorVersioned](addr)
 	if c.Version.Major != MajorVersion {
-		return View{}, fmt.Errorf("%w: version %d.%d, and this reader understands %d.x",
+		return fmt.Errorf("%w: version %d.%d, and this reader understands %d.x",
 			ErrUnsupported, c.Version.Major, c.Version.Minor, MajorVersion)
 	}
-	return read(&c.Tensor, c.Flags)
+	return v.read(&c.Tensor, c.Flags)
 }
 
-func read(t *Tensor, flags Flags) (View, error) {
-	data := t.Data + uintptr(t.ByteOffset)
-	switch {
+func (v *View) read(t *Tensor, flags Flags) error {
+	switch v.Data = t.Data + uintptr(t.ByteOffset); {
 	case t.NDim < 0 || t.NDim > MaxDims:
-		return View{}, fmt.Errorf("%w: %d dimensions, and the range is 0 to %d", ErrInvalid, t.NDim, MaxDims)
+		return fmt.Errorf("%w: %d dimensions, and the range is 0 to %d", ErrInvalid, t.NDim, MaxDims)
 	case t.NDim > 0 && t.Shape == nil:
-		return View{}, fmt.Errorf("%w: NULL shape for %d dimensions", ErrInvalid, t.NDim)
-	case data < t.Data:
-		return View{}, fmt.Errorf("%w: byte offset %d overflows the address", ErrInvalid, t.ByteOffset)
+		return fmt.Errorf("%w: NULL shape for %d dimensions", ErrInvalid, t.NDim)
+	case v.Data < t.Data:
+		return fmt.Errorf("%w: byte offset %d overflows the address", ErrInvalid, t.ByteOffset)
 	case t.Data == 0:
-		data = 0
+		v.Data = 0
 	}
-	v := View{
-		Data:     data,
-		Device:   t.Device,
-		Layout:   Layout{DType: t.DType, Shape: unsafe.Slice(t.Shape, t.NDim), Padded: flags&SubbytePadded != 0},
-		ReadOnly: flags&ReadOnly != 0,
-		Copied:   flags&Copied != 0,
-	}
+	v.Device, v.DType, v.Shape = t.Device, t.DType, unsafe.Slice(t.Shape, t.NDim)
+	v.Padded, v.ReadOnly, v.Copied = flags&SubbytePadded != 0, flags&ReadOnly != 0, flags&Copied != 0
 	if t.Strides != nil {
 		v.Strides = unsafe.Slice(t.Strides, t.NDim)
 	}
-	if err := v.Validate(); err != nil {
-		if v.Strides = restoreSigns(v.Strides, v.DType.Size()); v.Validate() != nil {
-			return View{}, err
+	err := v.Validate()
+	if err != nil {
+		if v.Strides = restoreSigns(v.Strides, v.DType.Size()); v.Validate() == nil {
+			return nil
 		}
 	}
-	return v, nil
+	return err
 }
 
 // restoreSigns undoes an unsigned division of negative byte strides by the element
@@ -136,6 +138,9 @@ func (m *Managed) Detach() (uintptr, error) {
 
 // Release calls the deleter, unless the struct was released or detached before.
 func (m *Managed) Release() {
+	if m.addr.Load() == 0 {
+		return
+	}
 	addr := m.addr.Swap(0)
 	if addr == 0 {
 		return
@@ -163,7 +168,7 @@ func (m *Managed) Owner() Owner {
 	if addr == 0 || m.deleter(addr) != exportDeleter() {
 		return nil
 	}
-	return exportOwner(addr)
+	return slotAt(addr).owner
 }
 
 // DLPackDevice implements [Producer]. It is zero if the struct is not valid.

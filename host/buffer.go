@@ -129,16 +129,28 @@ func (s Span) share(into *Buffer) {
 
 // with runs fn while b and its device are kept.
 func (b *Buffer) with(op string, fn func() error) error {
-	d := b.dev
-	if err := d.enter(); err != nil {
-		return d.fail(op, err)
+	if err := b.enter(); err != nil {
+		return b.dev.fail(op, err)
 	}
-	defer d.exit()
+	defer b.leave()
+	return b.dev.fail(op, fn())
+}
+
+// enter keeps b and its device until leave.
+func (b *Buffer) enter() error {
+	if err := b.dev.enter(); err != nil {
+		return err
+	}
 	if !b.life.enter() {
-		return d.fail(op, errClosed("buffer"))
+		b.dev.exit()
+		return errClosed("buffer")
 	}
-	defer b.exit()
-	return d.fail(op, fn())
+	return nil
+}
+
+func (b *Buffer) leave() {
+	b.exit()
+	b.dev.exit()
 }
 
 // Slice returns a new reference to size bytes at offset in b, which the caller
@@ -262,9 +274,7 @@ func (b *Buffer) Producer() (s *Stream, err error) {
 
 // producerQueue returns the stream of the last write, or one that follows it, retained.
 func (st *storage) producerQueue() (*queue, error) {
-	st.mu.Lock()
-	last := st.producer
-	st.mu.Unlock()
+	last := st.producer.Load()
 	if last != nil && last.refs.tryRetain() {
 		return last, nil
 	}

@@ -34,9 +34,7 @@ func (c *capture) keep(q *queue, accesses []access) {
 		}
 		c.kept[r] = access{r, a.holder, a.writes || before.writes}
 		if a.writes {
-			r.mu.Lock()
-			r.producer = q
-			r.mu.Unlock()
+			r.setProducer(q)
 		}
 	}
 }
@@ -58,6 +56,9 @@ func releaseAll(accesses []access) {
 		a.holder.release()
 	}
 }
+
+// mayCapture is false if q is sure not to be in a capture. It calls no driver.
+func (q *queue) mayCapture() bool { return q.exposed.Load() || q.capture.Load() != nil }
 
 // capturing returns the capture that q is in, or nil.
 func (q *queue) capturing() (*capture, error) {

@@ -40,32 +40,41 @@ func (t *Tensor) DLPackDevice() dlpack.Device {
 // stream given, and for a device without [sdk.CapStableAddresses], whose exports
 // are also read-only. A request that would ruin a capture is refused.
 func (t *Tensor) DLPack(ctx context.Context, req dlpack.Request) (m *dlpack.Managed, err error) {
+	const op = "export"
 	b := &t.buffer
-	err = b.with("export", func() error {
-		inPlace := req.Device == t.DLPackDevice() && (b.pinned || b.dev.Has(sdk.CapDLPack))
-		switch {
-		case req.Device != dlpack.Device{} && !inPlace, b.pinned && req.Copy == dlpack.CopyAlways:
-			m, err = t.exportToHost(ctx, req)
-		case req.Copy == dlpack.CopyAlways:
-			m, err = t.exportCopy(ctx, req)
-		default:
-			m, err = t.export(ctx, req, false)
-		}
-		return coded(err)
-	})
-	return m, err
+	if err := b.enter(); err != nil {
+		return nil, b.dev.fail(op, err)
+	}
+	defer b.leave()
+	inPlace := req.Device == t.DLPackDevice() && (b.pinned || b.dev.Has(sdk.CapDLPack))
+	switch {
+	case req.Device != dlpack.Device{} && !inPlace, b.pinned && req.Copy == dlpack.CopyAlways:
+		m, err = t.exportToHost(ctx, req)
+	case req.Copy == dlpack.CopyAlways:
+		m, err = t.exportCopy(ctx, req)
+	default:
+		m, err = t.export(ctx, req, false)
+	}
+	if err != nil {
+		return nil, b.dev.fail(op, coded(err))
+	}
+	return m, nil
 }
 
 // loan keeps an exported tensor's memory.
 type loan struct {
 	storage      *storage
 	offset, size int64
+	// start is the address of the byte at offset.
+	start uintptr
 	// consumer is the stream on which the consumer's work runs, retained, or nil.
 	consumer *queue
 	// reclaim is set if the backend must be told that the loan is over.
 	reclaim bool
 	// returned is set if the struct came back to this package unused.
 	returned bool
+	// moved is set if the reference to the storage has then gone to a tensor.
+	moved bool
 }
 
 // export needs t and its device entered.
@@ -76,7 +85,8 @@ func (t *Tensor) export(ctx context.Context, req dlpack.Request, copied bool) (*
 		return nil, err
 	}
 	stable := b.pinned || d.declared.Has(sdk.CapStableAddresses)
-	view := dlpack.View{Device: t.DLPackDevice(), Layout: t.layout, ReadOnly: b.readOnly || !stable, Copied: copied}
+	var view dlpack.View // A literal would be built aside and copied.
+	view.Device, view.Layout, view.ReadOnly, view.Copied = t.DLPackDevice(), t.layout, b.readOnly || !stable, copied
 	native, order, err := req.Stream.Resolve(view.Device.Type)
 	if err != nil {
 		return nil, err
@@ -89,8 +99,9 @@ func (t *Tensor) export(ctx context.Context, req dlpack.Request, copied bool) (*
 	if b.size > 0 {
 		err = l.handOver(ctx, native, order, view.Device.Type.IsHost() || !stable)
 		if err == nil {
-			view.Data, err = st.locate(ctx)
-			view.Data += uintptr(b.offset + t.origin)
+			l.start, err = st.locate(ctx)
+			l.start += uintptr(b.offset)
+			view.Data = l.start + uintptr(t.origin)
 			l.reclaim = err == nil && !stable
 		}
 	}
@@ -140,7 +151,7 @@ func (l *loan) handOver(ctx context.Context, native uintptr, order, finished boo
 func (q *queue) receive(st *storage, order bool) error {
 	accesses := [...]access{st.access(false)}
 	if !order {
-		if err := q.fence(accesses[:]); err != nil || (!q.exposed.Load() && q.capture.Load() == nil) {
+		if err := q.fence(accesses[:]); err != nil || !q.mayCapture() {
 			return err
 		}
 	}
@@ -165,9 +176,7 @@ func (q *queue) receive(st *storage, order bool) error {
 // followProducer covers what the count of operations cannot see: work that was
 // captured, and other libraries' work on the producer's stream. c is q's capture.
 func (q *queue) followProducer(st *storage, c *capture) error {
-	st.mu.Lock()
-	p := st.producer
-	st.mu.Unlock()
+	p := st.producer.Load()
 	if p == nil || p == q || !p.refs.tryRetain() {
 		return nil
 	}
@@ -206,7 +215,9 @@ func (l *loan) end() {
 		q.release()
 	}
 	if !l.reclaim && (q == nil || l.returned || q.dev == st.heap.dev) {
-		st.release()
+		if !l.moved {
+			st.release()
+		}
 		if seg != nil {
 			seg.entry.unhold()
 		}

@@ -16,6 +16,9 @@ import (
 // for the work that still uses freed memory.
 const scarcityWait = 5 * time.Second
 
+// maxAllocation leaves room to round a size up.
+const maxAllocation = 1 << 60
+
 type heapKind int
 
 const (
@@ -80,7 +83,7 @@ func (h *heap) capacity() int64 {
 	if total := h.dev.info.TotalMemory; total > 0 {
 		return total
 	}
-	return 1 << 60
+	return maxAllocation
 }
 
 // insist repeats try, giving back more of the cache each time memory runs out.
@@ -116,13 +119,19 @@ func (h *heap) poolOf(q *queue) *alloc.Pool[*segment] {
 	return &q.pool
 }
 
+// cached returns storage that needs no call to the backend, or nil. It takes any
+// arguments, and leaves the errors to allocate.
 func (h *heap) cached(q *queue, size int64) *storage {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if size == 0 {
+	switch {
+	case size < 0 || size > maxAllocation || h.dev.inst.err() != nil:
+		return nil
+	case q != nil && q.refs.Load() == 0:
+		return nil // Its cache may have been handed on, which takes this lock.
+	case size == 0:
 		return h.newStorage(q, nil, 0, 0)
-	}
-	if !h.splits() {
+	case !h.splits():
 		return nil
 	}
 	b := h.blocks.Take(h.poolOf(q), size)

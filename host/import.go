@@ -27,61 +27,67 @@ func (s *Stream) Import(ctx context.Context, p dlpack.Producer, opts *ImportOpti
 		opts = &ImportOptions{}
 	}
 	t, err := s.importFrom(ctx, p, opts.Copy)
-	return t, s.q.dev.fail("import", coded(err))
+	if err != nil {
+		return nil, s.q.dev.fail("import", coded(err))
+	}
+	return t, nil
 }
 
 func (s *Stream) importFrom(ctx context.Context, p dlpack.Producer, policy dlpack.CopyPolicy) (*Tensor, error) {
 	m, exported := p.(*dlpack.Managed)
 	own, isTensor := p.(*Tensor)
-	if p == nil || (exported && m == nil) || (isTensor && (own == nil || own.buffer.dev == nil)) {
+	switch {
+	case p == nil || (exported && m == nil) || (isTensor && (own == nil || own.buffer.dev == nil)):
 		return nil, errNil("producer")
-	}
-	if exported {
-		defer m.Release()
-	}
-	if err := s.enter(); err != nil {
-		return nil, err
-	}
-	defer s.exit()
-
-	if isTensor && own.buffer.dev == s.q.dev && !own.buffer.pinned {
+	case isTensor && own.buffer.dev == s.q.dev && !own.buffer.pinned:
 		t, err := own.buffer.view(own.origin, own.layout)
-		return s.finishImport(ctx, t, policy, err)
-	}
-	if !exported {
+		if err != nil {
+			return nil, err
+		}
+		return s.finishImport(ctx, t, policy)
+	case !exported:
 		var err error
 		if m, err = s.request(ctx, p, policy); err != nil {
 			return nil, err
 		}
-		defer m.Release()
 	}
+	defer m.Release()
 	view, err := m.View()
 	if err != nil {
 		return nil, err
 	}
 	if l, ok := m.Owner().(*loan); ok && l.storage.heap == &s.q.dev.memory {
-		return s.finishImport(ctx, l.takeBack(&view), policy, nil)
+		if t := l.takeBack(&view); t != nil {
+			m.Release() // The loan ends while t is sure to keep the storage.
+			return s.finishImport(ctx, t, policy)
+		}
 	}
 	return s.adopt(ctx, m, &view, policy)
 }
 
-// takeBack turns an export of ours into a tensor again, with no trip through the backend.
+// takeBack turns an export of ours into a tensor again, with no trip through the
+// backend. It returns nil if a holder has pointed the struct at other memory.
 func (l *loan) takeBack(view *dlpack.View) *Tensor {
-	lo, _, _ := view.Extent()
-	t := newTensor(view.Layout, lo)
-	st := l.storage
-	st.refs.Add(1)
-	t.buffer.dev, t.buffer.storage, t.buffer.offset, t.buffer.size = st.heap.dev, st, l.offset, l.size
-	t.buffer.readOnly, t.copied, l.returned = view.ReadOnly, view.Copied, true
+	lo, hi, _ := view.Extent()
+	var offset int64
+	if hi > 0 {
+		offset = int64(view.Data-l.start) + lo
+	}
+	if offset < 0 || hi-lo > l.size-offset {
+		return nil
+	}
+	t, st := newTensor(&view.Layout, lo), l.storage
+	if l.returned, l.moved = true, !l.reclaim; !l.moved {
+		st.refs.Add(1)
+	}
+	t.buffer.dev, t.buffer.storage, t.buffer.offset, t.buffer.size = st.heap.dev, st, l.offset+offset, hi-lo
+	t.buffer.readOnly, t.copied = view.ReadOnly, view.Copied
 	return t
 }
 
 // finishImport readies t, which is memory of the stream's own device, for s.
-func (s *Stream) finishImport(ctx context.Context, t *Tensor, policy dlpack.CopyPolicy, err error) (*Tensor, error) {
-	if err != nil {
-		return nil, err
-	}
-	if err := s.q.receive(t.buffer.storage, true); err != nil {
+func (s *Stream) finishImport(ctx context.Context, t *Tensor, policy dlpack.CopyPolicy) (*Tensor, error) {
+	if err := s.receive(t.buffer.storage); err != nil {
 		t.buffer.drop()
 		return nil, err
 	}
@@ -90,6 +96,18 @@ func (s *Stream) finishImport(ctx context.Context, t *Tensor, policy dlpack.Copy
 	}
 	defer t.buffer.drop()
 	return markCopied(t.CopyTo(ctx, s))
+}
+
+func (s *Stream) receive(st *storage) error {
+	q := s.q
+	if st.onlyOn(q) && st.producer.Load() == q && !q.mayCapture() && !s.closed.Load() {
+		return q.dev.inst.err() // There is nothing to order, so no driver to enter for.
+	}
+	if err := s.enter(); err != nil {
+		return err
+	}
+	defer s.exit()
+	return q.receive(st, true)
 }
 
 func markCopied(t *Tensor, err error) (*Tensor, error) {
@@ -101,6 +119,10 @@ func markCopied(t *Tensor, err error) (*Tensor, error) {
 
 // request asks the producer for its tensor, ordered before s.
 func (s *Stream) request(ctx context.Context, p dlpack.Producer, policy dlpack.CopyPolicy) (*dlpack.Managed, error) {
+	if err := s.enter(); err != nil {
+		return nil, err
+	}
+	defer s.exit()
 	where := p.DLPackDevice()
 	if err := s.q.dev.canImport(where); err != nil {
 		return nil, err
@@ -159,6 +181,10 @@ func (d *Device) canImport(where dlpack.Device) error {
 
 // adopt imports another library's tensor. It detaches m if it keeps it.
 func (s *Stream) adopt(ctx context.Context, m *dlpack.Managed, view *dlpack.View, policy dlpack.CopyPolicy) (*Tensor, error) {
+	if err := s.enter(); err != nil {
+		return nil, err
+	}
+	defer s.exit()
 	d := s.q.dev
 	if err := d.canImport(view.Device); err != nil {
 		return nil, err
@@ -181,7 +207,7 @@ func (s *Stream) adopt(ctx context.Context, m *dlpack.Managed, view *dlpack.View
 	case start%uintptr(align) != 0:
 		obstacle = fmt.Sprintf("the data at %#x is not aligned to %d bytes", start, align)
 	case policy != dlpack.CopyAlways:
-		t := newTensor(view.Layout, lo)
+		t := newTensor(&view.Layout, lo)
 		t.copied, t.buffer.readOnly = view.Copied, view.ReadOnly
 		if err := s.borrow(&t.buffer, m, start, hi-lo, t.allocOptions()); err != nil {
 			return nil, err
@@ -247,7 +273,7 @@ func (s *Stream) importCopy(ctx context.Context, m *dlpack.Managed, view *dlpack
 	}
 	defer local.exit()
 	lo, _, _ := view.Extent()
-	source := newTensor(view.Layout, lo)
+	source := newTensor(&view.Layout, lo)
 	if err := local.borrow(&source.buffer, m, start, size, sdk.AllocOptions{}); err != nil {
 		return nil, local.q.dev.fail("import", err)
 	}

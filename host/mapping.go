@@ -153,7 +153,8 @@ func (s *Stream) copyAcross(ctx context.Context, local *Stream, source *Tensor) 
 }
 
 // followShared is follow for an importer's stream q and a plugin's stream. The
-// wait runs on the device, through an event that both processes have open.
+// wait runs on the device, through an event that both processes have open. Nothing
+// ends that wait if the plugin dies, so a device with gates waits behind one instead.
 func (q *queue) followShared(other *queue) error {
 	d, remote := q.dev, other.dev
 	source, err := remote.newMark(sdk.EventOptions{Shareable: true})
@@ -187,6 +188,6 @@ func (q *queue) followShared(other *queue) error {
 func (q *queue) sharesEventsWith(other *queue) bool {
 	d, remote := q.dev, other.dev
 	return d.inst.backend == d.inst.backend.runtime.importers[remote.info.Backend] && remote.lendsByMapping() &&
-		d.info.UUID == remote.info.UUID && (d.declared & remote.declared).Has(sdk.CapSharedEvents) &&
+		d.info.UUID == remote.info.UUID && (d.declared & remote.declared).Has(sdk.CapSharedEvents) && !d.declared.Has(sdk.CapGates) &&
 		q.capture.Load() == nil && other.capture.Load() == nil
 }

@@ -35,16 +35,21 @@ func (s *Stream) Alloc(size int64) (*Buffer, error) {
 	return b, nil
 }
 
-func (s *Stream) alloc(b *Buffer, size int64, opts sdk.AllocOptions) error {
-	if !s.shared {
-		// The stream's cache must not be handed on while this takes from it.
-		if !s.retain() {
-			return errClosed("stream")
-		}
-		defer s.q.release()
+func (s *Stream) alloc(b *Buffer, size int64, opts sdk.AllocOptions) (err error) {
+	q := s.q
+	b.dev, b.size = q.dev, size
+	if s.closed.Load() {
+		return errClosed("stream")
 	}
-	st, err := s.q.dev.memory.allocate(s.q, size, opts)
-	b.dev, b.storage, b.size = s.q.dev, st, size
+	if b.storage = q.dev.memory.cached(q, size); b.storage != nil {
+		return nil
+	}
+	// The stream's cache must not be handed on while this adds to it.
+	if !s.retain() {
+		return errClosed("stream")
+	}
+	defer q.release()
+	b.storage, err = q.dev.memory.allocate(q, size, opts)
 	return err
 }
 

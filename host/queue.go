@@ -115,7 +115,13 @@ func (d *Device) wrapQueue(native uintptr) (*queue, error) {
 }
 
 func (q *queue) release() {
-	if q.refs.Add(-1) != 0 || q.dev.enter() != nil {
+	if q.refs.Add(-1) == 0 {
+		q.abandon()
+	}
+}
+
+func (q *queue) abandon() {
+	if q.dev.enter() != nil {
 		return
 	}
 	defer q.dev.exit()

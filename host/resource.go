@@ -13,11 +13,23 @@ type resource struct {
 	// was cached for. Any other stream must wait for that work before its first use.
 	inherited position
 
+	// producer is the stream that wrote last, in a capture or not.
+	producer atomic.Pointer[queue]
+	// strayed is set once a stream other than the inherited one has used it.
+	strayed atomic.Bool
+
 	mu   sync.Mutex
 	uses []use
-	// producer is the stream that wrote last, in a capture or not.
-	producer *queue
 }
+
+func (r *resource) setProducer(q *queue) {
+	if r.producer.Load() != q { // A store costs as much as a lock.
+		r.producer.Store(q)
+	}
+}
+
+// onlyOn reports whether all work on r, its previous owners' too, is on q.
+func (r *resource) onlyOn(q *queue) bool { return r.inherited.q == q && !r.strayed.Load() }
 
 // use is one stream's latest operation on a resource, and its latest write.
 type use struct {
@@ -38,11 +50,15 @@ type access struct {
 }
 
 func (r *resource) note(q *queue, seq uint64, writes bool) {
+	if q != r.inherited.q && !r.strayed.Load() {
+		r.strayed.Store(true)
+	}
 	r.mu.Lock()
 	u := r.useOf(q)
 	u.seq = max(u.seq, seq)
 	if writes {
-		u.wrote, r.producer = max(u.wrote, seq), q
+		u.wrote = max(u.wrote, seq)
+		r.setProducer(q)
 	}
 	r.mu.Unlock()
 }

@@ -65,8 +65,11 @@ func (s *Scope) StreamOn(d *Device) *Stream {
 
 func (s *Scope) push(d *Device, q *queue) Guard {
 	s.serial++
-	s.frames = append(s.frames, frame{device: d, serial: s.serial, stream: q})
-	return Guard{s, len(s.frames) - 1, s.serial}
+	s.frames = append(s.frames, frame{})
+	depth := len(s.frames) - 1
+	f := &s.frames[depth] // A literal would be built aside and copied, which stalls.
+	f.device, f.serial, f.stream = d, s.serial, q
+	return Guard{s, depth, s.serial}
 }
 
 // UseDevice makes d current until the guard is restored. It calls no driver.
@@ -80,8 +83,8 @@ func (s *Scope) UseDevice(d *Device) (Guard, error) {
 // UseStream makes stream and its device current until the guard is restored, and
 // keeps the stream for that long. It calls no driver.
 func (s *Scope) UseStream(stream *Stream) (Guard, error) {
-	if err := retainForScope(stream); err != nil {
-		return Guard{}, err
+	if stream == nil || stream.q == nil || !stream.retain() {
+		return Guard{}, errUnusable(stream)
 	}
 	return s.push(stream.q.dev, stream.q), nil
 }
@@ -91,23 +94,22 @@ func (s *Scope) UseStream(stream *Stream) (Guard, error) {
 func (s *Scope) UseStreams(streams ...*Stream) (Guard, error) {
 	g := s.push(s.Device(), nil)
 	for _, stream := range streams {
-		if err := retainForScope(stream); err != nil {
+		current := s.Device()
+		inner, err := s.UseStream(stream)
+		if err != nil {
 			g.Restore()
 			return Guard{}, err
 		}
-		s.push(s.Device(), stream.q)
+		s.frames[inner.depth].device = current
 	}
 	return g, nil
 }
 
-func retainForScope(stream *Stream) error {
+func errUnusable(stream *Stream) error {
 	if stream == nil || stream.q == nil {
 		return errNil("stream")
 	}
-	if !stream.retain() {
-		return stream.q.dev.fail("use stream", errClosed("stream"))
-	}
-	return nil
+	return stream.q.dev.fail("use stream", errClosed("stream"))
 }
 
 // UseNative makes d current, locks the goroutine to its thread, and makes the

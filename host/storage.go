@@ -40,10 +40,11 @@ func (h *heap) newStorage(q *queue, seg *segment, offset, counted int64) *storag
 		h.spare = h.spare[:n-1]
 	} else {
 		st = &storage{heap: h}
+		st.refs.Store(1)
 		runtime.SetFinalizer(st, (*storage).forgotten)
 	}
-	st.refs.Store(1)
-	st.segment, st.offset, st.counted, st.producer = seg, offset, counted, q
+	st.segment, st.offset, st.counted = seg, offset, counted
+	st.setProducer(q)
 	h.stats.Allocated += counted
 	h.stats.Peak = max(h.stats.Peak, h.stats.Allocated)
 	if h.dev.checker != nil || h.dev.trace != nil {
@@ -85,8 +86,12 @@ func (st *storage) expose() {
 }
 
 func (st *storage) release() {
-	if st.refs.Add(-1) != 0 {
-		return
+	// The last reference stays counted, for the record's next life.
+	if st.refs.Load() > 1 {
+		if st.refs.Add(-1) != 0 {
+			return
+		}
+		st.refs.Store(1)
 	}
 	// Later work on the stream that the block is cached for runs after its uses
 	// there, so only other streams are waited for.
@@ -117,8 +122,11 @@ func (st *storage) recycle(after uint64) {
 	if b == nil && seg != nil {
 		seg.entry.close()
 	}
+	if st.strayed.Load() {
+		st.strayed.Store(false)
+	}
 	clear(st.uses)
-	st.uses, st.inherited, st.producer, st.segment, st.block = st.uses[:0], position{}, nil, nil, nil
+	st.uses, st.inherited, st.segment, st.block = st.uses[:0], position{}, nil, nil
 	h.mu.Lock()
 	if b != nil {
 		if b.Segment.Pool() == &h.idle {
@@ -138,7 +146,7 @@ func (st *storage) recycle(after uint64) {
 
 // forgotten is the finalizer.
 func (st *storage) forgotten() {
-	if st.refs.Load() == 0 || st.segment == nil {
+	if st.segment == nil {
 		return
 	}
 	h, d := st.heap, st.heap.dev

@@ -21,15 +21,20 @@ type Tensor struct {
 }
 
 // newTensor returns a tensor that has no memory yet. layout is valid.
-func newTensor(layout dlpack.Layout, lo int64) *Tensor {
+func newTensor(layout *dlpack.Layout, lo int64) *Tensor {
 	t := &Tensor{origin: -lo}
 	n := len(layout.Shape)
-	dims := t.room[:0]
-	if 2*n > len(t.room) {
-		dims = make([]int64, 0, 2*n)
+	dims := t.room[:]
+	if 2*n > len(dims) {
+		dims = make([]int64, 2*n)
 	}
-	dims = layout.AppendStrides(append(dims, layout.Shape...))
-	t.layout = dlpack.Layout{DType: layout.DType, Shape: dims[:n:n], Strides: dims[n:], Padded: layout.Padded}
+	if copy(dims, layout.Shape); layout.Strides == nil {
+		layout.AppendStrides(dims[:n])
+	} else {
+		copy(dims[n:], layout.Strides)
+	}
+	own := &t.layout
+	own.DType, own.Shape, own.Strides, own.Padded = layout.DType, dims[:n:n], dims[n:2*n], layout.Padded
 	return t
 }
 
@@ -45,7 +50,7 @@ func (s *Stream) newTensor(layout dlpack.Layout) (*Tensor, error) {
 	if err != nil {
 		return nil, coded(err)
 	}
-	t := newTensor(layout, lo)
+	t := newTensor(&layout, lo)
 	if err := s.alloc(&t.buffer, hi-lo, t.allocOptions()); err != nil {
 		return nil, err
 	}
@@ -79,7 +84,7 @@ func (b *Buffer) view(offset int64, layout dlpack.Layout) (*Tensor, error) {
 	if extent.region().Offset%alignment(layout.DType.Size()) != 0 {
 		return nil, sdk.Errorf(sdk.ErrInvalidArgument, "offset %d is not aligned to %v", offset, layout.DType)
 	}
-	t := newTensor(layout, lo)
+	t := newTensor(&layout, lo)
 	extent.share(&t.buffer)
 	return t, nil
 }

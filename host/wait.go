@@ -140,6 +140,9 @@ func (r *resource) finish(ctx context.Context) error {
 
 // followAll makes later work on q wait for all known work on r.
 func (q *queue) followAll(r *resource) error {
+	if r.onlyOn(q) {
+		return nil
+	}
 	var buf [4]position
 	for _, p := range r.unfinished(buf[:0]) {
 		if err := q.follow(p.q, p.seq); err != nil {

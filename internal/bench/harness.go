@@ -38,7 +38,20 @@ var batches = map[string]int{
 
 // Measure takes samples of the operations in turns, so that a change in the
 // machine's speed touches all alike. It stops early for one that is slow.
+//
+// The copies of Go slices come last. Beside so large a slice the collector would
+// not run, and small allocations would be timed by the page faults of a growing heap.
 func Measure(ctx context.Context, ops []Op, samples int) ([]Row, error) {
+	bulk := func(op Op) bool { return op.Name == "upload" || op.Name == "download" || op.Name == "pinned-copy" }
+	rows, err := measure(ctx, slices.DeleteFunc(slices.Clone(ops), bulk), samples)
+	if err != nil {
+		return nil, err
+	}
+	more, err := measure(ctx, slices.DeleteFunc(slices.Clone(ops), func(op Op) bool { return !bulk(op) }), samples)
+	return append(rows, more...), err
+}
+
+func measure(ctx context.Context, ops []Op, samples int) ([]Row, error) {
 	const budget = 2 * time.Second
 	times, allocs := make([][]float64, len(ops)), make([][]float64, len(ops))
 	spent := make([]time.Duration, len(ops))

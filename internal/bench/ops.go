@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"math/rand/v2"
+	"sync"
 	"time"
 
 	"github.com/backplane/backplane/dlpack"
@@ -167,13 +168,19 @@ func (s *Subject) memoryOps() (ops []Op, err error) {
 	}, nil)), err
 }
 
+func scramble(data []byte) []byte {
+	_, _ = rand.NewChaCha8([32]byte{}).Read(data) // It cannot fail.
+	return data
+}
+
+// slice is made when it is first needed, which is in the round that warms up.
+var slice = sync.OnceValue(func() []byte { return scramble(make([]byte, BulkSize)) })
+
 func (s *Subject) copyOps() ([]Op, error) {
 	big, err := s.Stream.Alloc(BulkSize)
-	data := make([]byte, BulkSize)
-	_, _ = rand.NewChaCha8([32]byte{}).Read(data) // It cannot fail.
 	ops := []Op{
-		s.op("upload", func() error { return cmp.Or(s.Stream.Upload(forever, big, data), s.sync()) }, nil),
-		s.op("download", func() error { return s.Stream.Download(forever, data, big) }, nil),
+		s.op("upload", func() error { return cmp.Or(s.Stream.Upload(forever, big, slice()), s.sync()) }, nil),
+		s.op("download", func() error { return s.Stream.Download(forever, slice(), big) }, nil),
 	}
 	if err != nil || !s.Device.Has(sdk.CapPinnedMemory) {
 		return ops, err
@@ -182,8 +189,9 @@ func (s *Subject) copyOps() ([]Op, error) {
 	if err != nil {
 		return nil, err
 	}
-	return append(ops, s.op("pinned-copy", func() error { return cmp.Or(s.Stream.Copy(big, pinned), s.sync()) }, nil)),
-		s.Stream.Upload(forever, pinned, data)
+	bytes, err := pinned.Bytes()
+	scramble(bytes)
+	return append(ops, s.op("pinned-copy", func() error { return cmp.Or(s.Stream.Copy(big, pinned), s.sync()) }, nil)), err
 }
 
 // Crowded makes live buffers and recorded events, and returns an operation that

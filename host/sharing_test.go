@@ -1,0 +1,94 @@
+package host_test
+
+import (
+	"bytes"
+	"context"
+	"testing"
+	"time"
+
+	"github.com/backplane/backplane/dlpack"
+	"github.com/backplane/backplane/host"
+	"github.com/backplane/backplane/internal/ffi"
+	. "github.com/backplane/backplane/internal/testenv"
+	"github.com/backplane/backplane/plugins/cpu"
+	"github.com/backplane/backplane/plugins/cuda"
+	"github.com/backplane/backplane/sdk"
+)
+
+// consumer returns a stream of this process, as another library would have one.
+func consumer(t *testing.T) (*host.Stream, dlpack.Request) {
+	r := Must(host.New(host.WithLinked(cuda.Provider()), host.WithTimeouts(host.Timeouts{Close: time.Second})))
+	t.Cleanup(func() { OK(t, r.Close()) })
+	s := Must(Must(r.Device(t.Context(), "cuda:0")).NewStream(nil))
+	return s, dlpack.Request{Stream: dlpack.NativeStream(dlpack.CUDA, Must(s.Native()))}
+}
+
+func TestAConsumersStreamOutlivesThePlugin(t *testing.T) {
+	t.Setenv("BACKPLANE_CUDA_LIBRARY", Simulator(t, "libcuda.so.1"))
+	theirs, request := consumer(t)
+	r := Must(host.New(host.WithIsolated(cuda.Provider())))
+	defer r.Close()
+	d := Must(r.Device(t.Context(), "cuda:0"))
+	s := d.DefaultStream()
+	m := Must(d.LoadModule(t.Context(), sdk.Source{Format: sdk.FormatCUDA, Code: []byte(`extern "C" __global__ void k() { __trap(); }`)}))
+	x, trap, gate := Must(s.NewTensor(dlpack.Uint8, 4)), Must(m.Kernel("k")), Must(s.Hold())
+	OK(t, s.Launch(trap, host.Threads(1)), s.Fill(x, 1))
+	defer Must(x.DLPack(t.Context(), request)).Release()
+	if Must(theirs.Query()) {
+		t.Fatal("the consumer does not wait for the producer")
+	}
+	OK(t, gate.Release())
+	// Nobody asks the plugin how it fares.
+	Eventually(t, 10*time.Second, "the end of the consumer's wait", func() bool { return Must(theirs.Query()) })
+	Fails(t, d.Err(), sdk.ErrDeviceLost)
+}
+
+type gateless struct{ sdk.Backend }
+
+func (b gateless) Describe(ctx context.Context) (sdk.Info, error) {
+	info, err := b.Backend.Describe(ctx)
+	for i := range info.Devices {
+		info.Devices[i].Capabilities &^= sdk.CapGates
+	}
+	return info, err
+}
+
+func TestWithoutGatesAConsumerWaitsForASharedEvent(t *testing.T) {
+	t.Setenv("BACKPLANE_CUDA_LIBRARY", Simulator(t, "libcuda.so.1"))
+	theirs, request := consumer(t)
+	importer := sdk.Provider{Name: "cuda", New: func() sdk.Backend { return gateless{cuda.Provider().New()} }}
+	r := Must(host.New(host.WithIsolated(cuda.Provider()), host.WithImporters(importer)))
+	defer r.Close()
+	s := Must(r.Device(t.Context(), "cuda:0")).DefaultStream()
+	x, gate := Must(s.NewTensor(dlpack.Uint8, 4)), Must(s.Hold())
+	OK(t, s.Fill(x, 7))
+	y := Must(theirs.Import(t.Context(), Must(x.DLPack(t.Context(), request)), &host.ImportOptions{Copy: dlpack.CopyNever}))
+	defer y.Close()
+	if Must(theirs.Query()) {
+		t.Error("the consumer does not wait for the producer")
+	}
+	OK(t, gate.Release())
+	if got := Must(y.Bytes(t.Context())); !bytes.Equal(got, []byte{7, 7, 7, 7}) {
+		t.Errorf("got %v", got)
+	}
+}
+
+func TestAnExportThatItsHolderChangedComesBackAsItIs(t *testing.T) {
+	ctx := t.Context()
+	r := Must(host.New(host.WithLinked(cpu.Provider())))
+	defer r.Close()
+	s := Must(r.Device(ctx, "cpu")).DefaultStream()
+	whole := Must(s.Alloc(8))
+	OK(t, s.Upload(ctx, whole, []byte{0, 1, 2, 3, 4, 5, 6, 7}))
+	x := Must(whole.View(0, dlpack.Layout{DType: dlpack.Uint8, Shape: []int64{4}}))
+	for _, offset := range []byte{1, 5} { // Within what was exported, and beyond it.
+		addr := Must(Must(x.DLPack(ctx, dlpack.Request{})).Detach())
+		c := &ffi.Pointer[dlpack.ManagedTensorVersioned](addr).Tensor
+		c.ByteOffset, *c.Shape = uint64(offset), 2
+		y := Must(s.Import(ctx, dlpack.Take(addr), nil))
+		if got := Must(y.Bytes(ctx)); !bytes.Equal(got, []byte{offset, offset + 1}) {
+			t.Errorf("offset %d gave %v", offset, got)
+		}
+		OK(t, y.Close())
+	}
+}
