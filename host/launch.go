@@ -21,56 +21,36 @@ func Threads(n int) Geometry {
 	return Geometry{Grid: sdk.Dim{X: uint32(blocks)}, Block: sdk.Dim{X: block}}
 }
 
-func (d *Device) checkGeometry(g Geometry) (grid, block sdk.Dim, err error) {
-	grid = sdk.Dim{X: g.Grid.X, Y: max(g.Grid.Y, 1), Z: max(g.Grid.Z, 1)}
-	block = sdk.Dim{X: g.Block.X, Y: max(g.Block.Y, 1), Z: max(g.Block.Z, 1)}
+// check fills in the zeros that count as one.
+func (g *Geometry) check(maxBlockThreads int) error {
+	grid, block := &g.Grid, &g.Block
+	grid.Y, grid.Z, block.Y, block.Z = max(grid.Y, 1), max(grid.Z, 1), max(block.Y, 1), max(block.Z, 1)
 	threads := float64(block.X) * float64(block.Y) * float64(block.Z)
-	switch limit := d.info.MaxBlockThreads; {
+	switch {
 	case grid.X == 0 || block.X == 0:
-		err = sdk.Errorf(sdk.ErrInvalidArgument, "grid %v and block %v must not be empty", grid, block)
-	case limit > 0 && threads > float64(limit):
-		err = sdk.Errorf(sdk.ErrInvalidArgument, "block %v has more than the device's %d threads", block, limit)
+		return sdk.Errorf(sdk.ErrInvalidArgument, "grid %v and block %v must not be empty", *grid, *block)
+	case maxBlockThreads > 0 && threads > float64(maxBlockThreads):
+		return sdk.Errorf(sdk.ErrInvalidArgument, "block %v has more than the device's %d threads", *block, maxBlockThreads)
 	case threads*float64(grid.X)*float64(grid.Y)*float64(grid.Z) > 1<<62:
-		err = sdk.Errorf(sdk.ErrInvalidArgument, "the threads of grid %v and block %v overflow", grid, block)
-	}
-	return grid, block, err
-}
-
-// Launch queues one run of k. It allocates nothing.
-func (s *Stream) Launch(k *Kernel, g Geometry, args ...Arg) error {
-	if k == nil || k.module == nil {
-		return s.q.dev.fail("launch", errNil("kernel"))
-	}
-	if err := s.launch(k, g, args); err != nil {
-		return s.q.dev.fail("launch "+k.name, err)
+		return sdk.Errorf(sdk.ErrInvalidArgument, "the threads of grid %v and block %v overflow", *grid, *block)
 	}
 	return nil
 }
 
-func (s *Stream) launch(k *Kernel, g Geometry, args []Arg) error {
-	q, d, code := s.q, s.q.dev, k.module.code
-	if code.dev != d {
-		return d.errForeign("kernel", code.dev)
-	}
-	if len(args) != len(k.params) {
-		return sdk.Errorf(sdk.ErrInvalidArgument, "%d arguments for the parameters %v", len(args), k.params)
-	}
-	grid, block, err := d.checkGeometry(g)
-	if err != nil {
-		return err
-	}
-	if !k.module.life.enter() {
-		return errClosed("kernel's module")
+// Launch queues one run of k. It allocates nothing.
+func (s *Stream) Launch(k *Kernel, g Geometry, args ...Arg) error {
+	d := s.q.dev
+	if k == nil || k.module == nil {
+		return d.fail("launch", errNil("kernel"))
 	}
 	var room [8]access
 	accesses := room[:0]
-	if len(args) >= len(room) {
-		var more [sdk.MaxParams + 1]access
+	if len(args) > len(room) {
+		var more [sdk.MaxParams]access
 		accesses = more[:0]
 	}
-	accesses = append(accesses, access{resource: &code.resource, holder: code})
-	entered := 0
-	for ; entered < len(args); entered++ {
+	entered, err := 0, k.check(d, &g, len(args))
+	for ; err == nil && entered < len(args); entered++ {
 		a, p := &args[entered], k.params[entered]
 		if err = a.enter(d, p); err != nil {
 			err = inArgument(entered, err)
@@ -81,22 +61,70 @@ func (s *Stream) launch(k *Kernel, g Geometry, args []Arg) error {
 		}
 	}
 	if err == nil {
-		err = s.submit(accesses, func(*capture) error {
-			l := &q.launch
-			l.Kernel, l.Grid, l.Block, l.SharedBytes, l.Args = k.handle, grid, block, g.SharedBytes, l.Args[:0]
-			for i := range args {
-				l.Args = append(l.Args, args[i].lower())
-			}
-			return d.drv.Launch(q.handle, l)
-		})
+		err = s.launch(k, &g, args, accesses)
 	}
 	for i := range entered {
 		if !args[i].scalar {
 			args[i].span.exit()
 		}
 	}
-	k.module.exit()
-	return err
+	if err != nil {
+		return d.fail("launch "+k.name, err)
+	}
+	return nil
+}
+
+func (k *Kernel) check(d *Device, g *Geometry, args int) error {
+	if owner := k.module.code.dev; owner != d {
+		return d.errForeign("kernel", owner)
+	}
+	if args != len(k.params) {
+		return sdk.Errorf(sdk.ErrInvalidArgument, "%d arguments for the parameters %v", args, k.params)
+	}
+	return g.check(d.info.MaxBlockThreads)
+}
+
+// launch is submit written out. A driver's launch empties the processor's caches
+// and return predictor, so each frame around it costs several times its usual time.
+func (s *Stream) launch(k *Kernel, g *Geometry, args []Arg, accesses []access) error {
+	q := s.q
+	if err := q.fence(accesses); err != nil {
+		return err
+	}
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	c, err := q.ready(s)
+	if m := k.module; err == nil && (c != nil || q.launched != m.code || m.life.closed()) {
+		err = q.keepCode(c, m)
+	}
+	if err != nil {
+		return err
+	}
+	l := &q.launch
+	l.Kernel, l.SharedBytes, l.Args = k.handle, g.SharedBytes, l.Args[:0]
+	l.Grid.X, l.Grid.Y, l.Grid.Z, l.Block.X, l.Block.Y, l.Block.Z = g.Grid.X, g.Grid.Y, g.Grid.Z, g.Block.X, g.Block.Y, g.Block.Z
+	for i := range args {
+		l.Args = append(l.Args, args[i].lower())
+	}
+	q.before(c, accesses)
+	return q.after(c, accesses, q.dev.drv.Launch(q.handle, l))
+}
+
+// keepCode makes unloading m wait for the capture's graph, or else for all the work
+// that q has when m is closed. Finding that end takes q's lock, so a launch that
+// holds the lock and sees m open comes before it.
+func (q *queue) keepCode(c *capture, m *Module) error {
+	if !m.life.enter() {
+		return errClosed("kernel's module")
+	}
+	defer m.exit()
+	if c != nil {
+		c.keep(q, []access{{resource: &m.code.resource, holder: m.code}})
+	} else {
+		m.code.note(q, unbounded, false)
+		q.launched = m.code
+	}
+	return nil
 }
 
 func inArgument(i int, err error) error {

@@ -22,6 +22,8 @@ func (l *life) enter() bool {
 	}
 }
 
+func (l *life) closed() bool { return l.state.Load()&closedBit != 0 }
+
 // exit reports whether the caller must release the handle.
 func (l *life) exit() bool { return l.state.Add(-1) == closedBit }
 

@@ -43,6 +43,8 @@ type queue struct {
 	// followed remembers the latest positions of other streams that this one waits for.
 	followed [4]position
 	launch   sdk.Launch
+	// launched is code that is known to wait for all work on the stream.
+	launched *code
 }
 
 type position struct {
@@ -200,31 +202,37 @@ func (q *queue) issue(through *Stream, accesses []access, call func(c *capture) 
 	if err != nil {
 		return err
 	}
-	if c != nil {
-		if err = call(c); err == nil {
-			c.keep(q, accesses)
-		}
-		return err
+	q.before(c, accesses)
+	return q.after(c, accesses, call(c))
+}
+
+// before notes an operation's uses first, since a call that fails may have begun its work.
+func (q *queue) before(c *capture, accesses []access) {
+	for i := 0; c == nil && i < len(accesses); i++ {
+		accesses[i].resource.note(q, q.issued.Load()+1, accesses[i].writes)
 	}
-	// Uses are noted first, since a call that fails may have begun its work. The
-	// count moves last, since a wait that reads it must cover the operation.
-	seq := q.issued.Load() + 1
-	for _, a := range accesses {
-		a.resource.note(q, seq, a.writes)
+}
+
+// after moves the count last, since a wait that reads it must cover the operation.
+func (q *queue) after(c *capture, accesses []access, err error) error {
+	if c == nil {
+		q.issued.Add(1)
+	} else if err == nil {
+		c.keep(q, accesses)
 	}
-	err = call(nil)
-	q.issued.Store(seq)
 	return err
 }
 
 // ready checks, under the lock, that work can be queued, and returns the capture
 // that it would go to.
 func (q *queue) ready(through *Stream) (*capture, error) {
-	if err := q.dev.inst.err(); err != nil {
+	switch err := q.dev.inst.err(); {
+	case err != nil:
 		return nil, err
-	}
-	if q.retired || (through != nil && through.closed.Load()) {
+	case q.retired || (through != nil && through.closed.Load()):
 		return nil, errClosed("stream")
+	case !q.mayCapture():
+		return nil, nil
 	}
 	return q.capturing()
 }

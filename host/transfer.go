@@ -8,6 +8,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/backplane/backplane/internal/shm"
 	"github.com/backplane/backplane/sdk"
 )
 
@@ -91,10 +92,13 @@ func refuseSlice(c *capture) error {
 }
 
 func (t transfer) exchange(pinned []byte, offset int64) {
-	if t.up {
-		copy(pinned, t.host[offset:])
-	} else {
+	switch {
+	case !t.up:
 		copy(t.host[offset:], pinned)
+	case len(t.host) > stagingChunk:
+		shm.CopyUncached(pinned, t.host[offset:])
+	default:
+		copy(pinned, t.host[offset:])
 	}
 }
 

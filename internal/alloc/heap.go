@@ -93,18 +93,22 @@ type Heap[T any] struct {
 	spare *Block[T]
 }
 
-func (h *Heap[T]) newBlock(b Block[T]) *Block[T] {
-	fresh := h.spare
-	if fresh == nil {
-		fresh = new(Block[T])
+func (h *Heap[T]) newBlock(s *Segment[T], offset, size int64) *Block[T] {
+	b := h.spare
+	if b == nil {
+		b = new(Block[T])
 	} else {
-		h.spare = fresh.nextFree
+		h.spare = b.nextFree
 	}
-	*fresh = b
-	return fresh
+	b.Segment, b.Offset, b.Size = s, offset, size
+	return b
 }
 
-func (h *Heap[T]) recycle(b *Block[T]) { *b, h.spare = Block[T]{nextFree: h.spare}, b }
+// recycle takes a block that is in no bin.
+func (h *Heap[T]) recycle(b *Block[T]) {
+	b.Segment, b.left, b.right, b.After = nil, nil, nil, 0
+	b.nextFree, h.spare = h.spare, b
+}
 
 // Take returns a cached block of at least size bytes, or nil.
 func (h *Heap[T]) Take(p *Pool[T], size int64) *Block[T] {
@@ -124,7 +128,7 @@ func suits[T any](b *Block[T], size int64) bool { return b.Size <= maxSplit || b
 // Grow adds a segment of segmentSize bytes to p and takes size bytes from it.
 func (h *Heap[T]) Grow(p *Pool[T], data T, segmentSize, size int64) *Block[T] {
 	s := &Segment[T]{Data: data, size: segmentSize, small: size <= maxSmall}
-	s.first = h.newBlock(Block[T]{Segment: s, Size: segmentSize})
+	s.first = h.newBlock(s, 0, segmentSize)
 	p.own(s)
 	return h.trim(s.first, Round(size))
 }
@@ -155,7 +159,8 @@ func (h *Heap[T]) trim(b *Block[T], size int64) *Block[T] {
 	if rest < Granule || s.size > maxSplit || (!s.small && rest <= maxSmall) {
 		return b
 	}
-	tail := h.newBlock(Block[T]{Segment: s, Offset: b.Offset + size, Size: rest, After: b.After, left: b, right: b.right})
+	tail := h.newBlock(s, b.Offset+size, rest)
+	tail.After, tail.left, tail.right = b.After, b, b.right
 	if b.right != nil {
 		b.right.left = tail
 	}

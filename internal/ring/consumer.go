@@ -10,9 +10,12 @@ import (
 // Consumer is the plugin's end, which lasts as long as its process. One goroutine
 // takes records; any may answer.
 type Consumer struct {
-	mem             *shared
-	tail, knownHead uint64
-	record          [maxRecord]uint64
+	mem  *shared
+	tail uint64
+	// ahead is the part of copied that follows tail. Fetching many cache lines from
+	// the other core at once takes little longer than fetching one.
+	ahead  []uint64
+	copied [2 * (maxRecord + 1)]uint64
 }
 
 // NewConsumer maps the ring in f, which it takes over.
@@ -27,20 +30,25 @@ func NewConsumer(f *os.File) (*Consumer, error) {
 // Take returns a copy of the next record, valid until the next call, or nil if
 // there is none. The record counts as issued when Done is called.
 func (c *Consumer) Take() ([]uint64, error) {
-	if c.knownHead == c.tail {
-		if c.knownHead = c.mem.head.Load(); c.knownHead == c.tail {
+	if len(c.ahead) == 0 || c.ahead[0] >= uint64(len(c.ahead)) {
+		ready := c.mem.head.Load() - c.tail
+		if ready == 0 {
 			return nil, nil
 		}
+		c.ahead = c.copied[:min(ready, uint64(len(c.copied)))]
+		n := copy(c.ahead, c.mem.words[c.tail%ringWords:])
+		copy(c.ahead[n:], c.mem.words[:])
+		if ready > ringWords {
+			return nil, fmt.Errorf("the ring is corrupt: %d words are ready", ready)
+		}
 	}
-	ready, n := c.knownHead-c.tail, c.mem.words[c.tail%ringWords]
-	if ready > ringWords || n == 0 || n > maxRecord || n >= ready {
-		return nil, fmt.Errorf("the ring is corrupt: a record of %d words where %d are ready", n, ready)
+	n := c.ahead[0]
+	if n == 0 || n > maxRecord || n >= uint64(len(c.ahead)) {
+		return nil, fmt.Errorf("the ring is corrupt: a record of %d words where %d are ready", n, len(c.ahead))
 	}
-	for i := range n {
-		c.record[i] = c.mem.words[(c.tail+1+i)%ringWords]
-	}
-	c.tail += n + 1
-	return c.record[:n], nil
+	record := c.ahead[1 : 1+n]
+	c.ahead, c.tail = c.ahead[1+n:], c.tail+1+n
+	return record, nil
 }
 
 // Done says that every record taken so far has been issued.

@@ -81,7 +81,7 @@ func FuzzTake(f *testing.F) {
 	f.Add(uint64(1<<63), uint64(ringWords-1), uint64(1<<40))
 	_, c := pair()
 	f.Fuzz(func(t *testing.T, head, tail, length uint64) {
-		c.tail, c.knownHead, c.mem.words[tail%ringWords] = tail, tail, length
+		c.tail, c.ahead, c.mem.words[tail%ringWords] = tail, nil, length
 		c.mem.head.Store(head)
 		if record, err := c.Take(); err == nil && record != nil && uint64(len(record)) >= head-tail {
 			t.Fatalf("%d words were taken of %d", len(record), head-tail)

@@ -24,7 +24,7 @@ func (s *server) LoadModule(ctx context.Context, req *proto.LoadModuleRequest) (
 	o := &object{kind: moduleKind, device: d, handle: uint64(m)}
 	o.destroy = func() error {
 		for id := range o.kernels.Drain() {
-			s.objects.Remove(id)
+			s.forget(id)
 		}
 		return d.UnloadModule(m)
 	}

@@ -22,10 +22,13 @@ const (
 
 // object is what one of the host's handles stands for.
 type object struct {
+	id     uint64
 	kind   kind
 	device *device
 	// handle is the backend's own.
 	handle uint64
+	// forgotten is set once id no longer names it.
+	forgotten atomic.Bool
 	// refs keeps the object for a wait that the host has given up on.
 	refs    atomic.Int32
 	destroy func() error
@@ -65,6 +68,7 @@ func (o *object) report() error {
 
 // add gives o, which the backend has just made, the host's handle id.
 func (s *server) add(id uint64, o *object) error {
+	o.id = id
 	o.refs.Store(1)
 	if _, taken := s.objects.Get(id); taken || id == 0 {
 		return errors.Join(sdk.Errorf(sdk.ErrInvalidArgument, "the handle %d is not free", id), o.release())
@@ -74,8 +78,13 @@ func (s *server) add(id uint64, o *object) error {
 }
 
 func (s *server) get(id uint64, k kind) (*object, error) {
-	o, ok := s.objects.Get(id)
-	if !ok || o.kind != k {
+	recent := &s.recent[id%uint64(len(s.recent))]
+	o := recent.Load()
+	if o == nil || o.id != id || o.forgotten.Load() {
+		o, _ = s.objects.Get(id)
+		recent.Store(o)
+	}
+	if o == nil || o.kind != k {
 		return nil, sdk.Errorf(sdk.ErrInvalidArgument, "no %s has the handle %d", k, id)
 	}
 	return o, nil
@@ -116,10 +125,18 @@ func (s *server) remove(id uint64, k kind) error {
 	if _, err := s.get(id, k); err != nil {
 		return err
 	}
-	if o, ok := s.objects.Remove(id); ok {
+	if o := s.forget(id); o != nil {
 		return o.release()
 	}
 	return nil
+}
+
+func (s *server) forget(id uint64) *object {
+	o, ok := s.objects.Remove(id)
+	if ok {
+		o.forgotten.Store(true)
+	}
+	return o
 }
 
 // region checks r against its allocation and returns it in the backend's terms.

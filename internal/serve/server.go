@@ -61,6 +61,8 @@ type server struct {
 
 	devices handle.Table[uint64, *device]
 	objects handle.Table[uint64, *object]
+	// recent finds most objects without the table's lock.
+	recent [256]atomic.Pointer[object]
 	// due carries the callbacks that streams have reached, to Submit.
 	due       chan uint64
 	callbacks handle.Table[uint64, chan struct{}]

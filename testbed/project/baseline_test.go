@@ -59,8 +59,22 @@ func TestGoAPIKeepsItsBaseline(t *testing.T) {
 	checkBaseline(t, "testdata/go-api.txt", lines)
 }
 
+func unnamed(list *types.Tuple) *types.Tuple {
+	var all []*types.Var
+	for v := range list.Variables() {
+		all = append(all, types.NewParam(token.NoPos, nil, "", v.Type()))
+	}
+	return types.NewTuple(all...)
+}
+
 func describe(object types.Object) []string {
-	text := func(t types.Type) string { return types.TypeString(t, (*types.Package).Name) }
+	text := func(t types.Type) string {
+		// Callers cannot tell when a parameter or a result is renamed.
+		if f, ok := t.(*types.Signature); ok && f.TypeParams().Len() == 0 {
+			t = types.NewSignatureType(nil, nil, nil, unnamed(f.Params()), unnamed(f.Results()), f.Variadic())
+		}
+		return types.TypeString(t, (*types.Package).Name)
+	}
 	switch object := object.(type) {
 	case *types.Const:
 		if strings.HasSuffix(object.Name(), "Version") || object.Name() == "ReportFormat" {

@@ -126,10 +126,16 @@ func (d *device) call(f *Fn, args ...uintptr) (err error) {
 	return err
 }
 
+// carries reports whether f can be called as it is, and finds the context in the
+// stream or event that it names.
+func (d *device) carries(f *Fn, named uintptr) bool {
+	return d.unbound && named > streamPerThread && f.Via == nil && f.addr != 0
+}
+
 // direct is for the hot functions, which name a stream or an event of the device.
 func (d *device) direct(f *Fn, named uintptr, args ...uintptr) (int32, error) {
-	if d.unbound && named > streamPerThread {
-		if code := f.fast(args...); !wantsContext(code) {
+	if d.carries(f, named) {
+		if code := f.addr.FastInt(args...); !wantsContext(code) {
 			return code, nil
 		}
 	}
@@ -143,7 +149,7 @@ func wantsContext(code int32) bool { return code == codeInvalidContext || code =
 // watch is direct for a query or a wait. Unless it is made in relaxed mode, either
 // ruins a global capture on any stream of any thread.
 func (d *device) watch(f *Fn, named uintptr) (code int32, err error) {
-	if d.unbound && named > streamPerThread && f.Via == nil {
+	if d.carries(f, named) {
 		if code = f.addr.Swapping(d.api.ExchangeCaptureMode.addr, captureRelaxed, named); !wantsContext(code) {
 			return code, nil
 		}

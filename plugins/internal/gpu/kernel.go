@@ -146,9 +146,9 @@ func (d *device) Launch(s sdk.Stream, l *sdk.Launch) error {
 		}
 	}
 	f.pointers[len(l.Args)] = 0 // For a Via, which is not told the count.
-	err := d.enqueue(&d.api.Launch, native(s), uintptr(l.Kernel),
+	code, err := d.direct(&d.api.Launch, native(s), uintptr(l.Kernel),
 		uintptr(l.Grid.X), uintptr(l.Grid.Y), uintptr(l.Grid.Z), uintptr(l.Block.X), uintptr(l.Block.Y), uintptr(l.Block.Z),
 		uintptr(l.SharedBytes), native(s), uintptr(unsafe.Pointer(&f.pointers)), 0)
 	frames.Put(f)
-	return err
+	return d.check(&d.api.Launch, code, err)
 }
