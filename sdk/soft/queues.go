@@ -70,7 +70,7 @@ func (q *Queues) Run(ctx context.Context, h sdk.Stream, task func() error) error
 	var claimed atomic.Bool
 	done := make(chan error, 1)
 	var ran bool
-	s.push(step{
+	st := step{
 		work: func() error {
 			if ran = claimed.CompareAndSwap(false, true); !ran {
 				return nil
@@ -82,9 +82,11 @@ func (q *Queues) Run(ctx context.Context, h sdk.Stream, task func() error) error
 				done <- s.takeFailure()
 			}
 		},
-	})
+	}
 	if ctx.Done() == nil {
-		s.help()
+		s.help(st)
+	} else {
+		s.push(st)
 	}
 	select {
 	case err := <-done:
@@ -121,7 +123,14 @@ func (q *Queues) QueryStream(h sdk.Stream) (bool, error) {
 
 // SyncStream implements [sdk.Device].
 func (q *Queues) SyncStream(ctx context.Context, h sdk.Stream) error {
-	if done, err := q.QueryStream(h); done || err != nil {
+	s, err := q.live(h, "a wait")
+	if err != nil {
+		return err
+	}
+	if ctx.Done() == nil {
+		s.help()
+	}
+	if done, err := s.query(); done {
 		return err
 	}
 	return q.Run(ctx, h, func() error { return nil })

@@ -5,6 +5,7 @@ import (
 	"runtime/debug"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/backplane/backplane/sdk"
 )
@@ -26,7 +27,20 @@ type stream struct {
 	unfinished   int
 	running      bool
 	failure      error
+
+	// started is set while a goroutine is sure to run the queue to its end.
+	started   bool
+	busySince time.Time
+	// expectWait is set while the caller waits at once for each thing that it queues.
+	expectWait, timerSet bool
 }
+
+// A caller who waits within promptWait runs the work itself, and waking a thread for
+// it would only cost time. Should that caller not come, the work starts after lateStart.
+const (
+	promptWait = 20 * time.Microsecond
+	lateStart  = 200 * time.Microsecond
+)
 
 func (s *stream) push(st step) {
 	s.mu.Lock()
@@ -37,7 +51,32 @@ func (s *stream) push(st step) {
 	}
 	s.queue = append(s.queue, st)
 	if s.unfinished++; s.unfinished == 1 {
+		s.busySince = time.Now()
+	}
+	switch {
+	case !s.expectWait || s.unfinished > 1:
+		s.start()
+	case !s.timerSet:
+		s.timerSet = true
+		s.workers.Add(1)
+		time.AfterFunc(lateStart, s.startLate)
+	}
+}
+
+// start needs the lock.
+func (s *stream) start() {
+	if !s.started && !s.running {
+		s.started, s.expectWait = true, false
 		s.workers.Go(s.drain)
+	}
+}
+
+func (s *stream) startLate() {
+	defer s.workers.Done()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.timerSet = false; s.unfinished > 0 {
+		s.start()
 	}
 }
 
@@ -48,17 +87,21 @@ func (s *stream) drain() {
 	for s.unfinished > 0 && !s.running {
 		s.runQueued()
 	}
+	s.started = false
 }
 
-// help runs what is queued on a waiter's goroutine, if the stream's own has not
-// started yet. That spares short work two hand-overs between threads.
-func (s *stream) help() {
+// help queues steps and runs the queue, unless that has begun, for a caller who will
+// wait whatever happens. That spares short work two changes of thread.
+func (s *stream) help(steps ...step) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.unfinished > 0 && !s.running {
-		if s.runQueued(); s.unfinished > 0 {
-			s.workers.Go(s.drain)
-		}
+	earlier := s.unfinished
+	if s.queue, s.unfinished = append(s.queue, steps...), earlier+len(steps); s.running || s.unfinished == 0 {
+		return
+	}
+	s.expectWait = earlier == 1 && time.Since(s.busySince) < promptWait
+	if s.runQueued(); s.unfinished > 0 {
+		s.start()
 	}
 }
 
