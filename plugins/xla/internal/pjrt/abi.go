@@ -19,6 +19,7 @@ const (
 	errorGetCode       slot = 2
 	pluginInitialize   slot = 3
 	eventDestroy       slot = 5
+	eventIsReady       slot = 6
 	eventAwait         slot = 8
 	clientCreate       slot = 10
 	clientDestroy      slot = 11
@@ -98,6 +99,11 @@ type (
 		header
 		handle uintptr
 		result int32
+	}
+	boolArgs struct {
+		header
+		handle uintptr
+		result bool
 	}
 	listArgs struct {
 		header
@@ -212,4 +218,7 @@ type executeArgs struct {
 	device      uintptr
 }
 
-const intArgsSize = unsafe.Offsetof(intArgs{}.result) + 4
+const (
+	intArgsSize  = unsafe.Offsetof(intArgs{}.result) + 4
+	boolArgsSize = unsafe.Offsetof(boolArgs{}.result) + 1
+)

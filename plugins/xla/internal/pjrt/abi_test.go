@@ -12,7 +12,7 @@ func TestStructsMatchTheHeader(t *testing.T) {
 	var c abi.Checks
 	for name, s := range map[string]slot{
 		"Error_Destroy": errorDestroy, "Error_Message": errorMessage, "Error_GetCode": errorGetCode, "Plugin_Initialize": pluginInitialize,
-		"Event_Destroy": eventDestroy, "Event_Await": eventAwait, "Client_Create": clientCreate, "Client_Destroy": clientDestroy,
+		"Event_Destroy": eventDestroy, "Event_IsReady": eventIsReady, "Event_Await": eventAwait, "Client_Create": clientCreate, "Client_Destroy": clientDestroy,
 		"Client_PlatformName": clientPlatformName, "Client_PlatformVersion": clientVersion, "Client_AddressableDevices": clientDevices,
 		"Client_Compile": clientCompile, "Client_BufferFromHostBuffer": clientFromHost, "DeviceDescription_Kind": descriptionKind,
 		"Device_GetDescription": deviceDescription, "Device_LocalHardwareId": deviceHardwareID, "Device_MemoryStats": deviceMemoryStats,
@@ -33,6 +33,8 @@ func TestStructsMatchTheHeader(t *testing.T) {
 		c.Equal("PJRT_"+name, value)
 	}
 	c.Struct("PJRT_Event_Await_Args", handleArgs{}, "handle=event")
+	c.Struct("PJRT_Event_IsReady_Args", boolArgs{}, "handle=event result=is_ready")
+	c.Equal("PJRT_Event_IsReady_Args_STRUCT_SIZE", boolArgsSize)
 	c.Struct("PJRT_Buffer_ReadyEvent_Args", wordArgs{}, "handle=buffer result=event")
 	c.Struct("PJRT_Error_GetCode_Args", intArgs{}, "handle=error result=code")
 	c.Struct("PJRT_Error_Message_Args", listArgs{}, "handle=error data=message count=message_size")

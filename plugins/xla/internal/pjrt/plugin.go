@@ -2,14 +2,16 @@
 package pjrt
 
 // Invariant: an argument struct is on the heap for its call, since its address is
-// converted in the argument list of ffi's Call, and it keeps alive all that it
+// converted in the argument list of callWith, and it keeps alive all that it
 // points to.
 
 import (
 	"fmt"
+	"runtime"
 	"strings"
 	"sync"
 	"sync/atomic"
+	"time"
 	"unsafe"
 
 	"github.com/backplane/backplane/internal/ffi"
@@ -76,8 +78,13 @@ func invoke[T any](f ffi.Func, args *T) uintptr {
 	if size := (*uintptr)(unsafe.Pointer(args)); *size == 0 {
 		*size = unsafe.Sizeof(*args)
 	}
-	return f.Call(uintptr(unsafe.Pointer(args)))
+	return callWith(f, uintptr(unsafe.Pointer(args)))
 }
+
+// callWith is f.Call without a slice to allocate.
+//
+//go:uintptrescapes
+func callWith(f ffi.Func, args uintptr) uintptr { return f.Fast(args) }
 
 func call[T any](p *Plugin, s slot, args *T) error {
 	if int(s) >= len(p.functions) || p.functions[s] == 0 {
@@ -124,8 +131,20 @@ func (p *Plugin) text(s slot, h uintptr) (string, error) {
 	return string(ffi.Bytes(args.data, int64(args.count))), err
 }
 
+// spin polls for about as long as going to sleep and being woken would take.
+func (p *Plugin) spin(event uintptr) {
+	const spinTime = 30 * time.Microsecond
+	if runtime.NumCPU() == 1 {
+		return
+	}
+	args := &boolArgs{header: header{size: boolArgsSize}, handle: event}
+	for start := time.Now(); call(p, eventIsReady, args) == nil && !args.result && time.Since(start) < spinTime; {
+	}
+}
+
 // await blocks for an event and destroys it.
 func (p *Plugin) await(event uintptr) error {
+	p.spin(event)
 	args := &handleArgs{handle: event}
 	err := call(p, eventAwait, args)
 	if destroyed := call(p, eventDestroy, args); err == nil {
