@@ -35,7 +35,10 @@ func startPeer(mode, path string, args ...string) (ops []bench.Op, stop func(), 
 	}
 	for name := range strings.FieldsSeq(names) {
 		ops = append(ops, bench.Op{Name: name, Mode: mode, Run: func(n int) (elapsed time.Duration, err error) {
-			if _, err = fmt.Fprintln(in, name, n); err == nil {
+			// The last answer counts, so that a short sample does not start from sleep.
+			runs := min(n, 2)
+			_, err = fmt.Fprint(in, strings.Repeat(fmt.Sprintln(name, n), runs))
+			for ; err == nil && runs > 0; runs-- {
 				_, err = fmt.Fscanln(answers, &elapsed)
 			}
 			return elapsed, err

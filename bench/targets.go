@@ -35,6 +35,7 @@ var gpuTargets = []target{
 	driverCall("event-record"), driverCall("event-query"), driverCall("stream-sync"),
 	against("launch", "linked", true, "driver", 1.1),
 	against("launch", "linked", false, "gorgonia", 1),
+	against("launch-100k", "linked", false, "driver", 1.1),
 	against("alloc-free", "linked", false, "c10", 0.3),
 	against("dlpack", "linked", false, "c10", 0.8),
 	{"enqueue", "process", false, []bound{{"launch", "driver", 0.1}}},

@@ -15,7 +15,7 @@ int main() {
   at::cuda::CUDAEvent event;
   c10::Allocator* allocator = c10::cuda::CUDACachingAllocator::get();
 
-  SERVE("device-guard stream-guard event-record event-query stream-sync alloc-free dlpack upload download") {
+  SERVE("device-guard stream-guard event-record stream-sync event-query alloc-free dlpack upload download") {
     TIME("device-guard", , c10::cuda::CUDAGuard guard(c10::DeviceIndex(0)), )
     TIME("stream-guard", , c10::cuda::CUDAStreamGuard guard(stream), )
     TIME("event-record", , event.record(stream), stream.synchronize())

@@ -25,7 +25,7 @@ int main(int argc, char **argv) {
   MUST(cuMemHostAlloc(&pinned, BULK_SIZE, 0));
   for (size_t i = 0; i < BULK_SIZE / 4; i++) ((uint32_t *)pinned)[i] = (uint32_t)i * 2654435761u;
 
-  SERVE("event-record event-query stream-sync launch launch-wait launch-100k pinned-copy") {
+  SERVE("event-record stream-sync event-query launch launch-wait launch-100k pinned-copy") {
     TIME("event-record", , RECORD, SYNC)
     TIME("event-query", hold(stream); RECORD, MUST(cuEventQuery(event) != CUDA_ERROR_NOT_READY), release(stream))
     TIME("stream-sync", , SYNC, )

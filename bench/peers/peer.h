@@ -37,6 +37,8 @@ static inline int64_t now(void) {
     printf("%lld\n", (long long)elapsed);  \
   }
 
+// Operations are sampled in the order of ops. stream-sync follows event-record on
+// every side, since the driver's wait is four times as fast after a gate.
 #define SERVE(ops) \
   char name[64];   \
   int n;           \

@@ -67,7 +67,7 @@ func measure(ctx context.Context, ops []Op, samples int) ([]Row, error) {
 			if !ok {
 				n = 1000
 			}
-			if n > 1 { // A peer has been asleep, and another process has had the GPU.
+			if n > 1 { // Others have had the caches and the GPU.
 				if _, err := op.Run(n); err != nil {
 					return nil, fmt.Errorf("%s in %s mode: %w", op.Name, op.Mode, err)
 				}

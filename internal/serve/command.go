@@ -66,7 +66,9 @@ func (s *server) issue(c *wire.Command) {
 	case wire.OpDestroyStream:
 		err = s.remove(c.Stream, streamKind)
 	default:
-		if stream, err = s.get(c.Stream, streamKind); err == nil {
+		if stream, err = s.get(c.Stream, streamKind); err == nil && c.Op == wire.OpLaunch {
+			err = s.launch(stream, c.Launch) // Each frame around a driver's launch counts.
+		} else if err == nil {
 			err = s.enqueue(stream, c)
 		}
 	}
@@ -98,8 +100,6 @@ func (s *server) addEvent(id uint64, d *device, h sdk.Event) error {
 func (s *server) enqueue(stream *object, c *wire.Command) error {
 	d := stream.device
 	switch c.Op { // Others are refused below.
-	case wire.OpLaunch:
-		return s.launch(stream, c.Launch)
 	case wire.OpCopy:
 		return s.copy(stream, c.Dst, c.Src)
 	case wire.OpFill:

@@ -8,17 +8,21 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-type kind string
+type kind uint8
 
 const (
-	memoryKind kind = "memory"
-	streamKind kind = "stream"
-	eventKind  kind = "event"
-	gateKind   kind = "gate"
-	moduleKind kind = "module"
-	kernelKind kind = "kernel"
-	graphKind  kind = "graph"
+	memoryKind kind = iota
+	streamKind
+	eventKind
+	gateKind
+	moduleKind
+	kernelKind
+	graphKind
 )
+
+func (k kind) String() string {
+	return [...]string{"memory", "stream", "event", "gate", "module", "kernel", "graph"}[k]
+}
 
 // object is what one of the host's handles stands for.
 type object struct {

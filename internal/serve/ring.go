@@ -66,7 +66,16 @@ func (r *reader) run() error {
 			if err := c.SetWords(words, &launch); err != nil {
 				return err
 			}
-			r.dispatch(&c)
+			switch c.Op { // The rest are commands of the contract.
+			case wire.OpCancel:
+				r.cancel(c.Slot)
+			case wire.OpQueryEvent, wire.OpSyncEvent:
+				r.ask(&c, eventKind)
+			case wire.OpQueryStream, wire.OpSyncStream:
+				r.ask(&c, streamKind)
+			default:
+				r.issue(&c)
+			}
 			r.ring.Done()
 		}
 		switch {
@@ -78,19 +87,7 @@ func (r *reader) run() error {
 	}
 }
 
-func (r *reader) dispatch(c *wire.Command) {
-	k := streamKind
-	switch c.Op { // The rest are commands of the contract.
-	case wire.OpCancel:
-		r.cancel(c.Slot)
-		return
-	case wire.OpQueryEvent, wire.OpSyncEvent:
-		k = eventKind
-	case wire.OpQueryStream, wire.OpSyncStream:
-	default:
-		r.issue(c)
-		return
-	}
+func (r *reader) ask(c *wire.Command, k kind) {
 	o, err := r.retain(c.Handle, k)
 	if err != nil {
 		r.ring.Answer(c.Slot, answer(false, cmp.Or(r.err(), err)))

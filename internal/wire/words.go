@@ -70,18 +70,18 @@ func (c *Command) SetWords(w []uint64, launch *sdk.Launch) error {
 		return fmt.Errorf("a command of %d words", len(w))
 	}
 	small, value, rest := uint8(w[0]>>8), uint32(w[0]>>32), w[baseWords:]
-	*c = Command{Op: Op(w[0]), Slot: uint16(w[0] >> 16), Stream: w[1], Handle: w[2]}
+	// Fields are set in place, since a literal would be built aside and copied.
+	*c = Command{}
+	c.Op, c.Slot, c.Stream, c.Handle = Op(w[0]), uint16(w[0]>>16), w[1], w[2]
 	switch {
 	case c.Op == OpCopy && len(rest) == 2*regionWords:
 		c.Dst, c.Src = regionAt(rest), regionAt(rest[regionWords:])
 	case c.Op == OpFill && len(rest) == regionWords:
 		c.Dst, c.Width, c.Pattern = regionAt(rest), small, value
 	case c.Op == OpLaunch && len(rest) >= launchWords && (len(rest)-launchWords)%argWords == 0:
-		*launch = sdk.Launch{
-			Kernel: sdk.Kernel(c.Handle), SharedBytes: value, Args: launch.Args[:0],
-			Grid:  sdk.Dim{X: uint32(rest[0]), Y: uint32(rest[0] >> 32), Z: uint32(rest[1])},
-			Block: sdk.Dim{X: uint32(rest[1] >> 32), Y: uint32(rest[2]), Z: uint32(rest[2] >> 32)},
-		}
+		launch.Kernel, launch.SharedBytes, launch.Args = sdk.Kernel(c.Handle), value, launch.Args[:0]
+		launch.Grid = sdk.Dim{X: uint32(rest[0]), Y: uint32(rest[0] >> 32), Z: uint32(rest[1])}
+		launch.Block = sdk.Dim{X: uint32(rest[1] >> 32), Y: uint32(rest[2]), Z: uint32(rest[2] >> 32)}
 		for rest = rest[launchWords:]; len(rest) > 0; rest = rest[argWords:] {
 			if rest[0] == 0 {
 				launch.Args = append(launch.Args, sdk.Arg{Bits: rest[1]})

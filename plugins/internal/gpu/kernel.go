@@ -137,18 +137,27 @@ func (d *device) Launch(s sdk.Stream, l *sdk.Launch) error {
 			return err
 		}
 	}
-	f := getFrame()
-	for i := range l.Args {
-		a := &l.Args[i]
+	var params uintptr
+	if len(l.Args) > 0 {
+		f := getFrame()
+		defer frames.Put(f)
+		params = f.marshal(l.Args)
+	}
+	code, err := d.direct(&d.api.Launch, native(s), uintptr(l.Kernel),
+		uintptr(l.Grid.X), uintptr(l.Grid.Y), uintptr(l.Grid.Z), uintptr(l.Block.X), uintptr(l.Block.Y), uintptr(l.Block.Z),
+		uintptr(l.SharedBytes), native(s), params, 0)
+	return d.check(&d.api.Launch, code, err)
+}
+
+// marshal returns the address of an array of pointers to the arguments' values.
+func (f *frame) marshal(args []sdk.Arg) uintptr {
+	for i := range args {
+		a := &args[i]
 		f.values[i], f.pointers[i] = a.Bits, uintptr(unsafe.Pointer(&f.values[i]))
 		if a.Region.Memory != 0 {
 			f.values[i] = uint64(address(a.Region))
 		}
 	}
-	f.pointers[len(l.Args)] = 0 // For a Via, which is not told the count.
-	code, err := d.direct(&d.api.Launch, native(s), uintptr(l.Kernel),
-		uintptr(l.Grid.X), uintptr(l.Grid.Y), uintptr(l.Grid.Z), uintptr(l.Block.X), uintptr(l.Block.Y), uintptr(l.Block.Z),
-		uintptr(l.SharedBytes), native(s), uintptr(unsafe.Pointer(&f.pointers)), 0)
-	frames.Put(f)
-	return d.check(&d.api.Launch, code, err)
+	f.pointers[len(args)] = 0 // For a Via, which is not told the count.
+	return uintptr(unsafe.Pointer(&f.pointers))
 }
