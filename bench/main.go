@@ -20,7 +20,7 @@ import (
 	"github.com/backplane/backplane/sdk/plugin"
 )
 
-const samples = 21
+const samples = 61
 
 func main() {
 	plugin.ServeIfRequested(cuda.Provider())

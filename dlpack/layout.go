@@ -56,11 +56,12 @@ func extent(l *Layout) (lo, hi int64, err error) {
 	// Empty dimensions are left out of the product, so that the row-major
 	// strides of an empty tensor cannot overflow either.
 	width := elementBits(l.DType, l.Padded)
-	product, empty, ok := width, false, true
+	product, empty := width, false
 	for i, size := range l.Shape {
 		if size < 0 {
 			return 0, 0, fmt.Errorf("%w: dimension %d has the negative size %d", ErrInvalid, i, size)
 		}
+		var ok bool
 		if product, ok = multiply(product, max(size, 1)); !ok {
 			return 0, 0, l.overflow()
 		}

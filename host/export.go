@@ -2,6 +2,7 @@ package host
 
 import (
 	"context"
+	"sync"
 
 	"github.com/backplane/backplane/dlpack"
 	"github.com/backplane/backplane/internal/ffi"
@@ -77,6 +78,8 @@ type loan struct {
 	moved bool
 }
 
+var loans = sync.Pool{New: func() any { return new(loan) }}
+
 // export needs t and its device entered.
 func (t *Tensor) export(ctx context.Context, req dlpack.Request, copied bool) (*dlpack.Managed, error) {
 	b, d := &t.buffer, t.buffer.dev
@@ -86,12 +89,13 @@ func (t *Tensor) export(ctx context.Context, req dlpack.Request, copied bool) (*
 	}
 	stable := b.pinned || d.declared.Has(sdk.CapStableAddresses)
 	var view dlpack.View // A literal would be built aside and copied.
-	view.Device, view.Layout, view.ReadOnly, view.Copied = t.DLPackDevice(), t.layout, b.readOnly || !stable, copied
+	view.Device, view.Layout, view.ReadOnly, view.Copied = t.DLPackDevice(), t.layout(), b.readOnly || !stable, copied
 	native, order, err := req.Stream.Resolve(view.Device.Type)
 	if err != nil {
 		return nil, err
 	}
-	l := &loan{storage: st, offset: b.offset, size: b.size}
+	l := loans.Get().(*loan) // The pool holds nothing else.
+	l.storage, l.offset, l.size = st, b.offset, b.size
 	st.refs.Add(1)
 	if st.segment != nil {
 		st.segment.entry.hold()
@@ -202,9 +206,11 @@ func (l *loan) Release() {
 }
 
 func (l *loan) end() {
-	st, q := l.storage, l.consumer
+	st, q, reclaim, returned, moved := l.storage, l.consumer, l.reclaim, l.returned, l.moved
+	*l = loan{}
+	loans.Put(l)
 	seg := st.segment
-	if q != nil && !l.returned {
+	if q != nil && !returned {
 		// The consumer's work is all queued by now. If its stream is capturing, the
 		// count still has to move, for the work from before the capture.
 		q.mu.Lock()
@@ -214,8 +220,8 @@ func (l *loan) end() {
 	if q != nil {
 		q.release()
 	}
-	if !l.reclaim && (q == nil || l.returned || q.dev == st.heap.dev) {
-		if !l.moved {
+	if !reclaim && (q == nil || returned || q.dev == st.heap.dev) {
+		if !moved {
 			st.release()
 		}
 		if seg != nil {
@@ -226,7 +232,7 @@ func (l *loan) end() {
 	// The consumer's stream does not end with the producer's device.
 	d := st.heap.dev
 	d.whenIdle(&st.resource, func() {
-		if l.reclaim {
+		if reclaim {
 			d.note("reclaim", d.drv.Reclaim(seg.memory))
 		}
 		st.release()
@@ -276,7 +282,7 @@ func (t *Tensor) exportToHost(ctx context.Context, req dlpack.Request) (*dlpack.
 		return nil, &sdk.Error{Code: sdk.ErrOutOfMemory, Err: err}
 	}
 	copy(pages.Bytes, bytes)
-	view := dlpack.View{Data: ffi.Address(pages.Bytes), Device: hostMemory, Layout: t.layout, Copied: true}
+	view := dlpack.View{Data: ffi.Address(pages.Bytes), Device: hostMemory, Layout: t.layout(), Copied: true}
 	view.Strides = nil
 	m, err := dlpack.Export(&view, req.Legacy, hostCopy{pages})
 	if err != nil {

@@ -40,7 +40,7 @@ func (s *Stream) importFrom(ctx context.Context, p dlpack.Producer, policy dlpac
 	case p == nil || (exported && m == nil) || (isTensor && (own == nil || own.buffer.dev == nil)):
 		return nil, errNil("producer")
 	case isTensor && own.buffer.dev == s.q.dev && !own.buffer.pinned:
-		t, err := own.buffer.view(own.origin, own.layout)
+		t, err := own.buffer.view(own.origin, own.layout())
 		if err != nil {
 			return nil, err
 		}
@@ -278,7 +278,7 @@ func (s *Stream) importCopy(ctx context.Context, m *dlpack.Managed, view *dlpack
 		return nil, local.q.dev.fail("import", err)
 	}
 	defer source.buffer.drop()
-	if local != s && source.layout.IsContiguous() {
+	if local != s && source.layout().IsContiguous() {
 		return s.copyAcross(ctx, local, source)
 	}
 	return source.CopyTo(ctx, s)

@@ -127,7 +127,7 @@ func (s *Stream) copyAcross(ctx context.Context, local *Stream, source *Tensor) 
 	if err := s.q.refuseCapture("an import that copies"); err != nil {
 		return nil, err
 	}
-	t, err := s.newTensor(source.layout)
+	t, err := s.newTensor(source.layout())
 	if err != nil {
 		return nil, err
 	}

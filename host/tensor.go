@@ -13,29 +13,41 @@ import (
 type Tensor struct {
 	// buffer spans the bytes that the elements touch.
 	buffer Buffer
-	layout dlpack.Layout
 	// origin is the offset of the first element, which negative strides move.
 	origin int64
-	copied bool
-	room   [4]int64
+	// The layout is kept small, since allocating it is much of an import's cost. The
+	// shape and then the strides lie in few if they fit, or else in many.
+	many           *[]int64
+	few            [4]int64
+	dtype          dlpack.DType
+	ndim           uint8
+	padded, copied bool
 }
 
 // newTensor returns a tensor that has no memory yet. layout is valid.
 func newTensor(layout *dlpack.Layout, lo int64) *Tensor {
-	t := &Tensor{origin: -lo}
 	n := len(layout.Shape)
-	dims := t.room[:]
+	t := &Tensor{origin: -lo, dtype: layout.DType, ndim: uint8(n), padded: layout.Padded}
+	dims := t.few[:]
 	if 2*n > len(dims) {
-		dims = make([]int64, 2*n)
+		t.many = new(make([]int64, 2*n))
+		dims = *t.many
 	}
 	if copy(dims, layout.Shape); layout.Strides == nil {
 		layout.AppendStrides(dims[:n])
 	} else {
 		copy(dims[n:], layout.Strides)
 	}
-	own := &t.layout
-	own.DType, own.Shape, own.Strides, own.Padded = layout.DType, dims[:n:n], dims[n:2*n], layout.Padded
 	return t
+}
+
+// layout returns slices of t's own, which must not be changed.
+func (t *Tensor) layout() dlpack.Layout {
+	dims, n := t.few[:], int(t.ndim)
+	if t.many != nil {
+		dims = *t.many
+	}
+	return dlpack.Layout{DType: t.dtype, Shape: dims[:n:n], Strides: dims[n : 2*n], Padded: t.padded}
 }
 
 // NewTensor returns a row-major tensor with undefined contents, which the caller
@@ -58,10 +70,10 @@ func (s *Stream) newTensor(layout dlpack.Layout) (*Tensor, error) {
 }
 
 func (t *Tensor) allocOptions() sdk.AllocOptions {
-	if !t.layout.IsContiguous() || t.layout.ElementBits()%8 != 0 || t.layout.Padded {
+	if !t.layout().IsContiguous() || t.layout().ElementBits()%8 != 0 || t.padded {
 		return sdk.AllocOptions{}
 	}
-	return sdk.AllocOptions{DType: t.layout.DType, Shape: t.layout.Shape}
+	return sdk.AllocOptions{DType: t.dtype, Shape: t.layout().Shape}
 }
 
 // View returns a tensor over b whose first element lies at offset, in bytes. The
@@ -94,7 +106,7 @@ func (t *Tensor) Device() *Device { return t.buffer.dev }
 
 // Layout returns a copy of the data type, the shape and the strides.
 func (t *Tensor) Layout() dlpack.Layout {
-	l := t.layout
+	l := t.layout()
 	l.Shape, l.Strides = slices.Clone(l.Shape), slices.Clone(l.Strides)
 	return l
 }
@@ -115,7 +127,7 @@ func (t *Tensor) span() Span {
 		return Span{}
 	}
 	s := t.buffer.span()
-	s.strided = !t.layout.IsContiguous()
+	s.strided = !t.layout().IsContiguous()
 	return s
 }
 
@@ -125,7 +137,7 @@ func (t *Tensor) Arg() Arg {
 	if t == nil {
 		return Arg{}
 	}
-	return Arg{span: t.span(), dtype: t.layout.DType}
+	return Arg{span: t.span(), dtype: t.dtype}
 }
 
 // Close gives up this reference, as [Buffer.Close] does.
@@ -151,7 +163,7 @@ func (t *Tensor) Bytes(ctx context.Context) (bytes []byte, err error) {
 		if err := (&Stream{q: q}).Download(ctx, extent, b); err != nil {
 			return err
 		}
-		bytes = t.layout.Gather(extent)
+		bytes = t.layout().Gather(extent)
 		return nil
 	})
 	return bytes, err
@@ -165,7 +177,7 @@ func (t *Tensor) CopyTo(ctx context.Context, s *Stream) (*Tensor, error) {
 	if s == nil || s.q == nil {
 		return nil, t.buffer.dev.fail(op, errNil("stream"))
 	}
-	layout := t.layout
+	layout := t.layout()
 	layout.Strides = nil
 	out, err := s.newTensor(layout)
 	if err == nil {
@@ -178,7 +190,7 @@ func (t *Tensor) CopyTo(ctx context.Context, s *Stream) (*Tensor, error) {
 }
 
 func (t *Tensor) copyInto(ctx context.Context, s *Stream, dst *Buffer) error {
-	if !t.layout.IsContiguous() {
+	if !t.layout().IsContiguous() {
 		bytes, err := t.Bytes(ctx)
 		if err != nil {
 			return err

@@ -52,7 +52,7 @@ func Measure(ctx context.Context, ops []Op, samples int) ([]Row, error) {
 }
 
 func measure(ctx context.Context, ops []Op, samples int) ([]Row, error) {
-	const budget = 2 * time.Second
+	const budget = 3 * time.Second
 	times, allocs := make([][]float64, len(ops)), make([][]float64, len(ops))
 	spent := make([]time.Duration, len(ops))
 	for round := range samples + 1 { // The first warms up.

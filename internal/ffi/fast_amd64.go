@@ -26,7 +26,7 @@ func cgocall(fn uintptr, arg unsafe.Pointer) int32
 func callInt(f, swap Func, value int32, args []uintptr) int32 {
 	var c frame
 	c.fn, c.swap, c.value = f, swap, value
-	for i, arg := range args {
+	for i, arg := range args { //nolint:staticcheck // Unlike copy, this panics on too many.
 		c.args[i] = arg
 	}
 	return cgocall(trampolineAddress, unsafe.Pointer(&c))

@@ -1,6 +1,7 @@
 package ffi_test
 
 import (
+	"runtime"
 	"testing"
 
 	"github.com/backplane/backplane/internal/ffi"
@@ -43,7 +44,7 @@ func TestBothWaysToCall(t *testing.T) {
 		}
 		done := make(chan [3]int32)
 		go func() { // A new goroutine has a small stack, which the callback moves.
-			entry, arg := ffi.OneShot(func() { grow(1000) })
+			entry, arg := ffi.OneShot(func() { runtime.KeepAlive(grow(1000)) })
 			none := []uintptr{0, 0}
 			done <- [3]int32{call(around, swap, 2, []uintptr{entry, arg}), call(around, lib.Lookup("refuse"), 2, none), call(around, 0, 0, none)}
 		}()
