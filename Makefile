@@ -74,7 +74,7 @@ bench: all deps
 gpu-kit:
 	scripts/deps.sh cuda cuda13 hip5
 	rm -rf $(KIT)
-	mkdir -p $(KIT)/gorgonia $(KIT)/peers $(KIT)/python
+	mkdir -p $(KIT)/gorgonia $(KIT)/peers $(KIT)/python $(KIT)/docs
 	$(BUILD) -o $(KIT)/ ./cmd/backplane ./bench ./examples/saxpy ./examples/failover ./examples/inference
 	CGO_ENABLED=0 go test -c -tags gpu -ldflags='-s -w' -o $(KIT)/gpu.test ./testbed/gpu
 	$(GORGONIA) go build -tags gorgonia -ldflags='-s -w' -o $(KIT)/gorgonia/ ./cmd/backplane ./examples/gorgonia
@@ -85,6 +85,7 @@ gpu-kit:
 	cp -r bindings/python/backplane bindings/python/tests $(KIT)/python
 	go build -ldflags='-s -w' -buildmode=c-shared -o $(KIT)/python/backplane/libbackplane.so ./bindings/c
 	ln -s ../../backplane $(KIT)/python/backplane/backplane
+	cp docs/frameworks.md $(KIT)/docs
 	cp testbed/gpu/run.sh testbed/gpu/overlap.py $(KIT)
 	tar -C dist -c gpu-kit | xz -T2 --x86 --lzma2=preset=1,dict=64MiB --block-size=80MiB >$(KIT).partial
 	mv $(KIT).partial $(KIT).tar.xz

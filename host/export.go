@@ -124,8 +124,13 @@ func (t *Tensor) export(ctx context.Context, req dlpack.Request, copied bool) (*
 func (l *loan) handOver(ctx context.Context, native uintptr, order, finished bool) (err error) {
 	st := l.storage
 	d := st.heap.dev
-	if order && d.lendsByMapping() {
-		if d, err = d.importer(ctx); err != nil {
+	if order && !d.declared.Has(sdk.CapNative) {
+		if d.lendsByMapping() {
+			d, err = d.importer(ctx)
+		} else {
+			d, finished = d.nativeTwin(ctx), true
+		}
+		if err != nil {
 			return err
 		}
 		if err := d.enter(); err != nil {

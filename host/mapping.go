@@ -1,9 +1,12 @@
 package host
 
 import (
+	"cmp"
 	"context"
+	"slices"
 
 	"github.com/backplane/backplane/internal/ffi"
+	"github.com/backplane/backplane/internal/load"
 	"github.com/backplane/backplane/internal/shm"
 	"github.com/backplane/backplane/sdk"
 )
@@ -26,6 +29,15 @@ func (d *Device) importer(ctx context.Context) (*Device, error) {
 		}
 	}
 	return nil, sdk.Errorf(sdk.ErrUnavailable, "the importer does not see device %q as %v", d.info.UUID, d.info.DLPack)
+}
+
+// nativeTwin returns the same hardware as d under a linked backend that
+// can wait for a consumer's stream, or d if there is none.
+func (d *Device) nativeTwin(ctx context.Context) *Device {
+	r := d.inst.backend.runtime
+	here := slices.DeleteFunc(slices.Clone(r.backends), func(b *backend) bool { return b.source.Mode != load.ModeLinked })
+	s := selection{runtime: r, need: NeedCapabilities(sdk.CapNative)}
+	return cmp.Or(s.first(ctx, here, func(info *DeviceInfo) bool { return info.DLPack == d.info.DLPack }), d)
 }
 
 // local returns a stream in this process on the hardware of s: s itself, if it is one.

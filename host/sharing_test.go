@@ -43,21 +43,44 @@ func TestAConsumersStreamOutlivesThePlugin(t *testing.T) {
 	Fails(t, d.Err(), sdk.ErrDeviceLost)
 }
 
-type gateless struct{ sdk.Backend }
+type lesser struct {
+	sdk.Backend
+	lacks sdk.Capabilities
+}
 
-func (b gateless) Describe(ctx context.Context) (sdk.Info, error) {
+func (b lesser) Describe(ctx context.Context) (sdk.Info, error) {
 	info, err := b.Backend.Describe(ctx)
 	for i := range info.Devices {
-		info.Devices[i].Capabilities &^= sdk.CapGates
+		info.Devices[i].Capabilities &^= b.lacks
 	}
 	return info, err
+}
+
+func cudaWithout(lacks sdk.Capabilities, name string) sdk.Provider {
+	return sdk.Provider{Name: name, New: func() sdk.Backend { return lesser{cuda.Provider().New(), lacks} }}
+}
+
+// XLA on a GPU is such a backend.
+func TestABackendWithoutNativeStreamsWaitsForItsConsumer(t *testing.T) {
+	t.Setenv("BACKPLANE_CUDA_LIBRARY", Simulator(t, "libcuda.so.1"))
+	theirs, request := consumer(t)
+	r := Must(host.New(host.WithLinked(cuda.Provider(), cudaWithout(sdk.CapNative|sdk.CapForeignCapture, "plain"))))
+	defer r.Close()
+	d := Must(r.Device(t.Context(), "plain:0"))
+	x := Must(d.DefaultStream().NewTensor(dlpack.Uint8, 4))
+	m, gate := Must(x.DLPack(t.Context(), request)), Must(theirs.Hold())
+	m.Release()
+	if OK(t, x.Close(), d.Synchronize(t.Context())); d.MemoryStats().Allocated == 0 {
+		t.Error("the memory was freed before the consumer's stream had passed the release")
+	}
+	OK(t, gate.Release())
+	Eventually(t, time.Minute, "the release", func() bool { return d.MemoryStats().Allocated == 0 })
 }
 
 func TestWithoutGatesAConsumerWaitsForASharedEvent(t *testing.T) {
 	t.Setenv("BACKPLANE_CUDA_LIBRARY", Simulator(t, "libcuda.so.1"))
 	theirs, request := consumer(t)
-	importer := sdk.Provider{Name: "cuda", New: func() sdk.Backend { return gateless{cuda.Provider().New()} }}
-	r := Must(host.New(host.WithIsolated(cuda.Provider()), host.WithImporters(importer)))
+	r := Must(host.New(host.WithIsolated(cuda.Provider()), host.WithImporters(cudaWithout(sdk.CapGates, "cuda"))))
 	defer r.Close()
 	s := Must(r.Device(t.Context(), "cuda:0")).DefaultStream()
 	x, gate := Must(s.NewTensor(dlpack.Uint8, 4)), Must(s.Hold())

@@ -70,9 +70,15 @@ func (e *Error) Error() string {
 	if where := strings.TrimSpace(e.Device + " " + e.Op); where != "" {
 		parts = append(parts, where)
 	}
-	parts = append(parts, e.Code.Error())
+	var details string
 	if e.Err != nil {
-		parts = append(parts, e.Err.Error())
+		details = e.Err.Error()
+	}
+	if !errors.Is(e.Err, e.Code) || !strings.Contains(details, e.Code.Error()) { // Once is enough.
+		parts = append(parts, e.Code.Error())
+	}
+	if e.Err != nil {
+		parts = append(parts, details)
 	}
 	return strings.Join(parts, ": ")
 }

@@ -84,6 +84,25 @@ func TestModuleFormats(t *testing.T) {
 	Fails(t, ErrOf(d.LoadModule(t.Context(), sdk.Source{Format: sdk.FormatPTX, Code: []byte(".version 8.0\nnonsense")})), sdk.ErrCompile, "line 2")
 }
 
+// The driver's queue holds about a thousand launches, so the issuing thread blocks.
+func TestAGateOpensBehindAFullQueue(t *testing.T) {
+	for _, mode := range []host.Option{host.WithLinked(cuda.Provider()), host.WithIsolated(cuda.Provider())} {
+		_, d := open(t, mode)
+		m := Must(d.LoadModule(t.Context(), sdk.Source{Format: sdk.FormatCUDA, Code: []byte(`extern "C" __global__ void count(unsigned *n) { atomicAdd(n, 1); }`)}))
+		s, count := d.DefaultStream(), Must(m.Kernel("count", sdk.InOut(dlpack.Uint32)))
+		n := Must(s.NewTensor(dlpack.Uint32, 1))
+		OK(t, s.Fill(n, 0))
+		gate, released := Must(s.Hold()), make(chan error, 1)
+		time.AfterFunc(300*time.Millisecond, func() { released <- gate.Release() })
+		for range 5000 {
+			OK(t, s.Launch(count, oneBlock, n.Arg()))
+		}
+		if OK(t, <-released); binary.LittleEndian.Uint32(Must(n.Bytes(t.Context()))) != 5000*1024 {
+			t.Errorf("launches were lost in %s mode", d.Info().Mode)
+		}
+	}
+}
+
 func TestHandOverBetweenCUDAAndXLA(t *testing.T) {
 	ctx := t.Context()
 	r, gpu := open(t, host.WithLinked(cuda.Provider(), xla.Provider()))

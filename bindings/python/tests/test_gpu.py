@@ -1,6 +1,7 @@
 """Exchanges with frameworks on an NVIDIA GPU."""
 
 import os
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -203,6 +204,31 @@ def test_waits_spare_a_torch_graph():
         stream.synchronize()
     graph.replay()
     assert x.tolist() == [1] * N
+
+
+def test_the_manuals_example(capsys):
+    page = next(p for folder in Path(__file__).parents if (p := folder / "docs/frameworks.md").exists())
+    exec(page.read_text().split("```python")[1].split("```")[0], {})
+    assert "512." in capsys.readouterr().out
+
+
+def test_xla_shares_with_torch_and_waits_for_it():
+    device = bp.Device("xla:0")
+    tensor = bp.empty(N, device=device)
+    tensor.write(np.ones(N, "float32").tobytes())
+    out = torch.ones(N, device="cuda") * 0
+    torch.cuda._sleep(1)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(TORCH_SIDE):
+        theirs = torch.from_dlpack(tensor)
+        torch.cuda._sleep(1_000_000_000)
+        out.copy_(theirs)
+    del tensor, theirs
+    device.synchronize()
+    for other in [bp.empty(N, device=device) for _ in range(8)]:  # These would take its place.
+        other.write(bytes(4 * N))
+    TORCH_SIDE.synchronize()
+    assert out.tolist() == [1] * N
 
 
 def test_an_export_survives_its_plugin():
