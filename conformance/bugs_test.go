@@ -298,7 +298,7 @@ func TestEveryBugIsCaught(t *testing.T) {
 				t.Skip("the bug is a data race")
 			}
 			result := b.check(t, timeout)
-			if result.Status != conformance.Fail || strings.HasPrefix(result.Detail, conformance.HungDetail) != hangs || strings.HasPrefix(result.Detail, "panic") {
+			if result.Status != conformance.Fail || strings.HasPrefix(result.Detail, "timed out") != hangs || strings.HasPrefix(result.Detail, "panic") {
 				t.Errorf("got %+v", result)
 			}
 			if control := (bug{caughtBy: b.caughtBy}).check(t, conformance.DefaultTimeout); control.Status == conformance.Fail {

@@ -157,8 +157,8 @@ func (r *runner) check(ctx context.Context, c Case) (Status, string) {
 	return status, detail
 }
 
-// HungDetail starts the detail of a case that ran out of time.
-const HungDetail = "timed out"
+// hungDetail starts the detail of a case that ran out of time.
+const hungDetail = "timed out"
 
 func (r *runner) attempt(ctx context.Context, c Case) (seen string, grew bool) {
 	ctx, cancel := context.WithTimeout(ctx, r.Timeout)
@@ -174,9 +174,9 @@ func (r *runner) attempt(ctx context.Context, c Case) (seen string, grew bool) {
 	})
 	switch {
 	case !finished:
-		return fmt.Sprintf("%s: a call did not return in %v", HungDetail, r.Timeout), false
+		return fmt.Sprintf("%s: a call did not return in %v", hungDetail, r.Timeout), false
 	case out.failure != "" && ctx.Err() != nil:
-		return fmt.Sprintf("%s after %v: %s", HungDetail, r.Timeout, out.failure), false
+		return fmt.Sprintf("%s after %v: %s", hungDetail, r.Timeout, out.failure), false
 	}
 	return cmp.Or(out.failure, out.growth), out.growth != ""
 }

@@ -63,7 +63,7 @@ func (h *hostTrial) imported(s *host.Stream, p dlpack.Producer) *host.Tensor {
 func (h *hostTrial) reads(what string, view dlpack.View, want []byte) {
 	m, _ := disguise(&view, nil)
 	t := h.imported(h.stream(), m)
-	same(what, get(t.Bytes(h.ctx)), want)
+	same(what, get(t.ToBytes(h.ctx)), want)
 	ok(t.Close())
 }
 
@@ -94,14 +94,14 @@ var hostDLPackCases = []Case{
 	}),
 	hostRule("dlpack.dtypes", sdk.CapDLPack, "Every data type makes the round trip, with the right size in bytes.", func(h *hostTrial) {
 		s := h.stream()
-		for _, dtype := range append(dlpack.DTypes(), dlpack.DType{Code: dlpack.Float4E2M1FN, Bits: 4, Lanes: 2}) {
+		for _, dtype := range append(dlpack.DTypes(), dlpack.DType{Code: dlpack.CodeFloat4E2M1FN, Bits: 4, Lanes: 2}) {
 			t, data := closing(h, get(s.NewTensor(dtype, 8))), repeat(int64(dtype.Bits)*int64(dtype.Lanes), 1)
 			ok(s.Upload(h.ctx, t, data))
 			h.sync(s)
 			m, _ := h.foreign(t, nil)
 			back := h.imported(s, m)
 			expect(reflect.DeepEqual(back.Layout(), t.Layout()), "%v came back as %+v", dtype, back.Layout())
-			same(dtype.String(), get(back.Bytes(h.ctx)), data)
+			same(dtype.String(), get(back.ToBytes(h.ctx)), data)
 		}
 	}),
 	hostRule("dlpack.strides", sdk.CapDLPack, "Sliced, transposed, reversed and broadcast views keep their values both ways.", func(h *hostTrial) {
@@ -120,7 +120,7 @@ var hostDLPackCases = []Case{
 		m, _ := h.foreign(h.tensor(s, noise(small, 1)), func(c *dlpack.ManagedTensorVersioned) {
 			c.Tensor.Strides, c.Tensor.ByteOffset, *c.Tensor.Shape, c.Version.Minor = nil, 512, 100, 99
 		})
-		same("the tensor", get(h.imported(s, m).Bytes(h.ctx)), noise(small, 1)[512:612])
+		same("the tensor", get(h.imported(s, m).ToBytes(h.ctx)), noise(small, 1)[512:612])
 	}),
 	hostRule("dlpack.empty", sdk.CapDLPack, "A tensor with no elements is valid, with NULL data.", func(h *hostTrial) {
 		s := h.stream()
@@ -163,7 +163,7 @@ var hostDLPackCases = []Case{
 		m, _ := h.foreign(source, skew)
 		t := h.imported(s, m)
 		expect(t.Copied(), "misaligned memory was shared")
-		same("the copy", get(t.Bytes(h.ctx)), noise(small, 1)[1:101])
+		same("the copy", get(t.ToBytes(h.ctx)), noise(small, 1)[1:101])
 		m, _ = h.foreign(source, skew)
 		refused("a misaligned import without copying", errOf(s.Import(h.ctx, m, never)), sdk.ErrUnsupported)
 	}),

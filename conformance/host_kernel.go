@@ -13,7 +13,7 @@ var hostKernelCases = []Case{
 		y := closing(h, get(s.NewTensor(dlpack.Float32, 4, probeElements/4)))
 		ok(s.Upload(h.ctx, y, ramp(1)))
 		ok(s.Launch(k, overArray, y.Arg(), h.holding(s, ramp(2)).Arg(), host.Scalar(float32(3))))
-		same("y", get(y.Bytes(h.ctx)), ramp(7))
+		same("y", get(y.ToBytes(h.ctx)), ramp(7))
 	}),
 	hostRule("kernel.no-format", sdk.CapKernels, "A module in no format that the device takes is an error that lists both sides.", func(h *hostTrial) {
 		err := errOf(h.LoadModule(h.ctx, sdk.Source{Format: "none-such", Code: []byte{1}}))

@@ -127,7 +127,7 @@ var hostMemoryCases = []Case{
 	hostRule("memory.tensor-bytes", core, "A strided view reads back in row-major order, and one that leaves its buffer is refused.", func(h *hostTrial) {
 		b := h.holding(h.stream(), []byte{0, 1, 2, 3, 4, 5})
 		layout := dlpack.Layout{DType: dlpack.Uint8, Shape: []int64{3, 2}, Strides: []int64{-1, 3}}
-		same("the view", get(closing(h, get(b.View(2, layout))).Bytes(h.ctx)), []byte{2, 5, 1, 4, 0, 3})
+		same("the view", get(closing(h, get(b.View(2, layout))).ToBytes(h.ctx)), []byte{2, 5, 1, 4, 0, 3})
 		refused("a view that starts too early", errOf(b.View(1, layout)), sdk.ErrOutOfRange)
 		layout.Strides[1] = math.MaxInt64
 		refused("a view that overflows", errOf(b.View(2, layout)), sdk.ErrInvalidArgument)

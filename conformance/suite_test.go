@@ -66,7 +66,7 @@ func TestAReportVerifiesHoweverItWasSaved(t *testing.T) {
 		"reordered":  strings.TrimSuffix(strings.Replace(text, `"format": 1,`, "", 1), "}\n") + `, "format": 1}`,
 		"UTF-16":     Must(unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().String(text)),
 	} {
-		if profiles := Must(Must(conformance.ReadReport(strings.NewReader(saved))).Verify()); profiles[0][0] != conformance.CoreProfile || slices.Contains(profiles[0], "native") {
+		if profiles := Must(Must(conformance.ReadReport(strings.NewReader(saved))).Verify())[0].Profiles; profiles[0] != conformance.CoreProfile || slices.Contains(profiles, "native") {
 			t.Errorf("%s: got %v", name, profiles)
 		}
 	}

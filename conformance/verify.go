@@ -32,10 +32,15 @@ func suite(version string) ([]listedCase, error) {
 	return cases, nil
 }
 
-// Verify works the verdict out again from the cases. For each run it returns the
-// profiles whose cases all passed. It fails for a filtered run, and for a case
-// that failed, is missing, or is unsupported without cause.
-func (r *Report) Verify() (profiles [][]string, err error) {
+// Verdict is what one run has earned.
+type Verdict struct {
+	// Profiles are those whose cases all passed.
+	Profiles []string
+}
+
+// Verify works each run's verdict out again from its cases. It fails for a filtered
+// run, and for a case that failed, is missing, or is unsupported without cause.
+func (r *Report) Verify() (verdicts []Verdict, err error) {
 	cases, err := suite(r.SuiteVersion)
 	switch {
 	case err != nil:
@@ -48,12 +53,12 @@ func (r *Report) Verify() (profiles [][]string, err error) {
 	var problems []error
 	for _, run := range r.Runs {
 		passed, found := run.verify(cases)
-		profiles = append(profiles, passed)
+		verdicts = append(verdicts, Verdict{passed})
 		for _, problem := range found {
 			problems = append(problems, fmt.Errorf("%s in %s mode: %s", run.Backend, run.Mode, problem))
 		}
 	}
-	return profiles, errors.Join(problems...)
+	return verdicts, errors.Join(problems...)
 }
 
 func (r *Run) verify(cases []listedCase) (profiles, problems []string) {

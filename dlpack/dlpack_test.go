@@ -45,8 +45,8 @@ func TestLayoutMatchesTheHeader(t *testing.T) {
 		"DLPACK_MAJOR_VERSION": dlpack.MajorVersion, "DLPACK_MINOR_VERSION": dlpack.MinorVersion,
 		"DLPACK_FLAG_BITMASK_READ_ONLY": dlpack.ReadOnly, "DLPACK_FLAG_BITMASK_IS_COPIED": dlpack.Copied,
 		"DLPACK_FLAG_BITMASK_IS_SUBBYTE_TYPE_PADDED": dlpack.SubbytePadded,
-		"kDLInt": dlpack.Int, "kDLUInt": dlpack.Uint, "kDLFloat": dlpack.Float, "kDLOpaqueHandle": dlpack.OpaqueHandle,
-		"kDLBfloat": dlpack.Bfloat, "kDLComplex": dlpack.Complex, "kDLBool": dlpack.Boolean,
+		"kDLInt": dlpack.CodeInt, "kDLUInt": dlpack.CodeUint, "kDLFloat": dlpack.CodeFloat, "kDLOpaqueHandle": dlpack.CodeOpaqueHandle,
+		"kDLBfloat": dlpack.CodeBfloat, "kDLComplex": dlpack.CodeComplex, "kDLBool": dlpack.CodeBool,
 	} {
 		c.Equal(name, value)
 	}
@@ -56,7 +56,7 @@ func TestLayoutMatchesTheHeader(t *testing.T) {
 		}
 	}
 	for _, dtype := range dlpack.DTypes() {
-		if dtype.Code >= dlpack.Float8E3M4 {
+		if dtype.Code >= dlpack.CodeFloat8E3M4 {
 			c.Equal("kDLF"+dtype.String()[1:], dtype.Code)
 		}
 	}
@@ -64,7 +64,7 @@ func TestLayoutMatchesTheHeader(t *testing.T) {
 }
 
 func TestNamesMakeTheRoundTrip(t *testing.T) {
-	for _, dtype := range append(dlpack.DTypes(), dlpack.DType{Code: dlpack.Float4E2M1FN, Bits: 4, Lanes: 2}) {
+	for _, dtype := range append(dlpack.DTypes(), dlpack.DType{Code: dlpack.CodeFloat4E2M1FN, Bits: 4, Lanes: 2}) {
 		if got := Must(dlpack.ParseDType(dtype.String())); got != dtype {
 			t.Errorf("%v came back as %v", dtype, got)
 		}

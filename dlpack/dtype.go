@@ -11,24 +11,24 @@ type TypeCode uint8
 
 // The type codes of DLPack 1.3.
 const (
-	Int TypeCode = iota
-	Uint
-	Float
-	OpaqueHandle
-	Bfloat
-	Complex
-	Boolean
-	Float8E3M4
-	Float8E4M3
-	Float8E4M3B11FNUZ
-	Float8E4M3FN
-	Float8E4M3FNUZ
-	Float8E5M2
-	Float8E5M2FNUZ
-	Float8E8M0FNU
-	Float6E2M3FN
-	Float6E3M2FN
-	Float4E2M1FN
+	CodeInt TypeCode = iota
+	CodeUint
+	CodeFloat
+	CodeOpaqueHandle
+	CodeBfloat
+	CodeComplex
+	CodeBool
+	CodeFloat8E3M4
+	CodeFloat8E4M3
+	CodeFloat8E4M3B11FNUZ
+	CodeFloat8E4M3FN
+	CodeFloat8E4M3FNUZ
+	CodeFloat8E5M2
+	CodeFloat8E5M2FNUZ
+	CodeFloat8E8M0FNU
+	CodeFloat6E2M3FN
+	CodeFloat6E3M2FN
+	CodeFloat4E2M1FN
 )
 
 // DType is DLDataType: Lanes values of Bits bits make one element.
@@ -40,21 +40,24 @@ type DType struct {
 
 // Common data types. [ParseDType] gives the others.
 var (
-	Bool       = DType{Boolean, 8, 1}
-	Int8       = DType{Int, 8, 1}
-	Int16      = DType{Int, 16, 1}
-	Int32      = DType{Int, 32, 1}
-	Int64      = DType{Int, 64, 1}
-	Uint8      = DType{Uint, 8, 1}
-	Uint16     = DType{Uint, 16, 1}
-	Uint32     = DType{Uint, 32, 1}
-	Uint64     = DType{Uint, 64, 1}
-	Float16    = DType{Float, 16, 1}
-	Float32    = DType{Float, 32, 1}
-	Float64    = DType{Float, 64, 1}
-	Bfloat16   = DType{Bfloat, 16, 1}
-	Complex64  = DType{Complex, 64, 1}
-	Complex128 = DType{Complex, 128, 1}
+	Bool       = DType{CodeBool, 8, 1}
+	Int8       = DType{CodeInt, 8, 1}
+	Int16      = DType{CodeInt, 16, 1}
+	Int32      = DType{CodeInt, 32, 1}
+	Int64      = DType{CodeInt, 64, 1}
+	Uint8      = DType{CodeUint, 8, 1}
+	Uint16     = DType{CodeUint, 16, 1}
+	Uint32     = DType{CodeUint, 32, 1}
+	Uint64     = DType{CodeUint, 64, 1}
+	Float16    = DType{CodeFloat, 16, 1}
+	Float32    = DType{CodeFloat, 32, 1}
+	Float64    = DType{CodeFloat, 64, 1}
+	Bfloat16   = DType{CodeBfloat, 16, 1}
+	Complex64  = DType{CodeComplex, 64, 1}
+	Complex128 = DType{CodeComplex, 128, 1}
+
+	Float8E4M3FN = DType{CodeFloat8E4M3FN, 8, 1}
+	Float8E5M2   = DType{CodeFloat8E5M2, 8, 1}
 )
 
 // families lists each code's widths. A name that fixes the width is used bare.
@@ -63,24 +66,24 @@ var families = [...]struct {
 	widths []uint8
 	bare   bool
 }{
-	Int:               {"int", []uint8{1, 2, 4, 8, 16, 32, 64}, false},
-	Uint:              {"uint", []uint8{1, 2, 4, 8, 16, 32, 64}, false},
-	Float:             {"float", []uint8{16, 32, 64, 128}, false},
-	OpaqueHandle:      {"handle", []uint8{8, 16, 32, 64, 128}, false},
-	Bfloat:            {"bfloat16", []uint8{16}, true},
-	Complex:           {"complex", []uint8{32, 64, 128}, false},
-	Boolean:           {"bool", []uint8{8}, true},
-	Float8E3M4:        {"float8_e3m4", []uint8{8}, true},
-	Float8E4M3:        {"float8_e4m3", []uint8{8}, true},
-	Float8E4M3B11FNUZ: {"float8_e4m3b11fnuz", []uint8{8}, true},
-	Float8E4M3FN:      {"float8_e4m3fn", []uint8{8}, true},
-	Float8E4M3FNUZ:    {"float8_e4m3fnuz", []uint8{8}, true},
-	Float8E5M2:        {"float8_e5m2", []uint8{8}, true},
-	Float8E5M2FNUZ:    {"float8_e5m2fnuz", []uint8{8}, true},
-	Float8E8M0FNU:     {"float8_e8m0fnu", []uint8{8}, true},
-	Float6E2M3FN:      {"float6_e2m3fn", []uint8{6}, true},
-	Float6E3M2FN:      {"float6_e3m2fn", []uint8{6}, true},
-	Float4E2M1FN:      {"float4_e2m1fn", []uint8{4}, true},
+	CodeInt:               {"int", []uint8{1, 2, 4, 8, 16, 32, 64}, false},
+	CodeUint:              {"uint", []uint8{1, 2, 4, 8, 16, 32, 64}, false},
+	CodeFloat:             {"float", []uint8{16, 32, 64, 128}, false},
+	CodeOpaqueHandle:      {"handle", []uint8{8, 16, 32, 64, 128}, false},
+	CodeBfloat:            {"bfloat16", []uint8{16}, true},
+	CodeComplex:           {"complex", []uint8{32, 64, 128}, false},
+	CodeBool:              {"bool", []uint8{8}, true},
+	CodeFloat8E3M4:        {"float8_e3m4", []uint8{8}, true},
+	CodeFloat8E4M3:        {"float8_e4m3", []uint8{8}, true},
+	CodeFloat8E4M3B11FNUZ: {"float8_e4m3b11fnuz", []uint8{8}, true},
+	CodeFloat8E4M3FN:      {"float8_e4m3fn", []uint8{8}, true},
+	CodeFloat8E4M3FNUZ:    {"float8_e4m3fnuz", []uint8{8}, true},
+	CodeFloat8E5M2:        {"float8_e5m2", []uint8{8}, true},
+	CodeFloat8E5M2FNUZ:    {"float8_e5m2fnuz", []uint8{8}, true},
+	CodeFloat8E8M0FNU:     {"float8_e8m0fnu", []uint8{8}, true},
+	CodeFloat6E2M3FN:      {"float6_e2m3fn", []uint8{6}, true},
+	CodeFloat6E3M2FN:      {"float6_e3m2fn", []uint8{6}, true},
+	CodeFloat4E2M1FN:      {"float4_e2m1fn", []uint8{4}, true},
 }
 
 // DTypes returns every data type of one lane that the package accepts.

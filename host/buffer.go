@@ -182,13 +182,14 @@ func (b *Buffer) Bytes() (bytes []byte, err error) {
 
 // Address returns where the memory lies, for use with other libraries. It is
 // valid until b is closed. Call [Stream.MarkUsed] before queuing such work. It
-// needs [sdk.CapDLPack] and [sdk.CapStableAddresses].
-func (b *Buffer) Address() (address uintptr, err error) {
+// needs [sdk.CapDLPack] and [sdk.CapStableAddresses], and blocks while a plugin
+// process's memory is mapped here.
+func (b *Buffer) Address(ctx context.Context) (address uintptr, err error) {
 	err = b.with("address", func() (err error) {
 		if err = b.dev.need(sdk.CapDLPack | sdk.CapStableAddresses); err != nil || b.size == 0 {
 			return err
 		}
-		if address, err = b.storage.locate(context.Background()); err == nil {
+		if address, err = b.storage.locate(ctx); err == nil {
 			address += uintptr(b.offset)
 			b.storage.expose()
 		}

@@ -278,7 +278,7 @@ func (t *Tensor) exportToHost(ctx context.Context, req dlpack.Request) (*dlpack.
 	if _, _, err := req.Stream.Resolve(dlpack.CPU); err != nil {
 		return nil, err
 	}
-	bytes, err := t.Bytes(ctx)
+	bytes, err := t.ToBytes(ctx)
 	if err != nil {
 		return nil, err
 	}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"slices"
 	"strings"
+	"sync/atomic"
 
 	"github.com/backplane/backplane/sdk"
 )
@@ -20,12 +21,37 @@ type code struct {
 	dev    *Device
 	handle sdk.Module
 	entry  *entry
+	// direct holds the uses outside graphs. The resource's lock guards the slice.
+	direct []*launches
+}
+
+// launches is one stream's latest use of some code, which it notes without a lock.
+type launches struct {
+	code *code
+	q    *queue
+	seq  atomic.Uint64
+}
+
+func (c *code) launchesOn(q *queue) *launches {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if i := slices.IndexFunc(c.direct, func(u *launches) bool { return u.q == q }); i >= 0 {
+		return c.direct[i]
+	}
+	u := &launches{code: c, q: q}
+	c.direct = append(slices.DeleteFunc(c.direct, func(u *launches) bool { return u.q.finished.Load() == unbounded }), u)
+	return u
 }
 
 func (c *code) release() {
 	if c.refs.Add(-1) == 0 {
 		// Unloading may wait for the whole device, and Close must not.
-		c.dev.reclaimer.post(func() { c.dev.whenIdle(&c.resource, c.entry.close) })
+		c.dev.reclaimer.post(func() {
+			for _, u := range c.direct {
+				c.note(u.q, u.seq.Load(), false)
+			}
+			c.dev.whenIdle(&c.resource, c.entry.close)
+		})
 	}
 }
 

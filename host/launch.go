@@ -94,8 +94,8 @@ func (s *Stream) launch(k *Kernel, g *Geometry, args []Arg, accesses []access) e
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	c, err := q.ready(s)
-	if m := k.module; err == nil && (c != nil || q.launched != m.code || m.life.closed()) {
-		err = q.keepCode(c, m)
+	if err == nil {
+		err = q.useCode(c, k.module)
 	}
 	if err != nil {
 		return err
@@ -110,20 +110,24 @@ func (s *Stream) launch(k *Kernel, g *Geometry, args []Arg, accesses []access) e
 	return q.after(c, accesses, q.dev.drv.Launch(q.handle, l))
 }
 
-// keepCode makes unloading m wait for the capture's graph, or else for all the work
-// that q has when m is closed. Finding that end takes q's lock, so a launch that
-// holds the lock and sees m open comes before it.
-func (q *queue) keepCode(c *capture, m *Module) error {
+// useCode keeps m's code for the operation that is being issued. It needs q's lock.
+func (q *queue) useCode(c *capture, m *Module) error {
+	if u := q.launched; c == nil && u != nil && u.code == m.code {
+		// Either this sees the module closed, or whoever unloads it sees this use.
+		if u.seq.Store(q.issued.Load() + 1); !m.life.closed() {
+			return nil
+		}
+	}
 	if !m.life.enter() {
 		return errClosed("kernel's module")
 	}
-	defer m.exit()
 	if c != nil {
 		c.keep(q, []access{{resource: &m.code.resource, holder: m.code}})
 	} else {
-		m.code.note(q, unbounded, false)
-		q.launched = m.code
+		q.launched = m.code.launchesOn(q)
+		q.launched.seq.Store(q.issued.Load() + 1)
 	}
+	m.exit()
 	return nil
 }
 

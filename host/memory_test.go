@@ -2,6 +2,7 @@ package host_test
 
 import (
 	"bytes"
+	"context"
 	"os"
 	"runtime"
 	"runtime/debug"
@@ -131,4 +132,17 @@ func TestAGraphKeepsWhatWasExportedInItsCapture(t *testing.T) {
 		t.Error("the memory was released while the graph is alive")
 	}
 	OK(t, g.Close())
+}
+
+func TestAClosedModuleWaitsOnlyForItsOwnLaunches(t *testing.T) {
+	d := device(t, newRuntime(t, host.WithLinked(testCPU)))
+	s, nothing := Must(d.NewStream(nil)), map[string]sdk.KernelFunc{"k": func(*sdk.Work) error { return nil }}
+	m := Must(d.LoadModule(t.Context(), sdk.Source{Format: sdk.FormatGo, Funcs: nothing}))
+	k := Must(m.Kernel("k"))
+	OK(t, s.Launch(k, host.Threads(1)), s.Launch(k, host.Threads(1)), s.Synchronize(t.Context()))
+	Must(s.Hold())
+	ctx, cancel := context.WithTimeout(t.Context(), 10*time.Second)
+	defer cancel()
+	OK(t, m.Close(), d.EmptyCache(ctx))
+	Fails(t, s.Launch(k, host.Threads(1)), sdk.ErrClosed)
 }

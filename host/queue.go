@@ -43,8 +43,8 @@ type queue struct {
 	// followed remembers the latest positions of other streams that this one waits for.
 	followed [4]position
 	launch   sdk.Launch
-	// launched is code that is known to wait for all work on the stream.
-	launched *code
+	// launched is the record of the module that was launched last.
+	launched *launches
 }
 
 type position struct {

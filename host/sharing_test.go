@@ -91,7 +91,7 @@ func TestWithoutGatesAConsumerWaitsForASharedEvent(t *testing.T) {
 		t.Error("the consumer does not wait for the producer")
 	}
 	OK(t, gate.Release())
-	if got := Must(y.Bytes(t.Context())); !bytes.Equal(got, []byte{7, 7, 7, 7}) {
+	if got := Must(y.ToBytes(t.Context())); !bytes.Equal(got, []byte{7, 7, 7, 7}) {
 		t.Errorf("got %v", got)
 	}
 }
@@ -109,7 +109,7 @@ func TestAnExportThatItsHolderChangedComesBackAsItIs(t *testing.T) {
 		c := &ffi.Pointer[dlpack.ManagedTensorVersioned](addr).Tensor
 		c.ByteOffset, *c.Shape = uint64(offset), 2
 		y := Must(s.Import(ctx, dlpack.Take(addr), nil))
-		if got := Must(y.Bytes(ctx)); !bytes.Equal(got, []byte{offset, offset + 1}) {
+		if got := Must(y.ToBytes(ctx)); !bytes.Equal(got, []byte{offset, offset + 1}) {
 			t.Errorf("offset %d gave %v", offset, got)
 		}
 		OK(t, y.Close())

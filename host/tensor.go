@@ -143,9 +143,9 @@ func (t *Tensor) Arg() Arg {
 // Close gives up this reference, as [Buffer.Close] does.
 func (t *Tensor) Close() error { return t.buffer.Close() }
 
-// Bytes returns a copy of the elements in row-major order. It blocks until all
+// ToBytes returns a copy of the elements in row-major order. It blocks until all
 // work on the tensor has finished.
-func (t *Tensor) Bytes(ctx context.Context) (bytes []byte, err error) {
+func (t *Tensor) ToBytes(ctx context.Context) (bytes []byte, err error) {
 	b := &t.buffer
 	err = b.with("read tensor", func() error {
 		q, err := b.storage.producerQueue()
@@ -191,7 +191,7 @@ func (t *Tensor) CopyTo(ctx context.Context, s *Stream) (*Tensor, error) {
 
 func (t *Tensor) copyInto(ctx context.Context, s *Stream, dst *Buffer) error {
 	if !t.layout().IsContiguous() {
-		bytes, err := t.Bytes(ctx)
+		bytes, err := t.ToBytes(ctx)
 		if err != nil {
 			return err
 		}

@@ -65,7 +65,7 @@ func backplane_tensor_write(h, s C.backplane_handle, data *C.const_void, size C.
 //export backplane_tensor_read
 func backplane_tensor_read(h C.backplane_handle, data unsafe.Pointer, size C.int64_t) C.int32_t {
 	return run(func() {
-		bytes := must(tensor(h).Bytes(forever))
+		bytes := must(tensor(h).ToBytes(forever))
 		if len(bytes) != int(size) {
 			check(sdk.Errorf(sdk.ErrOutOfRange, "the tensor has %d bytes, not %d", len(bytes), size))
 		}

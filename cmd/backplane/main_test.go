@@ -143,7 +143,7 @@ func TestOtherVersionsOfTheCABI(t *testing.T) {
 
 func TestACrashOrAFreezeFailsOneCase(t *testing.T) {
 	const fill = "  return enqueue(d, s, (task){.kind = FILL,"
-	for body, mention := range map[string]string{"volatile int *volatile p = 0; *p = 1;": "SIGSEGV", "for (;;) {}": conformance.HungDetail} {
+	for body, mention := range map[string]string{"volatile int *volatile p = 0; *p = 1;": "SIGSEGV", "for (;;) {}": "timed out"} {
 		dir := vendorPlugin(t, "bad", "c", fill, "if (width == 4) { "+body+" }\n"+fill)
 		out := command(t, 1, "conform", dir+"/libbackplane-bad.so", "--run", "fill-", "--timeout", "500ms", "--json", dir+"/r.json")
 		Contains(t, out, mention, "rule:  A fill repeats", "again: backplane conform '"+dir+"/libbackplane-bad.so' --mode library --seed 1 --run '^backend.memory.fill-widths$'")

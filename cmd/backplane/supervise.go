@@ -61,7 +61,7 @@ func runWorker(ctx context.Context, self string, j job, receive func(message)) s
 	patience := 2*j.Timeout + 15*time.Second
 	ctx, kill := context.WithCancelCause(ctx)
 	defer kill(nil)
-	watchdog := time.AfterFunc(15*time.Second, func() { kill(errors.New(conformance.HungDetail + ": the process stopped responding")) })
+	watchdog := time.AfterFunc(15*time.Second, func() { kill(errors.New("timed out: the process stopped responding")) })
 	defer watchdog.Stop()
 
 	messages, theirs, err := os.Pipe()

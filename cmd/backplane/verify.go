@@ -34,9 +34,9 @@ func verify(_ context.Context, args []string) error {
 	}
 	defer f.Close()
 	r, err := conformance.ReadReport(f)
-	var profiles [][]string
+	var verdicts []conformance.Verdict
 	if err == nil {
-		profiles, err = r.Verify()
+		verdicts, err = r.Verify()
 	}
 	if err != nil {
 		return verdict{fmt.Errorf("%s is rejected: %w", paths[0], err)}
@@ -48,7 +48,7 @@ func verify(_ context.Context, args []string) error {
 	for i, run := range r.Runs {
 		if tested(run) {
 			fmt.Println(report.Line(fmt.Sprintf("%s in %s mode, on %s, passes suite %s: %s",
-				run.Backend, run.Mode, report.Hardware(run), r.SuiteVersion, strings.Join(profiles[i], ", "))))
+				run.Backend, run.Mode, report.Hardware(run), r.SuiteVersion, strings.Join(verdicts[i].Profiles, ", "))))
 		}
 	}
 	return nil

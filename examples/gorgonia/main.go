@@ -57,7 +57,7 @@ func main() {
 	// To cu: finish the work, and hand over the address.
 	check(stream.Synchronize(ctx))
 	got := make([]byte, size)
-	check(cu.MemcpyDtoH(unsafe.Pointer(&got[0]), cu.DevicePtr(get(ours.Address())), size))
+	check(cu.MemcpyDtoH(unsafe.Pointer(&got[0]), cu.DevicePtr(get(ours.Address(ctx))), size))
 	if !bytes.Equal(got, message) {
 		log.Fatalf("got %q", got)
 	}

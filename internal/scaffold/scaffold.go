@@ -81,7 +81,7 @@ func render(p Plugin) (map[string][]byte, error) {
 		files[strings.TrimSuffix(t.Name(), ".tmpl")] = contents.Bytes()
 	}
 	if p.Lang == "c" {
-		files["backplane_plugin.h"] = []byte(include.Plugin)
+		files["backplane_plugin.h"] = []byte(include.Plugin())
 	}
 	return files, nil
 }

@@ -13,9 +13,21 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
+// Option configures the backend.
+type Option func(*config)
+
+type config struct{ library string }
+
+// WithLibrary loads the driver at path, whatever the environment says.
+func WithLibrary(path string) Option { return func(c *config) { c.library = path } }
+
 // Provider returns the backend, named "cuda".
-func Provider() sdk.Provider {
-	return sdk.Provider{Name: "cuda", New: func() sdk.Backend { return gpu.New(&vendor) }}
+func Provider(options ...Option) sdk.Provider {
+	var c config
+	for _, option := range options {
+		option(&c)
+	}
+	return sdk.Provider{Name: "cuda", New: func() sdk.Backend { return gpu.New(&vendor, c.library) }}
 }
 
 // probesPTX is written by "make generate".

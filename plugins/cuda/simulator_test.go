@@ -232,4 +232,5 @@ func TestALibraryThatIsNoDriver(t *testing.T) {
 		t.Setenv("BACKPLANE_CUDA_LIBRARY", library)
 		Fails(t, ErrOf(cuda.Provider().New().Describe(t.Context())), sdk.ErrUnavailable, mention)
 	}
+	Must(cuda.Provider(cuda.WithLibrary(Simulator(t, "libcuda.so.1"))).New().Describe(t.Context()))
 }

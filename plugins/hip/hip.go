@@ -10,9 +10,21 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
+// Option configures the backend.
+type Option func(*config)
+
+type config struct{ library string }
+
+// WithLibrary loads the runtime at path, whatever the environment says.
+func WithLibrary(path string) Option { return func(c *config) { c.library = path } }
+
 // Provider returns the backend, named "hip".
-func Provider() sdk.Provider {
-	return sdk.Provider{Name: "hip", New: func() sdk.Backend { return gpu.New(&vendor) }}
+func Provider(options ...Option) sdk.Provider {
+	var c config
+	for _, option := range options {
+		option(&c)
+	}
+	return sdk.Provider{Name: "hip", New: func() sdk.Backend { return gpu.New(&vendor, c.library) }}
 }
 
 var vendor = gpu.Vendor{

@@ -70,13 +70,12 @@ func TestROCm6HasEverySymbolAndCompilesTheProbes(t *testing.T) {
 
 func TestAMissingSymbolCostsOneCapability(t *testing.T) {
 	caps := func(face string) sdk.Capabilities {
-		t.Setenv("BACKPLANE_HIP_LIBRARY", Simulator(t, face))
-		return Must(Provider().New().Describe(t.Context())).Devices[0].Capabilities
+		return Must(Provider(WithLibrary(Simulator(t, face))).New().Describe(t.Context())).Devices[0].Capabilities
 	}
 	if lost := caps("libamdhip64.so") &^ caps("libamdhip64-bare.so"); lost != sdk.CapPriorities|sdk.CapDurableMemory {
 		t.Errorf("the bare runtime lacks %v", lost)
 	}
-	conformance.Test(t, Provider())
+	conformance.Test(t, Provider(WithLibrary(Simulator(t, "libamdhip64-bare.so"))))
 }
 
 func TestMasquerade(t *testing.T) {

@@ -18,15 +18,13 @@ type element struct {
 	part string
 }
 
-func float8(code dlpack.TypeCode) dlpack.DType { return dlpack.DType{Code: code, Bits: 8, Lanes: 1} }
-
 var elements = []*element{
 	{dlpack.Bool, "i1", 1, ""},
 	{dlpack.Int8, "i8", 2, ""}, {dlpack.Int16, "i16", 3, ""}, {dlpack.Int32, "i32", 4, ""}, {dlpack.Int64, "i64", 5, ""},
 	{dlpack.Uint8, "ui8", 6, ""}, {dlpack.Uint16, "ui16", 7, ""}, {dlpack.Uint32, "ui32", 8, ""}, {dlpack.Uint64, "ui64", 9, ""},
 	{dlpack.Float16, "f16", 10, ""}, {dlpack.Float32, "f32", 11, ""}, {dlpack.Float64, "f64", 12, ""}, {dlpack.Bfloat16, "bf16", 13, ""},
 	{dlpack.Complex64, "complex<f32>", 14, "f32"}, {dlpack.Complex128, "complex<f64>", 15, "f64"},
-	{float8(dlpack.Float8E5M2), "f8E5M2", 16, ""}, {float8(dlpack.Float8E4M3FN), "f8E4M3FN", 17, ""},
+	{dlpack.Float8E5M2, "f8E5M2", 16, ""}, {dlpack.Float8E4M3FN, "f8E4M3FN", 17, ""},
 }
 
 func findElement(match func(*element) bool) *element {
@@ -45,7 +43,7 @@ var byteElement, indexElement = elementOf(dlpack.Uint8), elementOf(dlpack.Int64)
 // exact reports whether arrays of e keep any bytes that are put into them. XLA
 // may widen and narrow the others on their way through a program.
 func (e *element) exact() bool {
-	return e.dtype.Code == dlpack.Int || e.dtype.Code == dlpack.Uint || e.dtype == dlpack.Float32 || e.dtype == dlpack.Float64
+	return e.dtype.Code == dlpack.CodeInt || e.dtype.Code == dlpack.CodeUint || e.dtype == dlpack.Float32 || e.dtype == dlpack.Float64
 }
 
 // shape is the type of a row-major array.

@@ -36,7 +36,7 @@ func TestDataStaysOnTheDevice(t *testing.T) {
 	if moved := b.client.Transferred.Load() - before; moved > 100 {
 		t.Errorf("%d bytes went through the host", moved)
 	}
-	if got := Must(back.Bytes(ctx)); !bytes.Equal(got[6:10], []byte{3, 8, 9, 3}) || !bytes.Equal(got[1<<20-2:], []byte{1, 2}) || !shared.ReadOnly() {
+	if got := Must(back.ToBytes(ctx)); !bytes.Equal(got[6:10], []byte{3, 8, 9, 3}) || !bytes.Equal(got[1<<20-2:], []byte{1, 2}) || !shared.ReadOnly() {
 		t.Errorf("got %v", got[:10])
 	}
 	Fails(t, s.Fill(y, 0), sdk.ErrReadOnly, "sharing")

@@ -4,7 +4,8 @@ package include
 
 import _ "embed" // For the header.
 
-// Plugin is the text of backplane_plugin.h.
-//
 //go:embed backplane_plugin.h
-var Plugin string
+var plugin string
+
+// Plugin returns the text of backplane_plugin.h.
+func Plugin() string { return plugin }

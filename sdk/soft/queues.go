@@ -84,7 +84,7 @@ func (q *Queues) Run(ctx context.Context, h sdk.Stream, task func() error) error
 		},
 	}
 	if ctx.Done() == nil {
-		s.help(st)
+		s.pushAndFinish(st)
 	} else {
 		s.push(st)
 	}
@@ -127,10 +127,11 @@ func (q *Queues) SyncStream(ctx context.Context, h sdk.Stream) error {
 	if err != nil {
 		return err
 	}
+	check := s.query
 	if ctx.Done() == nil {
-		s.help()
+		check = s.finish
 	}
-	if done, err := s.query(); done {
+	if done, err := check(); done {
 		return err
 	}
 	return q.Run(ctx, h, func() error { return nil })

@@ -90,16 +90,31 @@ func (s *stream) drain() {
 	s.started = false
 }
 
-// help queues steps and runs the queue, unless that has begun, for a caller who will
-// wait whatever happens. That spares short work two changes of thread.
-func (s *stream) help(steps ...step) {
+// finish runs the queue for a caller who will wait whatever happens, which spares
+// short work two changes of thread. It returns false if the queue is running already.
+func (s *stream) finish() (bool, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	earlier := s.unfinished
-	if s.queue, s.unfinished = append(s.queue, steps...), earlier+len(steps); s.running || s.unfinished == 0 {
-		return
+	if s.running {
+		return false, nil
 	}
-	s.expectWait = earlier == 1 && time.Since(s.busySince) < promptWait
+	if s.unfinished > 0 {
+		s.runForWaiter(s.unfinished)
+	}
+	return true, s.takeFailure()
+}
+
+// pushAndFinish is push for such a caller.
+func (s *stream) pushAndFinish(st step) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.queue, s.unfinished = append(s.queue, st), s.unfinished+1; !s.running {
+		s.runForWaiter(s.unfinished - 1)
+	}
+}
+
+func (s *stream) runForWaiter(awaited int) {
+	s.expectWait = awaited == 1 && time.Since(s.busySince) < promptWait
 	if s.runQueued(); s.unfinished > 0 {
 		s.start()
 	}
@@ -131,6 +146,7 @@ func (s *stream) query() (bool, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.unfinished > 0 {
+		s.start()
 		return false, nil
 	}
 	return true, s.takeFailure()

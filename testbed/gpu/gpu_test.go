@@ -75,7 +75,7 @@ func TestModuleFormats(t *testing.T) {
 		code := Must(os.ReadFile(path + ".out"))
 		m, out := Must(d.LoadModule(t.Context(), sdk.Source{Format: format, Code: code})), Must(d.DefaultStream().NewTensor(dlpack.Uint32, 1024))
 		OK(t, d.DefaultStream().Launch(Must(m.Kernel("slow_iota", sdk.Out(dlpack.Uint32))), oneBlock, out.Arg()))
-		if !bytes.Equal(Must(out.Bytes(t.Context())), iota(1)) {
+		if !bytes.Equal(Must(out.ToBytes(t.Context())), iota(1)) {
 			t.Errorf("%s gave wrong values", kind)
 		}
 		Fails(t, ErrOf(m.Kernel("slow_iota")), sdk.ErrInvalidArgument, "[8] bytes")
@@ -97,7 +97,7 @@ func TestAGateOpensBehindAFullQueue(t *testing.T) {
 		for range 5000 {
 			OK(t, s.Launch(count, oneBlock, n.Arg()))
 		}
-		if OK(t, <-released); binary.LittleEndian.Uint32(Must(n.Bytes(t.Context()))) != 5000*1024 {
+		if OK(t, <-released); binary.LittleEndian.Uint32(Must(n.ToBytes(t.Context()))) != 5000*1024 {
 			t.Errorf("launches were lost in %s mode", d.Info().Mode)
 		}
 	}
@@ -142,7 +142,7 @@ func TestHandOverBetweenCUDAAndXLA(t *testing.T) {
 			t.Error("a hand-over changed the address")
 		}
 		for _, i := range order {
-			if i == 3 && !bytes.Equal(Must(back.Bytes(ctx)), iota(2)) {
+			if i == 3 && !bytes.Equal(Must(back.ToBytes(ctx)), iota(2)) {
 				t.Errorf("wrong values, closing in the order %v", order)
 			}
 			OK(t, []*host.Tensor{x, in, y, back}[i].Close())

@@ -25,6 +25,7 @@ const (
 
 type backend struct {
 	vendor   *Vendor
+	library  string
 	api      API
 	traits   Traits
 	handles  []int32
@@ -33,9 +34,10 @@ type backend struct {
 	open     handle.Table[uint64, *device]
 }
 
-// New returns the backend for v, which loads the library when it is described.
-func New(v *Vendor) sdk.Backend {
-	b := &backend{vendor: v}
+// New returns the backend for v, which loads the library when it is described. That
+// is the one at the path library, unless this is empty.
+func New(v *Vendor, library string) sdk.Backend {
+	b := &backend{vendor: v, library: library}
 	b.info = sync.OnceValues(b.load)
 	return b
 }
@@ -52,11 +54,15 @@ func (b *backend) fail(f *Fn, code int32) error {
 //go:uintptrescapes
 func (b *backend) call(f *Fn, args ...uintptr) error { return b.fail(f, f.fast(args...)) }
 
-func (v *Vendor) openLibrary() (*ffi.Library, error) {
-	if path := os.Getenv(v.EnvLibrary); path != "" {
+func (v *Vendor) openLibrary(path string) (*ffi.Library, error) {
+	origin := "the given library"
+	if path == "" {
+		origin, path = v.EnvLibrary, os.Getenv(v.EnvLibrary)
+	}
+	if path != "" {
 		lib, err := ffi.Open(path)
 		if err != nil {
-			return nil, sdk.Errorf(sdk.ErrUnavailable, "%s does not load: %w", v.EnvLibrary, err)
+			return nil, sdk.Errorf(sdk.ErrUnavailable, "%s does not load: %w", origin, err)
 		}
 		return lib, nil
 	}
@@ -70,7 +76,7 @@ func (v *Vendor) openLibrary() (*ffi.Library, error) {
 }
 
 func (b *backend) load() (sdk.Info, error) {
-	lib, err := b.vendor.openLibrary()
+	lib, err := b.vendor.openLibrary(b.library)
 	if err != nil {
 		return sdk.Info{}, err
 	}
