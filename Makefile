@@ -59,7 +59,8 @@ dist:
 		rm -rf dist/$$name; mkdir -p dist/$$name/include; \
 		GOARCH=$$arch CGO_ENABLED=0 go build -ldflags='-s -w -X main.release=$(VERSION)' -o dist/$$name/bin/ ./cmd/... ./plugins/...; \
 		cp sdk/include/*.h sdk/proto/*.proto plugins/cpu/include/*.h dist/$$name/include; \
-		cp -r LICENSE README.md docs dist/$$name; \
+		cp -r LICENSE docs dist/$$name; cp scripts/archive-README.md dist/$$name/README.md; \
+		sed -Ei 's/\[([^]]*)\]\(\.\.\/[^)]*\)/\1/g' dist/$$name/docs/*.md; \
 		tar -C dist --owner=0 --group=0 --mode=a+rX -czf dist/$$name.tar.gz $$name; \
 		rm -r dist/$$name; \
 	done

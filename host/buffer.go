@@ -60,6 +60,9 @@ func (b *Buffer) ReadOnly() bool { return b.readOnly }
 // Close gives up this reference. The memory is reused only after the work that
 // is known to use it has finished.
 func (b *Buffer) Close() error {
+	if b == nil || b.dev == nil {
+		return errNil("buffer")
+	}
 	first, release := b.life.close()
 	if !first {
 		return b.dev.fail("close buffer", errClosed("buffer"))

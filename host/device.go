@@ -143,7 +143,8 @@ func (d *Device) Done() <-chan struct{} { return d.inst.ctx.Done() }
 
 // Synchronize blocks until the work queued so far on all the device's streams
 // has finished, and releases what was waiting for it. It does not wait for other
-// libraries' streams, unless they are wrapped.
+// libraries' streams, unless they are wrapped. It reports one stream's failure, and
+// leaves any others for later waits.
 func (d *Device) Synchronize(ctx context.Context) error {
 	const op = "synchronize"
 	if err := d.enter(); err != nil {
@@ -152,7 +153,12 @@ func (d *Device) Synchronize(ctx context.Context) error {
 	defer d.exit()
 	err := d.reclaimer.catchUp(ctx, nil)
 	for _, q := range d.allQueues() {
-		err = cmp.Or(err, q.settle(ctx))
+		// A stream reports a failure once, so none is asked whose answer would be dropped.
+		if err != nil {
+			_ = q.outlast(ctx, unbounded)
+		} else {
+			err = q.settle(ctx)
+		}
 	}
 	return d.fail(op, cmp.Or(err, d.reclaimer.catchUp(ctx, nil)))
 }

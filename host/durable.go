@@ -139,6 +139,9 @@ func (m *Durable) ClearTorn() {
 
 // Close gives up the descriptor. The memory is freed once its buffers are closed too.
 func (m *Durable) Close() error {
+	if m == nil {
+		return errNil("durable memory")
+	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if m.storage == nil {

@@ -178,6 +178,9 @@ func (e *Event) elapsed(end *Event) (time.Duration, error) {
 
 // Close releases the event. Waits already queued keep their meaning.
 func (e *Event) Close() error {
+	if e == nil || e.dev == nil {
+		return errNil("event")
+	}
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	if e.closed {

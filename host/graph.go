@@ -61,6 +61,9 @@ func (s *Stream) Replay(g *Graph) error {
 
 // Close releases the graph and what it keeps, once its replays have finished.
 func (g *Graph) Close() error {
+	if g == nil || g.plan == nil {
+		return errNil("graph")
+	}
 	first, release := g.life.close()
 	if !first {
 		return g.plan.dev.fail("close graph", errClosed("graph"))

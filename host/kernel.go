@@ -101,6 +101,9 @@ func (d *Device) choose(sources []sdk.Source) (sdk.Source, error) {
 
 // Close releases the module and its kernels, once no work or graph uses them.
 func (m *Module) Close() error {
+	if m == nil || m.code == nil {
+		return errNil("module")
+	}
 	first, release := m.life.close()
 	if !first {
 		return m.code.dev.fail("close module", errClosed("module"))

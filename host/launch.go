@@ -14,10 +14,14 @@ type Geometry struct {
 	SharedBytes uint32
 }
 
-// Threads returns a geometry of at least n threads in one dimension.
+// Threads returns a geometry of at least n threads in one dimension. If n is less
+// than one or more than a grid can hold, the grid is empty, which a launch refuses.
 func Threads(n int) Geometry {
 	const block = 256
-	blocks := min((uint64(max(n, 1))+block-1)/block, math.MaxUint32)
+	blocks := (uint64(max(n, 0)) + block - 1) / block
+	if blocks > math.MaxUint32 {
+		blocks = 0
+	}
 	return Geometry{Grid: sdk.Dim{X: uint32(blocks)}, Block: sdk.Dim{X: block}}
 }
 
@@ -28,7 +32,7 @@ func (g *Geometry) check(maxBlockThreads int) error {
 	threads := float64(block.X) * float64(block.Y) * float64(block.Z)
 	switch {
 	case grid.X == 0 || block.X == 0:
-		return sdk.Errorf(sdk.ErrInvalidArgument, "grid %v and block %v must not be empty", *grid, *block)
+		return sdk.Errorf(sdk.ErrInvalidArgument, "grid %v and block %v must not be empty; Threads takes a count from 1 to about 2^40", *grid, *block)
 	case maxBlockThreads > 0 && threads > float64(maxBlockThreads):
 		return sdk.Errorf(sdk.ErrInvalidArgument, "block %v has more than the device's %d threads", *block, maxBlockThreads)
 	case threads*float64(grid.X)*float64(grid.Y)*float64(grid.Z) > 1<<62:

@@ -39,7 +39,13 @@ func New(options ...Option) (*Runtime, error) {
 	}
 	r := &Runtime{importers: map[string]*backend{}}
 	for _, option := range options {
+		if option == nil {
+			return nil, errNil("option")
+		}
 		option(&r.config)
+	}
+	if t := r.timeouts; min(t.Start, t.Heartbeat, t.Stall, t.Backoff, t.Close) < 0 {
+		return nil, sdk.Errorf(sdk.ErrInvalidArgument, "a timeout is negative: %+v", t)
 	}
 	if r.logger == nil {
 		r.logger = slog.New(slog.DiscardHandler)
@@ -114,7 +120,11 @@ func (r *Runtime) Devices(ctx context.Context) ([]DeviceInfo, []Unavailable) {
 	errs := make([]error, len(r.backends))
 	var wg sync.WaitGroup
 	for i, b := range r.backends {
-		wg.Go(func() { instances[i], errs[i] = b.running(ctx) })
+		if errs[i] = ctx.Err(); errs[i] == nil {
+			wg.Go(func() { instances[i], errs[i] = b.running(ctx) })
+		} else {
+			errs[i] = sdk.AsError(errs[i])
+		}
 	}
 	wg.Wait()
 	var devices []DeviceInfo
@@ -136,6 +146,9 @@ func (r *Runtime) Devices(ctx context.Context) ([]DeviceInfo, []Unavailable) {
 // Memory whose address was handed out stays valid until its own handle is closed
 // or its deleter runs. It blocks for about [Timeouts.Close] at most.
 func (r *Runtime) Close() error {
+	if r == nil {
+		return errNil("runtime")
+	}
 	if r.closed.Swap(true) {
 		return errClosed("runtime")
 	}

@@ -176,7 +176,11 @@ func (s *Scope) unwind(depth int) {
 
 // Close restores every open guard and gives up the streams that the scope was
 // derived with. The scope is then as [Device.NewScope] makes it.
-func (s *Scope) Close() { s.unwind(1) }
+func (s *Scope) Close() {
+	if s != nil && len(s.frames) > 0 {
+		s.unwind(1)
+	}
+}
 
 type snapshotKey struct{}
 

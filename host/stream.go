@@ -144,6 +144,9 @@ func (s *Stream) retain() bool { return !s.closed.Load() && s.q.refs.tryRetain()
 // Close gives up this reference. Work already queued still runs. Closing the
 // last reference ends a capture that began on the stream.
 func (s *Stream) Close() error {
+	if s == nil || s.q == nil {
+		return errNil("stream")
+	}
 	if s.shared {
 		return nil
 	}

@@ -141,7 +141,12 @@ func (t *Tensor) Arg() Arg {
 }
 
 // Close gives up this reference, as [Buffer.Close] does.
-func (t *Tensor) Close() error { return t.buffer.Close() }
+func (t *Tensor) Close() error {
+	if t == nil {
+		return errNil("tensor")
+	}
+	return t.buffer.Close()
+}
 
 // ToBytes returns a copy of the elements in row-major order. It blocks until all
 // work on the tensor has finished.

@@ -3,7 +3,7 @@
  * A function returns 0, or one of the codes below; backplane_error then has the
  * text. A handle that a function returns belongs to the caller, who passes it to
  * backplane_close. Handles but scopes may be used from any thread. Only functions
- * marked "Blocks" wait for a device.
+ * marked "Blocks" wait for a device. A child of fork must exec before it uses any.
  */
 #ifndef BACKPLANE_H
 #define BACKPLANE_H
@@ -89,6 +89,8 @@ int32_t backplane_device_empty_cache(backplane_handle device);
 
 /* Of a device, a stream or an event. Blocks. */
 int32_t backplane_synchronize(backplane_handle handle);
+/* The same, but it returns BACKPLANE_CANCELED once the time is up. */
+int32_t backplane_synchronize_for(backplane_handle handle, int64_t nanoseconds);
 /* Of a stream or an event. */
 int32_t backplane_query(backplane_handle handle, int32_t *done);
 int32_t backplane_id(backplane_handle handle, uint64_t *id);

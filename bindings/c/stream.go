@@ -5,6 +5,7 @@ import "C"
 
 import (
 	"context"
+	"time"
 
 	"github.com/backplane/backplane/host"
 )
@@ -14,9 +15,18 @@ var (
 	event  = object[*host.Event]
 )
 
+type waitable interface{ Synchronize(context.Context) error }
+
 //export backplane_synchronize
 func backplane_synchronize(h C.backplane_handle) C.int32_t {
-	return run(func() { check(object[interface{ Synchronize(context.Context) error }](h).Synchronize(forever)) })
+	return run(func() { check(object[waitable](h).Synchronize(forever)) })
+}
+
+//export backplane_synchronize_for
+func backplane_synchronize_for(h C.backplane_handle, nanoseconds C.int64_t) C.int32_t {
+	ctx, cancel := context.WithTimeout(forever, time.Duration(nanoseconds))
+	defer cancel()
+	return run(func() { check(object[waitable](h).Synchronize(ctx)) })
 }
 
 //export backplane_query

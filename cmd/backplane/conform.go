@@ -25,7 +25,7 @@ func conform(ctx context.Context, args []string) error {
 	seed, timeout := flags.Uint64("seed", 1, ""), flags.Duration("timeout", conformance.DefaultTimeout, "")
 	jsonPath, junitPath, htmlPath := flags.String("json", "", ""), flags.String("junit", "", ""), flags.String("html", "", "")
 	arguments, err := parse(flags, args, math.MaxInt)
-	if err = cmp.Or(err, checkWritable(*jsonPath), checkWritable(*junitPath), checkWritable(*htmlPath)); err != nil {
+	if err = cmp.Or(err, checkOutputs(*jsonPath, *junitPath, *htmlPath)); err != nil {
 		return err
 	}
 	if *timeout <= 0 {
@@ -57,7 +57,7 @@ func conform(ctx context.Context, args []string) error {
 			return errors.New("interrupted")
 		case err == nil:
 			r.Runs = append(r.Runs, run)
-			explainFailures(&failures, t, run, *seed)
+			explainFailures(&failures, t, run, *seed, *timeout)
 		case len(arguments) > 0:
 			skipped[t.argument], unloaded = true, append(unloaded, fmt.Errorf("%s does not load in %s mode: %w", t.argument, t.Mode, err))
 		default:
@@ -103,12 +103,16 @@ func shellQuote(word string) string {
 	return "'" + strings.ReplaceAll(word, "'", `'\''`) + "'"
 }
 
-func explainFailures(w io.Writer, t target, run conformance.Run, seed uint64) {
+func explainFailures(w io.Writer, t target, run conformance.Run, seed uint64, timeout time.Duration) {
+	options := fmt.Sprintf("--mode %s --seed %d", t.Mode, seed)
+	if timeout != conformance.DefaultTimeout {
+		options += " --timeout " + timeout.String()
+	}
 	for _, result := range run.Cases {
 		if result.Status == conformance.Fail {
-			fmt.Fprintf(w, "\nFAIL %s, on %s in %s mode\n  rule:  %s\n  seen:  %s\n  again: backplane conform %s --mode %s --seed %d --run '^%s$'\n",
+			fmt.Fprintf(w, "\nFAIL %s, on %s in %s mode\n  rule:  %s\n  seen:  %s\n  again: backplane conform %s %s --run '^%s$'\n",
 				result.ID, t.Name, t.Mode, conformance.RuleOf(result.ID), strings.ReplaceAll(report.Lines(result.Detail), "\n", "\n         "),
-				report.Line(shellQuote(t.argument)), t.Mode, seed, result.ID)
+				report.Line(shellQuote(t.argument)), options, result.ID)
 		}
 	}
 }

@@ -90,13 +90,24 @@ func parse(flags *flag.FlagSet, args []string, most int) (positional []string, e
 			return nil, badUsage("%v", err)
 		}
 		if flags.NArg() == 0 {
-			return positional, nil
+			return positional, checkValues(flags)
 		}
 		if len(positional) == most {
 			return nil, badUsage("unexpected argument %q", flags.Arg(0))
 		}
 		positional, args = append(positional, flags.Arg(0)), flags.Args()[1:]
 	}
+}
+
+// checkValues catches an unset shell variable, which leaves a flag with an empty value
+// or with the next flag as its value.
+func checkValues(flags *flag.FlagSet) (err error) {
+	flags.Visit(func(f *flag.Flag) {
+		if value := f.Value.String(); f.Name != "run" && f.Name != "timeout" && (value == "" || value[0] == '-') {
+			err = badUsage("--%s needs a value, and %q is none", f.Name, value)
+		}
+	})
+	return err
 }
 
 func newFlags() *flag.FlagSet { return flag.NewFlagSet("", flag.ContinueOnError) }

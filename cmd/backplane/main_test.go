@@ -146,7 +146,7 @@ func TestACrashOrAFreezeFailsOneCase(t *testing.T) {
 	for body, mention := range map[string]string{"volatile int *volatile p = 0; *p = 1;": "SIGSEGV", "for (;;) {}": "timed out"} {
 		dir := vendorPlugin(t, "bad", "c", fill, "if (width == 4) { "+body+" }\n"+fill)
 		out := command(t, 1, "conform", dir+"/libbackplane-bad.so", "--run", "fill-", "--timeout", "500ms", "--json", dir+"/r.json")
-		Contains(t, out, mention, "rule:  A fill repeats", "again: backplane conform '"+dir+"/libbackplane-bad.so' --mode library --seed 1 --run '^backend.memory.fill-widths$'")
+		Contains(t, out, mention, "rule:  A fill repeats", "again: backplane conform '"+dir+"/libbackplane-bad.so' --mode library --seed 1 --timeout 500ms --run '^backend.memory.fill-widths$'")
 		for _, run := range Must(conformance.ReadReport(bytes.NewReader(Must(os.ReadFile(dir + "/r.json"))))).Runs {
 			if run.Cases[0].Status != conformance.Fail || run.Cases[1].Status != conformance.Pass {
 				t.Errorf("%s mode: %+v", run.Mode, run.Cases)
@@ -190,4 +190,12 @@ func TestJSONFields(t *testing.T) {
 		command(t, 0, "bench", "cpu", "--json", path)
 		Contains(t, string(Must(os.ReadFile(path))), `"enqueue"`, `"round-trip"`, `"grpc-round-trip"`, `"mode"`, `"ns"`, `"allocs"`)
 	}
+}
+
+func TestAFlagWhoseValueIsMissing(t *testing.T) {
+	dir := t.TempDir()
+	Contains(t, command(t, 2, "verify", "../../conformance/testdata/format-1.json", "--plugin", ""), "--plugin needs a value")
+	Contains(t, command(t, 2, "conform", "cpu", "--json", "--html"), "--json needs a value")
+	Contains(t, command(t, 2, "conform", "cpu", "--json", dir+"/a", "--html", dir+"/./a"), "two reports")
+	Contains(t, command(t, 2, "verify", dir), "is a folder")
 }

@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"fmt"
+	"os"
 
 	"github.com/backplane/backplane/internal/scaffold"
 )
@@ -22,6 +23,10 @@ func newPlugin(_ context.Context, args []string) error {
 	if err := scaffold.Write(*dir, scaffold.Plugin{Name: names[0], Lang: *lang, Version: moduleVersion()}); err != nil {
 		return err
 	}
-	fmt.Printf("Wrote the plugin %s. Build and check it with:\n  make -C %s test\n", names[0], shellQuote(*dir))
+	next := "make -C " + shellQuote(*dir) + " test"
+	if self, err := os.Executable(); *lang == "c" && err == nil {
+		next += " BACKPLANE=" + shellQuote(self)
+	}
+	fmt.Printf("Wrote the plugin %s. Build and check it with:\n  %s\n", names[0], next)
 	return nil
 }

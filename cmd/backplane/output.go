@@ -11,6 +11,20 @@ import (
 	"golang.org/x/sys/unix"
 )
 
+func checkOutputs(paths ...string) error {
+	taken := map[string]bool{}
+	for _, path := range paths {
+		if err := checkWritable(path); err != nil {
+			return err
+		}
+		if path != "" && taken[filepath.Clean(path)] {
+			return badUsage("two reports would be written to %s", path)
+		}
+		taken[filepath.Clean(path)] = true
+	}
+	return nil
+}
+
 // checkWritable finds a bad path before a long run, and leaves the file as it is.
 func checkWritable(path string) error {
 	if path == "" {

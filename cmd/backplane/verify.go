@@ -33,6 +33,9 @@ func verify(_ context.Context, args []string) error {
 		return err
 	}
 	defer f.Close()
+	if info, err := f.Stat(); err == nil && info.IsDir() {
+		return fmt.Errorf("%s is a folder", paths[0])
+	}
 	r, err := conformance.ReadReport(f)
 	var verdicts []conformance.Verdict
 	if err == nil {

@@ -4,6 +4,7 @@ package ffi
 import (
 	"errors"
 	"fmt"
+	"runtime"
 	"strings"
 	"unsafe"
 
@@ -20,6 +21,8 @@ type Library struct {
 // Open loads the first of names that the dynamic loader accepts. The error
 // gives the loader's reason for each.
 func Open(names ...string) (*Library, error) {
+	runtime.LockOSThread() // The loader keeps its error by thread.
+	defer runtime.UnlockOSThread()
 	var reasons []string
 	for _, name := range names {
 		h, err := purego.Dlopen(name, purego.RTLD_NOW|purego.RTLD_LOCAL)
@@ -59,6 +62,8 @@ func (l *Library) Path() string {
 
 // Close unloads the library. None of its functions may be running.
 func (l *Library) Close() error {
+	runtime.LockOSThread() // The loader keeps its error by thread.
+	defer runtime.UnlockOSThread()
 	if err := purego.Dlclose(l.handle); err != nil {
 		return fmt.Errorf("unload %s: %w", l.name, err)
 	}

@@ -17,6 +17,7 @@ import (
 	"github.com/hashicorp/go-hclog"
 	"github.com/hashicorp/go-plugin"
 	"github.com/hashicorp/go-plugin/runner"
+	"golang.org/x/sys/unix"
 	"google.golang.org/grpc"
 
 	"github.com/backplane/backplane/internal/driver"
@@ -97,9 +98,10 @@ func Start(ctx context.Context, config Config) (*Client, error) {
 	return c, nil
 }
 
-// socketParent avoids a TMPDIR so long that a socket's path would not fit.
+// socketParent avoids a TMPDIR that cannot be written, or is so long that a socket's
+// path would not fit.
 func socketParent() string {
-	if dir := os.TempDir(); len(dir) < 60 {
+	if dir := os.TempDir(); len(dir) < 60 && unix.Access(dir, unix.W_OK|unix.X_OK) == nil {
 		return dir
 	}
 	return "/tmp"

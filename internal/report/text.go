@@ -110,7 +110,7 @@ func Table(w io.Writer, r *conformance.Report) error {
 	}
 	fmt.Fprint(table, "\n\nCells give the cases that passed, of all; the rest need a capability that is not declared.\n")
 	for _, run := range r.Runs {
-		fmt.Fprintln(table, Line(strings.TrimSuffix(fmt.Sprintf("%s/%s: %s; %s; %s", run.Backend, run.Mode, Hardware(run), run.Driver, run.Library), "; ")))
+		fmt.Fprintln(table, Line(strings.TrimRight(fmt.Sprintf("%s/%s: %s; %s; %s", run.Backend, run.Mode, Hardware(run), run.Driver, run.Library), "; ")))
 	}
 	return table.Flush()
 }

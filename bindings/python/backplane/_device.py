@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import threading
 from collections.abc import Iterator
 from typing import Any, Self
 
-from ._native import Handle, Owned, call, checked, get, get_json, runtime
+from ._native import Handle, Owned, call, checked, expect, get, get_json, runtime, synchronize
 
 
 class _Thread(threading.local):
@@ -41,6 +42,10 @@ def current_stream(device: Device | str | None = None) -> Stream:
     return Stream._of(get("scope_stream", scope(), as_device(device)))
 
 
+def stream_or_current(stream: Stream | None, device: Device | None) -> Stream:
+    return current_stream(device) if stream is None else expect(stream, Stream, "stream")
+
+
 def as_device(device: Device | str | None) -> Device:
     if isinstance(device, Device):
         return device
@@ -67,7 +72,7 @@ class Device(_Guardable):
     """
 
     def __init__(self, selector: str = "", *, isolated: bool = False) -> None:
-        self._as_parameter_ = Handle(get("runtime_device", runtime(isolated), selector.encode()))
+        self._as_parameter_ = Handle(get("runtime_device", runtime(isolated), expect(selector, str, "a device").encode()))
 
     @classmethod
     def _of(cls, handle: int) -> Self:
@@ -85,6 +90,9 @@ class Device(_Guardable):
     def __hash__(self) -> int:
         return self._as_parameter_.value
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(Device, isolated=self.info()["mode"] == "process"), (str(self),)
+
     def __str__(self) -> str:
         return str(self.info()["name"])
 
@@ -97,7 +105,7 @@ class Device(_Guardable):
 
     def synchronize(self) -> None:
         """Blocks until the work on all its streams has finished."""
-        call("synchronize", self)
+        synchronize(self)
 
     def empty_cache(self) -> None:
         """Gives cached memory back to the backend. It blocks for the work that uses it."""
@@ -127,7 +135,7 @@ class _Waitable(OnDevice):
 
     def synchronize(self) -> None:
         """Blocks until its work has finished."""
-        call("synchronize", self)
+        synchronize(self)
 
 
 class Stream(_Waitable, _Guardable):
@@ -156,7 +164,7 @@ class Stream(_Waitable, _Guardable):
 
     def wait(self, other: Event | Stream) -> None:
         """Makes later work wait for an event, or for another stream's work so far."""
-        call("stream_wait", self, other)
+        call("stream_wait", self, other if isinstance(other, Event) else expect(other, Stream, "what is no Event"))
 
     @contextlib.contextmanager
     def capture(self) -> Iterator[Graph]:
@@ -177,7 +185,7 @@ class Graph(Owned):
     """Captured work, from `Stream.capture`. It keeps the tensors that it uses."""
 
     def replay(self, stream: Stream | None = None) -> None:
-        call("stream_replay", stream or current_stream(), self)
+        call("stream_replay", stream_or_current(stream, None), self)
 
 
 class Event(_Waitable):
@@ -187,8 +195,8 @@ class Event(_Waitable):
         super().__init__(get("event_new", as_device(device), timing))
 
     def record(self, stream: Stream | None = None) -> None:
-        call("event_record", self, stream or current_stream(self.device))
+        call("event_record", self, stream_or_current(stream, self.device))
 
     def elapsed(self, end: Event) -> float:
         """The seconds from this event to end."""
-        return get("event_elapsed", self, end, kind=ctypes.c_int64) / 1e9
+        return get("event_elapsed", self, expect(end, Event, "end"), kind=ctypes.c_int64) / 1e9

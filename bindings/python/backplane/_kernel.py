@@ -7,8 +7,8 @@ import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ._device import Device, Stream, as_device, current_stream
-from ._native import BadValueError, Owned, call, checked, get
+from ._device import Device, Stream, as_device, stream_or_current
+from ._native import BadValueError, Owned, call, checked, dtype_name, get, sizes_of
 from ._tensor import Tensor
 
 _FORMATS = {"bool": "?", "float16": "e", "float32": "f", "float64": "d"} | {
@@ -23,24 +23,24 @@ class Param(NamedTuple):
     access: int
 
 
-def In(dtype: str) -> Param:
+def In(dtype: object) -> Param:
     """A tensor that the kernel only reads."""
-    return Param(dtype, 1)
+    return Param(dtype_name(dtype), 1)
 
 
-def Out(dtype: str) -> Param:
+def Out(dtype: object) -> Param:
     """A tensor that the kernel writes and does not read."""
-    return Param(dtype, 2)
+    return Param(dtype_name(dtype), 2)
 
 
-def InOut(dtype: str) -> Param:
+def InOut(dtype: object) -> Param:
     """A tensor that the kernel reads and writes."""
-    return Param(dtype, 3)
+    return Param(dtype_name(dtype), 3)
 
 
-def Value(dtype: str) -> Param:
+def Value(dtype: object) -> Param:
     """A scalar."""
-    return Param(dtype, 0)
+    return Param(dtype_name(dtype), 0)
 
 
 class _Param(ctypes.Structure):
@@ -81,12 +81,12 @@ class Kernel(Owned):
             raise BadValueError(f"{len(args)} arguments for {len(self._params)} parameters")
         words = [_word(i, arg, param) for i, (arg, param) in enumerate(zip(args, self._params, strict=True))]
         sizes = [checked(n, ctypes.c_uint32, "the size") for n in (*_dim(grid), *_dim(block), shared_bytes)]
-        on = stream or current_stream(self._module.device)
+        on = stream_or_current(stream, self._module.device)
         call("launch", on, self, (ctypes.c_uint32 * 7)(*sizes), (ctypes.c_uint64 * len(words))(*words), len(words))
 
 
 def _dim(size: int | Sequence[int]) -> list[int]:
-    sizes = [size] if isinstance(size, int) else list(size)
+    sizes = sizes_of(size)
     if len(sizes) > 3:
         raise BadValueError(f"{size} has more than three dimensions")
     return sizes + [1] * (3 - len(sizes))

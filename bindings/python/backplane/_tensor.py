@@ -6,10 +6,23 @@ import contextlib
 import ctypes
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NoReturn
 
 from ._device import Device, OnDevice, Stream, as_device, current_stream, guarded_device, scope
-from ._native import LIBRARY, DeviceLostError, DLPackError, Error, Handle, OutOfMemoryError, call, checked, get, runtime
+from ._native import (
+    DeviceLostError,
+    DLPackError,
+    Error,
+    Handle,
+    OutOfMemoryError,
+    call,
+    checked,
+    dtype_name,
+    get,
+    library,
+    runtime,
+    sizes_of,
+)
 
 _VERSION = (1, 3)
 _COPY = {None: 0, True: 1, False: 2}
@@ -65,7 +78,7 @@ def _as_dlpack_errors() -> Iterator[None]:
 def _consume(capsule: object) -> tuple[int, bool]:
     """Takes a capsule's struct, and says whether it is the legacy one."""
     for legacy in (False, True):
-        fresh, used = (LIBRARY.backplane_capsule_name(legacy, used) for used in (False, True))
+        fresh, used = (library().backplane_capsule_name(legacy, used) for used in (False, True))
         if _capsule_is(capsule, used):
             raise DLPackError("the capsule was already consumed")
         if _capsule_is(capsule, fresh):
@@ -113,7 +126,16 @@ class Tensor(OnDevice):
         return Stream._of(get("tensor_producer", self))
 
     def __repr__(self) -> str:
-        return f"Tensor(shape={self.shape}, dtype={self.dtype!r}, device={str(self.device)!r})"
+        try:
+            return f"Tensor(shape={self.shape}, dtype={self.dtype!r}, device={str(self.device)!r})"
+        except Error:
+            return "Tensor(closed)"
+
+    def __deepcopy__(self, _memo: object) -> Tensor:
+        return self.to(self.device)
+
+    def __array__(self, *_args: object, **_options: object) -> NoReturn:
+        raise TypeError("use numpy.from_dlpack, with device='cpu' for a tensor on an accelerator")
 
     def to(self, device: Device | str) -> Tensor:
         """A row-major copy on a device, made on its current stream. It may block."""
@@ -121,6 +143,7 @@ class Tensor(OnDevice):
 
     def tobytes(self) -> bytes:
         """The elements in row-major order. It blocks until the work on them has finished."""
+        self.stream.synchronize()  # Unlike the read, this can be interrupted.
         data = ctypes.create_string_buffer(self._info.size)
         call("tensor_read", self, data, ctypes.c_int64(len(data)))
         return data.raw
@@ -156,15 +179,15 @@ class Tensor(OnDevice):
                 *(checked(int(n), ctypes.c_int32, "the device") for n in dl_device or (0, 0)),
             )
             address = get("tensor_export", self, ctypes.byref(request), kind=_Pointer)
-        destructor = ctypes.cast(LIBRARY.backplane_capsule_destructor, _Pointer)
-        return _capsule_new(address, LIBRARY.backplane_capsule_name(legacy, False), destructor)
+        destructor = ctypes.cast(library().backplane_capsule_destructor, _Pointer)
+        return _capsule_new(address, library().backplane_capsule_name(legacy, False), destructor)
 
 
-def empty(shape: int | Sequence[int], dtype: str = "float32", device: Device | str | None = None) -> Tensor:
+def empty(shape: int | Sequence[int], dtype: object = "float32", device: Device | str | None = None) -> Tensor:
     """A row-major tensor with undefined contents, allocated on the device's current stream."""
-    sizes = [checked(n, ctypes.c_int64, "the size") for n in ([shape] if isinstance(shape, int) else shape)]
+    sizes = [checked(n, ctypes.c_int64, "the size") for n in sizes_of(shape)]
     dims = (ctypes.c_int64 * len(sizes))(*sizes)
-    return Tensor._of(get("tensor_new", current_stream(device), dtype.encode(), dims, len(sizes)))
+    return Tensor._of(get("tensor_new", current_stream(device), dtype_name(dtype).encode(), dims, len(sizes)))
 
 
 def from_dlpack(x: Any, /, *, device: Device | str | None = None, copy: bool | None = None) -> Tensor:

@@ -1,7 +1,9 @@
 """Exchanges with NumPy and PyTorch on the CPU, and the rest of the package."""
 
+import copy
 import ctypes
 import gc
+import pickle
 import subprocess
 import sys
 import threading
@@ -187,3 +189,63 @@ cycle = [a, b, c, d, e, f]; cycle.append(cycle)
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120)
     assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_copies_never_share_a_handle():
+    tensor = bp.from_dlpack(np.arange(3.0))
+    twin = copy.deepcopy(tensor)
+    np.from_dlpack(twin)[0] = 7
+    del twin
+    for duplicate in (copy.copy, pickle.dumps):
+        with pytest.raises(TypeError, match="cannot be copied"):
+            duplicate(tensor)
+    assert np.from_dlpack(tensor).tolist() == [0, 1, 2]
+    for device in (bp.Device("cpu"), bp.Device("cpu", isolated=True)):
+        assert pickle.loads(pickle.dumps(device)) == device
+
+
+def test_frameworks_own_types_as_arguments():
+    for dtype in (np.float16, np.dtype("float16"), torch.float16):
+        tensor = bp.empty(np.int64(4), dtype)
+        assert (tensor.shape, tensor.dtype, bp.In(dtype)) == ((4,), "float16", bp.In("float16"))
+    for call, mention in (
+        (lambda: bp.Device(0), "a device must be a str"),
+        (lambda: bp.empty(1.5), "the size must be an integer"),
+        (lambda: bp.Event().record("s"), "stream must be a Stream"),
+        (lambda: np.asarray(tensor), "from_dlpack"),
+    ):
+        with pytest.raises(TypeError, match=mention):
+            call()
+    tensor.close()
+    assert repr(tensor) == "Tensor(closed)"
+
+
+def test_forks():
+    program = """
+import multiprocessing, backplane as bp
+def work(n):
+    try:
+        return len(bp.empty(n, "uint8", "cpu").tobytes())
+    except bp.Error as error:
+        return str(error)
+def in_a_child():
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        return pool.apply(work, (4 << 20,))
+print(in_a_child(), work(1), in_a_child())
+"""
+    out = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=60, check=True).stdout
+    assert out.startswith("4194304 1 Backplane's threads do not survive a fork")
+
+
+def test_a_signal_interrupts_a_wait(tmp_path):
+    (tmp_path / "k.c").write_text("#include <unistd.h>\nint forever(void *work) { for (;;) pause(); }")
+    subprocess.run(["cc", "-shared", "-fPIC", "k.c", "-o", "k.so"], cwd=tmp_path, check=True)
+    program = """
+import os, signal, backplane as bp
+bp.Module(open("k.so", "rb").read(), "so", "cpu").kernel("forever").launch()
+signal.signal(signal.SIGALRM, lambda *_: os._exit(7))
+signal.setitimer(signal.ITIMER_REAL, 0.3)
+bp.Device("cpu").synchronize()
+"""
+    prelude = f"import os; import backplane; os.chdir({str(tmp_path)!r})"
+    assert subprocess.run([sys.executable, "-c", prelude + program], timeout=60).returncode == 7
