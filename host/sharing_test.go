@@ -37,7 +37,9 @@ func TestAConsumersStreamOutlivesThePlugin(t *testing.T) {
 	if Must(theirs.Query()) {
 		t.Fatal("the consumer does not wait for the producer")
 	}
-	OK(t, gate.Release())
+	if err := gate.Release(); err != nil { // The fault may overtake the answer.
+		Fails(t, err, sdk.ErrDeviceLost)
+	}
 	// Nobody asks the plugin how it fares.
 	Eventually(t, 10*time.Second, "the end of the consumer's wait", func() bool { return Must(theirs.Query()) })
 	Fails(t, d.Err(), sdk.ErrDeviceLost)
