@@ -232,7 +232,7 @@ func (b *Buffer) Resize(size int64) (resized *Buffer, err error) {
 			return sdk.Errorf(sdk.ErrInvalidArgument, "a pinned buffer cannot be resized")
 		}
 		resized = new(Buffer)
-		return b.clone(resized, size, sdk.AllocOptions{})
+		return b.clone(resized, size)
 	})
 	if err != nil {
 		return nil, err
@@ -242,7 +242,7 @@ func (b *Buffer) Resize(size int64) (resized *Buffer, err error) {
 }
 
 // clone makes into a copy of b, which was entered, with a size of its own.
-func (b *Buffer) clone(into *Buffer, size int64, opts sdk.AllocOptions) error {
+func (b *Buffer) clone(into *Buffer, size int64) error {
 	q, err := b.storage.producerQueue()
 	if err != nil {
 		return err
@@ -252,7 +252,7 @@ func (b *Buffer) clone(into *Buffer, size int64, opts sdk.AllocOptions) error {
 	if err := q.followAll(&b.storage.resource); err != nil {
 		return err
 	}
-	if err := s.alloc(into, size, opts); err != nil {
+	if err := s.alloc(into, size, sdk.AllocOptions{}); err != nil {
 		return err
 	}
 	n := min(size, b.size)
@@ -279,7 +279,7 @@ func (b *Buffer) Producer() (s *Stream, err error) {
 // producerQueue returns the stream of the last write, or one that follows it, retained.
 func (st *storage) producerQueue() (*queue, error) {
 	last := st.producer.Load()
-	if last != nil && last.refs.tryRetain() {
+	if last != nil && last.refs.TryRetain() {
 		return last, nil
 	}
 	q := st.heap.dev.defaultStream.q

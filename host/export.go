@@ -186,7 +186,7 @@ func (q *queue) receive(st *storage, order bool) error {
 // captured, and other libraries' work on the producer's stream. c is q's capture.
 func (q *queue) followProducer(st *storage, c *capture) error {
 	p := st.producer.Load()
-	if p == nil || p == q || !p.refs.tryRetain() {
+	if p == nil || p == q || !p.refs.TryRetain() {
 		return nil
 	}
 	defer p.release()

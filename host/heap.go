@@ -51,22 +51,26 @@ func (h *heap) init(d *Device, kind heapKind) {
 
 // allocate returns size bytes for first use on q, which is nil for pinned memory.
 func (h *heap) allocate(q *queue, size int64, opts sdk.AllocOptions) (*storage, error) {
-	if err := h.dev.inst.err(); err != nil {
+	if st := h.cached(q, size); st != nil {
+		return st, nil
+	}
+	if q != nil {
+		// The stream's cache must not be handed on while this adds to it.
+		if !q.refs.TryRetain() {
+			return nil, errClosed("stream")
+		}
+		defer q.release()
+	}
+	if err := h.dev.enter(); err != nil {
 		return nil, err
 	}
+	defer h.dev.exit()
 	if size < 0 {
 		return nil, sdk.Errorf(sdk.ErrInvalidArgument, "negative size %d", size)
 	}
 	if size > h.capacity() {
 		return nil, h.errFull(size, nil)
 	}
-	if st := h.cached(q, size); st != nil {
-		return st, nil
-	}
-	if err := h.dev.enter(); err != nil {
-		return nil, err
-	}
-	defer h.dev.exit()
 	h.dev.reclaimer.trySweep()
 	return h.insist(size, func() (*storage, error) {
 		if st := h.cached(q, size); st != nil {

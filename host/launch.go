@@ -88,8 +88,8 @@ func (k *Kernel) check(d *Device, g *Geometry, args int) error {
 	return g.check(d.info.MaxBlockThreads)
 }
 
-// launch is submit written out. A driver's launch empties the processor's caches
-// and return predictor, so each frame around it costs several times its usual time.
+// launch is submit written out. Code around a driver's launch was measured at several
+// times its usual cost, so there is no closure and few frames.
 func (s *Stream) launch(k *Kernel, g *Geometry, args []Arg, accesses []access) error {
 	q := s.q
 	if err := q.fence(accesses); err != nil {

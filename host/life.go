@@ -33,20 +33,3 @@ func (l *life) close() (first, release bool) {
 	old := l.state.Or(closedBit)
 	return old&closedBit == 0, old == 0
 }
-
-// refCount is a count that stays at zero once it gets there.
-type refCount struct {
-	atomic.Int64
-}
-
-func (r *refCount) tryRetain() bool {
-	for {
-		n := r.Load()
-		if n == 0 {
-			return false
-		}
-		if r.CompareAndSwap(n, n+1) {
-			return true
-		}
-	}
-}

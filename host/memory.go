@@ -36,20 +36,11 @@ func (s *Stream) Alloc(size int64) (*Buffer, error) {
 }
 
 func (s *Stream) alloc(b *Buffer, size int64, opts sdk.AllocOptions) (err error) {
-	q := s.q
-	b.dev, b.size = q.dev, size
 	if s.closed.Load() {
 		return errClosed("stream")
 	}
-	if b.storage = q.dev.memory.cached(q, size); b.storage != nil {
-		return nil
-	}
-	// The stream's cache must not be handed on while this adds to it.
-	if !s.retain() {
-		return errClosed("stream")
-	}
-	defer q.release()
-	b.storage, err = q.dev.memory.allocate(q, size, opts)
+	b.dev, b.size = s.q.dev, size
+	b.storage, err = s.q.dev.memory.allocate(s.q, size, opts)
 	return err
 }
 

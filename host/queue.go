@@ -24,7 +24,7 @@ type queue struct {
 	native   uintptr
 	priority int
 	entry    *entry
-	refs     refCount
+	refs     handle.Refs
 	pool     alloc.Pool[*segment] // Guarded by the device heap's lock.
 
 	issued, finished atomic.Uint64
@@ -95,7 +95,7 @@ func (d *Device) register(q *queue) {
 func (d *Device) wrapQueue(native uintptr) (*queue, error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if q := d.natives[native]; q != nil && q.refs.tryRetain() {
+	if q := d.natives[native]; q != nil && q.refs.TryRetain() {
 		return q, nil
 	}
 	h, err := d.drv.WrapStream(native)
@@ -107,7 +107,7 @@ func (d *Device) wrapQueue(native uintptr) (*queue, error) {
 		return nil, err
 	}
 	// A default stream has several spellings.
-	if same := d.natives[q.native]; same != nil && same.refs.tryRetain() {
+	if same := d.natives[q.native]; same != nil && same.refs.TryRetain() {
 		q.entry.close()
 		return same, nil
 	}
@@ -208,7 +208,10 @@ func (q *queue) issue(through *Stream, accesses []access, call func(c *capture) 
 
 // before notes an operation's uses first, since a call that fails may have begun its work.
 func (q *queue) before(c *capture, accesses []access) {
-	for i := 0; c == nil && i < len(accesses); i++ {
+	if c != nil {
+		return
+	}
+	for i := range accesses {
 		accesses[i].resource.note(q, q.issued.Load()+1, accesses[i].writes)
 	}
 }
@@ -231,8 +234,6 @@ func (q *queue) ready(through *Stream) (*capture, error) {
 		return nil, err
 	case q.retired || (through != nil && through.closed.Load()):
 		return nil, errClosed("stream")
-	case !q.mayCapture():
-		return nil, nil
 	}
 	return q.capturing()
 }
@@ -287,7 +288,7 @@ func (q *queue) await(ctx context.Context, seq uint64) error {
 
 // settle waits for all the stream's work, whether or not it still has a handle.
 func (q *queue) settle(ctx context.Context) error {
-	if !q.refs.tryRetain() {
+	if !q.refs.TryRetain() {
 		return q.await(ctx, unbounded)
 	}
 	defer q.release()
@@ -335,7 +336,7 @@ func (q *queue) follow(other *queue, seq uint64) error {
 		return other.dev.fail("wait", err)
 	}
 	defer other.dev.exit()
-	if q.sharesEventsWith(other) && other.refs.tryRetain() {
+	if q.sharesEventsWith(other) && other.refs.TryRetain() {
 		defer other.release()
 		return q.followShared(other)
 	}

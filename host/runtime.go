@@ -116,15 +116,12 @@ type Unavailable struct {
 // Devices loads every backend and lists its devices, without opening them. A
 // backend that does not load is listed as unavailable and harms no other.
 func (r *Runtime) Devices(ctx context.Context) ([]DeviceInfo, []Unavailable) {
+	_ = ctx.Err() // A nil context panics here, on the goroutine that passed it.
 	instances := make([]*instance, len(r.backends))
 	errs := make([]error, len(r.backends))
 	var wg sync.WaitGroup
 	for i, b := range r.backends {
-		if errs[i] = ctx.Err(); errs[i] == nil {
-			wg.Go(func() { instances[i], errs[i] = b.running(ctx) })
-		} else {
-			errs[i] = sdk.AsError(errs[i])
-		}
+		wg.Go(func() { instances[i], errs[i] = b.running(ctx) })
 	}
 	wg.Wait()
 	var devices []DeviceInfo

@@ -204,7 +204,7 @@ func ScopeFrom(ctx context.Context) (*Scope, error) {
 		if f.stream == nil || slices.ContainsFunc(frames[i+1:], hidden) {
 			continue
 		}
-		if !f.stream.refs.tryRetain() {
+		if !f.stream.refs.TryRetain() {
 			s.Close()
 			return nil, f.stream.dev.fail("derive scope", errClosed("context's stream"))
 		}

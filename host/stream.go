@@ -139,7 +139,7 @@ func (s *Stream) Retain() (*Stream, error) {
 	return &Stream{q: s.q}, nil
 }
 
-func (s *Stream) retain() bool { return !s.closed.Load() && s.q.refs.tryRetain() }
+func (s *Stream) retain() bool { return !s.closed.Load() && s.q.refs.TryRetain() }
 
 // Close gives up this reference. Work already queued still runs. Closing the
 // last reference ends a capture that began on the stream.

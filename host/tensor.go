@@ -70,10 +70,11 @@ func (s *Stream) newTensor(layout dlpack.Layout) (*Tensor, error) {
 }
 
 func (t *Tensor) allocOptions() sdk.AllocOptions {
-	if !t.layout().IsContiguous() || t.layout().ElementBits()%8 != 0 || t.padded {
+	l := t.layout()
+	if !l.IsContiguous() || l.ElementBits()%8 != 0 || l.Padded {
 		return sdk.AllocOptions{}
 	}
-	return sdk.AllocOptions{DType: t.dtype, Shape: t.layout().Shape}
+	return sdk.AllocOptions{DType: l.DType, Shape: l.Shape}
 }
 
 // View returns a tensor over b whose first element lies at offset, in bytes. The

@@ -34,7 +34,7 @@ type object struct {
 	// forgotten is set once id no longer names it.
 	forgotten atomic.Bool
 	// refs keeps the object for a wait that the host has given up on.
-	refs    atomic.Int32
+	refs    handle.Refs
 	destroy func() error
 	// failure is that of a command, kept for the next wait on this stream or event.
 	failure atomic.Pointer[error]
@@ -106,14 +106,8 @@ func (s *server) getOn(d *device, id uint64, k kind) (*object, error) {
 // retain is get for a call that blocks. The caller releases the result.
 func (s *server) retain(id uint64, k kind) (*object, error) {
 	o, err := s.get(id, k)
-	for err == nil {
-		n := o.refs.Load()
-		if n == 0 {
-			return nil, sdk.Errorf(sdk.ErrClosed, "the %s was destroyed", k)
-		}
-		if o.refs.CompareAndSwap(n, n+1) {
-			break
-		}
+	if err == nil && !o.refs.TryRetain() {
+		return nil, sdk.Errorf(sdk.ErrClosed, "the %s was destroyed", k)
 	}
 	return o, err
 }

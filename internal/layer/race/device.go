@@ -53,12 +53,16 @@ func (c *Checker) Wrap(d driver.Device, peer func(ordinal int) *Device) *Device 
 	}
 }
 
+func (d *Device) locked(fn func()) {
+	d.checker.mu.Lock()
+	defer d.checker.mu.Unlock()
+	fn()
+}
+
 // after runs fn under the lock, unless the call that it follows failed.
 func (d *Device) after(err error, fn func()) error {
 	if err == nil {
-		d.checker.mu.Lock()
-		defer d.checker.mu.Unlock()
-		fn()
+		d.locked(fn)
 	}
 	return err
 }
@@ -94,13 +98,13 @@ func (d *Device) queued(err error, h sdk.Stream, op string, touches ...touch) er
 
 // Forget says that r has a new owner, which the allocator orders after the old.
 func (d *Device) Forget(r sdk.Region) {
-	_ = d.after(nil, func() { // It passes on the nil.
+	d.locked(func() {
 		d.history[r.Memory] = slices.DeleteFunc(d.history[r.Memory], func(t touch) bool { return overlap(t.region, r) > 0 })
 	})
 }
 
 func (d *Device) Free(m sdk.Memory) error {
-	_ = d.after(nil, func() { delete(d.history, m) }) // First, as the handle may be given out again at once.
+	d.locked(func() { delete(d.history, m) }) // First, as the handle may be given out again at once.
 	return d.Device.Free(m)
 }
 
@@ -156,7 +160,7 @@ func (s *stream) join(c *capture) {
 
 func (d *Device) EndCapture(s sdk.Stream) (sdk.Graph, error) {
 	g, err := d.Device.EndCapture(s)
-	_ = d.after(nil, func() { // It passes on the nil.
+	d.locked(func() {
 		c := d.streams[s].capture
 		for _, member := range c.members {
 			member.capture, member.captured = nil, nil
@@ -178,6 +182,6 @@ func (d *Device) LaunchGraph(s sdk.Stream, g sdk.Graph) error {
 }
 
 func (d *Device) DestroyGraph(g sdk.Graph) error {
-	_ = d.after(nil, func() { delete(d.graphs, g) }) // It passes on the nil.
+	d.locked(func() { delete(d.graphs, g) })
 	return d.Device.DestroyGraph(g)
 }

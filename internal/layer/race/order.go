@@ -28,12 +28,12 @@ func (d *Device) WrapStream(native uintptr) (sdk.Stream, error) {
 }
 
 func (d *Device) position(s sdk.Stream) (c clock) {
-	_ = d.after(nil, func() { c = d.streams[s].snapshot() }) // It passes on the nil.
+	d.locked(func() { c = d.streams[s].snapshot() })
 	return c
 }
 
 func (d *Device) recorded(e sdk.Event) (c clock) {
-	_ = d.after(nil, func() { c = d.events[e].clock }) // It passes on the nil.
+	d.locked(func() { c = d.events[e].clock })
 	return c
 }
 
@@ -79,7 +79,7 @@ func (d *Device) RecordEvent(e sdk.Event, h sdk.Stream) error {
 }
 
 func (d *Device) DestroyEvent(e sdk.Event) error {
-	_ = d.after(nil, func() { delete(d.events, e) }) // It passes on the nil.
+	d.locked(func() { delete(d.events, e) })
 	return d.Device.DestroyEvent(e)
 }
 
