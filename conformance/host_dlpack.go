@@ -190,6 +190,9 @@ var hostDLPackCases = []Case{
 	hostRule("dlpack.bad-structs", sdk.CapDLPack, "A struct that is not valid is refused, and its deleter runs exactly once.", func(h *hostTrial) {
 		s := h.stream()
 		t := h.tensor(s, noise(small, 1))
+		codes := map[string]sdk.Code{
+			"version 2": sdk.ErrUnsupported, "dtype": sdk.ErrUnsupported, "device type": sdk.ErrUnsupported, "kDLVulkan": sdk.ErrWrongDevice,
+		}
 		for mention, edit := range map[string]func(*dlpack.ManagedTensorVersioned){
 			"version 2":   func(c *dlpack.ManagedTensorVersioned) { c.Version.Major = 2 },
 			"negative":    func(c *dlpack.ManagedTensorVersioned) { *c.Tensor.Shape = -1 },
@@ -200,8 +203,7 @@ var hostDLPackCases = []Case{
 			"kDLVulkan":   func(c *dlpack.ManagedTensorVersioned) { c.Tensor.Device.Type = dlpack.Vulkan },
 		} {
 			m, owner := h.foreign(t, edit)
-			err := errOf(s.Import(h.ctx, m, nil))
-			refused("a bad struct", err, sdk.AsError(cmp.Or(err, error(sdk.ErrInvalidArgument))).Code, mention)
+			refused("a bad struct", errOf(s.Import(h.ctx, m, nil)), cmp.Or(codes[mention], sdk.ErrInvalidArgument), mention)
 			refused("a struct used twice", errOf(s.Import(h.ctx, m, nil)), sdk.ErrClosed, "consumed")
 			expect(owner.deleted.Load() == 1, "the deleter ran %d times", owner.deleted.Load())
 		}
