@@ -101,7 +101,7 @@ gpu-kit:
 	ln -s ../../backplane $(KIT)/python/backplane/backplane
 	cp docs/frameworks.md $(KIT)/docs
 	cp testbed/gpu/run.sh testbed/gpu/overlap.py bench/llama.py sdk/include/backplane_host.h $(KIT)
-	tar -C dist -c gpu-kit | xz -T2 --x86 --lzma2=preset=1,dict=64MiB --block-size=80MiB >$(KIT).partial
+	tar -C dist -c gpu-kit | xz -T2 --x86 --lzma2=preset=1,dict=128MiB --block-size=110MiB >$(KIT).partial
 	mv $(KIT).partial $(KIT).tar.xz
 	@[ $$(stat -c %s $(KIT).tar.xz) -lt 33554432 ] || { echo 'the kit is over 32 MiB'; exit 1; }
 
