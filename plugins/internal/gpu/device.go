@@ -171,8 +171,11 @@ func (d *device) direct(f *Fn, named uintptr, args ...uintptr) (int32, error) {
 }
 
 // wantsContext reports whether the driver may have objected to the thread's context.
-// The call has then done nothing, and can be made again.
-func wantsContext(code int32) bool { return code == codeInvalidContext || code == codeInvalidHandle }
+// The call has then done nothing, and can be made again. Without a context, a copy that spans two
+// mappings is an invalid value.
+func wantsContext(code int32) bool {
+	return code == codeInvalidContext || code == codeInvalidHandle || code == codeInvalidValue
+}
 
 // watch is direct for a query or a wait. Unless it is made in relaxed mode, either
 // ruins a global capture on any stream of any thread.
