@@ -78,6 +78,21 @@ var extensionBugs = []bug{
 		call.Payload = make([]byte, 4)
 		return errors.Join(run(), d.Fill(s, call.Regions[0], 0, 1), d.SyncStream(context.Background(), s), d.DestroyStream(s))
 	})),
+	planted("backend.placement.capture", "refuses to capture a fill of read-only memory", func(f *faulty, d device) {
+		var readOnly sdk.Memory
+		onCall(sdk.ExtPlacement, func(_ device, call *sdk.Call, run func() error) error {
+			if p, _ := plain.Decode[sdk.Protection](call.Payload); p == sdk.ReadOnly {
+				readOnly = call.Regions[0].Memory
+			}
+			return run()
+		})(f, d)
+		f.fill = func(s stream, dst region, pattern uint32, width int) error {
+			if dst.Memory == readOnly {
+				return sdk.Errorf(sdk.ErrInvalidArgument, "the memory is read-only")
+			}
+			return d.Fill(s, dst, pattern, width)
+		}
+	}),
 	planted("backend.placement.address", "takes the address for a hint", func(f *faulty, d device) {
 		f.alloc = func(size int64, opts sdk.AllocOptions) (sdk.Memory, error) {
 			if m, err := d.Alloc(size, opts); err == nil {

@@ -2,6 +2,7 @@ package conformance
 
 import (
 	"errors"
+	"slices"
 
 	"github.com/backplane/backplane/sdk"
 )
@@ -67,21 +68,39 @@ var placementCases = []Case{
 		t.set(s, again, 2)
 		t.holds(s, "read-only memory, after a write through another mapping", first, repeat(size, 2))
 	}).with(placedMemory),
+	rule("backend.placement.capture", sdk.CapDurableMemory|sdk.CapCapture, "Writes to read-only memory can be captured, and replayed once it is writable.", func(t *trial) {
+		s := t.stream()
+		_, files := t.placeNew()
+		r, want := t.placeAgain(files, sdk.ReadOnly), noise(small, 1)
+		src := t.holding(s, want)
+		g := t.capture(s, func() {
+			t.set(s, r, 1)
+			ok(t.Fill(s, r.Slice(small, 8), 0x05040302, 4))
+			ok(t.Fill(s, r.Slice(small+2, 4), 0x0706, 2))
+			t.set(s, r.Slice(small+3, 1), 8)
+			ok(t.Copy(s, r.Slice(0, small), src))
+			ok(t.Copy(s, r.Slice(1, 5), src.Slice(2, 5)))
+		})
+		get(ask(t, sdk.OpProtect, sdk.ReadWrite, 0, r.Slice(0, 1)))
+		ok(t.LaunchGraph(s, g))
+		copy(want[1:], want[2:7])
+		t.holds(s, "the memory", r, slices.Concat(want, []byte{2, 3, 6, 8, 6, 7, 4, 5}, repeat(r.Size-small-8, 1)))
+	}).with(placedMemory),
 	rule("backend.placement.address", sdk.CapDurableMemory, "Growing memory lies at the address that was asked for, or is refused as out of range.", func(t *trial) {
 		// The host asks for addresses such as these, which a machine need not have.
-		opts := sdk.AllocOptions{Growing: true, Address: 0x4300_0000_0000 + uint64(t.rng.IntN(1<<18))<<21}
+		opts := sdk.AllocOptions{Growing: true, Address: 0x4300_0000_0000 + uint64(t.rng.IntN(1<<14))*sdk.AddressUnit}
 		had := false
-		for range 2 { // The addresses are free again afterwards.
+		for _, size := range []int64{placedCapacity, sdk.PlacementUnit} { // The addresses are free again afterwards.
 			t.apart("taking addresses", func(t *trial) {
-				m, err := t.Alloc(placedCapacity, opts)
+				m, err := t.Alloc(size, opts)
 				if !had && errors.Is(err, sdk.ErrOutOfRange) {
 					return
 				}
 				had = true
 				got := t.addressOf(t.keep(get(m, err), 1))
 				expect(got == opts.Address, "the memory lies at %#x, not at %#x", got, opts.Address)
-				if m, err = t.Alloc(placedCapacity, opts); err == nil {
-					t.keep(m, placedCapacity)
+				if m, err = t.Alloc(size, opts); err == nil {
+					t.keep(m, size)
 				}
 				refused("asking for addresses that are taken", err, sdk.ErrOutOfRange)
 			})

@@ -37,8 +37,8 @@ type AllocOptions struct {
 	// for a device that has that operation. A kernel's argument may span them all.
 	Growing bool
 	// Address, unless it is zero, is where growing memory must lie for the device's kernels. It is a
-	// multiple of 2 MiB, and is set only for a device that has [ExtPlacement]. If the range is not free,
-	// the error is [ErrOutOfRange].
+	// multiple of [AddressUnit], and is set only for a device that has [ExtPlacement]. If the range is not
+	// free, the error is [ErrOutOfRange].
 	Address uint64
 }
 

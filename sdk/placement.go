@@ -11,13 +11,18 @@ type Protection uint32
 // The values are part of the C ABI and the gRPC contract.
 const (
 	ReadWrite Protection = iota
-	// ReadOnly memory faults when work writes it, and stays unchanged.
+	// ReadOnly memory faults when work writes it, and stays unchanged. Such work can be captured, for a
+	// replay after the memory has become writable.
 	ReadOnly
 )
 
 // PlacementUnit is what the sizes of a range of addresses and of its pieces are multiples of. A
 // backend may round both up further.
 const PlacementUnit = 64 << 10
+
+// AddressUnit is what [AllocOptions.Address] is a multiple of. The host leaves the rest of a range's last
+// unit free, so a backend may take that too. CUDA heeds no address for less.
+const AddressUnit = 32 << 20
 
 var (
 	// OpPlace puts the whole allocation of its second region at the first, which starts where the usable

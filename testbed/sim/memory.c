@@ -142,8 +142,15 @@ static bool fits(const range *r, CUdeviceptr address, size_t size) {
   return size <= room || (r->kind == MAPPED && next && next->kind == MAPPED && fits(next, address + room, size - room));
 }
 
+/* NVIDIA's driver finds the next mapping only through the current context. */
+static bool spans(const range *r, CUdeviceptr address, size_t size) { return r && address + size > (CUdeviceptr)r->start + r->size; }
+
+/* It also refuses a copy or a fill into read-only memory, even for a graph that will run later. */
+static bool read_only(const range *r) { return r && r->kind == MAPPED && !r->writers; }
+
 static CUresult copy(CUdeviceptr dst, CUdeviceptr src, size_t size, CUstream s) {
   range *to = find(dst), *from = find(src);
+  REQUIRE(!read_only(to) && (sim_current || !(spans(to, dst, size) || spans(from, src, size))), CUDA_ERROR_INVALID_VALUE);
   REQUIRE((to || from) && (!to || fits(to, dst, size)) && (!from || fits(from, src, size)), CUDA_ERROR_INVALID_VALUE);
   bool on_device = (to || sim_is_global(dst)) && (from || sim_is_global(src));
   TRY(sim_enqueue(s, (op){.kind = OP_COPY, .dst = (char *)dst, .src = (char *)src, .size = size}));
@@ -172,7 +179,7 @@ CUresult cuMemcpyPeerAsync(CUdeviceptr dst, CUcontext to, CUdeviceptr src, CUcon
 static CUresult fill(CUdeviceptr dst, uint32_t value, uint32_t width, size_t count, CUstream s) {
   ENTER_STREAM(s);
   range *to = find(dst);
-  REQUIRE(to && to->context == s->context && fits(to, dst, count * width) && dst % width == 0, CUDA_ERROR_INVALID_VALUE);
+  REQUIRE(to && !read_only(to) && to->context == s->context && fits(to, dst, count * width) && dst % width == 0, CUDA_ERROR_INVALID_VALUE);
   return sim_enqueue(s, (op){.kind = OP_FILL, .dst = (char *)dst, .size = count * width, .value = value, .width = width});
 }
 
@@ -264,6 +271,9 @@ CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle *handle, vo
 CUresult cuMemAddressReserve(CUdeviceptr *address, size_t size, size_t alignment, CUdeviceptr hint, unsigned long long flags) {
   ENTER_CONTEXT();
   REQUIRE(size % GRANULARITY == 0 && alignment == 0 && hint % GRANULARITY == 0 && flags == 0, CUDA_ERROR_INVALID_VALUE);
+  /* NVIDIA's driver takes addresses in large units, and packs smaller ranges into units of its own choice. */
+  const size_t unit = 32 << 20;
+  hint = size < unit ? 0 : (hint + unit - 1) / unit * unit;
   *address = (CUdeviceptr)mmap((void *)hint, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   return (void *)*address == MAP_FAILED ? CUDA_ERROR_OUT_OF_MEMORY : CUDA_SUCCESS;
 }

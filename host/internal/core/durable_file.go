@@ -85,6 +85,6 @@ func (c *manifest) describes(files []*os.File) bool {
 		}
 		total += size
 	}
-	return c.Format == manifestFormat && len(c.Pieces) == len(files) && c.Address%addressUnit == 0 &&
+	return c.Format == manifestFormat && len(c.Pieces) == len(files) && c.Address%sdk.AddressUnit == 0 &&
 		c.Size >= 0 && c.Size <= min(total, c.Capacity) && c.Capacity > 0 && c.Capacity <= maxAllocation
 }

@@ -17,17 +17,14 @@ import (
 
 // Durable memory needs addresses that are free in every later process too. On amd64 nothing else
 // goes between Go's heap, which starts at random below 2^46, and a position-independent program.
-const (
-	windowStart, windowEnd = 0x4400_0000_0000, 0x5400_0000_0000
-	addressUnit            = 2 << 20
-)
+const windowStart, windowEnd = 0x4400_0000_0000, 0x5400_0000_0000
 
 // durableWindow starts at random, so that the memory of two programs is unlikely to overlap in a third.
 var durableWindow = struct {
 	// The mutex guards the addresses.
 	lock.Mutex[lock.Leaf]
 	alloc.Addresses
-}{Addresses: alloc.Addresses{Start: windowStart, End: windowEnd, Next: windowStart + rand.Uint64N((windowEnd-windowStart)/addressUnit)*addressUnit}}
+}{Addresses: alloc.Addresses{Start: windowStart, End: windowEnd, Next: windowStart + rand.Uint64N((windowEnd-windowStart)/sdk.AddressUnit)*sdk.AddressUnit}}
 
 func roundUp(size, unit int64) int64 { return (size + unit - 1) / unit * unit }
 
@@ -35,7 +32,7 @@ func roundUp(size, unit int64) int64 { return (size + unit - 1) / unit * unit }
 func takeAddresses(wanted uint64, capacity int64) uint64 {
 	durableWindow.Lock()
 	defer durableWindow.Unlock()
-	size := uint64(roundUp(capacity, addressUnit))
+	size := uint64(roundUp(capacity, sdk.AddressUnit))
 	switch {
 	case wanted == 0:
 		return durableWindow.Take(size)

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"sync"
+	"sync/atomic"
 	"unsafe"
 
 	"github.com/backplane/backplane/sdk"
@@ -14,6 +15,8 @@ import (
 type growing struct {
 	// reserved is a multiple of unit, as every piece is.
 	reserved, unit int64
+	// readOnly is set if a piece may be.
+	readOnly atomic.Bool
 
 	// mu guards the fields below, and is held while the memory grows.
 	mu     sync.Mutex
@@ -39,6 +42,9 @@ func (d *device) allocGrowing(capacity int64, wanted uintptr) (sdk.Memory, error
 		return 0, err
 	}
 	g := &growing{reserved: roundUp(capacity, unit), unit: unit}
+	if wanted != 0 {
+		g.reserved = roundUp(g.reserved, sdk.AddressUnit)
+	}
 	var addr uintptr
 	if err := d.call(&d.api.AddressReserve, uintptr(unsafe.Pointer(&addr)), uintptr(g.reserved), 0, wanted, 0); err != nil {
 		return 0, err

@@ -93,6 +93,9 @@ func (d *device) memcpy(s sdk.Stream, dst, src uintptr, size int64) error {
 }
 
 func (d *device) Copy(s sdk.Stream, dst, src sdk.Region) error {
+	if d.readOnly(dst.Memory) {
+		return d.copyByKernel(s, dst, src)
+	}
 	return d.memcpy(s, address(dst), address(src), dst.Size)
 }
 
@@ -128,6 +131,9 @@ func (d *device) copyPageable(ctx context.Context, s sdk.Stream, dst, src uintpt
 }
 
 func (d *device) Fill(s sdk.Stream, dst sdk.Region, pattern uint32, width int) error {
+	if d.readOnly(dst.Memory) {
+		return d.fillByKernel(s, dst, pattern, width)
+	}
 	f := &d.api.Memset32
 	switch width {
 	case 1:

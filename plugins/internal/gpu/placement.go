@@ -74,6 +74,7 @@ func (d *device) protect(_ context.Context, c *sdk.Call, p sdk.Protection) (none
 	for _, piece := range g.pieces {
 		err = cmp.Or(err, d.protectPiece(piece, p))
 	}
+	g.readOnly.Store(p == sdk.ReadOnly || err != nil)
 	return none, err
 }
 
@@ -100,5 +101,8 @@ func (d *device) place(_ context.Context, c *sdk.Call, p sdk.Protection) (none s
 	}
 	d.shared.Put(from, sharedMemory{size: m.size}) // Only its addresses are left to free.
 	m.access = &access{protection: p}
+	if p == sdk.ReadOnly {
+		g.readOnly.Store(true)
+	}
 	return none, d.appendLocked(g, piece{address(at), m})
 }

@@ -1,6 +1,6 @@
-// The kernel of strided copies, for CUDA and HIP. It needs no header.
+// The kernels of strided copies and of fills, for CUDA and HIP. They need no header.
 //
-// Neighbouring threads take neighbouring elements of dimension 0, along which the destination is
+// In a copy, neighbouring threads take neighbouring elements of dimension 0, along which the destination is
 // densest. Each copies a run of elements of dimension 1, along which the source is. So even a
 // transpose uses all of each sector that it reads or writes, with no shared memory.
 
@@ -54,6 +54,17 @@ extern "C" __global__ void bp_copy_strided(char *dst, const char *src, long long
       case 4: copy_run<unsigned>(to, from, size1 - first, dim[1]); break;
       case 8: copy_run<unsigned long long>(to, from, size1 - first, dim[1]); break;
       default: copy_run<wide>(to, from, size1 - first, dim[1]);
+    }
+  }
+}
+
+// The pattern repeats within its four bytes if the elements are narrower.
+extern "C" __global__ void bp_fill(void *dst, long long count, int width, unsigned pattern) {
+  for (long long i = 1ll * blockIdx.x * blockDim.x + threadIdx.x; i < count; i += 1ll * gridDim.x * blockDim.x) {
+    switch (width) {
+      case 1: ((unsigned char *)dst)[i] = pattern; break;
+      case 2: ((unsigned short *)dst)[i] = pattern; break;
+      default: ((unsigned *)dst)[i] = pattern;
     }
   }
 }

@@ -12,18 +12,19 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// StridedSource is the kernel of strided copies in CUDA C, for both vendors.
+// StridedSource has the kernels of strided copies and of fills in CUDA C, for both vendors.
 //
 //go:embed strided.cu
 var StridedSource []byte
 
-// copier is the kernel of strided copies on one device.
+// copier has those kernels on one device.
 type copier struct {
-	// kernel is zero until it is loaded.
-	kernel atomic.Uint64
-	// mu guards module, and is held while that is compiled.
-	mu     sync.Mutex
-	module sdk.Module
+	// Once loaded is set, the fields below do not change.
+	loaded atomic.Bool
+	// mu guards them until then, and is held while the module is compiled.
+	mu         sync.Mutex
+	module     sdk.Module
+	copy, fill sdk.Kernel
 }
 
 // preloadCopier runs as the device opens, since loading code later may wait for running kernels.
@@ -34,9 +35,12 @@ func (d *device) preloadCopier() {
 }
 
 func (d *device) compileCopier() error {
+	if d.copier.loaded.Load() {
+		return nil
+	}
 	d.copier.mu.Lock()
 	defer d.copier.mu.Unlock()
-	if d.copier.kernel.Load() != 0 {
+	if d.copier.loaded.Load() {
 		return nil
 	}
 	made, err := d.compile(sdk.Source{Format: sdk.FormatCUDA, Code: StridedSource})
@@ -51,12 +55,13 @@ func (d *device) loadCopier(code []byte) error {
 	if err != nil {
 		return err
 	}
-	var k sdk.Kernel
-	if err := d.call(&d.api.ModuleFunction, uintptr(unsafe.Pointer(&k)), uintptr(m), uintptr(unsafe.Pointer(ffi.CString("bp_copy_strided")))); err != nil {
-		return cmp.Or(err, d.UnloadModule(m))
+	for name, k := range map[string]*sdk.Kernel{"bp_copy_strided": &d.copier.copy, "bp_fill": &d.copier.fill} {
+		if err := d.call(&d.api.ModuleFunction, uintptr(unsafe.Pointer(k)), uintptr(m), uintptr(unsafe.Pointer(ffi.CString(name)))); err != nil {
+			return cmp.Or(err, d.UnloadModule(m))
+		}
 	}
 	d.copier.module = m
-	d.copier.kernel.Store(uint64(k))
+	d.copier.loaded.Store(true)
 	return nil
 }
 
@@ -72,13 +77,15 @@ func (d *device) copyStrided(call *sdk.Call, c sdk.StridedCopy) error {
 	if err := c.Check(dst, src); err != nil {
 		return err
 	}
-	if d.copier.kernel.Load() == 0 { // The caller left out the operation that prepares.
-		if err := d.compileCopier(); err != nil {
-			return err
-		}
+	return d.launchCopy(call.Stream, dst, src, &c)
+}
+
+func (d *device) launchCopy(s sdk.Stream, dst, src sdk.Region, c *sdk.StridedCopy) error {
+	if err := d.compileCopier(); err != nil { // The caller may have left out the operation that prepares.
+		return err
 	}
-	const run, block, maxBlocks = 8, 256, 1 << 20 // run is RUN in the kernel.
-	dims := kernelDimensions(&c)
+	const run = 8 // It is RUN in the kernel.
+	dims := kernelDimensions(c)
 	runs := c.Count() / dims[1].size * ((dims[1].size + run - 1) / run)
 	args := append(make([]sdk.Arg, 0, 5+3*sdk.MaxCopyDims),
 		sdk.Arg{Region: dst.Slice(c.Dst.First, c.Width)}, sdk.Arg{Region: src.Slice(c.Src.First, c.Width)},
@@ -86,10 +93,14 @@ func (d *device) copyStrided(call *sdk.Call, c sdk.StridedCopy) error {
 	for _, dim := range dims {
 		args = append(args, sdk.Arg{Bits: uint64(dim.size)}, sdk.Arg{Bits: uint64(dim.to)}, sdk.Arg{Bits: uint64(dim.from)})
 	}
-	blocks := min((runs+block-1)/block, maxBlocks)
-	return d.Launch(call.Stream, &sdk.Launch{
-		Kernel: sdk.Kernel(d.copier.kernel.Load()), Grid: sdk.Dim{X: uint32(blocks), Y: 1, Z: 1}, Block: sdk.Dim{X: block, Y: 1, Z: 1}, Args: args[:cap(args)],
-	})
+	return d.launchOver(s, d.copier.copy, runs, args[:cap(args)])
+}
+
+// launchOver launches a kernel whose threads loop over count items.
+func (d *device) launchOver(s sdk.Stream, k sdk.Kernel, count int64, args []sdk.Arg) error {
+	const block, maxBlocks = 256, 1 << 20
+	blocks := min((count+block-1)/block, maxBlocks)
+	return d.Launch(s, &sdk.Launch{Kernel: k, Grid: sdk.Dim{X: uint32(blocks), Y: 1, Z: 1}, Block: sdk.Dim{X: block, Y: 1, Z: 1}, Args: args})
 }
 
 type dimension struct{ size, to, from int64 }
