@@ -10,6 +10,7 @@ import (
 	"github.com/backplane/backplane/blas"
 	"github.com/backplane/backplane/dlpack"
 	"github.com/backplane/backplane/host"
+	"github.com/backplane/backplane/sdk"
 )
 
 const (
@@ -27,6 +28,8 @@ type engine struct {
 	stream  *host.Stream
 	blas    *blas.Library
 	kernels map[string]*host.Kernel
+	// attributes let each kernel start early, where the device can. See take_turn in kernels.cu.
+	attributes sdk.LaunchAttributes
 
 	// cache has the keys and values of each position, for all layers. That order lets it grow at its end.
 	cache *host.Buffer
@@ -47,7 +50,8 @@ type engine struct {
 // newEngine sets up the first device, a restarted one, or a spare. It runs nothing that writes the cache.
 func newEngine(ctx context.Context, d *host.Device, m *model, cache memory) (*engine, error) {
 	s := d.DefaultStream()
-	e := &engine{model: m, stream: s}
+	dependent, _ := d.Info().Properties.Int(sdk.PropDependentLaunch)
+	e := &engine{model: m, stream: s, attributes: sdk.LaunchAttributes{Dependent: dependent != 0}}
 	var errs [8]error
 	e.blas, errs[0] = blas.Open(ctx, d)
 	e.kernels, errs[1] = loadKernels(ctx, d, m)

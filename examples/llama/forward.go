@@ -78,7 +78,7 @@ func (p *pass) linear(m mode, y, w, x, norm *host.Tensor) {
 
 func (p *pass) matvec(m mode, y, w *host.Tensor, x host.Arg, norm *host.Tensor) {
 	shape := p.productOf(m, w)
-	p.launch("matvec", (shape.Outputs+1)/2, threads, y.Arg(), w.Arg(), x, optional(norm), host.Struct(shape))
+	p.launch("matvec", (shape.Outputs+2*pairs-1)/(2*pairs), threads, y.Arg(), w.Arg(), x, optional(norm), host.Struct(shape))
 }
 
 func (p *pass) productOf(m mode, w *host.Tensor) product {
@@ -95,7 +95,8 @@ func optional(t *host.Tensor) host.Arg {
 
 func (p *pass) launch(kernel string, blocks int32, blockSize uint32, args ...host.Arg) {
 	if p.err == nil {
-		p.err = p.stream.Launch(p.kernels[kernel], host.Geometry{Grid: sdk.Dim{X: uint32(blocks)}, Block: sdk.Dim{X: blockSize}}, args...)
+		geometry := host.Geometry{Grid: sdk.Dim{X: uint32(blocks)}, Block: sdk.Dim{X: blockSize}, Attributes: p.attributes}
+		p.err = p.stream.Launch(p.kernels[kernel], geometry, args...)
 	}
 }
 

@@ -15,7 +15,10 @@ import (
 var cudaSource []byte
 
 // The sizes of blocks. Only the choice of a token, which one block makes, takes the second.
-const threads, mostThreads = 128, 1024
+const threads, mostThreads = 256, 1024
+
+// pairs is how many pairs of rows a block of matvec takes.
+const pairs = 4
 
 // These types are passed by value. kernels.cu has the same, and says what each kernel does.
 type (
@@ -40,11 +43,12 @@ const (
 // loadKernels offers the kernels in CUDA C, which HIP takes too, and as the Go functions of kernels_cpu.go.
 func loadKernels(ctx context.Context, d *host.Device, m *model) (map[string]*host.Kernel, error) {
 	// A thread reads 16 bytes of weights at once, unless the rows are no multiple of that.
-	lengths := m.Hidden | m.Intermediate | m.Heads*m.HeadSize
+	lengths := m.Hidden | m.Intermediate | m.HeadSize
 	pack := min(int64(lengths&-lengths), 16/m.dtype.Size())
 	module, err := d.LoadModule(ctx,
 		sdk.Source{Format: sdk.FormatCUDA, Code: cudaSource, Options: []string{
-			fmt.Sprint("-DWEIGHT=", m.dtype), fmt.Sprint("-DPACK=", pack), fmt.Sprint("-DTHREADS=", threads), fmt.Sprint("-DCHUNK=", chunk),
+			fmt.Sprint("-DWEIGHT=", m.dtype), fmt.Sprint("-DPACK=", pack), fmt.Sprint("-DHEAD=", m.HeadSize),
+			fmt.Sprint("-DCHUNK=", chunk), fmt.Sprint("-DPAIRS=", pairs), fmt.Sprint("-DTHREADS=", threads), fmt.Sprint("-DMOST_THREADS=", mostThreads),
 		}},
 		sdk.Source{Format: sdk.FormatBuiltin, Code: []byte(cpuModuleName(m.dtype))})
 	if err != nil {

@@ -80,7 +80,8 @@ func (k cpuKernels[W]) matvec(w *sdk.Work) error {
 	y, weights, p := sdk.BufferArg[float32](w, 0), sdk.BufferArg[W](w, 1), sdk.StructArg[product](w, 4)
 	x, wide := k.normalized(sdk.BufferArg[float32](w, 2), sdk.BufferArg[W](w, 3), p), make([]float32, p.Inputs)
 	output := func(i int) float32 { return dot(k.widen(wide, row(weights, i, p.Inputs)), x) }
-	for first, half := w.First, w.Grid.Count(); first < w.End; first++ {
+	half := int(p.Outputs+1) / 2
+	for first := w.First * pairs; first < min(w.End*pairs, half); first++ {
 		if p.Mode == gated {
 			y[first] = swiglu(output(first), output(first+half))
 			continue

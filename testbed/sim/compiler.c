@@ -83,6 +83,7 @@ static void export_kernel(FILE *out, const char *source, const char *text) {
   int threads = 1024, shared = 0;
   if ((before > source && before[-1] == '>') ||
       (sscanf(text, "__global__ void __launch_bounds__(%d) %127[A-Za-z0-9_]", &threads, name) != 2 &&
+       sscanf(text, "__global__ void __launch_bounds__(%*[^)]) %127[A-Za-z0-9_]", name) != 1 &&
        sscanf(text, "__global__ void %127[A-Za-z0-9_]", name) != 1))
     return;
   const char *array = strstr(text, "__shared__"), *next = strstr(text + 1, "__global__");

@@ -23,7 +23,7 @@ func Compiles(t *testing.T, compile func(sdk.Source) ([]byte, error)) {
 
 	llama := testenv.Must(os.ReadFile(testenv.Root() + "/examples/llama/kernels.cu"))
 	for weight, pack := range map[string]int{"float32": 1, "float16": 8, "bfloat16": 8} {
-		options := []string{"-DWEIGHT=" + weight, fmt.Sprint("-DPACK=", pack), "-DTHREADS=128", "-DCHUNK=256"}
+		options := []string{"-DWEIGHT=" + weight, fmt.Sprint("-DPACK=", pack), "-DHEAD=64", "-DCHUNK=256", "-DPAIRS=4", "-DTHREADS=256", "-DMOST_THREADS=1024"}
 		testenv.Contains(t, string(testenv.Must(compile(sdk.Source{Code: llama, Options: options}))), "matvec")
 	}
 }
