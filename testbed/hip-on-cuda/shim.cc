@@ -9,6 +9,8 @@
 
 #include <mutex>
 #include <set>
+#include <string>
+#include <vector>
 
 using Stream = hipStream_t;
 using Event = hipEvent_t;
@@ -151,11 +153,22 @@ DRIVER(MemImportFromShareableHandle, (Physical* h, void* file, CUmemAllocationHa
 
 HEADER(hiprtcCreateProgram, (hiprtcProgram* p, const char* source, const char* name, int n, const char** texts, const char** names),
        (p, source, name, n, texts, names))
-HEADER(hiprtcCompileProgram, (hiprtcProgram p, int count, const char** options), (p, count, options))
 HEADER(hiprtcAddNameExpression, (hiprtcProgram p, const char* expression), (p, expression))
 HEADER(hiprtcGetLoweredName, (hiprtcProgram p, const char* expression, const char** lowered), (p, expression, lowered))
 HEADER(hiprtcDestroyProgram, (hiprtcProgram* p), (p))
 HEADER(hiprtcGetProgramLogSize, (hiprtcProgram p, size_t* size), (p, size))
 HEADER(hiprtcGetProgramLog, (hiprtcProgram p, char* log), (p, log))
-HEADER(hiprtcGetCodeSize, (hiprtcProgram p, size_t* size), (p, size))
-HEADER(hiprtcGetCode, (hiprtcProgram p, char* code), (p, code))
+
+// AMD's compiler gives a binary for the current device, where the header's mapping would give PTX.
+EXPORT(int, hiprtcCompileProgram, (hiprtcProgram p, int count, const char** options)) {
+  int device = 0, major = 0, minor = 0;
+  cudaGetDevice(&device);
+  cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device);
+  cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device);
+  std::string target = "--gpu-architecture=sm_" + std::to_string(10 * major + minor);
+  std::vector<const char*> all(options, options + count);
+  all.push_back(target.c_str());
+  return hiprtcCompileProgram(p, count + 1, all.data());
+}
+EXPORT(int, hiprtcGetCodeSize, (hiprtcProgram p, size_t* size)) { return nvrtcGetCUBINSize(p, size); }
+EXPORT(int, hiprtcGetCode, (hiprtcProgram p, char* code)) { return nvrtcGetCUBIN(p, code); }
