@@ -92,7 +92,7 @@ gpu-kit:
 	CGO_ENABLED=0 go test -c -tags gpu -ldflags='-s -w' -o $(KIT)/ ./testbed/gpu ./testbed/engine
 	$(GORGONIA) go build -tags gorgonia -ldflags='-s -w' -o $(KIT)/gorgonia/ ./cmd/backplane ./examples/gorgonia
 	$(GORGONIA) go build -tags gorgonia -ldflags='-s -w' -o $(KIT)/peers/ ./bench/gorgonia
-	$(CC) -O2 -Wall -Werror -I$(CUDA)/include bench/peers/driver.c -o $(KIT)/peers/driver -L$(CUDA)/lib/stubs -lcuda
+	for peer in driver fault; do $(CC) -O2 -Wall -Werror -I$(CUDA)/include bench/peers/$$peer.c -o $(KIT)/peers/$$peer -L$(CUDA)/lib/stubs -lcuda || exit; done
 	cp bench/peers/c10.cc bench/peers/peer.h plugins/cuda/probes.ptx $(KIT)/peers
 	testbed/hip-on-cuda/build.sh .deps/cuda13/targets/$(ARCH)-linux .deps/hip5/usr/include $(KIT)/libamdhip64.so
 	cp -r bindings/python/backplane bindings/python/tests testbed/producers examples/llama/test_llama.py $(KIT)/python

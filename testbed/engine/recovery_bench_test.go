@@ -27,13 +27,13 @@ func served(b *testing.B, spare bool) *host.Failover[*worker] {
 }
 
 // BenchmarkRecovery gives the median time from a faulting launch, or from the reset of a spinning device,
-// to the next right result.
+// to the next right result, and the part of that which follows the report of the loss.
 func BenchmarkRecovery(b *testing.B) {
 	for _, name := range []string{"fault/spare", "fault/cold", "reset/spare"} {
 		b.Run(name, func(b *testing.B) {
 			ctx, spare := b.Context(), strings.HasSuffix(name, "spare")
 			f, got := served(b, spare), make([]byte, 1)
-			var times []time.Duration
+			var times, own []time.Duration
 			for b.Loop() {
 				if spare {
 					OK(b, f.WaitSpare(ctx))
@@ -49,16 +49,19 @@ func BenchmarkRecovery(b *testing.B) {
 					OK(b, w.launch("wild", w.buffers[1], w.buffers[0]))
 				}
 				Fails(b, w.s.Synchronize(ctx), sdk.ErrDeviceLost)
+				reported := time.Now()
 				w = Must(f.Current(ctx))
 				out := Must(w.buffers[1].Slice(8, 1))
 				if OK(b, w.s.Fill(out, 0), w.launch("follow", out, w.buffers[1]), w.s.Download(ctx, got, out)); got[0] != 7 {
 					b.Fatalf("got %d", got[0])
 				}
-				times = append(times, time.Since(start))
+				times, own = append(times, time.Since(start)), append(own, time.Since(reported))
 			}
-			slices.Sort(times)
 			b.ReportMetric(0, "ns/op")
-			b.ReportMetric(times[len(times)/2].Seconds()*1e3, "ms")
+			for unit, all := range map[string][]time.Duration{"ms": times, "ms-after-report": own} {
+				slices.Sort(all)
+				b.ReportMetric(all[len(all)/2].Seconds()*1e3, unit)
+			}
 		})
 	}
 }

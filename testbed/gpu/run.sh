@@ -2,7 +2,7 @@
 # usage: run.sh [STEP...]
 # Runs the GPU tests and benchmarks, or the named ones, on a machine with an NVIDIA
 # GPU, a C++ compiler, nvcc, and PyTorch, transformers, Triton, CuPy and JAX.
-# Files go to $RESULTS, or ./results.
+# Files go to $RESULTS, or ./results. Nothing else may use the GPU meanwhile, or its memory looks like a leak.
 set -uo pipefail
 results=$(realpath -m "${RESULTS:-results}")
 mkdir -p "$results"
@@ -36,7 +36,11 @@ failover() { ./failover -mib 32768 -faults 3 cuda:0 && ./failover -mib 32768 -fa
 
 faults() { ./engine.test -test.v -test.timeout 8m -test.run FaultAfterFault; }
 
-recovery-bench() { ./engine.test -test.run NONE -test.bench . -test.benchtime 9x; }
+recovery-bench() {
+  ./engine.test -test.run NONE -test.bench . -test.benchtime 9x || return
+  echo "From C, the driver reports such a fault after these milliseconds:"
+  for _ in {1..9}; do peers/fault || exit; done | sort -n | xargs
+}
 
 python() { PYTHONPATH=python timeout 150 python3 -m pytest -q --tb=short -p no:cacheprovider python/tests/test_gpu.py; }
 
