@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"strconv"
 	"strings"
+	"sync"
 )
 
 // TypeCode is DLDataTypeCode.
@@ -97,6 +98,14 @@ func DTypes() []DType {
 	return all
 }
 
+var byName = sync.OnceValue(func() map[string]DType {
+	all := map[string]DType{}
+	for _, t := range DTypes() {
+		all[t.String()] = t
+	}
+	return all
+})
+
 // ParseDType is the inverse of [DType.String].
 func ParseDType(name string) (DType, error) {
 	scalar, lanes := name, uint64(1)
@@ -105,11 +114,9 @@ func ParseDType(name string) (DType, error) {
 			scalar, lanes = name[:i], n
 		}
 	}
-	for _, t := range DTypes() {
-		if t.String() == scalar {
-			t.Lanes = uint16(lanes)
-			return t, nil
-		}
+	if t, ok := byName()[scalar]; ok {
+		t.Lanes = uint16(lanes)
+		return t, nil
 	}
 	return DType{}, fmt.Errorf("%w: unknown dtype %q", ErrUnsupported, name)
 }
