@@ -31,8 +31,9 @@ type DeviceInfo struct {
 	// Name is a selector for exactly this device, such as "hip:0".
 	Name    string
 	Backend string
-	Ordinal int
-	Mode    Mode
+	// Ordinal is its place among the backend's devices, of which there are Count.
+	Ordinal, Count int
+	Mode           Mode
 	// Library, Driver and Emulation are those of [sdk.Info].
 	Library, Driver, Emulation string
 }
@@ -42,7 +43,7 @@ func (r *Runtime) describe(inst *supervise.Instance, ordinal int) DeviceInfo {
 	source, backend := inst.Backend.Source, &inst.Info
 	d := DeviceInfo{
 		DeviceInfo: backend.Devices[ordinal],
-		Name:       fmt.Sprintf("%s:%d", source.Name, ordinal), Backend: source.Name, Ordinal: ordinal, Mode: Mode(source.Mode),
+		Name:       fmt.Sprintf("%s:%d", source.Name, ordinal), Backend: source.Name, Ordinal: ordinal, Count: len(backend.Devices), Mode: Mode(source.Mode),
 		Library: backend.Library, Driver: backend.Driver, Emulation: backend.Emulation,
 	}
 	d.Type = cmp.Or(d.Type, source.Name)

@@ -87,7 +87,7 @@ typedef struct backplane_geometry {
   int32_t cooperative, dependent;
 } backplane_geometry;
 
-/* A buffer parameter takes memory: a tensor, a growing buffer, or 0 for a null pointer. Any other takes value and size. */
+/* A buffer parameter takes memory: a tensor, a buffer, or 0 for a null pointer. Any other takes value and size. */
 typedef struct backplane_arg {
   backplane_handle memory;
   const void *value;
@@ -99,13 +99,36 @@ typedef struct backplane_kernel_info {
   int64_t registers, local_bytes, max_block_threads, static_shared_bytes, max_shared_bytes, blocks_per_unit;
 } backplane_kernel_info;
 
+/* The runtime's own options have no backend. Its one is "progress", a time such as "2s" after which
+ * an isolated device whose work is stuck is lost. */
 typedef struct backplane_option {
   const char *backend, *name, *value;
 } backplane_option;
 
+/* In bytes, but for the count of the allocations that reached the backend. */
+typedef struct backplane_memory_stats {
+  int64_t allocated, reserved, peak, backend_allocations;
+} backplane_memory_stats;
+
+typedef struct backplane_durable_info {
+  int64_t size;
+  int32_t torn, keeps_address;
+} backplane_durable_info;
+
+/* Sets a device up, on any thread, and returns 0. If it fails, it writes why in cause, which has room bytes. */
+typedef int32_t (*backplane_preparer)(void *context, backplane_handle device, char *cause, int64_t room);
+
+/* Returns nonzero to end the call that is blocking its thread, which then returns BACKPLANE_CANCELED. */
+typedef int32_t (*backplane_interrupt_check)(void);
+
 /* The calling thread's last error, valid until its next one. */
 const char *backplane_error(void);
 int32_t backplane_close(backplane_handle handle);
+
+/* From now on a call that waits for a device asks check about every 50 ms. That adds some microseconds to each. */
+void backplane_set_interrupt_check(backplane_interrupt_check check);
+/* Names the place that this thread's later calls come from, such as "train.py:12", for the race checker. */
+void backplane_set_caller(const char *site);
 
 /* Backends and plugins see the environment as it was at the latest call of this function
  * or of backplane_runtime_new. No other thread may change it during either. */
@@ -118,31 +141,35 @@ void backplane_read_environment(void);
 int32_t backplane_runtime_new(const char *plugins, backplane_handle *runtime);
 /* The same, with options for its backends. */
 int32_t backplane_runtime_new_with(const char *plugins, const backplane_option *options, int32_t count, backplane_handle *runtime);
-/* Blocks. Sets *json to a list of {name, backend, type, model, mode, properties, extensions}, for free(). */
+/* Blocks. Sets *json to a list of {name, backend, ordinal, count, type, model, mode, memory, formats, capabilities,
+ * import_alignment, properties, extensions}, for free(). The count is of its backend's devices. */
 int32_t backplane_runtime_devices(backplane_handle runtime, char **json);
 /* These block. A device's handle belongs to its runtime, and is always the same. */
 int32_t backplane_runtime_device(backplane_handle runtime, const char *selector, backplane_handle *device);
 int32_t backplane_runtime_device_of(backplane_handle runtime, int32_t type, int32_t id, backplane_handle *device);
 
-/* The device of a stream, an event, a tensor or a scope. */
+/* The device of a stream, an event, a buffer, a tensor or a scope. */
 int32_t backplane_device_of(backplane_handle handle, backplane_handle *device);
 /* Sets *json to the same fields and {dlpack, allocated, reserved, peak}, for free(). */
 int32_t backplane_device_info(backplane_handle device, char **json);
 /* Blocks. */
 int32_t backplane_device_empty_cache(backplane_handle device);
+/* The first is of Backplane's allocator. The second is the backend's own account, for which the cache is not free. */
+int32_t backplane_device_memory(backplane_handle device, backplane_memory_stats *stats);
+int32_t backplane_device_free_memory(backplane_handle device, int64_t *free_bytes, int64_t *total_bytes);
 
-/* Of a device, a stream, an event or a wait. Blocks. */
+/* Of a device, a stream or an event. Blocks. */
 int32_t backplane_synchronize(backplane_handle handle);
 /* The same, but it returns BACKPLANE_CANCELED once the time is up. */
 int32_t backplane_synchronize_for(backplane_handle handle, int64_t nanoseconds);
-/* Begins to synchronize, and returns at once. However often the wait is then synchronized
- * for a while, it covers only the work that was queued before it. */
-int32_t backplane_wait_new(backplane_handle handle, backplane_handle *wait);
 /* Of a stream or an event. */
 int32_t backplane_query(backplane_handle handle, int32_t *done);
 int32_t backplane_id(backplane_handle handle, uint64_t *id);
 
 int32_t backplane_stream_new(backplane_handle device, int32_t priority, backplane_handle *stream);
+/* Each gives a new reference. */
+int32_t backplane_stream_default(backplane_handle device, backplane_handle *stream);
+int32_t backplane_stream_retain(backplane_handle stream, backplane_handle *same);
 /* The caller closes it before its owner destroys the real one. */
 int32_t backplane_stream_wrap(backplane_handle device, uintptr_t native, backplane_handle *stream);
 int32_t backplane_stream_native(backplane_handle stream, uintptr_t *native);
@@ -166,6 +193,10 @@ int32_t backplane_scope_new(backplane_handle device, backplane_handle *scope);
 int32_t backplane_scope_use(backplane_handle scope, backplane_handle target, backplane_handle *guard);
 int32_t backplane_scope_stream(backplane_handle scope, backplane_handle device, backplane_handle *stream);
 
+/* Sets *name to that of a DLDataType, for free(). */
+int32_t backplane_dtype_name(int32_t code, int32_t bits, int32_t lanes, char **name);
+/* Sets *bits to those of one element. */
+int32_t backplane_dtype_bits(const char *name, int64_t *bits);
 int32_t backplane_tensor_new(backplane_handle stream, const char *dtype, const int64_t *shape, int32_t ndim, backplane_handle *tensor);
 int32_t backplane_tensor_describe(backplane_handle tensor, backplane_tensor_info *info);
 /* The stream that wrote it last. */
@@ -174,6 +205,10 @@ int32_t backplane_tensor_producer(backplane_handle tensor, backplane_handle *str
 int32_t backplane_tensor_write(backplane_handle tensor, backplane_handle stream, const void *data, int64_t size);
 int32_t backplane_tensor_read(backplane_handle tensor, void *data, int64_t size);
 int32_t backplane_tensor_copy(backplane_handle tensor, backplane_handle stream, backplane_handle *copy);
+/* Blocks. Unlike backplane_tensor_read, it takes a contiguous tensor, and waits for that stream alone. */
+int32_t backplane_tensor_download(backplane_handle tensor, backplane_handle stream, void *data, int64_t size);
+/* Queues repeating a pattern of 1, 2 or 4 bytes over a contiguous tensor. */
+int32_t backplane_tensor_fill(backplane_handle tensor, backplane_handle stream, const void *pattern, int32_t size);
 /* Queues a copy between tensors of the same type and shape, with any strides. The first may block. */
 int32_t backplane_tensor_copy_into(backplane_handle dst, backplane_handle src, backplane_handle stream);
 /* May block. Whoever gets *managed calls its deleter. */
@@ -186,16 +221,46 @@ int32_t backplane_tensor_import(backplane_handle stream, int32_t type, int32_t i
 int32_t backplane_tensor_adopt(backplane_handle runtime, backplane_handle scope, backplane_handle stream, void *managed, int32_t legacy,
                                int32_t copy, backplane_handle *tensor);
 
-/* A buffer that grows in place, up to its capacity in bytes. As an argument it spans all of that.
- * While one thread resizes it, no other may use its handle. */
-int32_t backplane_growing_new(backplane_handle device, int64_t size, int64_t capacity, backplane_handle *growing);
-int32_t backplane_growing_resize(backplane_handle growing, int64_t size);
-/* A row-major tensor that starts offset bytes in, and shares the memory. */
-int32_t backplane_growing_view(backplane_handle growing, int64_t offset, const char *dtype, const int64_t *shape, int32_t ndim, backplane_handle *tensor);
-/* Blocks. Where kernels see a growing buffer, or a tensor's first element. */
+/* A buffer is bytes with no type. */
+int32_t backplane_buffer_new(backplane_handle stream, int64_t size, backplane_handle *buffer);
+/* One that grows in place, up to its capacity in bytes. As an argument it spans all of that. */
+int32_t backplane_growing_new(backplane_handle device, int64_t size, int64_t capacity, backplane_handle *buffer);
+/* One of host memory, which queued copies can reach. Its data is valid until it is closed. */
+int32_t backplane_pinned_new(backplane_handle device, int64_t size, backplane_handle *buffer);
+int32_t backplane_pinned_data(backplane_handle buffer, void **data);
+int32_t backplane_buffer_size(backplane_handle buffer, int64_t *size);
+/* It keeps the contents, and moves them unless the buffer grows in place. No other thread may use the handle meanwhile. */
+int32_t backplane_buffer_resize(backplane_handle buffer, int64_t size);
+/* A tensor that shares the memory of a buffer or a tensor, and starts offset bytes after the first element
+ * of that. With strides NULL it is row-major. */
+int32_t backplane_view(backplane_handle memory, int64_t offset, const char *dtype, const int64_t *shape, const int64_t *strides, int32_t ndim,
+                       backplane_handle *tensor);
+/* Blocks. Where kernels see a buffer, or a tensor's first element. */
 int32_t backplane_device_address(backplane_handle memory, uint64_t *address);
 /* Keeps the memory for work on the stream that reaches it through such an address. Call it before queuing that work. */
 int32_t backplane_stream_mark_used(backplane_handle stream, backplane_handle memory);
+
+/* Recovery, as the Go package describes it. Returns why a device can no longer be used, or 0. */
+int32_t backplane_device_check(backplane_handle device);
+/* Kills the plugin of an isolated device. */
+int32_t backplane_device_reset(backplane_handle device);
+/* Sets *json to {losses, last_loss, restarts, warm_starts, last_recovery, last_fallback, spare_ready, spare_failures,
+ * is_spare}, for free(). The time is in seconds. */
+int32_t backplane_device_health(backplane_handle device, char **json);
+/* Memory that outlives its plugin. With a capacity that is not zero, its buffers grow in place. */
+int32_t backplane_durable_new(backplane_handle device, int64_t size, int64_t capacity, backplane_handle *durable);
+int32_t backplane_durable_describe(backplane_handle durable, backplane_durable_info *info);
+int32_t backplane_durable_clear_torn(backplane_handle durable);
+/* These block. The caller closes either descriptor. */
+int32_t backplane_durable_attach(backplane_handle durable, backplane_handle device, backplane_handle *buffer);
+int32_t backplane_durable_seal(backplane_handle durable);
+int32_t backplane_durable_export(backplane_handle durable, int32_t *fd);
+int32_t backplane_durable_import(backplane_handle device, int32_t fd, backplane_handle *durable);
+/* These block, and so does closing a failover. It calls prepare for the device and for each successor, never twice at
+ * once, and with spare ahead of a loss. The current device is the live one, and has been prepared. */
+int32_t backplane_failover_new(backplane_handle device, backplane_preparer prepare, void *context, int32_t spare, backplane_handle *failover);
+int32_t backplane_failover_current(backplane_handle failover, backplane_handle *device);
+int32_t backplane_failover_wait_spare(backplane_handle failover);
 
 /* These block. */
 int32_t backplane_module_compile(backplane_handle device, const backplane_source *source, backplane_handle *module);

@@ -4,14 +4,15 @@ package main
 import "C"
 
 import (
+	"context"
+
 	"github.com/backplane/backplane/blas"
-	"github.com/backplane/backplane/host"
 )
 
 //export backplane_blas_open
-func backplane_blas_open(device C.backplane_handle, out *C.backplane_handle, name **C.char) C.int32_t {
+func backplane_blas_open(d C.backplane_handle, out *C.backplane_handle, name **C.char) C.int32_t {
 	return create(out, func() (*blas.Library, error) {
-		library := must(blas.Open(forever, object[*host.Device](device)))
+		library := must(await(func(ctx context.Context) (*blas.Library, error) { return blas.Open(ctx, device(d)) }))
 		*nonNull(name) = C.CString(library.Name())
 		return library, nil
 	})

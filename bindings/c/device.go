@@ -4,8 +4,10 @@ package main
 import "C"
 
 import (
+	"context"
 	"encoding/json"
 	"sync"
+	"time"
 
 	"github.com/backplane/backplane/dlpack"
 	"github.com/backplane/backplane/host"
@@ -16,6 +18,8 @@ import (
 	"github.com/backplane/backplane/plugins/xla"
 	"github.com/backplane/backplane/sdk"
 )
+
+var device = object[*host.Device]
 
 var devices = struct {
 	sync.Mutex
@@ -34,11 +38,23 @@ func deviceHandle(d *host.Device) C.backplane_handle {
 func describe(info host.DeviceInfo) map[string]any {
 	return map[string]any{
 		"name": info.Name, "backend": info.Backend, "type": info.Type, "model": info.Model, "mode": info.Mode,
-		"properties": info.Properties, "extensions": driver.Extensions(info.Operations),
+		"ordinal": info.Ordinal, "count": info.Count, "memory": info.TotalMemory, "formats": info.Formats, "capabilities": info.Capabilities.Names(),
+		"import_alignment": info.ImportAlignment, "properties": info.Properties, "extensions": driver.Extensions(info.Operations),
 	}
 }
 
 func jsonText(v any) *C.char { return C.CString(string(must(json.Marshal(v)))) }
+
+func option(backend, name, value string) host.Option {
+	if backend != "" {
+		return host.WithOptions(backend, map[string]string{name: value})
+	}
+	deadline, err := time.ParseDuration(value)
+	if name != "progress" || err != nil || deadline <= 0 {
+		check(sdk.Errorf(sdk.ErrInvalidArgument, `the runtime's own option is "progress", with a time such as "2s", not %q with %q`, name, value))
+	}
+	return host.WithTimeouts(host.Timeouts{Progress: deadline})
+}
 
 //export backplane_runtime_new
 func backplane_runtime_new(plugins *C.const_char, out *C.backplane_handle) C.int32_t {
@@ -51,7 +67,7 @@ func backplane_runtime_new_with(plugins *C.const_char, given *C.const_option, co
 		backplane_read_environment()
 		var options []host.Option
 		for _, o := range array(given, count) {
-			options = append(options, host.WithOptions(C.GoString(o.backend), map[string]string{C.GoString(o.name): C.GoString(o.value)}))
+			options = append(options, option(C.GoString(o.backend), C.GoString(o.name), C.GoString(o.value)))
 		}
 		builtins := []sdk.Provider{cpu.Provider(), cuda.Provider(), hip.Provider(), xla.Provider()}
 		if plugins == nil {
@@ -80,7 +96,9 @@ func backplane_runtime_devices(runtime C.backplane_handle, out **C.char) C.int32
 //export backplane_runtime_device
 func backplane_runtime_device(runtime C.backplane_handle, selector *C.const_char, out *C.backplane_handle) C.int32_t {
 	return yield(out, func() C.backplane_handle {
-		return deviceHandle(must(object[*host.Runtime](runtime).Device(forever, C.GoString(selector))))
+		return deviceHandle(must(await(func(ctx context.Context) (*host.Device, error) {
+			return object[*host.Runtime](runtime).Device(ctx, C.GoString(selector))
+		})))
 	})
 }
 
@@ -101,10 +119,9 @@ func backplane_device_of(h C.backplane_handle, out *C.backplane_handle) C.int32_
 }
 
 //export backplane_device_info
-func backplane_device_info(device C.backplane_handle, out **C.char) C.int32_t {
+func backplane_device_info(d C.backplane_handle, out **C.char) C.int32_t {
 	return yield(out, func() *C.char {
-		d := object[*host.Device](device)
-		info, stats := d.Info(), d.MemoryStats()
+		info, stats := device(d).Info(), device(d).MemoryStats()
 		fields := describe(info)
 		fields["dlpack"] = []int32{int32(info.DLPack.Type), info.DLPack.ID}
 		fields["allocated"], fields["reserved"], fields["peak"] = stats.Allocated, stats.Reserved, stats.Peak
@@ -113,13 +130,13 @@ func backplane_device_info(device C.backplane_handle, out **C.char) C.int32_t {
 }
 
 //export backplane_device_empty_cache
-func backplane_device_empty_cache(device C.backplane_handle) C.int32_t {
-	return run(func() { check(object[*host.Device](device).EmptyCache(forever)) })
+func backplane_device_empty_cache(d C.backplane_handle) C.int32_t {
+	return run(func() { check(interruptibly(device(d).EmptyCache)) })
 }
 
 //export backplane_scope_new
-func backplane_scope_new(device C.backplane_handle, out *C.backplane_handle) C.int32_t {
-	return create(out, func() (*host.Scope, error) { return object[*host.Device](device).NewScope(), nil })
+func backplane_scope_new(d C.backplane_handle, out *C.backplane_handle) C.int32_t {
+	return create(out, func() (*host.Scope, error) { return device(d).NewScope(), nil })
 }
 
 //export backplane_scope_use
@@ -133,8 +150,8 @@ func backplane_scope_use(scope, target C.backplane_handle, out *C.backplane_hand
 }
 
 //export backplane_scope_stream
-func backplane_scope_stream(scope, device C.backplane_handle, out *C.backplane_handle) C.int32_t {
+func backplane_scope_stream(scope, d C.backplane_handle, out *C.backplane_handle) C.int32_t {
 	return create(out, func() (*host.Stream, error) {
-		return object[*host.Scope](scope).StreamOn(object[*host.Device](device)), nil
+		return object[*host.Scope](scope).StreamOn(device(d)), nil
 	})
 }

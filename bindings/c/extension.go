@@ -4,6 +4,7 @@ package main
 import "C"
 
 import (
+	"context"
 	"unsafe"
 
 	"github.com/backplane/backplane/host"
@@ -17,12 +18,11 @@ type operation struct {
 }
 
 //export backplane_operation_find
-func backplane_operation_find(device C.backplane_handle, extension *C.const_char, version C.int32_t, name *C.const_char, out *C.backplane_handle) C.int32_t {
+func backplane_operation_find(d C.backplane_handle, extension *C.const_char, version C.int32_t, name *C.const_char, out *C.backplane_handle) C.int32_t {
 	return create(out, func() (operation, error) {
-		d := object[*host.Device](device)
-		declared := d.Info().Operations
+		declared := device(d).Info().Operations
 		i := must(driver.Index(declared, sdk.Extension{Name: C.GoString(extension), Version: int(version)}, C.GoString(name)))
-		return operation{declared[i], d}, nil
+		return operation{declared[i], device(d)}, nil
 	})
 }
 
@@ -57,7 +57,9 @@ func backplane_operation_call(
 			}
 		}
 		fit(op.ResultSize)
-		got := must(op.device.Invoke(forever, op.Operation, array((*byte)(unsafe.Pointer(payload)), size), operands(handles, count)...))
+		got := must(await(func(ctx context.Context) ([]byte, error) {
+			return op.device.Invoke(ctx, op.Operation, array((*byte)(unsafe.Pointer(payload)), size), operands(handles, count)...)
+		}))
 		fit(len(got))
 		*resultSize = C.int64_t(copy(room, got))
 	})

@@ -53,10 +53,13 @@ func geometryOf(numbers *C.const_uint32) host.Geometry {
 //export backplane_launch_with
 func backplane_launch_with(s, h C.backplane_handle, geometry *C.const_geometry, given *C.const_arg, count C.int32_t) C.int32_t {
 	return run(func() {
-		k := object[kernel](h)
-		args := make([]host.Arg, len(array(given, count)))
-		for i, a := range array(given, count)[:min(len(args), len(k.params))] {
-			args[i] = argumentOf(k.params[i], a)
+		var room [8]host.Arg // Most launches allocate nothing.
+		k, args := object[kernel](h), room[:0]
+		for i, a := range array(given, count) {
+			args = append(args, host.Arg{})
+			if i < len(k.params) { // Or else the launch says that there are too many.
+				args[i] = argumentOf(k.params[i], a)
+			}
 		}
 		check(stream(s).Launch(k.kernel, geometryWith(geometry), args...))
 	})
@@ -69,7 +72,7 @@ func argumentOf(p sdk.Param, a C.backplane_arg) host.Arg {
 		if t, ok := object[any](a.memory).(*host.Tensor); ok {
 			return t.Arg()
 		}
-		return object[*growing](a.memory).buffer.Load().Arg()
+		return object[*buffer](a.memory).Load().Arg()
 	case len(value) == 0:
 		return host.Null()
 	case !p.IsBuffer() && !p.IsStruct() && int64(len(value)) == p.Size():

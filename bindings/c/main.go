@@ -40,22 +40,29 @@ func must[T any](v T, err error) T {
 	return v
 }
 
-// run turns an error in fn, and any other panic, into a status for C.
-func run(fn func()) (status C.int32_t) {
+// catch returns an error in fn, and any other panic.
+func catch(fn func()) (err error) {
 	defer func() {
-		p := recover()
-		if p == nil {
-			return
+		switch p := recover().(type) {
+		case nil:
+		case failure:
+			err = p.error
+		default:
+			err = sdk.Errorf(sdk.ErrInternal, "panic: %v\n%s", p, debug.Stack())
 		}
-		f, ok := p.(failure)
-		if !ok {
-			f.error = sdk.Errorf(sdk.ErrInternal, "panic: %v\n%s", p, debug.Stack())
-		}
-		C.support_set_error(C.CString(f.Error()))
-		status = C.int32_t(sdk.AsError(f.error).Code)
 	}()
 	fn()
-	return 0
+	return nil
+}
+
+// run turns those into a status for C.
+func run(fn func()) C.int32_t {
+	err := catch(fn)
+	if err == nil {
+		return 0
+	}
+	C.support_set_error(C.CString(err.Error()))
+	return C.int32_t(sdk.AsError(err).Code)
 }
 
 // yield stores what fn returns in *out.
@@ -84,6 +91,8 @@ func array[T any, N C.int32_t | C.int64_t](p *T, n N) []T {
 	}
 	return unsafe.Slice(nonNull(p), n)
 }
+
+func numbers(p *C.const_int64, n C.int32_t) []int64 { return array((*int64)(unsafe.Pointer(p)), n) }
 
 func object[T any](h C.backplane_handle) T {
 	v, ok := objects.Get(h)

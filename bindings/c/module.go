@@ -5,6 +5,7 @@ import "C"
 
 import (
 	"bytes"
+	"context"
 	"unsafe"
 
 	"github.com/backplane/backplane/host"
@@ -14,12 +15,12 @@ import (
 var module = object[*host.Module]
 
 //export backplane_module_load
-func backplane_module_load(device C.backplane_handle, format *C.const_char, code *C.const_void, size C.int64_t, out *C.backplane_handle) C.int32_t {
-	return backplane_module_compile(device, &C.const_source{format: format, code: unsafe.Pointer(code), size: size}, out)
+func backplane_module_load(d C.backplane_handle, format *C.const_char, code *C.const_void, size C.int64_t, out *C.backplane_handle) C.int32_t {
+	return backplane_module_compile(d, &C.const_source{format: format, code: unsafe.Pointer(code), size: size}, out)
 }
 
 //export backplane_module_compile
-func backplane_module_compile(device C.backplane_handle, given *C.const_source, out *C.backplane_handle) C.int32_t {
+func backplane_module_compile(d C.backplane_handle, given *C.const_source, out *C.backplane_handle) C.int32_t {
 	return create(out, func() (*host.Module, error) {
 		src := sdk.Source{
 			Format: sdk.Format(C.GoString(nonNull(given).format)), Code: bytes.Clone(array((*byte)(given.code), given.size)),
@@ -28,7 +29,7 @@ func backplane_module_compile(device C.backplane_handle, given *C.const_source, 
 		for _, header := range array(given.headers, given.header_count) {
 			src.Headers[C.GoString(header.name)] = []byte(C.GoString(header.text))
 		}
-		return object[*host.Device](device).LoadModule(forever, src)
+		return await(func(ctx context.Context) (*host.Module, error) { return device(d).LoadModule(ctx, src) })
 	})
 }
 

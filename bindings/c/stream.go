@@ -5,7 +5,6 @@ import "C"
 
 import (
 	"context"
-	"sync"
 	"time"
 
 	"github.com/backplane/backplane/host"
@@ -16,11 +15,19 @@ var (
 	event  = object[*host.Event]
 )
 
-type waitable interface{ Synchronize(context.Context) error }
+type (
+	waitable  interface{ Synchronize(context.Context) error }
+	queryable interface{ Query() (bool, error) }
+)
 
 //export backplane_synchronize
 func backplane_synchronize(h C.backplane_handle) C.int32_t {
-	return run(func() { check(object[waitable](h).Synchronize(forever)) })
+	return run(func() {
+		if q, ok := object[any](h).(queryable); ok && must(q.Query()) { // That spares the other thread.
+			return
+		}
+		check(interruptibly(object[waitable](h).Synchronize))
+	})
 }
 
 //export backplane_synchronize_for
@@ -30,63 +37,9 @@ func backplane_synchronize_for(h C.backplane_handle, nanoseconds C.int64_t) C.in
 	return run(func() { check(object[waitable](h).Synchronize(ctx)) })
 }
 
-// wait is one call of Synchronize, which goes on while its caller looks away.
-type wait struct {
-	cancel context.CancelFunc
-	// done is closed once err is set.
-	done chan struct{}
-	err  error
-}
-
-func (w *wait) Synchronize(ctx context.Context) error {
-	select {
-	case <-w.done:
-		return w.err
-	case <-ctx.Done():
-		return ctx.Err()
-	}
-}
-
-func (w *wait) Close() error {
-	w.cancel()
-	return nil
-}
-
-//export backplane_wait_new
-func backplane_wait_new(h C.backplane_handle, out *C.backplane_handle) C.int32_t {
-	return create(out, func() (*wait, error) {
-		target := object[waitable](h)
-		ctx, cancel := context.WithCancel(forever)
-		w := &wait{cancel: cancel, done: make(chan struct{})}
-		watched := &watchedContext{Context: ctx, asked: make(chan struct{})}
-		go func() {
-			w.err = target.Synchronize(watched)
-			close(w.done)
-		}()
-		select {
-		case <-watched.asked:
-		case <-w.done:
-		}
-		return w, nil
-	})
-}
-
-// watchedContext tells when a wait has fixed what it waits for, which it does before it
-// first looks at its context.
-type watchedContext struct {
-	context.Context
-	once  sync.Once
-	asked chan struct{}
-}
-
-func (c *watchedContext) Done() <-chan struct{} {
-	c.once.Do(func() { close(c.asked) })
-	return c.Context.Done()
-}
-
 //export backplane_query
 func backplane_query(h C.backplane_handle, out *C.int32_t) C.int32_t {
-	return yield(out, func() C.int32_t { return flag(must(object[interface{ Query() (bool, error) }](h).Query())) })
+	return yield(out, func() C.int32_t { return flag(must(object[queryable](h).Query())) })
 }
 
 //export backplane_id
@@ -95,15 +48,25 @@ func backplane_id(h C.backplane_handle, out *C.uint64_t) C.int32_t {
 }
 
 //export backplane_stream_new
-func backplane_stream_new(device C.backplane_handle, priority C.int32_t, out *C.backplane_handle) C.int32_t {
+func backplane_stream_new(d C.backplane_handle, priority C.int32_t, out *C.backplane_handle) C.int32_t {
 	return create(out, func() (*host.Stream, error) {
-		return object[*host.Device](device).NewStream(&host.StreamOptions{Priority: int(priority)})
+		return device(d).NewStream(&host.StreamOptions{Priority: int(priority)})
 	})
 }
 
+//export backplane_stream_default
+func backplane_stream_default(d C.backplane_handle, out *C.backplane_handle) C.int32_t {
+	return create(out, func() (*host.Stream, error) { return device(d).DefaultStream().Retain() })
+}
+
+//export backplane_stream_retain
+func backplane_stream_retain(s C.backplane_handle, out *C.backplane_handle) C.int32_t {
+	return create(out, func() (*host.Stream, error) { return stream(s).Retain() })
+}
+
 //export backplane_stream_wrap
-func backplane_stream_wrap(device C.backplane_handle, native C.uintptr_t, out *C.backplane_handle) C.int32_t {
-	return create(out, func() (*host.Stream, error) { return object[*host.Device](device).WrapStream(uintptr(native)) })
+func backplane_stream_wrap(d C.backplane_handle, native C.uintptr_t, out *C.backplane_handle) C.int32_t {
+	return create(out, func() (*host.Stream, error) { return device(d).WrapStream(uintptr(native)) })
 }
 
 //export backplane_stream_native
@@ -133,8 +96,8 @@ func backplane_stream_begin_capture(s C.backplane_handle) C.int32_t {
 }
 
 //export backplane_graph_pool_new
-func backplane_graph_pool_new(device C.backplane_handle, out *C.backplane_handle) C.int32_t {
-	return create(out, func() (*host.GraphPool, error) { return object[*host.Device](device).NewGraphPool(), nil })
+func backplane_graph_pool_new(d C.backplane_handle, out *C.backplane_handle) C.int32_t {
+	return create(out, func() (*host.GraphPool, error) { return device(d).NewGraphPool(), nil })
 }
 
 //export backplane_stream_begin_capture_in
@@ -153,9 +116,9 @@ func backplane_stream_replay(s, graph C.backplane_handle) C.int32_t {
 }
 
 //export backplane_event_new
-func backplane_event_new(device C.backplane_handle, timing C.int32_t, out *C.backplane_handle) C.int32_t {
+func backplane_event_new(d C.backplane_handle, timing C.int32_t, out *C.backplane_handle) C.int32_t {
 	return create(out, func() (*host.Event, error) {
-		return object[*host.Device](device).NewEvent(&host.EventOptions{Timing: timing != 0})
+		return device(d).NewEvent(&host.EventOptions{Timing: timing != 0})
 	})
 }
 

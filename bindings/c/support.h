@@ -21,6 +21,10 @@ typedef const backplane_arg const_arg;
 /* Takes over text. */
 void support_set_error(char *text);
 int32_t support_produce(backplane_producer producer, void *context, const backplane_request *request, void **managed, int32_t *legacy);
+int32_t support_prepare(backplane_preparer prepare, void *context, backplane_handle device, char *cause, int64_t room);
+int32_t support_has_interrupt_check(void);
+int32_t support_interrupted(void);
+const char *support_caller(void);
 
 typedef void (*support_deleter)(void *managed);
 

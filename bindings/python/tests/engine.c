@@ -84,10 +84,10 @@ static void check_launch(backplane_handle module) {
   OK(stream_end_capture(stream, &graph));
   OK(close(in));
   backplane_handle later = matrix((float[]){0, 0, 0, 0});
-  EXPECT(backplane_growing_resize(cache, 9 << 20) == BACKPLANE_OUT_OF_RANGE);
-  OK(growing_resize(cache, 5 << 20));
+  EXPECT(backplane_buffer_resize(cache, 9 << 20) == BACKPLANE_OUT_OF_RANGE);
+  OK(buffer_resize(cache, 5 << 20));
   OK(stream_replay(stream, graph));
-  OK(growing_view(cache, 4 * job.at, "float32", (int64_t[]){4}, 1, &view));
+  OK(view(cache, 4 * job.at, "float32", (int64_t[]){4}, NULL, 1, &view));
   EXPECT(holds(view, (float[]){101, 202, 303, 404}));
   OK(global_read(global, later, stream));
   EXPECT(holds(later, (float[]){1, 2, 3, 4}));

@@ -69,8 +69,15 @@ func (c *Checker) checkLocked(t *Timeline, touches []touch, scratch history) (ra
 
 const module = "github.com/backplane/backplane/"
 
+// ForeignCaller returns the place in a program of another language that is making this call, or "". A binding
+// sets it before it makes a runtime.
+var ForeignCaller = func() string { return "" }
+
 // callSite returns the innermost caller outside Backplane, or "" on one of its own goroutines.
 func callSite() string {
+	if site := ForeignCaller(); site != "" {
+		return site
+	}
 	var callers [32]uintptr
 	for frames, more := runtime.CallersFrames(callers[:runtime.Callers(2, callers[:])]), true; more; {
 		var f runtime.Frame

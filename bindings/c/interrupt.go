@@ -1,0 +1,107 @@
+package main
+
+// #include "support.h"
+import "C"
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"io"
+	"runtime"
+	"time"
+	"unsafe"
+
+	"github.com/backplane/backplane/dlpack"
+	"github.com/backplane/backplane/internal/layer/race"
+)
+
+func init() {
+	race.ForeignCaller = func() string { return C.GoString(C.support_caller()) }
+}
+
+const interruptPeriod = 50 * time.Millisecond
+
+type callerKey struct{}
+
+// interruptibly makes a call that may block. If the program has an interrupt check, the call runs on another
+// thread, and this one asks the check now and then. Python, for one, handles signals only on its main thread.
+func interruptibly(call func(context.Context) error) error {
+	if C.support_has_interrupt_check() == 0 {
+		return call(forever)
+	}
+	errands, done, caller := make(chan func()), make(chan struct{}), C.support_caller()
+	ctx, cancel := context.WithCancel(context.WithValue(forever, callerKey{}, errands))
+	defer cancel()
+	site := C.CString(C.GoString(caller)) // A signal handler may change this thread's meanwhile.
+	defer C.free(unsafe.Pointer(site))
+	var err error
+	go func() {
+		runtime.LockOSThread()
+		defer runtime.UnlockOSThread()
+		C.backplane_set_caller(site)
+		err = catch(func() { check(call(ctx)) })
+		C.backplane_set_caller(nil)
+		close(done)
+	}()
+	ticker := time.NewTicker(interruptPeriod)
+	defer ticker.Stop()
+	for {
+		select {
+		case <-done:
+			return cmp.Or(err, ctx.Err()) // The program must hear of an interrupt, even one that came too late.
+		case errand := <-errands:
+			errand()
+		case <-ticker.C:
+			if C.support_interrupted() != 0 {
+				cancel()
+				ticker.Stop()
+			}
+		}
+	}
+}
+
+// await is interruptibly for a call with a result.
+func await[T any](call func(context.Context) (T, error)) (result T, err error) {
+	var made bool
+	err = interruptibly(func(ctx context.Context) (err error) {
+		result, err = call(ctx)
+		made = err == nil
+		return err
+	})
+	if made && err != nil {
+		switch unwanted := any(result).(type) {
+		case io.Closer:
+			err = errors.Join(err, unwanted.Close())
+		case *dlpack.Managed:
+			unwanted.Release()
+		}
+	}
+	return result, err
+}
+
+var ended = func() context.Context {
+	ctx, cancel := context.WithCancel(forever)
+	cancel()
+	return ctx
+}()
+
+// awaitRarely is await for a call that seldom has to wait, and can be made again. It spares the other thread.
+func awaitRarely[T any](call func(context.Context) (T, error)) (T, error) {
+	if result, err := call(ended); !errors.Is(err, context.Canceled) {
+		return result, err
+	}
+	return await(call)
+}
+
+// onCaller runs errand on the thread that called from C. ctx is that of its call.
+func onCaller(ctx context.Context, errand func()) {
+	errands, ok := ctx.Value(callerKey{}).(chan func())
+	if !ok {
+		errand()
+		return
+	}
+	done := make(chan struct{})
+	errands <- func() { errand(); close(done) }
+	<-done
+}
