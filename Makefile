@@ -3,6 +3,7 @@ CUDA := $(CURDIR)/.deps/cuda/targets/$(ARCH)-linux
 LINT := $(CURDIR)/.deps/lint/bin
 PYTHON := $(CURDIR)/.deps/python/bin/python
 JAX := $(CURDIR)/.deps/jax/bin/python
+WHEEL := $(CURDIR)/.deps/wheel/bin
 PJRT := $(CURDIR)/.deps/xla/pjrt/pjrt_cpu.so
 PYTEST := -m pytest -q -rs --import-mode=importlib
 BUILD := CGO_ENABLED=0 go build -ldflags='-s -w'
@@ -37,13 +38,13 @@ test-go:
 
 # JAX has an environment of its own, so that PyTorch's does not hold its version back.
 test-python:
-	@if [ -x $(PYTHON) ] && [ -x $(JAX) ] && [ -f $(PJRT) ]; then \
+	@if [ -x $(PYTHON) ] && [ -x $(JAX) ] && [ -x $(WHEEL)/hatchling ] && [ -f $(PJRT) ]; then \
 		$(MAKE) wheel && \
 		$(PYTHON) -m pip install --quiet --no-index --upgrade --root-user-action ignore --target .deps/site dist/backplane-*.whl && \
 		PYTHONPATH=.deps/site $(PYTHON) $(PYTEST) bindings/python/tests examples/llama $$(ls .deps/release-*/bindings/python/tests/test_cpu.py) && \
 		PYTHONPATH=.deps/site BACKPLANE_PJRT_LIBRARY=$(PJRT) $(JAX) $(PYTEST) testbed/producers/test_jax.py; \
 	else \
-		echo 'the Python tests need .deps/python, .deps/jax and .deps/xla, from "make deps"'; [ "$$CI" != true ]; \
+		echo 'the Python tests need .deps/python, .deps/jax, .deps/wheel and .deps/xla, from "make deps"'; [ "$$CI" != true ]; \
 	fi
 
 lint:
@@ -61,9 +62,13 @@ generate:
 	cd sdk/proto && $(LINT)/buf generate
 	go test ./plugins/cuda ./conformance -run 'PTX|Listed' -update
 
+# auditwheel checks what the wheel needs of a system, and gives it the manylinux tag that says so.
 wheel:
-	mkdir -p dist
-	python3 bindings/python/build_backend.py dist
+	scripts/deps.sh wheel
+	rm -rf dist/backplane-*.whl dist/linux
+	$(WHEEL)/hatchling build --target wheel --directory dist/linux
+	PATH="$$PATH:$(WHEEL)" auditwheel repair --wheel-dir dist dist/linux/*.whl
+	rm -r dist/linux
 
 dist:
 	set -e; for arch in $(DIST_ARCHES); do \

@@ -41,6 +41,7 @@ fetch() {
   hip-headers) rocm_headers ;;
   xla) conda libtensorflow_cc=2.19.1=cpu_h944eb50_55 ;;
   python) conda python=3.12 numpy pytorch-cpu transformers pytest pip grpcio grpcio-tools ;;
+  wheel) conda python=3.11 pip hatchling auditwheel patchelf ;; # The oldest Python whose stable ABI the package uses.
   jax) conda python=3.12 jax=0.10 'jaxlib=*=cpu*' pytest ;;
   differs) conda python=3.12 griffe=2.0 buf ;; # With apidiff, they compare today's interfaces with a release's.
   release-*) mkdir "$dir" && git -C "$root" archive "${1#release-}" | tar -x -C "$dir" ;;
@@ -64,7 +65,7 @@ give_up() {
 }
 
 # Downloads share a package cache, so they take turns. Builds run beside them, and so come first.
-(($#)) || set -- xla differs dlpack cuda cuda13 cublas cuda-tools hip5 hip6 hip-headers python jax release-630efba
+(($#)) || set -- xla differs dlpack cuda cuda13 cublas cuda-tools hip5 hip6 hip-headers python jax wheel release-630efba
 status=0
 builds=()
 for name; do

@@ -1,70 +1,36 @@
-"""Builds the wheel. It needs Go and a C compiler, and no Python package."""
+"""Adds the compiled files to the wheel. It needs Go, a C compiler and Python's headers."""
 
-import base64
-import hashlib
 import os
 import platform
+import shlex
+import shutil
 import subprocess
-import sys
-import tarfile
+import sysconfig
 import tempfile
-import tomllib
-import zipfile
 from pathlib import Path
+from typing import Any
 
-HERE = Path(__file__).resolve().parent
-ROOT = HERE.parents[1]
-PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-STEM = f"{PROJECT['name']}-{PROJECT['version']}"
-METADATA = (
-    f"Metadata-Version: 2.4\nName: {PROJECT['name']}\nVersion: {PROJECT['version']}\n"
-    f"Summary: {PROJECT['description']}\nLicense-Expression: {PROJECT['license']}\n"
-    f"Requires-Python: {PROJECT['requires-python']}\n"
-)
+from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 
-def _go_build(package: str, *flags: str, cgo: bool) -> bytes:
-    with tempfile.TemporaryDirectory() as folder:
-        output = Path(folder) / "output"
-        command = ["go", "build", "-ldflags=-s -w", *flags, "-o", str(output), package]
-        subprocess.run(command, cwd=ROOT, env=os.environ | {"CGO_ENABLED": str(int(cgo))}, check=True)
-        return output.read_bytes()
+class Compile(BuildHookInterface):  # type: ignore[misc]  # hatchling is not there when mypy runs.
+    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        self._folder = out = Path(tempfile.mkdtemp())
+        self._go_build("./bindings/c", out / "libbackplane.so", "-buildmode=c-shared")
+        self._go_build("./cmd/backplane", out / "backplane")
+        sources = sorted(Path(self.root, "bindings/python/core").glob("*.c"))
+        flags = ["-O2", "-Wall", "-Werror", "-shared", "-fPIC", "-fvisibility=hidden", "-s", "-Ibindings/c"]
+        compiler = [*shlex.split(os.environ.get("CC", "cc")), *flags, "-isystem", sysconfig.get_path("include")]
+        subprocess.run([*compiler, *sources, "-o", out / "_core.abi3.so", "-ldl", "-lpthread"], cwd=self.root, check=True)
+        shutil.copy(Path(self.root, "bindings/c/backplane.h"), out)
+        built = ("libbackplane.so", "backplane", "_core.abi3.so", "backplane.h")
+        build_data["force_include"] |= {str(out / name): f"backplane/{name}" for name in built}
+        build_data.update(pure_python=False, tag=f"cp311-abi3-linux_{platform.machine()}")
 
+    def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
+        shutil.rmtree(self._folder)
 
-def build_wheel(wheel_directory: str, config_settings: object = None, metadata_directory: object = None) -> str:
-    tag, info = f"py3-none-linux_{platform.machine()}", f"{STEM}.dist-info"
-    files = {f"backplane/{path.name}": path.read_bytes() for path in sorted((HERE / "backplane").glob("*py*")) if path.is_file()}
-    files |= {
-        "backplane/libbackplane.so": _go_build("./bindings/c", "-buildmode=c-shared", cgo=True),
-        "backplane/backplane": _go_build("./cmd/backplane", cgo=False),
-        "backplane/backplane.h": (ROOT / "bindings/c/backplane.h").read_bytes(),
-        f"{info}/licenses/LICENSE": (ROOT / "LICENSE").read_bytes(),
-        f"{info}/METADATA": METADATA.encode(),
-        f"{info}/WHEEL": f"Wheel-Version: 1.0\nGenerator: backplane\nRoot-Is-Purelib: false\nTag: {tag}\n".encode(),
-    }
-    record = "".join(
-        f"{name},sha256={base64.urlsafe_b64encode(hashlib.sha256(data).digest()).decode().rstrip('=')},{len(data)}\n"
-        for name, data in files.items()
-    )
-    files[f"{info}/RECORD"] = f"{record}{info}/RECORD,,\n".encode()
-    wheel = f"{STEM}-{tag}.whl"
-    with zipfile.ZipFile(Path(wheel_directory) / wheel, "w") as archive:
-        for name, data in files.items():
-            entry = zipfile.ZipInfo(name)
-            entry.external_attr = (0o100755 if data.startswith(b"\x7fELF") else 0o100644) << 16
-            archive.writestr(entry, data, zipfile.ZIP_DEFLATED)
-    return wheel
-
-
-def build_sdist(sdist_directory: str, config_settings: object = None) -> str:
-    tracked = subprocess.run(["git", "ls-files"], cwd=ROOT, check=True, capture_output=True, text=True).stdout
-    with tarfile.open(Path(sdist_directory) / f"{STEM}.tar.gz", "w:gz") as archive, tempfile.TemporaryDirectory() as folder:
-        for name in tracked.splitlines():
-            archive.add(ROOT / name, f"{STEM}/{name}")
-        (Path(folder) / "PKG-INFO").write_text(METADATA)
-        archive.add(Path(folder) / "PKG-INFO", f"{STEM}/PKG-INFO")
-    return f"{STEM}.tar.gz"
-
-
-if __name__ == "__main__":
-    print(build_wheel(sys.argv[1]))
+    def _go_build(self, package: str, output: Path, *flags: str) -> None:
+        # auditwheel cannot read the table of symbol versions that Go's own linker writes.
+        command = ["go", "build", "-ldflags=-s -w -linkmode=external", *flags, "-o", str(output), package]
+        subprocess.run(command, cwd=self.root, env=os.environ | {"CGO_ENABLED": "1"}, check=True)

@@ -102,7 +102,7 @@ func TestInstallingFromGit(t *testing.T) {
 		"go mod init user; go get "+path+"@$(git -C "+clone+" rev-parse HEAD); go build; ./user cpu; ./user -isolate cpu")
 	Contains(t, out, "12285 on cpu:0", "linked", "process")
 
-	python := Path(t, "python", "bin/python")
-	Run(t, python, "-m", "pip", "install", "--quiet", "--no-index", "--target", folder+"/site", "git+file://"+clone)
+	python := Path(t, "wheel", "bin/python") // It has the build backend, which pip would otherwise download.
+	Run(t, python, "-m", "pip", "install", "--quiet", "--no-index", "--no-build-isolation", "--target", folder+"/site", "git+file://"+clone)
 	Contains(t, Run(t, "env", "-C", folder, "PYTHONPATH=site", python, "-c", "import backplane; print(backplane.empty(2, device='cpu'))"), "shape=(2,)")
 }

@@ -1,16 +1,25 @@
 """Devices, streams, tensors and kernels on any Backplane backend, with DLPack."""
 
-from ._device import Device, Event, Graph, Stream, current_device, current_stream, devices
-from ._kernel import In, InOut, Kernel, Module, Out, Param, Value
+from ._blas import Blas
+from ._device import Device, Event, Graph, GraphPool, Stream, current_device, current_stream, devices
+from ._exchange import from_dlpack
+from ._failover import Failover
+from ._kernel import In, InOut, Kernel, Module, Out, Param, Struct, Value, Variable
+from ._memory import Buffer, Durable
 from ._native import DeviceLostError, Error, OutOfMemoryError
-from ._tensor import Tensor, empty, from_dlpack
+from ._tensor import Tensor, empty
 
 __all__ = [
+    "Blas",
+    "Buffer",
     "Device",
     "DeviceLostError",
+    "Durable",
     "Error",
     "Event",
+    "Failover",
     "Graph",
+    "GraphPool",
     "In",
     "InOut",
     "Kernel",
@@ -19,8 +28,10 @@ __all__ = [
     "OutOfMemoryError",
     "Param",
     "Stream",
+    "Struct",
     "Tensor",
     "Value",
+    "Variable",
     "current_device",
     "current_stream",
     "devices",

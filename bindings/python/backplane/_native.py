@@ -1,15 +1,17 @@
-"""Calls into libbackplane.so, whose API is in backplane.h."""
+"""Calls into libbackplane.so, whose API is in backplane.h. The frequent ones go through _core instead."""
 
 import atexit
-import contextlib
 import ctypes
 import functools
 import json
 import operator
 import os
+import sys
 import threading
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, Self, TypeVar
+
+from . import _core
 
 HERE = Path(__file__).resolve().parent
 Handle = ctypes.c_uint64
@@ -39,14 +41,20 @@ class DLPackError(Error, BufferError, ValueError):
 
 
 _ERRORS = {2: BadValueError, 3: BadValueError, 5: BadValueError, 6: OutOfMemoryError, 10: DeviceLostError}
-_CANCELED = 18
+UNSUPPORTED = 7
+
+
+def _raise(code: int) -> NoReturn:
+    error = _ERRORS.get(code, Error)(library().backplane_error().decode(errors="replace"))
+    error.code = code
+    raise error
 
 
 @functools.cache
 def _load() -> tuple[ctypes.CDLL, int]:
     loaded = ctypes.CDLL(str(HERE / "libbackplane.so"))
     loaded.backplane_error.restype = ctypes.c_char_p
-    loaded.backplane_capsule_name.restype = ctypes.c_void_p
+    _core.bind(loaded._handle, _raise, DLPackError, threading.main_thread().ident or 0)
     return loaded, os.getpid()
 
 
@@ -71,11 +79,9 @@ def read_environment() -> None:
 
 def call(name: str, *args: object) -> None:
     """Calls backplane_NAME, without the GIL, and raises its error."""
-    code = getattr(library(), "backplane_" + name)(*args)
-    if code:
-        error = _ERRORS.get(code, Error)(library().backplane_error().decode(errors="replace"))
-        error.code = code
-        raise error
+    function = getattr(library(), "backplane_" + name)
+    _core.begin()
+    _core.check(function(*args))
 
 
 def get(name: str, *args: object, kind: Any = Handle) -> int:
@@ -85,26 +91,20 @@ def get(name: str, *args: object, kind: Any = Handle) -> int:
     return int(result.value or 0)
 
 
-def get_json(name: str, *args: object) -> Any:
-    address = ctypes.c_void_p(get(name, *args, kind=ctypes.c_void_p))
+def take(address: ctypes.c_void_p, size: int = -1) -> bytes:
+    """Frees a result, and returns its bytes. With no size it is text."""
     try:
-        return json.loads(ctypes.string_at(address))
+        return ctypes.string_at(address, size)
     finally:
         library().free(address)
 
 
-def synchronize(handle: object) -> None:
-    """Waits in slices, between which Python handles signals such as Ctrl-C.
+def get_text(name: str, *args: object) -> str:
+    return take(ctypes.c_void_p(get(name, *args, kind=ctypes.c_void_p))).decode(errors="replace")
 
-    They are slices of one wait, or each would also wait for what was queued since the last.
-    """
-    with contextlib.closing(Owned(get("wait_new", handle))) as wait:
-        while True:
-            try:
-                return call("synchronize_for", wait, ctypes.c_int64(100_000_000))
-            except Error as error:
-                if error.code != _CANCELED:
-                    raise
+
+def get_json(name: str, *args: object) -> Any:
+    return json.loads(get_text(name, *args))
 
 
 def checked(value: int, kind: Any, what: str) -> Any:
@@ -130,17 +130,36 @@ def sizes_of(value: Any) -> list[int]:
     return list(value) if hasattr(value, "__iter__") else [value]
 
 
+def int64(value: int, what: str) -> Any:
+    return checked(value, ctypes.c_int64, what)
+
+
+@functools.lru_cache(typed=True)
 def dtype_name(dtype: object) -> str:
     """The name of a type given as a string, or as NumPy's or PyTorch's object for it."""
     return str(dtype.__name__ if isinstance(dtype, type) else dtype).removeprefix("torch.")
 
 
-class Owned:
+@functools.cache
+def dtype_bits(name: str) -> int:
+    return get("dtype_bits", name.encode(), kind=ctypes.c_int64)
+
+
+class Owned(_core.Handle):
     """Owns a handle, until it is closed or collected."""
 
     def __init__(self, handle: int) -> None:
-        self._close, self._process = library().backplane_close, os.getpid()
-        self._as_parameter_ = Handle(handle)
+        self._handle = handle
+
+    @classmethod
+    def _of(cls, handle: int) -> Self:
+        owner = cls.__new__(cls)
+        owner._handle = handle
+        return owner
+
+    @property
+    def _as_parameter_(self) -> Handle:
+        return Handle(self._handle)
 
     def close(self) -> None:
         """Releases it now. Queued work is not disturbed."""
@@ -149,24 +168,38 @@ class Owned:
     def __reduce__(self) -> NoReturn:
         raise TypeError(f"a {type(self).__name__} cannot be copied or pickled")
 
-    # The default keeps the function reachable while the interpreter is ending.
-    def __del__(self, getpid: Any = os.getpid) -> None:
-        if "_as_parameter_" in self.__dict__ and self._process == getpid():
-            self._close(self)
+
+# The race checker passes over the frames of these packages.
+INNER_PACKAGES = {__package__, "contextlib"}
+
+
+def _name_caller() -> None:
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in INNER_PACKAGES:
+        frame = frame.f_back
+    library().backplane_set_caller(os.fsencode(f"{frame.f_code.co_filename}:{frame.f_lineno}"))
+
+
+def checks_races() -> bool:
+    return os.environ.get("BACKPLANE_SANITIZE", "").lower() in ("1", "t", "true")
 
 
 _starting = threading.Lock()
 
 
 @functools.cache
-def _start(isolated: bool) -> Owned:
-    started = Owned(get("runtime_new", bytes(HERE / "backplane") if isolated else None))
+def _start(isolated: bool, progress: float | None) -> Owned:
+    if checks_races():
+        _core.name_callers(_name_caller)
+    option = (ctypes.c_char_p * 3)(None, b"progress", f"{progress or 0:f}s".encode())
+    started = Owned(get("runtime_new_with", bytes(HERE / "backplane") if isolated else None, option, progress is not None))
     # Producers' deleters need the interpreter, so they run before it ends.
     atexit.register(started.__del__)
+    atexit.register(_core.end_loans)
     return started
 
 
-def runtime(isolated: bool = False) -> Owned:
+def runtime(isolated: bool = False, progress: float | None = None) -> Owned:
     read_environment()
     with _starting:
-        return _start(isolated)
+        return _start(bool(isolated), progress)

@@ -1,124 +1,122 @@
-"""Tensors, and the DLPack protocol."""
+"""Tensors, and their side of the protocols by which other libraries take them."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
-from collections.abc import Iterator, Sequence
+import math
+import sys
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NamedTuple, NoReturn
 
-from ._device import Device, OnDevice, Stream, as_device, current_stream, guarded_device, scope
+from . import _core
+from ._device import CUDA, ROCM, CudaStream, Device, OnDevice, Place, Stream, as_device, stream_or_current, working_stream
 from ._native import (
+    BadValueError,
     DeviceLostError,
     DLPackError,
     Error,
-    Handle,
     OutOfMemoryError,
     call,
     checked,
+    dtype_bits,
     dtype_name,
+    expect,
     get,
-    library,
-    runtime,
+    int64,
     sizes_of,
 )
+from ._scalar import scalar_bits
 
-_VERSION = (1, 3)
-_COPY = {None: 0, True: 1, False: 2}
-_HOST_TYPES = (1, 3, 11)
-
-
-class _Request(ctypes.Structure):
-    _fields_ = (
-        ("stream", ctypes.c_int64),
-        *((name, ctypes.c_int32) for name in ("default_stream", "legacy", "copy", "device_type", "device_id")),
-    )
+VERSION = (1, 3)
+COPY = {None: 0, True: 1, False: 2}
+# The kinds of NumPy's type strings, with DLPack's codes and the names of the types.
+TYPE_KINDS = {"i": (0, "int"), "u": (1, "uint"), "f": (2, "float"), "c": (5, "complex"), "b": (6, "bool")}
+BYTE_ORDER = "<" if sys.byteorder == "little" else ">"
 
 
-class _Info(ctypes.Structure):
-    _fields_ = (
-        ("shape", ctypes.c_int64 * 64),
-        ("strides", ctypes.c_int64 * 64),
-        ("size", ctypes.c_int64),
-        *((name, ctypes.c_int32) for name in ("ndim", "readonly", "copied", "device_type", "device_id")),
-        ("dtype", ctypes.c_char * 44),
-    )
+def as_dlpack_error(error: Error) -> Error:
+    if isinstance(error, DeviceLostError | OutOfMemoryError | DLPackError):
+        return error
+    standard = DLPackError(*error.args)
+    standard.code = error.code
+    return standard
 
 
-_Pointer = ctypes.c_void_p
-_Producer = ctypes.CFUNCTYPE(
-    ctypes.c_int32, _Pointer, ctypes.POINTER(_Request), ctypes.POINTER(_Pointer), ctypes.POINTER(ctypes.c_int32)
-)
+class _Info(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: str
+    size: int
+    readonly: bool
+    copied: bool
+    place: Place
+    device: int
 
 
-def _python(name: str, result: Any, *params: Any) -> Any:
-    """A prototype of our own, since other packages set theirs on ctypes.pythonapi."""
-    return ctypes.PYFUNCTYPE(result, *params)((name, ctypes.pythonapi))
+class Memory(OnDevice):
+    """What tensors and buffers have in common."""
+
+    def view(self, shape: int | Sequence[int], dtype: object, *, strides: Sequence[int] | None = None, offset: int = 0) -> Tensor:
+        """A tensor over the same memory. It starts offset bytes after the first element, and its strides are in elements."""
+        sizes, steps = _numbers(shape), None if strides is None else _numbers(strides)
+        if steps is not None and len(steps) != len(sizes):
+            raise BadValueError(f"the shape {shape} does not have the strides {strides}")
+        return Tensor._of(get("view", self, int64(offset, "the offset"), dtype_name(dtype).encode(), sizes, steps, len(sizes)))
+
+    @property
+    def address(self) -> int:
+        """Where kernels see the first element. Call `mark_used` before a launch that reaches it so. It blocks."""
+        return get("device_address", self)
+
+    def mark_used(self, stream: Stream | CudaStream | None = None) -> None:
+        """Keeps the memory for later work on a stream, which Backplane cannot see to use it."""
+        call("stream_mark_used", stream_or_current(stream, self.device), self)
 
 
-_capsule_new = _python("PyCapsule_New", ctypes.py_object, _Pointer, _Pointer, _Pointer)
-_capsule_is = _python("PyCapsule_IsValid", ctypes.c_int, ctypes.py_object, _Pointer)
-_capsule_get = _python("PyCapsule_GetPointer", _Pointer, ctypes.py_object, _Pointer)
-_capsule_rename = _python("PyCapsule_SetName", ctypes.c_int, ctypes.py_object, _Pointer)
+def _numbers(sizes: int | Sequence[int]) -> ctypes.Array[ctypes.c_int64]:
+    numbers = [int64(n, "the size") for n in sizes_of(sizes)]
+    return (ctypes.c_int64 * len(numbers))(*numbers)
 
 
-@contextlib.contextmanager
-def _as_dlpack_errors() -> Iterator[None]:
-    try:
-        yield
-    except (DeviceLostError, OutOfMemoryError, DLPackError):
-        raise
-    except Error as error:
-        standard = DLPackError(*error.args)
-        standard.code = error.code
-        raise standard from None
-
-
-def _consume(capsule: object) -> tuple[int, bool]:
-    """Takes a capsule's struct, and says whether it is the legacy one."""
-    for legacy in (False, True):
-        fresh, used = (library().backplane_capsule_name(legacy, used) for used in (False, True))
-        if _capsule_is(capsule, used):
-            raise DLPackError("the capsule was already consumed")
-        if _capsule_is(capsule, fresh):
-            address = _capsule_get(capsule, fresh)
-            _capsule_rename(capsule, used)
-            return address, legacy
-    raise DLPackError(f"{capsule!r} is not a DLPack capsule")
-
-
-class Tensor(OnDevice):
+class Tensor(Memory):
     """An array on a device. Make one with `empty` or `from_dlpack`."""
+
+    __dlpack_c_exchange_api__: ClassVar[object]
 
     @cached_property
     def _info(self) -> _Info:
-        info = _Info()
-        call("tensor_describe", self, ctypes.byref(info))
-        return info
+        return _Info(*_core.describe(self))
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(self._info.shape[: self._info.ndim])
+        return self._info.shape
 
     @property
     def strides(self) -> tuple[int, ...]:
         """In elements."""
-        return tuple(self._info.strides[: self._info.ndim])
+        return self._info.strides
 
     @property
     def dtype(self) -> str:
         """NumPy's name for the type, such as "float32"."""
-        return str(self._info.dtype.decode())
+        return self._info.dtype
+
+    @property
+    def contiguous(self) -> bool:
+        """Whether the elements lie side by side in row-major order."""
+        shape = self.shape
+        return 0 in shape or all(n == 1 or step == math.prod(shape[i + 1 :]) for i, (n, step) in enumerate(zip(shape, self.strides, strict=True)))
 
     @property
     def readonly(self) -> bool:
-        return bool(self._info.readonly)
+        return _Info(*_core.describe(self)).readonly  # Durable memory may have been sealed since.
 
     @property
     def copied(self) -> bool:
         """Whether the import that made it had to copy."""
-        return bool(self._info.copied)
+        return self._info.copied
 
     @property
     def stream(self) -> Stream:
@@ -139,11 +137,11 @@ class Tensor(OnDevice):
 
     def to(self, device: Device | str) -> Tensor:
         """A row-major copy on a device, made on its current stream. It may block."""
-        return Tensor._of(get("tensor_copy", self, current_stream(device)))
+        return Tensor._of(get("tensor_copy", self, working_stream(device)))
 
     def tobytes(self) -> bytes:
         """The elements in row-major order. It blocks until the work on them has finished."""
-        self.stream.synchronize()  # Unlike the read, this can be interrupted.
+        self.stream.synchronize()
         data = ctypes.create_string_buffer(self._info.size)
         call("tensor_read", self, data, ctypes.c_int64(len(data)))
         return data.raw
@@ -151,10 +149,32 @@ class Tensor(OnDevice):
     def write(self, data: bytes) -> None:
         """Sets the elements of a contiguous tensor, on the current stream."""
         data = memoryview(data).tobytes()
-        call("tensor_write", self, current_stream(self.device), data, ctypes.c_int64(len(data)))
+        call("tensor_write", self, working_stream(self.device), data, ctypes.c_int64(len(data)))
+
+    def copy_from(self, source: Tensor, stream: Stream | CudaStream | None = None) -> None:
+        """Queues a copy from a tensor of the same type and shape, with any strides. From another device it may block."""
+        on = stream_or_current(stream, self.device)
+        if expect(source, Tensor, "the source").device != self.device:
+            source = Tensor._of(get("tensor_copy", source, on))
+        call("tensor_copy_into", self, source, on)
+
+    def fill(self, value: complex, stream: Stream | CudaStream | None = None) -> None:
+        """Queues setting every element."""
+        bits, size = scalar_bits(value, self.dtype), dtype_bits(self.dtype) // 8
+        if bits is None or size == 0:
+            raise BadValueError(f"a tensor of {self.dtype} cannot be filled with {value!r}")
+        on, element = stream_or_current(stream, self.device), bits.to_bytes(size, sys.byteorder)
+        if self.contiguous and element == element[:4] * max(size // 4, 1):
+            return call("tensor_fill", self, on, element[:4], min(size, 4))
+        with on:  # A device repeats at most four bytes, so this fills one element in parts, and spreads that.
+            one = empty((), self.dtype)
+        for at in range(0, size, 4):
+            part = element[at : at + 4]
+            call("tensor_fill", one.view(len(part), "uint8", offset=at), on, part, len(part))
+        self.copy_from(one.view(self.shape, self.dtype, strides=[0] * len(self.shape)), on)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return self._info.device_type, self._info.device_id
+        return self._info.place
 
     def __dlpack__(
         self,
@@ -169,71 +189,54 @@ class Tensor(OnDevice):
         Unlike in the array API standard, leaving `stream` out means -1: do not synchronize. Waiting on the
         default stream would ruin a graph capture. An explicit None does mean that stream.
         """
-        legacy = max_version is None or max_version[0] < _VERSION[0]
-        with _as_dlpack_errors():
-            request = _Request(
-                checked(-1 if stream is None else stream, ctypes.c_int64, "the stream"),
-                stream is None,
-                legacy,
-                _COPY[copy],
-                *(checked(int(n), ctypes.c_int32, "the device") for n in dl_device or (0, 0)),
-            )
-            address = get("tensor_export", self, ctypes.byref(request), kind=_Pointer)
-        destructor = ctypes.cast(library().backplane_capsule_destructor, _Pointer)
-        return _capsule_new(address, library().backplane_capsule_name(legacy, False), destructor)
-
-
-def empty(shape: int | Sequence[int], dtype: object = "float32", device: Device | str | None = None) -> Tensor:
-    """A row-major tensor with undefined contents, allocated on the device's current stream."""
-    sizes = [checked(n, ctypes.c_int64, "the size") for n in sizes_of(shape)]
-    dims = (ctypes.c_int64 * len(sizes))(*sizes)
-    return Tensor._of(get("tensor_new", current_stream(device), dtype_name(dtype).encode(), dims, len(sizes)))
-
-
-def from_dlpack(x: Any, /, *, device: Device | str | None = None, copy: bool | None = None) -> Tensor:
-    """A tensor that shares the memory of x, ready for the current stream.
-
-    x has the DLPack methods, or is a capsule. By default the device is the current one if that can address x,
-    and else the one where x lies. `Tensor.copied` tells whether sharing was impossible.
-    """
-    with _as_dlpack_errors():
-        if type(x).__name__ == "PyCapsule":
-            stream = Handle(0) if device is None else current_stream(device)
-            owner = runtime(), scope(), stream
-            address, legacy = _consume(x)
-            return Tensor._of(get("tensor_adopt", *owner, _Pointer(address), legacy, _COPY[copy]))
-        kind, number = (checked(int(n), ctypes.c_int32, "the device").value for n in x.__dlpack_device__())
-        target = _device_of(kind, number) if device is None else as_device(device)
-        return _import(x, current_stream(target), kind, number, copy)
-
-
-def _device_of(kind: int, number: int) -> Device:
-    current = guarded_device()
-    if current and current.info()["dlpack"] == ([1, 0] if kind in _HOST_TYPES else [kind, number]):
-        return current
-    if kind in _HOST_TYPES:
-        return Device("cpu")
-    return Device._of(get("runtime_device_of", runtime(), kind, number))
-
-
-def _import(x: Any, stream: Stream, kind: int, number: int, copy: bool | None) -> Tensor:
-    raised: list[BaseException] = []
-
-    def produce(_context: int, request: Any, managed: Any, legacy: Any) -> int:
-        order = None if request[0].default_stream else request[0].stream
+        legacy = max_version is None or max_version[0] < VERSION[0]
         try:
-            try:
-                capsule = x.__dlpack__(stream=order, max_version=_VERSION, copy=False if copy is False else None)
-            except TypeError:  # A producer from before DLPack 1.0.
-                capsule = x.__dlpack__(stream=order)
-            managed[0], legacy[0] = _consume(capsule)
-        except BaseException as error:  # It cannot cross C, so it is raised again below.
-            raised.append(error)
-        return len(raised)
+            if stream == 1 and (lending := Device._of(self._info.device)._state.lending) and not lending.streams.get(0):
+                lending.streams[0] = Stream.wrap(0, self.device)  # Wrapping it anew would be most of an export's time.
+            capsule = _core.export(self, stream, legacy, COPY[copy], dl_device)
+            if capsule is None:
+                number = None if stream is None else int64(stream, "the stream").value
+                place = [checked(int(n), ctypes.c_int32, "the device").value for n in dl_device or (0, 0)]
+                capsule = _core.export(self, number, legacy, COPY[copy], place)
+        except Error as error:
+            raise as_dlpack_error(error) from None
+        if capsule is None:
+            raise DLPackError(f"{dl_device} is not a DLPack device")
+        return capsule
 
-    try:
-        return Tensor._of(get("tensor_import", stream, kind, number, _Producer(produce), None, _COPY[copy]))
-    except Error:
-        if raised:
-            raise raised.pop() from None
-        raise
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        """Version 3. Some consumers ignore its stream, so outside a capture the data is made ready for the default one."""
+        kind = next((kind for kind, (_, name) in TYPE_KINDS.items() if self.dtype.rstrip("0123456789") == name), None)
+        if self._info.place[0] not in (CUDA, ROCM) or kind is None:
+            raise AttributeError(f"{self!r} has no __cuda_array_interface__")
+        producer, size, stream = self.stream, dtype_bits(self.dtype) // 8, 1
+        if producer.is_capturing:
+            stream = producer.native
+        # The consumer keeps this tensor, which keeps the export.
+        self._export = self.__dlpack__(stream=None if stream == 1 else -1, max_version=VERSION)
+        _, address, _ = _core.peek(self._export) or (0, 0, 0)
+        return {
+            "version": 3,
+            "shape": self.shape,
+            "typestr": f"{'|' if size == 1 else BYTE_ORDER}{kind}{size}",
+            "data": (address if self._info.size else 0, self.readonly or "stable-addresses" not in self.device._state.capabilities),
+            "strides": None if self.contiguous else tuple(size * step for step in self.strides),
+            "stream": stream if self._info.place[0] == CUDA or stream != 1 else None,
+        }
+
+
+def empty(shape: int | Sequence[int], dtype: object = "float32", device: Device | str | None = None, *, pinned: bool = False) -> Tensor:
+    """A row-major tensor with undefined contents, allocated on the device's current stream.
+
+    A pinned one lies in host memory, which `copy_from` reaches without blocking.
+    """
+    tensor = None if pinned else _core.empty(Tensor, working_stream(device), shape, dtype_name(dtype))
+    if tensor is not None:
+        return tensor
+    sizes, name = _numbers(shape), dtype_name(dtype)
+    if not pinned:
+        return Tensor._of(get("tensor_new", working_stream(device), name.encode(), sizes, len(sizes)))
+    size = (math.prod(max(n, 0) for n in sizes) * dtype_bits(name) + 7) // 8
+    with contextlib.closing(Memory._of(get("pinned_new", as_device(device), int64(size, "the size")))) as memory:
+        return memory.view(list(sizes), name)

@@ -1,0 +1,105 @@
+"""Makes a Backplane backend PyTorch's device "backplane". It is for bringing a device up, and no rival to torch.cuda.
+
+BACKPLANE_DEVICE chooses the backend, and BACKPLANE_ISOLATED=1 runs it in a plugin process.
+"""
+
+from __future__ import annotations
+
+import os
+from typing import Any, NamedTuple
+
+try:
+    import torch
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(f"backplane.torch needs PyTorch 2.10 or later: {error}", name=error.name) from error
+
+from .. import _core, _exchange, _native
+from .._device import Device, Stream
+from .._tensor import Tensor, empty
+
+__all__ = ["Fallback", "as_stream", "as_tensor", "device", "fallbacks", "report"]
+
+_TYPE = "backplane"
+
+if tuple(int(n) for n in torch.__version__.split(".")[:2]) < (2, 10):
+    raise ImportError(f"backplane.torch needs PyTorch 2.10 or later, and this is {torch.__version__}")
+if (_holder := torch._C._get_privateuse1_backend_name()) != "privateuseone" or torch._C._dispatch_has_backend_fallback(
+    torch._C.DispatchKey.PrivateUse1
+):
+    raise ImportError(f"PyTorch has one slot for such a device, PrivateUse1, and {_holder!r} has taken it")
+if (_setting := os.environ.get("BACKPLANE_ISOLATED") or "0") not in ("0", "1"):
+    raise ImportError(f"BACKPLANE_ISOLATED is {_setting!r}, not 1 or 0")
+
+from . import _build, _module, _recurrent  # noqa: E402  They need a PyTorch that has passed those checks.
+
+_first = Device(isolated=_setting == "1")
+_info = _first.info()
+_devices = {_info["ordinal"]: _first}
+
+
+def device(index: int | torch.device | None = None) -> Device:
+    """The Backplane device behind one of PyTorch's, by default the current one. Load kernels on it."""
+    number = _module.index_of(index)
+    if number not in _devices:
+        _devices[number] = Device(f"{_info['backend']}:{number}", isolated=_setting == "1")
+    return _devices[number]
+
+
+def as_stream(stream: torch.Stream) -> Stream:
+    """The Backplane stream behind one of PyTorch's."""
+    if stream.device.type != _TYPE:
+        raise _native.BadValueError(f"{stream} is not a stream of the device {_TYPE!r}")
+    return Stream._of(_native.get("stream_retain", _native.Handle(_cc.stream_handle(stream.device_index, stream.stream_id))))
+
+
+def as_tensor(x: torch.Tensor) -> Tensor:
+    """A view of a tensor on the device. `Kernel.launch` and `from_dlpack` take such a tensor without this."""
+    if x.device.type != _TYPE or x.is_conj() or x.is_neg():
+        raise _native.BadValueError(f"the tensor is on {x.device}, or has a conjugation or a negation that is not resolved")
+    if x.numel() == 0:
+        return empty(x.shape, x.dtype, device(x.device))
+    return Tensor._of(_cc.view(x, _native.dtype_name(x.dtype)))
+
+
+class Fallback(NamedTuple):
+    """An operator that ran on the CPU. The seconds include its copies, and the bytes are those of its tensors."""
+
+    operator: str
+    calls: int
+    seconds: float
+    bytes: int
+
+
+def fallbacks(*, reset: bool = False) -> list[Fallback]:
+    """The operators that have run on the CPU, the costliest first. With reset, the counts start again."""
+    return sorted((Fallback(name, *cost) for name, cost in _cc.fallback_costs(reset).items()), key=lambda row: -row.seconds)
+
+
+def report() -> str:
+    """`fallbacks` as a table."""
+    rows = (f"{row.seconds * 1e3:10.1f} {row.calls:8} {row.bytes / 2**20:10.1f}  {row.operator}" for row in fallbacks())
+    return "\n".join([f"{'ms':>10} {'calls':>8} {'MiB':>10}  operator on the CPU", *rows])
+
+
+def _open(index: int) -> tuple[bool, bool, bool, int, int]:
+    info = device(index).info()
+    extensions = {name.split()[0] for name in info["extensions"] or ()}
+    abilities = "pinned-memory" in info["capabilities"], "backplane.copy" in extensions, "backplane.blas" in extensions
+    return *abilities, info["memory"], device(index)._handle
+
+
+def _adapt(x: Any) -> tuple[Tensor, Stream] | None:
+    if isinstance(x, torch.Tensor) and x.device.type == _TYPE:
+        return as_tensor(x), as_stream(torch.accelerator.current_stream(x.device))
+    return None
+
+
+_cc = _build.load()
+_cc.start(_info["count"], _info["ordinal"], _open, _core.begin, _core.check, _native.checks_races())
+_module.describe(_info["count"], _cc.forked, device)
+torch.utils.rename_privateuse1_backend(_TYPE)
+torch._register_device_module(_TYPE, _module)
+torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+_recurrent.register()
+_exchange.adapters.append(_adapt)
+_native.INNER_PACKAGES.add("torch")

@@ -1,0 +1,89 @@
+"""torch.backplane: the names that PyTorch and its users expect of a device's module, as in torch.cuda."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import accelerator
+
+from .._device import Device
+
+_Index = int | str | torch.device | None
+_count: int
+_is_in_bad_fork: Callable[[], bool]
+_device_of: Callable[[int], Device]
+
+Stream, Event = torch.Stream, torch.Event
+current_device, set_device = accelerator.current_device_index, accelerator.set_device_index
+current_stream, set_stream, synchronize = accelerator.current_stream, accelerator.set_stream, accelerator.synchronize
+empty_cache, memory_stats, mem_get_info = accelerator.empty_cache, accelerator.memory_stats, accelerator.get_memory_info
+memory_allocated, max_memory_allocated = accelerator.memory_allocated, accelerator.max_memory_allocated
+memory_reserved, max_memory_reserved = accelerator.memory_reserved, accelerator.max_memory_reserved
+reset_peak_memory_stats = accelerator.reset_peak_memory_stats
+reset_accumulated_memory_stats = accelerator.reset_accumulated_memory_stats
+initial_seed = torch.initial_seed
+
+
+def describe(count: int, forked: Callable[[], bool], device_of: Callable[[int], Device]) -> None:
+    global _count, _is_in_bad_fork, _device_of
+    _count, _is_in_bad_fork, _device_of = count, forked, device_of
+
+
+def index_of(device: _Index) -> int:
+    index = device if isinstance(device, int | None) else torch.device(device).index
+    return int(current_device() if index is None or index < 0 else index)
+
+
+def is_available() -> bool:
+    return True
+
+
+def is_initialized() -> bool:
+    return not _is_in_bad_fork()
+
+
+def device_count() -> int:
+    return _count
+
+
+def get_device_name(device: _Index = None) -> str:
+    return str(_device_of(index_of(device)).info()["model"])
+
+
+class device(accelerator.device_index):  # type: ignore[misc]  # PyTorch is not there when mypy runs.
+    def __init__(self, device: _Index) -> None:
+        super().__init__(index_of(device))
+
+
+def stream(stream: torch.Stream | None) -> Any:
+    return contextlib.nullcontext() if stream is None else stream
+
+
+def default_stream(device: _Index = None) -> torch.Stream:
+    return torch.Stream(stream_id=0, device_index=index_of(device), device_type=current_stream().device_type)
+
+
+# Random operators run on the CPU, with its default generator.
+
+
+def manual_seed(seed: int) -> None:
+    torch.default_generator.manual_seed(int(seed))
+
+
+manual_seed_all = manual_seed
+
+
+def get_rng_state(device: _Index = None) -> torch.Tensor:
+    return torch.get_rng_state()
+
+
+def set_rng_state(new_state: torch.Tensor, device: _Index = None) -> None:
+    torch.set_rng_state(new_state)
+
+
+def get_amp_supported_dtype() -> list[torch.dtype]:
+    """With none, torch.autocast warns and leaves the types alone."""
+    return []

@@ -1,0 +1,85 @@
+// Every operator with no kernel of its own runs on the CPU, and is counted.
+#include <ATen/native/CPUFallback.h>
+#include <torch/library.h>
+
+#include <chrono>
+#include <map>
+#include <mutex>
+
+#include "device.h"
+
+namespace bp {
+namespace {
+
+struct Ledger {
+  // The mutex guards costs.
+  std::mutex mutex;
+  Costs costs;
+} &ledger = *new Ledger;
+
+// Calls visit for each tensor of a value, and returns the value with what that gave.
+template <class Visit> c10::IValue map_tensors(const c10::IValue &value, Visit visit) {
+  if (value.isTensor() && value.toTensor().defined()) return visit(value.toTensor());
+  if (!value.isList() || value.isIntList()) return value;
+  c10::impl::GenericList mapped = value.toList().copy();
+  for (size_t i = 0; i < mapped.size(); i++) mapped.set(i, map_tensors(mapped.get(i), visit));
+  return mapped;
+}
+
+}  // namespace
+
+void fall_back(const c10::OperatorHandle &op, torch::jit::Stack *stack) {
+  auto start = std::chrono::steady_clock::now();
+  const c10::FunctionSchema &schema = op.schema();
+  std::optional<c10::Device> home;
+  int64_t bytes = 0;
+  auto meet = [&](const at::Tensor &t) {
+    if (!t.is_privateuseone()) return t;
+    TORCH_CHECK(!home || *home == t.device(), "Expected all tensors to be on the same device, but ", schema.name(), " got ", *home, " and ", t.device());
+    home = t.device(), bytes += t.numel() * t.element_size();
+    return t;
+  };
+  for (auto arg = stack->end() - schema.arguments().size(); arg != stack->end(); ++arg) {
+    map_tensors(*arg, meet);
+    if (arg->isGenerator()) *arg = cpu_generator(arg->toGenerator());
+  }
+  at::native::cpu_fallback(op, stack, /*error_on_views=*/true);
+  // PyTorch puts the results where the first argument is, which may be a scalar on the CPU.
+  for (size_t i = 0, count = schema.returns().size(); home && i < count; i++) {
+    c10::IValue &result = torch::jit::peek(stack, i, count);
+    if (!schema.returns()[i].alias_info()) result = map_tensors(result, [&](const at::Tensor &t) { return meet(t.is_cpu() ? t.to(*home) : t); });
+  }
+  std::chrono::duration<double> took = std::chrono::steady_clock::now() - start;
+  std::lock_guard hold(ledger.mutex);
+  auto &[calls, seconds, moved] = ledger.costs[c10::toString(op.operator_name())];
+  calls++, seconds += took.count(), moved += bytes;
+}
+
+Costs fallback_costs(bool reset) {
+  std::lock_guard hold(ledger.mutex);
+  return reset ? std::exchange(ledger.costs, {}) : ledger.costs;
+}
+
+namespace {
+
+// Its schema does not say that it updates the running statistics, so the fallback would not copy them back.
+std::tuple<at::Tensor, at::Tensor, at::Tensor> batch_norm(const at::Tensor &input, const std::optional<at::Tensor> &weight,
+                                                          const std::optional<at::Tensor> &bias, const std::optional<at::Tensor> &running_mean,
+                                                          const std::optional<at::Tensor> &running_var, bool training, double momentum, double epsilon) {
+  at::Tensor mean = running_mean.value_or(at::Tensor()), variance = running_var.value_or(at::Tensor());
+  TORCH_CHECK_VALUE(mean.defined() == variance.defined(), "running_mean and running_var must either both be None or neither be None");
+  if (!mean.defined()) return at::_native_batch_norm_legit(input, weight, bias, training, momentum, epsilon);
+  return at::_native_batch_norm_legit(input, weight, bias, mean, variance, training, momentum, epsilon);
+}
+
+TORCH_LIBRARY_IMPL(_, PrivateUse1, m) { m.fallback(torch::CppFunction::makeFromBoxedFunction<fall_back>()); }
+
+TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
+  m.impl("native_batch_norm", batch_norm);
+  // Left alone, the convolutions would ask the device for a kernel, and the norms would become many operators.
+  for (const char *name : {"convolution", "_convolution", "convolution_backward", "native_layer_norm", "native_group_norm"})
+    m.impl(name, torch::CppFunction::makeFromBoxedFunction<fall_back>());
+}
+
+}  // namespace
+}  // namespace bp

@@ -1,0 +1,76 @@
+// The Python module, and all that needs Python: opening devices and raising errors.
+#include <pthread.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "device.h"
+
+namespace bp {
+namespace {
+
+// The package's functions. They are never released, since tensors may outlive the interpreter.
+PyObject *open_device, *begin_call, *check_code;
+bool names_callers;
+Device *devices;
+
+// Needs the GIL. The error is taken off this thread, which may be one of autograd's.
+py::object returned(PyObject *result) {
+  if (result) return py::reinterpret_steal<py::object>(result);
+  python_error error;
+  error.persist();
+  throw error;
+}
+
+void start(int count, int first, py::function open, py::function begin, py::function check, bool name_callers) {
+  TORCH_CHECK(count < std::numeric_limits<c10::DeviceIndex>::max(), "PyTorch cannot number ", count, " devices");
+  device_count = static_cast<c10::DeviceIndex>(count), first_device = static_cast<c10::DeviceIndex>(first), devices = new Device[count];
+  open_device = open.release().ptr(), begin_call = begin.release().ptr(), check_code = check.release().ptr(), names_callers = name_callers;
+  pthread_atfork(nullptr, nullptr, [] { forked = true; });
+  at::RegisterPrivateUse1HooksInterface(new_hooks());
+  c10::SetAllocator(kType, device_allocator());
+}
+
+}  // namespace
+
+void fail(int32_t code) {
+  py::gil_scoped_acquire gil;
+  returned(PyObject_CallFunction(check_code, "i", code));
+  std::abort(); // It always raises.
+}
+
+void before_call() {
+  if (!forked && !names_callers) return;
+  py::gil_scoped_acquire gil;
+  returned(PyObject_CallNoArgs(begin_call));
+}
+
+bool is_open(c10::DeviceIndex index) { return index >= 0 && index < device_count && devices[index].handle; }
+
+Device &device(c10::DeviceIndex index) {
+  if (index < 0) index = current_device();
+  TORCH_CHECK(index < device_count, "there is no device ", c10::Device(kType, index), ": the backend has ", int(device_count));
+  Device &d = devices[index];
+  if (!d.handle) {
+    py::gil_scoped_acquire gil;
+    auto facts = returned(PyObject_CallFunction(open_device, "i", int(index))).cast<std::tuple<bool, bool, bool, int64_t, backplane_handle>>();
+    std::tie(d.pins, d.copies_strides, d.multiplies, d.memory, d.handle) = facts;
+  }
+  return d;
+}
+
+}  // namespace bp
+
+PYBIND11_MODULE(_backplane_torch, m) {
+  m.def("start", torch::wrap_pybind_function(bp::start));
+  m.def("fallback_costs", bp::fallback_costs);
+  m.def("forked", [] { return bp::forked.load(); });
+  m.def("stream_handle", torch::wrap_pybind_function([](int index, int64_t id) {
+          return bp::stream_of(c10::Stream(c10::Stream::UNSAFE, {bp::kType, static_cast<c10::DeviceIndex>(index)}, id));
+        }));
+  // The caller owns the handle.
+  m.def("view", torch::wrap_pybind_function([](const at::Tensor &t, const std::string &dtype) {
+          t.mutable_data_ptr();
+          return bp::view_of(t, dtype.c_str()).release();
+        }));
+}
