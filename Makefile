@@ -41,7 +41,7 @@ test-python:
 	@if [ -x $(PYTHON) ] && [ -x $(JAX) ] && [ -x $(WHEEL)/hatchling ] && [ -f $(PJRT) ]; then \
 		$(MAKE) wheel && \
 		$(PYTHON) -m pip install --quiet --no-index --upgrade --root-user-action ignore --target .deps/site dist/backplane-*.whl && \
-		PYTHONPATH=.deps/site $(PYTHON) $(PYTEST) bindings/python/tests examples/llama $$(ls .deps/release-*/bindings/python/tests/test_cpu.py) && \
+		PYTHONPATH=$(CURDIR)/.deps/site $(PYTHON) $(PYTEST) bindings/python/tests examples/llama $$(ls .deps/release-*/bindings/python/tests/test_cpu.py) && \
 		PYTHONPATH=.deps/site BACKPLANE_PJRT_LIBRARY=$(PJRT) $(JAX) $(PYTEST) testbed/producers/test_jax.py; \
 	else \
 		echo 'the Python tests need .deps/python, .deps/jax, .deps/wheel and .deps/xla, from "make deps"'; [ "$$CI" != true ]; \
@@ -89,7 +89,7 @@ bench: all deps
 	cd bench/goxla && go build -o ../../bin/goxla .
 	BACKPLANE_PJRT_LIBRARY=$(PJRT) bin/bench cpu bin
 
-gpu-kit:
+gpu-kit: wheel
 	scripts/deps.sh cuda cuda13 cuda-tools hip5
 	rm -rf $(KIT)
 	mkdir -p $(KIT)/gorgonia $(KIT)/peers $(KIT)/python $(KIT)/docs
@@ -100,12 +100,12 @@ gpu-kit:
 	for peer in driver fault; do $(CC) -O2 -Wall -Werror -I$(CUDA)/include bench/peers/$$peer.c -o $(KIT)/peers/$$peer -L$(CUDA)/lib/stubs -lcuda || exit; done
 	cp bench/peers/c10.cc bench/peers/peer.h plugins/cuda/probes.ptx $(KIT)/peers
 	testbed/hip-on-cuda/build.sh .deps/cuda13/targets/$(ARCH)-linux .deps/hip5/usr/include $(KIT)/libamdhip64.so
-	cp -r bindings/python/backplane bindings/python/tests testbed/producers examples/llama/test_llama.py $(KIT)/python
+	$(WHEEL)/python -m zipfile --extract dist/backplane-*.whl $(KIT)/python
+	ln -sf ../../backplane $(KIT)/python/backplane/backplane
+	cp -r bindings/python/tests testbed/producers examples/llama/test_llama.py $(KIT)/python
 	for version in cuda cuda13; do python3 testbed/producers/nvrtc.py .deps/$$version $(KIT)/python/producers/$$version || exit; done
-	go build -ldflags='-s -w' -buildmode=c-shared -o $(KIT)/python/backplane/libbackplane.so ./bindings/c
-	ln -s ../../backplane $(KIT)/python/backplane/backplane
 	cp docs/frameworks.md $(KIT)/docs
-	cp testbed/gpu/run.sh testbed/gpu/overlap.py bench/llama.py sdk/include/backplane_host.h $(KIT)
+	cp testbed/gpu/run.sh testbed/gpu/overlap.py bench/llama.py bench/calls.py sdk/include/backplane_host.h $(KIT)
 	tar -C dist -c gpu-kit | xz -T2 --x86 --lzma2=preset=1,dict=128MiB --block-size=110MiB >$(KIT).partial
 	mv $(KIT).partial $(KIT).tar.xz
 	@[ $$(stat -c %s $(KIT).tar.xz) -lt 33554432 ] || { echo 'the kit is over 32 MiB'; exit 1; }

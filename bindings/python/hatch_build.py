@@ -22,8 +22,9 @@ class Compile(BuildHookInterface):  # type: ignore[misc]  # hatchling is not the
         flags = ["-O2", "-Wall", "-Werror", "-shared", "-fPIC", "-fvisibility=hidden", "-s", "-Ibindings/c"]
         compiler = [*shlex.split(os.environ.get("CC", "cc")), *flags, "-isystem", sysconfig.get_path("include")]
         subprocess.run([*compiler, *sources, "-o", out / "_core.abi3.so", "-ldl", "-lpthread"], cwd=self.root, check=True)
-        shutil.copy(Path(self.root, "bindings/c/backplane.h"), out)
-        built = ("libbackplane.so", "backplane", "_core.abi3.so", "backplane.h")
+        for header in "bindings/c/backplane.h", "sdk/include/backplane_host.h", "plugins/cpu/include/backplane_cpu.h":
+            shutil.copy(Path(self.root, header), out)
+        built = ("libbackplane.so", "backplane", "_core.abi3.so", "backplane.h", "backplane_host.h", "backplane_cpu.h")
         build_data["force_include"] |= {str(out / name): f"backplane/{name}" for name in built}
         build_data.update(pure_python=False, tag=f"cp311-abi3-linux_{platform.machine()}")
 

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # usage: run.sh [STEP...]
 # Runs the GPU tests and benchmarks, or the named ones, on a machine with an NVIDIA
-# GPU, a C++ compiler, nvcc, and PyTorch, transformers, Triton, CuPy and JAX.
+# GPU, a C++ compiler, nvcc, and PyTorch, transformers, Triton, CuPy, JAX, Numba and cuda.core.
 # Files go to $RESULTS, or ./results. Nothing else may use the GPU meanwhile, or its memory looks like a leak.
 set -uo pipefail
 results=$(realpath -m "${RESULTS:-results}")
@@ -18,7 +18,7 @@ tests() { ./gpu.test -test.v -test.timeout 2m; }
 # Each test has a process of its own, so that a fault of a linked device fails no other.
 engine() { ./engine.test -test.list ^Test | grep -v FaultAfterFault | xargs -I{} ./engine.test -test.v -test.timeout 2m -test.run '^{}$'; }
 
-llama() { env "$hip" LLAMA="$PWD/llama" timeout 280 python3 -m pytest -q --tb=short -p no:cacheprovider python/test_llama.py -k 'cuda or hip'; }
+llama() { (export "${hip?}" LLAMA="$PWD/llama" && pytest python/test_llama.py -k 'cuda or hip'); }
 
 llama-bench() { python3 llama.py ./llama; }
 
@@ -42,10 +42,16 @@ recovery-bench() {
   for _ in {1..9}; do peers/fault || exit; done | sort -n | xargs
 }
 
-python() { PYTHONPATH=python timeout 150 python3 -m pytest -q --tb=short -p no:cacheprovider python/tests/test_gpu.py; }
+pytest() { PYTHONPATH=$PWD/python timeout 280 python3 -m pytest -q --tb=short -p no:cacheprovider "$@"; }
+
+python() { pytest python/tests/test_{gpu,gpu_launch,engine,protocols}.py; }
+
+torch() { pytest python/tests/test_torch.py -k 'cuda or lost'; }
+
+python-bench() { PYTHONPATH=python python3 calls.py; }
 
 # Modules from the machine's own JAX, Triton, nvcc and NVRTC.
-producers() { PYTHONPATH=python timeout 280 python3 -m pytest -q --tb=short -p no:cacheprovider python/producers; }
+producers() { pytest python/producers; }
 
 build_c10() {
   local torch cuda=${CUDA_HOME:-/usr/local/cuda}
@@ -57,7 +63,7 @@ build_c10() {
 
 bench() { wait "$compiling" && ./bench gpu peers "$results/chart.svg"; }
 
-steps=(conform gorgonia tests engine llama examples failover faults python producers bench llama-bench recovery-bench)
+steps=(conform gorgonia tests engine llama examples failover faults python torch producers bench python-bench llama-bench recovery-bench)
 for step; do
   [[ " ${steps[*]} " == *" $step "* ]] || { echo "no step is named $step; there are: ${steps[*]}" >&2; exit 2; }
 done

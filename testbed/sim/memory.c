@@ -135,6 +135,13 @@ CUresult cuMemHostGetDevicePointer(CUdeviceptr *address, void *host, unsigned fl
   return CUDA_SUCCESS;
 }
 
+CUresult cuPointerGetAttribute(void *value, CUpointer_attribute attribute, CUdeviceptr address) {
+  ENTER();
+  REQUIRE(attribute == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL && find(address), CUDA_ERROR_INVALID_VALUE);
+  *(int *)value = find(address)->context->device;
+  return CUDA_SUCCESS;
+}
+
 /* Mappings that lie side by side are one run of memory. */
 static bool fits(const range *r, CUdeviceptr address, size_t size) {
   size_t room = r->size - (address - (CUdeviceptr)r->start);

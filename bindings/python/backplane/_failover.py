@@ -70,7 +70,8 @@ class Failover(Owned, Generic[_T]):
 
     def wait_spare(self) -> None:
         """Blocks until a spare is ready, and raises why if the latest was not."""
-        call("failover_wait_spare", self)
+        with self._raising():
+            call("failover_wait_spare", self)
 
     def __enter__(self) -> Self:
         return self

@@ -80,6 +80,8 @@ class _Guest:
             self.original = self._in_place()
         elif self.written and not self.tensor.contiguous:
             self.original = self.tensor
+        if self.original is not None and any(n > 1 and not step for n, step in zip(self.original.shape, self.original.strides, strict=True)):
+            raise BadValueError(f"{self.name} is written, and its elements share memory")
         if not self.tensor.copied and (self.original is not None or not self.tensor.contiguous):
             self.tensor = Tensor._of(get("tensor_copy", self.tensor, on))
 

@@ -66,6 +66,7 @@ class Durable(Owned):
         return bool(self._describe().keeps_address)
 
     def clear_torn(self) -> None:
+        """Says that the contents have been repaired, on a device that it was attached to after the loss."""
         call("durable_clear_torn", self)
 
     def attach(self, device: Device | str | None = None) -> Buffer:

@@ -1,7 +1,6 @@
 """The parts of the C API that the package has no names for."""
 
 import ctypes
-import os
 import struct
 import subprocess
 from pathlib import Path
@@ -61,6 +60,5 @@ def test_an_engine_in_c(tmp_path, plugins):
     tests, program = Path(__file__).resolve().parent, tmp_path / "engine"
     flags = ["-Wall", "-Werror", f"-I{tests}/../../c", f"-L{HERE}", f"-Wl,-rpath,{HERE}", "-lbackplane"]
     subprocess.run(["cc", tests / "engine.c", "-o", program, *flags], check=True)
-    simulator = {"BACKPLANE_CUDA_LIBRARY": str(tests.parents[2] / ".deps/sim/libcuda.so.1")}
-    result = subprocess.run([program, *plugins], env=os.environ | simulator, capture_output=True, text=True)
+    result = subprocess.run([program, *plugins], capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")

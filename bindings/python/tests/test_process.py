@@ -1,6 +1,7 @@
 """The package in a real process: its environment, its forks, its signals and its threads."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -8,18 +9,13 @@ import threading
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 import backplane as bp
 
 COMMAND = Path(bp.__file__).parent / "backplane"
-
-
-def run(program, **env):
-    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=300, env=os.environ | env)
-    assert result.returncode == 0, result.stderr
-    return result.stdout.strip()
 
 
 def running(pid):
@@ -29,14 +25,8 @@ def running(pid):
         return False
 
 
-def module(tmp_path, source):
-    work = "#include <string.h>\n#include <unistd.h>\nstruct work { char head[48]; void **args; };\n"
-    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "k.so"], input=work + source, text=True, check=True)
-    return bp.Module(bytearray((tmp_path / "k.so").read_bytes()), "so", "cpu")
-
-
 @pytest.mark.parametrize("isolated", [False, True])
-def test_the_environment_counts_as_it_is_at_the_first_use(isolated):
+def test_the_environment_counts_as_it_is_at_the_first_use(run, isolated):
     choose = f"print(bp.Device('cpu:2,cpu:1,cpu:0', isolated={isolated}))"
     # By now the library is loaded, and its runtime made, but the CPU backend is not.
     started = f"import os, backplane as bp; bp._native.runtime({isolated}); "
@@ -45,7 +35,7 @@ def test_the_environment_counts_as_it_is_at_the_first_use(isolated):
     assert run(started + "del os.environ['BACKPLANE_CPU_DEVICES']; " + choose, BACKPLANE_CPU_DEVICES="3") == "cpu:0"
 
 
-def test_isolation_covers_a_library_that_was_discovered(tmp_path):
+def test_isolation_covers_a_library_that_was_discovered(run, tmp_path):
     subprocess.run([COMMAND, "new", "acme", "--lang", "c", "--dir", tmp_path / "acme"], check=True)
     subprocess.run(["make", "-C", tmp_path / "acme"], check=True)
     program = """
@@ -56,7 +46,7 @@ for isolated in True, False:
     assert run(program, BACKPLANE_PLUGIN_PATH=str(tmp_path / "acme")).split() == ["process", "False", "library", "True"]
 
 
-def test_a_forked_worker_drops_an_array_without_entering_go():
+def test_a_forked_worker_drops_an_array_without_entering_go(run):
     # Entering Go hangs only now and then. That the deleter has not run shows every time: its
     # first step in Go is to give the struct back, to be the next export's.
     program = """
@@ -97,15 +87,15 @@ sys.stdin.read()
 
 
 @pytest.mark.parametrize("of_device", [False, True])
-def test_synchronize_ignores_work_that_is_queued_meanwhile(tmp_path, of_device):
-    read = module(tmp_path, "int k(struct work *w) { char c; return read(*(int *)w->args[0], &c, 1) != 1; }").kernel(
+def test_synchronize_ignores_work_that_is_queued_meanwhile(cpu_module, of_device):
+    read = cpu_module("int k(struct work *w) { char c; return read(*(int *)w->args[0], &c, 1) != 1; }").kernel(
         "k", bp.Value("int32")
     )
     (first, end_first), (second, end_second), stream = os.pipe(), os.pipe(), bp.Stream("cpu")
 
-    # A handler runs between two slices of the wait, so it knows that the wait has begun.
+    # A handler that runs inside the call knows that the wait has begun.
     def queue_more(_, frame):
-        if "wait" not in frame.f_locals and "wait" not in frame.f_back.f_locals:
+        if frame.f_locals.get("name") != "synchronize":
             signal.setitimer(signal.ITIMER_REAL, 0.05)
             return
         read.launch(second, stream=stream)
@@ -124,8 +114,8 @@ def test_synchronize_ignores_work_that_is_queued_meanwhile(tmp_path, of_device):
     stream.synchronize()
 
 
-def test_scalars_arrive_as_torch_would_store_them(tmp_path):
-    copy = module(tmp_path, "int k(struct work *w) { memcpy(*(void **)w->args[0], w->args[1], 8); return 0; }")
+def test_scalars_arrive_as_torch_would_store_them(cpu_module):
+    copy = cpu_module("int k(struct work *w) { memcpy(*(void **)w->args[0], w->args[1], 8); return 0; }")
     out = bp.empty(8, "uint8", "cpu")
     floats = (torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
     for dtype, value in (*((t, -1.3) for t in floats), (torch.complex64, 1.5 - 2j), (torch.complex64, 3)):
@@ -144,7 +134,7 @@ def test_an_empty_grid_is_refused_in_every_dimension(shape):
         bp.Module("backplane-probes", "builtin", "cpu").kernel("bp_empty").launch(**shape)
 
 
-def test_reading_the_environment_never_undoes_a_change():
+def test_reading_the_environment_never_undoes_a_change(run):
     program = """
 import ctypes, os, threading, backplane as bp
 getenv, done = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.c_char_p)(("getenv", ctypes.pythonapi)), threading.Event()
@@ -163,3 +153,57 @@ done.set()
 print(undone)
 """
     assert run(program) == "0"
+
+
+BLOCKING = {
+    "synchronize": "stream.synchronize()",
+    "event": "event.synchronize()",
+    "tobytes": "tensor.tobytes()",
+    "export": "np.from_dlpack(tensor)",
+    "write": "bp.empty(1 << 28, 'uint8').write(bytes(1 << 28))",
+    "launch on an array": "iota.launch(np.zeros(4, 'uint32'), 0, block=4)",
+    "seal": "durable.seal()",
+}
+
+
+@pytest.mark.parametrize("isolated", [False, True], ids=["linked", "process"])
+@pytest.mark.parametrize("name", BLOCKING)
+def test_a_blocked_call_lets_threads_run_and_honours_ctrl_c(hold, name, isolated):
+    main = threading.main_thread().ident
+
+    def interrupt():
+        # To find the main thread in one place twice, with no call returning between, this thread needs the GIL.
+        place = None
+        while place != (place := (frame := sys._current_frames()[main], frame.f_lasti)):
+            time.sleep(0.2)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    with bp.Stream(bp.Device("cpu", isolated=isolated)) as stream:
+        iota = bp.Module("backplane-probes", "builtin").kernel("bp_iota", bp.Out("uint32"), bp.Value("uint32"))
+        durable, event = bp.Durable(16), bp.Event()
+        tensor, release = durable.attach().view(4, "uint32"), hold(stream)
+        iota.launch(tensor, 1, block=4)
+        event.record()
+        with pytest.raises(KeyboardInterrupt):  # noqa: PT012  The signal must not come before the block.
+            threading.Thread(target=interrupt).start()
+            eval(BLOCKING[name], globals(), locals())
+        assert not stream.query()
+        release()
+        assert np.from_dlpack(tensor).tolist() == [1, 2, 3, 4]
+
+
+def test_the_race_checker_names_the_python_lines(tmp_path):
+    (program := tmp_path / "racy.py").write_text("""import backplane as bp
+iota = bp.Module("backplane-probes", "builtin", "cpu").kernel("bp_iota", bp.Out("uint32"), bp.Value("uint32"))
+first = bp.Stream("cpu")
+second = bp.Stream("cpu")
+x, y = bp.empty(4, "uint32", "cpu"), bp.empty(4, "uint32", "cpu")
+iota.launch(x, 1, block=4, stream=first)
+iota.launch(x, 2, block=4, stream=second)
+y.fill(1, first)
+with second:
+    y.write(bytes(16))
+""")
+    env = os.environ | {"BACKPLANE_SANITIZE": "1"}
+    report = subprocess.run([sys.executable, program], env=env, capture_output=True, text=True, check=True).stderr
+    assert set(re.findall(r"(\w+\.(?:py|go)):(\d+)", report)) == {("racy.py", line) for line in ("3", "4", "6", "7", "8", "10")}

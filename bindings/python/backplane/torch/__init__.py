@@ -81,10 +81,10 @@ def report() -> str:
     return "\n".join([f"{'ms':>10} {'calls':>8} {'MiB':>10}  operator on the CPU", *rows])
 
 
-def _open(index: int) -> tuple[bool, bool, bool, int, int]:
+def _open(index: int) -> tuple[int, ...]:
     info = device(index).info()
-    extensions = {name.split()[0] for name in info["extensions"] or ()}
-    abilities = "pinned-memory" in info["capabilities"], "backplane.copy" in extensions, "backplane.blas" in extensions
+    has = {name.split()[0] for name in (*info["capabilities"], *(info["extensions"] or ()))}
+    abilities = (name in has for name in ("stable-addresses", "pinned-memory", "backplane.copy", "backplane.blas"))
     return *abilities, info["memory"], device(index)._handle
 
 

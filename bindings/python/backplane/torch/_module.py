@@ -24,7 +24,7 @@ memory_allocated, max_memory_allocated = accelerator.memory_allocated, accelerat
 memory_reserved, max_memory_reserved = accelerator.memory_reserved, accelerator.max_memory_reserved
 reset_peak_memory_stats = accelerator.reset_peak_memory_stats
 reset_accumulated_memory_stats = accelerator.reset_accumulated_memory_stats
-initial_seed = torch.initial_seed
+initial_seed, seed, seed_all = torch.initial_seed, torch.default_generator.seed, torch.default_generator.seed
 
 
 def describe(count: int, forked: Callable[[], bool], device_of: Callable[[int], Device]) -> None:
@@ -33,8 +33,14 @@ def describe(count: int, forked: Callable[[], bool], device_of: Callable[[int], 
 
 
 def index_of(device: _Index) -> int:
+    if not isinstance(device, int | None) and torch.device(device).type != "backplane":
+        raise ValueError(f"{device} is not a Backplane device")
     index = device if isinstance(device, int | None) else torch.device(device).index
     return int(current_device() if index is None or index < 0 else index)
+
+
+def _lazy_init() -> None:
+    """Without this PyTorch never counts the device as in use, and then torch.accelerator.synchronize does nothing."""
 
 
 def is_available() -> bool:

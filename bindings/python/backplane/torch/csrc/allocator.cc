@@ -20,6 +20,8 @@ struct Block {
   c10::DeviceIndex device;
   // It stands in for pinned memory where the device has none.
   c10::DataPtr pageable;
+  // It is what the block takes of the device's memory.
+  size_t counted = 0;
 };
 
 // Tensors may be freed while the process ends, so it is never destroyed.
@@ -39,11 +41,13 @@ constexpr StatArray DeviceStats::*kCounters[] = {&DeviceStats::allocation,     &
 size_t rounded(size_t size) { return (size + 511) / 512 * 512; }
 constexpr size_t kSmall = 1 << 20;
 
-void count(DeviceStats &stats, size_t size, void (c10::CachingAllocator::Stat::*change)(size_t)) {
-  for (auto pool : {StatType::AGGREGATE, size <= kSmall ? StatType::SMALL_POOL : StatType::LARGE_POOL}) {
+// It needs the registry's mutex.
+void count(const Block &block, void (c10::CachingAllocator::Stat::*change)(size_t)) {
+  DeviceStats &stats = registry.stats[block.device];
+  for (auto pool : {StatType::AGGREGATE, block.size <= kSmall ? StatType::SMALL_POOL : StatType::LARGE_POOL}) {
     auto note = [&](StatArray &counter, size_t amount) { (counter[static_cast<size_t>(pool)].*change)(amount); };
-    note(stats.allocation, 1), note(stats.active, 1), note(stats.requested_bytes, size);
-    note(stats.allocated_bytes, rounded(size)), note(stats.active_bytes, rounded(size));
+    note(stats.allocation, 1), note(stats.active, 1), note(stats.requested_bytes, block.size);
+    note(stats.allocated_bytes, block.counted), note(stats.active_bytes, block.counted);
   }
 }
 
@@ -61,7 +65,7 @@ template <bool on_device> void free_block(void *address) {
   if (forked) return; // Another thread may have held the mutex.
   std::unique_lock hold(registry.mutex);
   auto block = registry.blocks.extract(reinterpret_cast<uintptr_t>(address));
-  if (on_device) count(registry.stats[block.mapped().device], block.mapped().size, &c10::CachingAllocator::Stat::decrease);
+  if (on_device) count(block.mapped(), &c10::CachingAllocator::Stat::decrease);
   hold.unlock(); // The block closes its buffer after this.
 }
 
@@ -78,10 +82,11 @@ struct DeviceAllocator final : c10::DeviceAllocator {
     }
     if (code) fail(code);
     observe_cache(where.index());
+    Block block{std::move(buffer), size, where.index(), {}, device(where.index()).caches ? rounded(size) : size};
     std::lock_guard hold(registry.mutex);
     uintptr_t address = std::exchange(registry.next_address, registry.next_address + rounded(size + 1));
-    registry.blocks.emplace(address, Block{std::move(buffer), size, where.index(), {}});
-    count(registry.stats[where.index()], size, &c10::CachingAllocator::Stat::increase);
+    count(block, &c10::CachingAllocator::Stat::increase);
+    registry.blocks.emplace(address, std::move(block));
     return {reinterpret_cast<void *>(address), reinterpret_cast<void *>(address), free_block<true>, where};
   }
 

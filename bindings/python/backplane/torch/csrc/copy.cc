@@ -88,6 +88,7 @@ at::Tensor copy_from(const at::Tensor &source, const at::Tensor &dst, bool non_b
   at::Tensor src = source.expand(dst.sizes());
   if (dst.numel() == 0) return dst;
   at::assert_no_internal_overlap(dst);
+  at::assert_no_partial_overlap(dst, source);
   dst.mutable_data_ptr(); // A storage that is shared until it is written gets its own memory.
   if (dst.device() == src.device()) {
     copy_within_device(dst, src);
@@ -110,7 +111,11 @@ at::Tensor copy_from(const at::Tensor &source, const at::Tensor &dst, bool non_b
 at::Tensor copy_and_resize(const at::Tensor &src, const at::Tensor &dst) {
   if (!dst.defined() || dst.is_same(src)) return dst;
   if (dst.sizes() != src.sizes()) dst.resize_(src.sizes());
-  return dst.copy_(src, true);
+  at::Tensor to = dst, from = src;
+  for (int64_t i = 0; i < dst.dim(); i++) // The CPU lets a few operators, such as fill_, write an expanded tensor.
+    if (dst.stride(i) == 0 && dst.size(i) > 1) to = to.narrow(i, 0, 1), from = from.narrow(i, 0, 1);
+  to.copy_(from, true);
+  return dst;
 }
 
 at::Scalar read_scalar(const at::Tensor &self) { return download(self).item(); }
@@ -126,7 +131,11 @@ void fill(const c10::OperatorHandle &op, torch::jit::Stack *stack) {
   stack->pop_back();
 }
 
-at::Tensor &zero(at::Tensor &self) { return self.fill_(0); }
+at::Tensor &zero(at::Tensor &self) {
+  if (!self.is_non_overlapping_and_dense()) return self.fill_(0);
+  if (self.numel() > 0) BP_CALL(tensor_fill(range_of(self.mutable_data_ptr(), extent(self)), stream_for(self), "", 1));
+  return self;
+}
 
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   m.impl("_copy_from", copy_from);

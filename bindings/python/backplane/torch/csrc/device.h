@@ -59,7 +59,7 @@ struct Device {
   std::atomic<backplane_handle> handle{}, blas{}, streams[1 + 2 * kPool] = {};
   std::atomic<unsigned> turn{};
   // These are set before the handle.
-  std::atomic<bool> pins{}, copies_strides{}, multiplies{};
+  std::atomic<bool> caches{}, pins{}, copies_strides{}, multiplies{};
   std::atomic<int64_t> memory{};
 };
 

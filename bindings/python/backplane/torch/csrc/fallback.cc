@@ -1,4 +1,5 @@
 // Every operator with no kernel of its own runs on the CPU, and is counted.
+#include <ATen/Operators.h>
 #include <ATen/native/CPUFallback.h>
 #include <torch/library.h>
 
@@ -26,6 +27,13 @@ template <class Visit> c10::IValue map_tensors(const c10::IValue &value, Visit v
   return mapped;
 }
 
+// On any accelerator these may stay on the CPU.
+bool may_be_on_host(const c10::Argument &param, const at::Tensor &t) {
+  const std::string &name = param.name();
+  bool written = param.alias_info() && param.alias_info()->isWrite(), index = name == "indices" && param.type()->kind() == c10::TypeKind::ListType;
+  return !written && (t.dim() == 0 || t.numel() == 0 || index || name.ends_with("lengths") || name == "targets" || name == "scalars");
+}
+
 }  // namespace
 
 void fall_back(const c10::OperatorHandle &op, torch::jit::Stack *stack) {
@@ -39,9 +47,15 @@ void fall_back(const c10::OperatorHandle &op, torch::jit::Stack *stack) {
     home = t.device(), bytes += t.numel() * t.element_size();
     return t;
   };
-  for (auto arg = stack->end() - schema.arguments().size(); arg != stack->end(); ++arg) {
-    map_tensors(*arg, meet);
+  auto arg = stack->end() - schema.arguments().size();
+  for (const c10::Argument &param : schema.arguments()) {
+    map_tensors(*arg, [&](const at::Tensor &t) {
+      TORCH_CHECK(t.is_privateuseone() || may_be_on_host(param, t), "Expected all tensors to be on the same device, but ", schema.name(),
+                  " got ", param.name(), " on ", t.device(), " and another argument on ", kType);
+      return meet(t);
+    });
     if (arg->isGenerator()) *arg = cpu_generator(arg->toGenerator());
+    ++arg;
   }
   at::native::cpu_fallback(op, stack, /*error_on_views=*/true);
   // PyTorch puts the results where the first argument is, which may be a scalar on the CPU.
@@ -62,7 +76,7 @@ Costs fallback_costs(bool reset) {
 
 namespace {
 
-// Its schema does not say that it updates the running statistics, so the fallback would not copy them back.
+// The schemas of these two do not say that they update the running statistics, so the fallback would not copy those back.
 std::tuple<at::Tensor, at::Tensor, at::Tensor> batch_norm(const at::Tensor &input, const std::optional<at::Tensor> &weight,
                                                           const std::optional<at::Tensor> &bias, const std::optional<at::Tensor> &running_mean,
                                                           const std::optional<at::Tensor> &running_var, bool training, double momentum, double epsilon) {
@@ -72,12 +86,23 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> batch_norm(const at::Tensor &inpu
   return at::_native_batch_norm_legit(input, weight, bias, mean, variance, training, momentum, epsilon);
 }
 
+std::tuple<at::Tensor, at::Tensor> update_statistics(const at::Tensor &input, const std::optional<at::Tensor> &running_mean,
+                                                     const std::optional<at::Tensor> &running_var, double momentum) {
+  batch_norm(input, {}, {}, running_mean, running_var, true, momentum, 1);
+  return at::native::call_fallback_fn<fall_back, ATEN_OP(batch_norm_update_stats)>::call(input, {}, {}, momentum);
+}
+
+// A transformer asks this before it turns a padded batch into a nested tensor, which the device lacks.
+bool can_nest(const at::Tensor &, const at::Tensor &) { return false; }
+
 TORCH_LIBRARY_IMPL(_, PrivateUse1, m) { m.fallback(torch::CppFunction::makeFromBoxedFunction<fall_back>()); }
 
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   m.impl("native_batch_norm", batch_norm);
-  // Left alone, the convolutions would ask the device for a kernel, and the norms would become many operators.
-  for (const char *name : {"convolution", "_convolution", "convolution_backward", "native_layer_norm", "native_group_norm"})
+  m.impl("batch_norm_update_stats", update_statistics);
+  m.impl("_nested_tensor_from_mask_left_aligned", can_nest);
+  // Left alone, the norms would become many operators, and the rest would ask the device for a kernel.
+  for (const char *name : {"conj_physical_", "convolution", "_convolution", "convolution_backward", "native_layer_norm", "native_group_norm"})
     m.impl(name, torch::CppFunction::makeFromBoxedFunction<fall_back>());
 }
 

@@ -14,8 +14,8 @@ struct Generator final : c10::GeneratorImpl {
   void set_current_seed(uint64_t seed) override { cpu.set_current_seed(seed); }
   uint64_t current_seed() const override { return cpu.current_seed(); }
   uint64_t seed() override { return cpu.seed(); }
-  void set_offset(uint64_t offset) override { cpu.set_offset(offset); }
-  uint64_t get_offset() const override { return cpu.get_offset(); }
+  void set_offset(uint64_t offset) override { TORCH_CHECK(offset == 0, "a generator of the CPU has no offset"); }
+  uint64_t get_offset() const override { return 0; }
   void set_state(const c10::TensorImpl &state) override { cpu.unsafeGetGeneratorImpl()->set_state(state); }
   c10::intrusive_ptr<c10::TensorImpl> get_state() const override { return cpu.unsafeGetGeneratorImpl()->get_state(); }
   GeneratorImpl *clone_impl() const override { return new Generator(device().index(), cpu.clone()); }
@@ -42,6 +42,7 @@ struct Hooks final : at::PrivateUse1HooksInterface {
 
   const at::Generator &getDefaultGenerator(c10::DeviceIndex index) const override { return defaults.at(index < 0 ? current_device() : index); }
   at::Generator getNewGenerator(c10::DeviceIndex index) const override {
+    c10::DeviceGuard on({kType, index}); // It checks the index.
     return at::make_generator<Generator>(index, at::detail::createCPUGenerator());
   }
 

@@ -53,8 +53,8 @@ Device &device(c10::DeviceIndex index) {
   Device &d = devices[index];
   if (!d.handle) {
     py::gil_scoped_acquire gil;
-    auto facts = returned(PyObject_CallFunction(open_device, "i", int(index))).cast<std::tuple<bool, bool, bool, int64_t, backplane_handle>>();
-    std::tie(d.pins, d.copies_strides, d.multiplies, d.memory, d.handle) = facts;
+    auto facts = returned(PyObject_CallFunction(open_device, "i", int(index))).cast<std::tuple<bool, bool, bool, bool, int64_t, backplane_handle>>();
+    std::tie(d.caches, d.pins, d.copies_strides, d.multiplies, d.memory, d.handle) = facts;
   }
   return d;
 }

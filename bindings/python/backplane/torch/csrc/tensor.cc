@@ -1,5 +1,7 @@
 // The operators that make tensors, view them and resize them. None reads an element.
 #include <ATen/EmptyTensor.h>
+#include <ATen/native/ResizeCommon.h>
+#include <ATen/native/TensorFactories.h>
 #include <torch/library.h>
 
 #include "device.h"
@@ -25,16 +27,20 @@ c10::Device checked_options(std::optional<at::Layout> layout, std::optional<at::
   return device.value_or(kType);
 }
 
+bool fills_new_memory() { return at::globalContext().deterministicAlgorithms() && at::globalContext().deterministicFillUninitializedMemory(); }
+
+at::Tensor made(at::Tensor fresh) { return fills_new_memory() ? at::native::fill_empty_deterministic_(fresh) : fresh; }
+
 at::Tensor empty(at::IntArrayRef size, std::optional<at::ScalarType> dtype, std::optional<at::Layout> layout, std::optional<at::Device> device,
                  std::optional<bool> pinned, std::optional<at::MemoryFormat> format) {
   c10::DeviceGuard on(checked_options(layout, device, pinned));
-  return at::detail::empty_generic(size, device_allocator(), kKeys, c10::dtype_or_default(dtype), format);
+  return made(at::detail::empty_generic(size, device_allocator(), kKeys, c10::dtype_or_default(dtype), format));
 }
 
 at::Tensor empty_strided(at::IntArrayRef size, at::IntArrayRef stride, std::optional<at::ScalarType> dtype, std::optional<at::Layout> layout,
                          std::optional<at::Device> device, std::optional<bool> pinned) {
   c10::DeviceGuard on(checked_options(layout, device, pinned));
-  return at::detail::empty_strided_generic(size, stride, device_allocator(), kKeys, c10::dtype_or_default(dtype));
+  return made(at::detail::empty_strided_generic(size, stride, device_allocator(), kKeys, c10::dtype_or_default(dtype)));
 }
 
 // The CPU's operators would grow a storage with memcpy. After this they find it large enough, and only set the sizes.
@@ -48,8 +54,10 @@ void make_room(const c10::Storage &storage, int64_t offset, at::IntArrayRef size
 }
 
 const at::Tensor &resize(const at::Tensor &self, at::IntArrayRef size, std::optional<at::MemoryFormat> format) {
+  auto had = static_cast<int64_t>(self.storage().nbytes());
   make_room(self.storage(), self.storage_offset(), size, self.sizes() == size ? self.strides() : at::IntArrayRef(), self.element_size());
-  return at::native::resize_(self, size, format);
+  at::native::resize_(self, size, format);
+  return fills_new_memory() ? at::native::fill_resize_deterministic_(self, had) : self;
 }
 
 at::Tensor &set_storage(at::Tensor &self, at::Storage storage, int64_t offset, at::IntArrayRef size, at::IntArrayRef stride) {

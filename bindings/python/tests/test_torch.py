@@ -1,0 +1,106 @@
+"""PyTorch's device on each kind of backend. PyTorch has one slot for it, so each takes a process."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+
+from backplane._native import HERE
+
+DEVICE = Path(__file__).with_name("device")
+GPU = torch.cuda.is_available()
+TARGETS = ["cuda", "cuda isolated"] if GPU else ["cpu", "cpu isolated", "xla", "acme", "acme isolated"]
+
+
+@pytest.fixture(autouse=True)
+def warnings_are_errors(monkeypatch):
+    monkeypatch.setenv("CXX", "c++ -Werror")
+
+
+@pytest.fixture(scope="module")
+def scaffold(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("vendor") / "acme"
+    subprocess.run([HERE / "backplane", "new", "acme", "--lang", "c", "--dir", folder], check=True)
+    subprocess.run(["make", "-C", folder], check=True)
+    return folder
+
+
+@pytest.fixture(params=TARGETS)
+def target(request, scaffold, deps):
+    backend, *isolated = request.param.split()
+    return {
+        "BACKPLANE_DEVICE": backend,
+        "BACKPLANE_ISOLATED": len(isolated),
+        "BACKPLANE_CPU_DEVICES": 2,
+        "BACKPLANE_PLUGIN_PATH": scaffold,
+        "BACKPLANE_PJRT_LIBRARY": deps / "xla/pjrt/pjrt_cpu.so",
+        "OMP_NUM_THREADS": 1,
+    }
+
+
+on_the_cpu = {}
+
+
+def test_one_script_trains_to_the_cpus_losses(run, target):
+    on_the_cpu.update(on_the_cpu or json.loads(run(DEVICE / "train.py", "cpu")))
+    got = json.loads(run(DEVICE / "train.py", "backplane", **target))
+    for name in "convolutional", "transformer":
+        assert got[name] == pytest.approx(on_the_cpu[name], rel=1e-4)
+        assert got[name][3] < got[name][0]
+    assert "aten::convolution" in got["fallbacks"]
+    assert any("mm." in name for name in got["fallbacks"]) == (target["BACKPLANE_DEVICE"] == "acme")  # It has no blas.
+
+
+def test_tensors_streams_and_events(run, target):
+    # These rules are about what the backend lacks, and is refused or done another way.
+    lacks = {"xla": "not (pinned_copy or elapsed or reuse or launch)", "acme": "not (pinned_copy or elapsed)"}
+    chosen = lacks.get(target["BACKPLANE_DEVICE"], "")
+    options = "-q", "--tb=short", "-p", "no:cacheprovider", "--import-mode=importlib", "-k", chosen
+    run("import pytest; raise SystemExit(pytest.main())", *options, DEVICE, BACKPLANE_TEST_DEVICE=1, **target)
+
+
+def test_a_lost_plugin_is_an_exception(run):
+    program = """
+import pytest, torch, backplane as bp, backplane.torch
+x = torch.ones(3, device="backplane", requires_grad=True)
+y, pinned, event = (x * x).sum(), torch.ones(3).pin_memory(), torch.Stream().record_event()
+backplane.torch.device().reset()
+for call in x.cpu, y.item, y.backward, event.synchronize, torch.accelerator.synchronize, lambda: x + 1:
+    with pytest.raises(bp.DeviceLostError, match="reset"):
+        call()
+print(pinned.sum().item())
+"""
+    assert run(program, BACKPLANE_DEVICE=TARGETS[0], BACKPLANE_ISOLATED=1) == "3.0"
+
+
+def test_a_loader_forks_and_pins_and_the_race_checker_names_the_line(run, tmp_path):
+    (program := tmp_path / "racy.py").write_text("""import os, torch, backplane.torch
+os.dup2(1, 2)
+x = torch.empty(4, device="backplane")
+x.fill_(1)
+with torch.Stream():
+    x.fill_(2)
+batches = list(torch.utils.data.DataLoader(torch.arange(8), batch_size=4, num_workers=1, pin_memory=True))
+assert all(batch.is_pinned() for batch in batches)
+""")
+    report = run(program, BACKPLANE_DEVICE="cpu", BACKPLANE_SANITIZE=1)
+    assert ("racy.py:4" in report, "racy.py:6" in report) == (True, True)
+
+
+OBSTACLES = {
+    "needs PyTorch 2.10 or later: .*torch": ("import sys; sys.modules['torch'] = None", {}),
+    "and this is 2.9.1": ("import torch; torch.__version__ = '2.9.1'", {}),
+    "'other' has taken it": ("import torch; torch.utils.rename_privateuse1_backend('other')", {}),
+    "compiler 'absent' was not found": ("", {"CXX": "absent", "BACKPLANE_CACHE": "off"}),
+    "(?s)does not build.*no-such-flag": ("", {"CXX": "c++ --no-such-flag", "BACKPLANE_CACHE": "off"}),
+    "'yes', not 1 or 0": ("", {"BACKPLANE_ISOLATED": "yes"}),
+    "abacus": ("", {"BACKPLANE_DEVICE": "abacus"}),
+}
+
+
+@pytest.mark.parametrize("cause", OBSTACLES)
+def test_an_import_that_cannot_work_names_the_cause(run, cause):
+    prelude, env = OBSTACLES[cause]
+    run(f"{prelude}\nimport pytest, backplane as bp\nwith pytest.raises((ImportError, bp.Error), match={cause!r}): import backplane.torch", **env)
