@@ -38,6 +38,9 @@ func take(managed unsafe.Pointer, legacy C.int32_t) *dlpack.Managed {
 	return dlpack.Take(uintptr(managed))
 }
 
+//export support_release
+func support_release(managed unsafe.Pointer, legacy C.int32_t) { take(managed, legacy).Release() }
+
 type producer struct {
 	where   dlpack.Device
 	fn      C.backplane_producer

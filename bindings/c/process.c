@@ -47,16 +47,22 @@ void support_close_on_fork(int fd, int32_t set) {
 static _Atomic support_deleter go_deleter;
 
 static void guarded_deleter(void *managed) {
-  if (!forked) go_deleter(managed);
+  if (!forked) support_release(managed, 0);
 }
+
+static void guarded_legacy_deleter(void *managed) {
+  if (!forked) support_release(managed, 1);
+}
+
+static support_deleter guarded(int32_t legacy) { return legacy ? guarded_legacy_deleter : guarded_deleter; }
 
 void support_guard_deleter(void *managed, int32_t legacy) {
   go_deleter = *support_deleter_of(managed, legacy);
-  *support_deleter_of(managed, legacy) = guarded_deleter;
+  *support_deleter_of(managed, legacy) = guarded(legacy);
 }
 
 void support_unguard_deleter(void *managed, int32_t legacy) {
-  if (managed && *support_deleter_of(managed, legacy) == guarded_deleter) *support_deleter_of(managed, legacy) = go_deleter;
+  if (managed && *support_deleter_of(managed, legacy) == guarded(legacy)) *support_deleter_of(managed, legacy) = go_deleter;
 }
 
 /* setenv gives a changed entry a new address, so the addresses are enough. */

@@ -36,6 +36,8 @@ static inline support_deleter *support_deleter_of(void *managed, int32_t legacy)
 /* Makes the deleter of one of our exports do nothing in a child of fork, and undoes that. */
 void support_guard_deleter(void *managed, int32_t legacy);
 void support_unguard_deleter(void *managed, int32_t legacy);
+/* Go's side of such a deleter. cgo's way in is far shorter than that of the struct's own. */
+void support_release(void *managed, int32_t legacy);
 /* Sets whether a child of fork closes the descriptor. */
 void support_close_on_fork(int fd, int32_t set);
 

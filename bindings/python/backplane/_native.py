@@ -134,7 +134,6 @@ def int64(value: int, what: str) -> Any:
     return checked(value, ctypes.c_int64, what)
 
 
-@functools.lru_cache(typed=True)
 def dtype_name(dtype: object) -> str:
     """The name of a type given as a string, or as NumPy's or PyTorch's object for it."""
     return str(dtype.__name__ if isinstance(dtype, type) else dtype).removeprefix("torch.")

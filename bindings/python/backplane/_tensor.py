@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, NoReturn
 
 from . import _core
-from ._device import CUDA, ROCM, CudaStream, Device, OnDevice, Place, Stream, as_device, stream_or_current, working_stream
+from ._device import CUDA, ROCM, CudaStream, Device, OnDevice, Place, Stream, as_device, stream_or_current, thread, working_stream
 from ._native import (
     BadValueError,
     DeviceLostError,
@@ -78,6 +78,16 @@ class Memory(OnDevice):
 def _numbers(sizes: int | Sequence[int]) -> ctypes.Array[ctypes.c_int64]:
     numbers = [int64(n, "the size") for n in sizes_of(sizes)]
     return (ctypes.c_int64 * len(numbers))(*numbers)
+
+
+_legacy_kept: set[int] = set()
+
+
+def _keep_legacy_stream(device: Device) -> None:
+    """To wrap CUDA's default stream anew would be most of an export's time."""
+    if lending := device._state.lending:
+        lending.streams.setdefault(0, Stream.wrap(0, device))
+    _legacy_kept.add(device._handle)
 
 
 class Tensor(Memory):
@@ -191,8 +201,8 @@ class Tensor(Memory):
         """
         legacy = max_version is None or max_version[0] < VERSION[0]
         try:
-            if stream == 1 and (lending := Device._of(self._info.device)._state.lending) and not lending.streams.get(0):
-                lending.streams[0] = Stream.wrap(0, self.device)  # Wrapping it anew would be most of an export's time.
+            if stream == 1 and self._info.device not in _legacy_kept:
+                _keep_legacy_stream(Device._of(self._info.device))
             capsule = _core.export(self, stream, legacy, COPY[copy], dl_device)
             if capsule is None:
                 number = None if stream is None else int64(stream, "the stream").value
@@ -226,17 +236,23 @@ class Tensor(Memory):
         }
 
 
+_NAMES: dict[object, str] = {}
+
+
 def empty(shape: int | Sequence[int], dtype: object = "float32", device: Device | str | None = None, *, pinned: bool = False) -> Tensor:
     """A row-major tensor with undefined contents, allocated on the device's current stream.
 
     A pinned one lies in host memory, which `copy_from` reaches without blocking.
     """
-    tensor = None if pinned else _core.empty(Tensor, working_stream(device), shape, dtype_name(dtype))
-    if tensor is not None:
+    if type(device) is not Device:
+        device = as_device(device)
+    stream = thread.streams.get(device._handle) or device._state.default_stream  # To call working_stream would add a tenth.
+    name = _NAMES.get(dtype) or _NAMES.setdefault(dtype, dtype_name(dtype))
+    if not pinned and (tensor := _core.empty(Tensor, stream, shape, name)) is not None:
         return tensor
-    sizes, name = _numbers(shape), dtype_name(dtype)
+    sizes = _numbers(shape)
     if not pinned:
-        return Tensor._of(get("tensor_new", working_stream(device), name.encode(), sizes, len(sizes)))
+        return Tensor._of(get("tensor_new", stream, name.encode(), sizes, len(sizes)))
     size = (math.prod(max(n, 0) for n in sizes) * dtype_bits(name) + 7) // 8
-    with contextlib.closing(Memory._of(get("pinned_new", as_device(device), int64(size, "the size")))) as memory:
+    with contextlib.closing(Memory._of(get("pinned_new", device, int64(size, "the size")))) as memory:
         return memory.view(list(sizes), name)

@@ -21,6 +21,8 @@ extern struct api { API(SLOT) } api;
 typedef struct {
   PyObject_HEAD
   backplane_handle handle;
+  /* It is set if closing the handle waits for nothing, and so is not worth releasing the GIL for. */
+  bool closes_at_once;
 } Handle;
 
 extern PyTypeObject *handle_type;

@@ -115,7 +115,10 @@ PyObject *own(PyObject *type, backplane_handle handle) {
 static void finalize(PyObject *self) {
   backplane_handle handle = handle_of(self);
   ((Handle *)self)->handle = 0;
-  close_quietly(handle);
+  if (((Handle *)self)->closes_at_once && !forked)
+    api.close(handle);
+  else
+    close_quietly(handle);
 }
 
 static PyMemberDef members[] = {{"_handle", T_ULONGLONG, offsetof(Handle, handle), 0, NULL}, {0}};

@@ -31,7 +31,9 @@ FUNCTION(empty) {
   if (ndim < 0) Py_RETURN_NONE;
   const char *dtype = PyUnicode_AsUTF8AndSize(args[3], NULL);
   backplane_handle tensor;
-  return dtype && CALL(tensor_new(handle_of(args[1]), dtype, shape, ndim, &tensor)) ? own(args[0], tensor) : NULL;
+  PyObject *owner = dtype && CALL(tensor_new(handle_of(args[1]), dtype, shape, ndim, &tensor)) ? own(args[0], tensor) : NULL;
+  if (owner) ((Handle *)owner)->closes_at_once = true;
+  return owner;
 }
 
 FUNCTION(describe) {

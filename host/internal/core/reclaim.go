@@ -5,6 +5,7 @@ import (
 	"errors"
 	"maps"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"github.com/backplane/backplane/internal/base/lock"
@@ -23,6 +24,8 @@ const (
 type reclaimer struct {
 	dev  *Device
 	wake chan struct{}
+	// dozing is set while the goroutine's pause is longer than the shortest.
+	dozing atomic.Bool
 	// sweeping is held for a whole sweep, so that one which returns has seen the effects of all
 	// earlier ones.
 	sweeping lock.Mutex[lock.Sweep]
@@ -108,7 +111,9 @@ func (r *reclaimer) watch(p position, then *countdown) {
 // post runs task soon, on another goroutine. It is safe on any thread.
 func (r *reclaimer) post(task func()) {
 	r.add(&r.posted, task)
-	r.rouse()
+	if r.dozing.Load() { // Waking it for every task would cost more than the tasks do.
+		r.rouse()
+	}
 }
 
 // rouse ends the goroutine's pause, which may last a second.
@@ -164,6 +169,10 @@ func (r *reclaimer) loop() {
 		r.mu.Lock()
 		r.running = len(r.watchers)+len(r.posted)+len(r.deferred)+len(r.retiring) > 0
 		running = r.running
+		if len(r.posted) > 0 {
+			pause = minPoll
+		}
+		r.dozing.Store(running && pause > minPoll)
 		r.mu.Unlock()
 		r.sweeping.Unlock()
 		timer.Reset(min(pause, time.Second))
