@@ -104,7 +104,7 @@ gpu-kit: wheel
 	ln -sf ../../backplane $(KIT)/python/backplane/backplane
 	cp -r bindings/python/tests testbed/producers examples/llama/test_llama.py $(KIT)/python
 	for version in cuda cuda13; do python3 testbed/producers/nvrtc.py .deps/$$version $(KIT)/python/producers/$$version || exit; done
-	cp docs/frameworks.md $(KIT)/docs
+	cp docs/frameworks.md docs/python.md $(KIT)/docs
 	cp testbed/gpu/run.sh testbed/gpu/overlap.py bench/llama.py bench/calls.py sdk/include/backplane_host.h $(KIT)
 	tar -C dist -c gpu-kit | xz -T2 --x86 --lzma2=preset=1,dict=128MiB --block-size=110MiB >$(KIT).partial
 	mv $(KIT).partial $(KIT).tar.xz

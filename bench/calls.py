@@ -36,8 +36,17 @@ def pairs() -> list[tuple[str, Call, str, Call, float]]:
     module = bp.Module(SOURCE, "cuda", device)
     nothing, twice = module.kernel("nothing"), module.kernel("twice", bp.Out("float32"), bp.In("float32"))
     program = core.Program(SOURCE, "c++", core.ProgramOptions(arch=f"sm_{their_device.arch}"))
-    kernel, config, stream = program.compile("cubin").get_kernel("nothing"), core.LaunchConfig(grid=1, block=1), their_device.create_stream()
-    x, y, ours, theirs = torch.ones(N, device="cuda"), torch.zeros(N, device="cuda"), bp.empty(N, device=device), cupy.empty(N, "float32")
+    kernel, config, stream = (
+        program.compile("cubin").get_kernel("nothing"),
+        core.LaunchConfig(grid=1, block=1),
+        their_device.create_stream(),
+    )
+    x, y, ours, theirs = (
+        torch.ones(N, device="cuda"),
+        torch.zeros(N, device="cuda"),
+        bp.empty(N, device=device),
+        cupy.empty(N, "float32"),
+    )
     twice.launch(y, x, block=N)
     assert y.sum().item() == 2 * N
     gridded, cuda = triton_twice[(1,)], x.device
@@ -46,7 +55,13 @@ def pairs() -> list[tuple[str, Call, str, Call, float]]:
         ("launch on two torch tensors", lambda: twice.launch(y, x, block=N), "Triton", lambda: gridded(y, x, N), 0.5),
         ("import from torch", lambda: bp.from_dlpack(x), "CuPy", lambda: cupy.from_dlpack(x), 0.5),
         ("export to torch", lambda: torch.from_dlpack(ours), "CuPy", lambda: torch.from_dlpack(theirs), 1.0),
-        ("empty", lambda: bp.empty(N, "float32", device), "PyTorch", lambda: torch.empty(N, dtype=torch.float32, device=cuda), 0.5),
+        (
+            "empty",
+            lambda: bp.empty(N, "float32", device),
+            "PyTorch",
+            lambda: torch.empty(N, dtype=torch.float32, device=cuda),
+            0.5,
+        ),
     ]
 
 
@@ -63,11 +78,14 @@ def sample(call: Call) -> float:
 
 
 def main() -> None:
-    print(f"{torch.cuda.get_device_name()}\n\n| from Python | Backplane | peer | peer's time | ratio | target | |\n|---|---|---|---|---|---|---|")
+    print(torch.cuda.get_device_name(), end="\n\n")
+    print("| from Python | Backplane | peer | peer's time | ratio | target | |\n|---|---|---|---|---|---|---|")
     for name, our_call, peer, their_call, target in pairs():
         ours, theirs = map(statistics.median, zip(*((sample(our_call), sample(their_call)) for _ in range(SAMPLES)), strict=True))
         verdict = "met" if ours <= target * theirs else "**missed**"
-        print(f"| {name} | {ours:.2f} µs | {peer} | {theirs:.2f} µs | {ours / theirs:.3f} | {target:.2f} | {verdict} |", flush=True)
+        print(
+            f"| {name} | {ours:.2f} µs | {peer} | {theirs:.2f} µs | {ours / theirs:.3f} | {target:.2f} | {verdict} |", flush=True
+        )
 
 
 if __name__ == "__main__":

@@ -24,7 +24,9 @@ class CudaArray:
     def __init__(self, array: Any) -> None:
         self._array, self.__cuda_array_interface__ = array, array.__cuda_array_interface__
         address, ordinal = self.__cuda_array_interface__["data"][0], ctypes.c_int(0)
-        if address and _driver().cuPointerGetAttribute(ctypes.byref(ordinal), _POINTER_ATTRIBUTE_DEVICE_ORDINAL, ctypes.c_uint64(address)):
+        if address and _driver().cuPointerGetAttribute(
+            ctypes.byref(ordinal), _POINTER_ATTRIBUTE_DEVICE_ORDINAL, ctypes.c_uint64(address)
+        ):
             raise DLPackError(f"CUDA has no memory at {address:#x}, where a {type(array).__name__} says that it lies")
         self._place = CUDA, ordinal.value
 
@@ -44,4 +46,4 @@ class CudaArray:
             theirs = interface["stream"] if interface["stream"] != 2 else 1  # The legacy stream follows the per-thread one.
             Stream.wrap(stream or 0, device).wait(Stream.wrap(theirs, device))
         facts = address, *self._place, TYPE_KINDS[typestr[1]][0], 8 * size, int(readonly)
-        return _core.lend(self._array, facts, list(interface["shape"]), strides and [step // size for step in strides] or None)
+        return _core.lend(self._array, facts, list(interface["shape"]), (strides and [step // size for step in strides]) or None)

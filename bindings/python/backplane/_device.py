@@ -46,7 +46,9 @@ class _State:
         self.capabilities = frozenset(info["capabilities"] or ())
         self.default_stream = Stream._of(get("stream_default", Handle(handle)))
         # Whether it takes any aligned tensor of its place without a copy, and can write it.
-        self.shares = info["mode"] != "process" and info["import_alignment"] <= 1 and {"dlpack", "stable-addresses"} <= self.capabilities
+        self.shares = (
+            info["mode"] != "process" and info["import_alignment"] <= 1 and {"dlpack", "stable-addresses"} <= self.capabilities
+        )
         native = self.shares and "native" in self.capabilities and self.place[0] in (CUDA, ROCM)
         self.lending = Lending(self.place, exchange_tables, {}) if native else None
 

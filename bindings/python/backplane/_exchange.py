@@ -54,7 +54,9 @@ def _table_of(kind: type) -> object:
     if kind not in exchange_tables:
         owner = next((c for c in kind.__mro__ if "__dlpack_c_exchange_api__" in vars(c)), None)
         # A subclass that exports in its own way is left to do so. Our own tensors are known by their exports.
-        usable = owner and getattr(kind, "__dlpack__", None) is getattr(owner, "__dlpack__", None) and not issubclass(kind, Tensor)
+        usable = (
+            owner and getattr(kind, "__dlpack__", None) is getattr(owner, "__dlpack__", None) and not issubclass(kind, Tensor)
+        )
         exchange_tables[kind] = vars(owner)["__dlpack_c_exchange_api__"] if usable else None
     return exchange_tables[kind]
 
@@ -87,7 +89,7 @@ def framework_stream(x: Any, device: Device) -> Stream | None:
     """The stream in which the library of x would now work on it, if that library tells. x lies on the device."""
     if device._state.lending is None:
         return None
-    # A table gives the stream with any tensor, so one that it cannot take does not matter.
+    native: Any
     if taken := _core.take(_table_of(type(x)), x):
         native = taken[1]
     elif (torch := sys.modules.get("torch")) and isinstance(x, torch.Tensor):

@@ -42,7 +42,7 @@ def Value(dtype: object) -> Param:
 
 def Struct(size: int) -> Param:
     """A struct of that many bytes, passed by value. Its argument is bytes, a ctypes structure or a NumPy record."""
-    if not 0 < checked(size, ctypes.c_uint16, "the size of a struct").value:
+    if not checked(size, ctypes.c_uint16, "the size of a struct").value > 0:
         raise BadValueError("a struct must not be empty")
     return Param("uint8" if size == 1 else f"uint8_x{size}", 0)
 
@@ -171,7 +171,10 @@ class Kernel(Owned):
             on, lending = self._state.default_stream, self._state.lending
         else:
             lending = None
-        if not (isinstance(on, Stream) and _core.launch(self, self._codes, args, on, lending, grid, block, shared_bytes, cluster, cooperative, dependent)):
+        if not (
+            isinstance(on, Stream)
+            and _core.launch(self, self._codes, args, on, lending, grid, block, shared_bytes, cluster, cooperative, dependent)
+        ):
             geometry = _launch.geometry(grid, block, shared_bytes, cluster)
             _launch.launch(self, self._module.device, self._params, args, stream, (*geometry, cooperative, dependent))
 

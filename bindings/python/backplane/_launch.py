@@ -1,4 +1,4 @@
-"""The launches that the native core leaves alone: it checks and converts their arguments, and orders them with other libraries."""
+"""The launches that the native core leaves alone: their checks, their conversions, and their order with other libraries."""
 
 from __future__ import annotations
 
@@ -58,7 +58,9 @@ class _Guest:
             self.stream: Stream | None = adapted[1]
             self.home = self.source.device
             if self.home != device:
-                raise BadValueError(f"{self.name} lies on {self.home} in {self.home.info()['mode']} mode, which is not the kernel's {device}")
+                raise BadValueError(
+                    f"{self.name} lies on {self.home} in {self.home.info()['mode']} mode, which is not the kernel's {device}"
+                )
             return
         self.source = as_producer(arg.detach() if getattr(arg, "requires_grad", False) else arg)
         if not hasattr(self.source, "__dlpack_device__"):
@@ -80,7 +82,9 @@ class _Guest:
             self.original = self._in_place()
         elif self.written and not self.tensor.contiguous:
             self.original = self.tensor
-        if self.original is not None and any(n > 1 and not step for n, step in zip(self.original.shape, self.original.strides, strict=True)):
+        if self.original is not None and any(
+            n > 1 and not step for n, step in zip(self.original.shape, self.original.strides, strict=True)
+        ):
             raise BadValueError(f"{self.name} is written, and its elements share memory")
         if not self.tensor.copied and (self.original is not None or not self.tensor.contiguous):
             self.tensor = Tensor._of(get("tensor_copy", self.tensor, on))
@@ -110,7 +114,12 @@ class _Guest:
 
 
 def launch(
-    kernel: Owned, device: Device, params: Sequence[Any], args: Sequence[Any], asked: Stream | CudaStream | None, shape: Sequence[object]
+    kernel: Owned,
+    device: Device,
+    params: Sequence[Any],
+    args: Sequence[Any],
+    asked: Stream | CudaStream | None,
+    shape: Sequence[object],
 ) -> None:
     if len(args) != len(params):
         raise BadValueError(f"{len(args)} arguments for {len(params)} parameters")
@@ -143,7 +152,9 @@ def launch(
             on.synchronize()
 
 
-def _streams(device: Device, asked: Stream | CudaStream | None, guests: list[_Guest], has_own: bool) -> tuple[Stream, list[Stream]]:
+def _streams(
+    device: Device, asked: Stream | CudaStream | None, guests: list[_Guest], has_own: bool
+) -> tuple[Stream, list[Stream]]:
     """Returns the stream to run in, and the others that the run is ordered with."""
     ours = stream_or_current(asked, device)
     theirs = [guest.stream for guest in guests if guest.stream and guest.home == device]

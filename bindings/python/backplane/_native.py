@@ -107,7 +107,7 @@ def get_json(name: str, *args: object) -> Any:
     return json.loads(get_text(name, *args))
 
 
-def checked(value: int, kind: Any, what: str) -> Any:
+def checked(value: Any, kind: Any, what: str) -> Any:
     """Converts an integer, which ctypes alone would wrap around silently."""
     try:
         converted = kind(operator.index(value))

@@ -117,7 +117,9 @@ class Tensor(Memory):
     def contiguous(self) -> bool:
         """Whether the elements lie side by side in row-major order."""
         shape = self.shape
-        return 0 in shape or all(n == 1 or step == math.prod(shape[i + 1 :]) for i, (n, step) in enumerate(zip(shape, self.strides, strict=True)))
+        return 0 in shape or all(
+            n == 1 or step == math.prod(shape[i + 1 :]) for i, (n, step) in enumerate(zip(shape, self.strides, strict=True))
+        )
 
     @property
     def readonly(self) -> bool:
@@ -230,7 +232,10 @@ class Tensor(Memory):
             "version": 3,
             "shape": self.shape,
             "typestr": f"{'|' if size == 1 else BYTE_ORDER}{kind}{size}",
-            "data": (address if self._info.size else 0, self.readonly or "stable-addresses" not in self.device._state.capabilities),
+            "data": (
+                address if self._info.size else 0,
+                self.readonly or "stable-addresses" not in self.device._state.capabilities,
+            ),
             "strides": None if self.contiguous else tuple(size * step for step in self.strides),
             "stream": stream if self._info.place[0] == CUDA or stream != 1 else None,
         }
@@ -239,7 +244,9 @@ class Tensor(Memory):
 _NAMES: dict[object, str] = {}
 
 
-def empty(shape: int | Sequence[int], dtype: object = "float32", device: Device | str | None = None, *, pinned: bool = False) -> Tensor:
+def empty(
+    shape: int | Sequence[int], dtype: object = "float32", device: Device | str | None = None, *, pinned: bool = False
+) -> Tensor:
     """A row-major tensor with undefined contents, allocated on the device's current stream.
 
     A pinned one lies in host memory, which `copy_from` reaches without blocking.

@@ -44,7 +44,9 @@ def run():
 def compile_c(tmp_path):
     def compile_source(source, *flags):
         path = tmp_path / f"{len(list(tmp_path.iterdir()))}.so"
-        subprocess.run(["cc", "-Wall", "-Werror", "-shared", "-fPIC", *flags, "-xc", "-", "-o", path], input=source, text=True, check=True)
+        subprocess.run(
+            ["cc", "-Wall", "-Werror", "-shared", "-fPIC", *flags, "-xc", "-", "-o", path], input=source, text=True, check=True
+        )
         return path
 
     return compile_source

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import struct
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -217,4 +218,17 @@ def test_exported_memory_reaches_another_process():
 
 
 def test_exit_while_a_spare_is_prepared(run):
-    run("import time, backplane as bp; f = bp.Failover(bp.Device('cpu', isolated=True), lambda d: time.sleep(0.3), spare=True); time.sleep(0.2)")
+    run("""import threading, time, backplane as bp
+began = threading.Event()
+def prepare(device):
+    if device.is_spare:
+        began.set()
+        time.sleep(0.3)
+failover = bp.Failover(bp.Device("cpu", isolated=True), prepare, spare=True)
+began.wait()
+""")
+
+
+def test_the_manuals_recovery(run):
+    page = next(p for folder in Path(__file__).parents if (p := folder / "docs/python.md").exists())
+    assert run(page.read_text().split("## Recovery")[1].split("```python")[1].split("```")[0]) == "[7 7 7 7]"

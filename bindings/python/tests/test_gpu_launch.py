@@ -36,7 +36,11 @@ def current(framework):
         stream = cupy.cuda.Stream(non_blocking=True)
         return cupy, stream, stream.ptr
     owner = bp.Stream()
-    stream = {"default": torch.cuda.default_stream(), "pooled": torch.cuda.Stream(), "external": torch.cuda.ExternalStream(owner.native)}
+    stream = {
+        "default": torch.cuda.default_stream(),
+        "pooled": torch.cuda.Stream(),
+        "external": torch.cuda.ExternalStream(owner.native),
+    }
     current.owner = owner
     return torch, torch.cuda.stream(stream[framework]), stream[framework].cuda_stream
 
@@ -93,7 +97,11 @@ def test_each_librarys_arrays(isolated):
 
 
 def test_others_take_the_array_interface(add, hold, soon):
-    for take in (cupy.asarray, lambda t: torch.as_tensor(Only(t), device="cuda"), lambda t: numba.as_cuda_array(t).copy_to_host()):
+    for take in (
+        cupy.asarray,
+        lambda t: torch.as_tensor(Only(t), device="cuda"),
+        lambda t: numba.as_cuda_array(t).copy_to_host(),
+    ):
         tensor = bp.empty(4)
         tensor.fill(0)
         assert take(tensor).tolist() == [0] * 4

@@ -123,7 +123,11 @@ def test_torch_is_imported_through_its_table_but_for_what_that_gets_wrong(monkey
         def __dlpack__(self, **options):
             raise BufferError("its own way")
 
-    for x, mention in ((torch.ones(2, requires_grad=True), "gradient"), (torch.tensor([1j]).conj(), "conjugate"), (Own(2), "own way")):
+    for x, mention in (
+        (torch.ones(2, requires_grad=True), "gradient"),
+        (torch.tensor([1j]).conj(), "conjugate"),
+        (Own(2), "own way"),
+    ):
         with pytest.raises(BufferError, match=mention):
             bp.from_dlpack(x)
     monkeypatch.setattr(torch.Tensor, "__dlpack__", None)
@@ -136,50 +140,15 @@ def test_torch_is_imported_through_its_table_but_for_what_that_gets_wrong(monkey
     assert alive() is None
 
 
-CONSUMER = r"""
-#include <Python.h>
-#include <dlpack/dlpack.h>
-#include "dl.h"
-
-#define SAME(ours, field, theirs, name) _Static_assert(offsetof(ours, field) == offsetof(theirs, name) && sizeof(ours) == sizeof(theirs), #field);
-SAME(dl_tensor, device.id, DLTensor, device.device_id) SAME(dl_tensor, ndim, DLTensor, ndim) SAME(dl_tensor, dtype.lanes, DLTensor, dtype.lanes)
-SAME(dl_tensor, strides, DLTensor, strides) SAME(dl_tensor, byte_offset, DLTensor, byte_offset) SAME(dl_legacy, deleter, DLManagedTensor, deleter)
-SAME(dl_managed, deleter, DLManagedTensorVersioned, deleter) SAME(dl_managed, flags, DLManagedTensorVersioned, flags)
-SAME(dl_managed, tensor, DLManagedTensorVersioned, dl_tensor) SAME(dl_table, current_stream, DLPackExchangeAPI, current_work_stream)
-_Static_assert((int)DL_COMPLEX == kDLComplex && DL_READ_ONLY == DLPACK_FLAG_BITMASK_READ_ONLY && DL_MINOR == DLPACK_MINOR_VERSION, "");
-
-static void set_error(void *text, const char *kind, const char *message) { snprintf(text, 200, "%s: %s", kind, message); }
-
-/* Returns twice x, of length elements, as a library that knows only the table would. */
-PyObject *twice(PyObject *x, int64_t length) {
-  PyObject *capsule = PyObject_GetAttrString((PyObject *)Py_TYPE(x), "__dlpack_c_exchange_api__");
-  const DLPackExchangeAPI *api = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
-  DLManagedTensorVersioned *in, *out;
-  void *stream = &stream, *result;
-  char text[200];
-  if (api->managed_tensor_from_py_object_no_sync(x, &in) || api->current_work_stream(kDLCPU, 0, &stream)) return NULL;
-  DLTensor like = in->dl_tensor;
-  like.shape = &length;
-  PyThreadState *state = PyEval_SaveThread();
-  int failed = api->managed_tensor_allocator(&like, &out, text, set_error);
-  PyEval_RestoreThread(state);
-  for (int i = 0; !failed && !stream && i < length; i++) ((int *)out->dl_tensor.data)[i] = 2 * ((int *)in->dl_tensor.data)[i];
-  in->deleter(in);
-  if (failed) return PyErr_Format(PyExc_RuntimeError, "%s", text);
-  return api->managed_tensor_to_py_object_no_sync(out, &result) ? NULL : result;
-}
-"""
-
-
 def test_a_consumer_of_the_exchange_table(compile_c, deps):
     includes = sysconfig.get_path("include"), deps / "dlpack/include", Path(__file__).parents[1] / "core"
-    twice = ctypes.PyDLL(compile_c(CONSUMER, *(f"-I{path}" for path in includes))).twice
+    twice = ctypes.PyDLL(compile_c(Path(__file__).with_name("consumer.c").read_text(), *(f"-I{path}" for path in includes))).twice
     twice.argtypes, twice.restype = (ctypes.py_object, ctypes.c_int64), ctypes.py_object
     source = torch.arange(3, dtype=torch.int32)
     ours = bp.from_dlpack(source)
     result = twice(ours, 3)
     assert (type(result), result.dtype, np.from_dlpack(result).tolist()) == (bp.Tensor, "int32", [0, 2, 4])
-    with pytest.raises(RuntimeError, match="MemoryError: .*out of memory"):
+    with pytest.raises(RuntimeError, match=r"MemoryError: .*out of memory"):
         twice(ours, 1 << 48)
     ours.close()
     with pytest.raises(BufferError, match="closed"):

@@ -48,7 +48,9 @@ def current_stream(_type, _id, out):
     return 0
 
 
-TABLE = (POINTER * 7)(3 << 32 | 1, None, None, ctypes.cast(from_object, POINTER), None, None, ctypes.cast(current_stream, POINTER))
+TABLE = (POINTER * 7)(
+    3 << 32 | 1, None, None, ctypes.cast(from_object, POINTER), None, None, ctypes.cast(current_stream, POINTER)
+)
 NAME = b"dlpack_exchange_api"
 
 
@@ -158,11 +160,22 @@ def test_an_import_follows_the_frameworks_stream(add, hold, soon, kind, legacy):
 def test_the_array_interface_both_ways():
     x = Array(1, bp.Stream("cuda:1,cuda:0"), "cuda:1,cuda:0")
     column = x.tensor.view((2, 1), "int32", strides=(2, 1), offset=4).__cuda_array_interface__
-    assert column == {"version": 3, "shape": (2, 1), "typestr": "<i4", "data": (x.tensor.address + 4, False), "strides": (8, 4), "stream": 1}
+    assert column == {
+        "version": 3,
+        "shape": (2, 1),
+        "typestr": "<i4",
+        "data": (x.tensor.address + 4, False),
+        "strides": (8, 4),
+        "stream": 1,
+    }
     x.__cuda_array_interface__ = column | {"data": (column["data"][0], True)}
     back, alive, device = bp.from_dlpack(x), weakref.ref(x), x.tensor.device
     assert (back.device, back.shape, back.strides, back.dtype, back.readonly) == (device, (2, 1), (2, 1), "int32", True)
-    for change, mention in (({"typestr": ">i4"}, ">i4"), ({"strides": (6, 4)}, "whole elements"), ({"data": (64, False)}, "no memory at 0x40")):
+    for change, mention in (
+        ({"typestr": ">i4"}, ">i4"),
+        ({"strides": (6, 4)}, "whole elements"),
+        ({"data": (64, False)}, "no memory at 0x40"),
+    ):
         x.__cuda_array_interface__ = column | change
         with pytest.raises(BufferError, match=mention):
             bp.from_dlpack(x)

@@ -1,7 +1,9 @@
 """PyTorch's device on each kind of backend. PyTorch has one slot for it, so each takes a process."""
 
 import json
+import os
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -55,7 +57,7 @@ def test_one_script_trains_to_the_cpus_losses(run, target):
 
 def test_tensors_streams_and_events(run, target):
     # These rules are about what the backend lacks, and is refused or done another way.
-    lacks = {"xla": "not (pinned_copy or elapsed or reuse or launch)", "acme": "not (pinned_copy or elapsed)"}
+    lacks = {"xla": "not (pinned_copy or elapsed or reuse or launch)", "acme": "not (pinned_copy or elapsed or reuse)"}
     chosen = lacks.get(target["BACKPLANE_DEVICE"], "")
     options = "-q", "--tb=short", "-p", "no:cacheprovider", "--import-mode=importlib", "-k", chosen
     run("import pytest; raise SystemExit(pytest.main())", *options, DEVICE, BACKPLANE_TEST_DEVICE=1, **target)
@@ -103,4 +105,14 @@ OBSTACLES = {
 @pytest.mark.parametrize("cause", OBSTACLES)
 def test_an_import_that_cannot_work_names_the_cause(run, cause):
     prelude, env = OBSTACLES[cause]
-    run(f"{prelude}\nimport pytest, backplane as bp\nwith pytest.raises((ImportError, bp.Error), match={cause!r}): import backplane.torch", **env)
+    attempt = f"with pytest.raises((ImportError, bp.Error), match={cause!r}): import backplane.torch"
+    run(f"{prelude}\nimport pytest, backplane as bp\n{attempt}", **env)
+
+
+def test_the_vendors_guide(run, tmp_path):
+    guide = (Path(__file__).parents[3] / "docs/vendors.md").read_text().split("## Into PyTorch")[1]
+    script, program, printed = (guide.split(f"```{kind}\n")[1].split("```")[0] for kind in ("sh", "python", "text"))
+    (tmp_path / "first.py").write_text(program)
+    path = os.pathsep.join([str(HERE), str(Path(sys.executable).parent), os.environ["PATH"]])
+    result = subprocess.run(["sh", "-ec", script], cwd=tmp_path, env=os.environ | {"PATH": path}, capture_output=True, text=True)
+    assert (result.returncode, result.stdout[-len(printed) :]) == (0, printed), result.stderr

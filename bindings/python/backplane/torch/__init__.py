@@ -6,7 +6,8 @@ BACKPLANE_DEVICE chooses the backend, and BACKPLANE_ISOLATED=1 runs it in a plug
 from __future__ import annotations
 
 import os
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 try:
     import torch
@@ -17,9 +18,10 @@ from .. import _core, _exchange, _native
 from .._device import Device, Stream
 from .._tensor import Tensor, empty
 
-__all__ = ["Fallback", "as_stream", "as_tensor", "device", "fallbacks", "report"]
+__all__ = ["Fallback", "as_stream", "as_tensor", "device", "fallbacks", "operator", "report"]
 
 _TYPE = "backplane"
+_F = TypeVar("_F", bound=Callable[..., Any])
 
 if tuple(int(n) for n in torch.__version__.split(".")[:2]) < (2, 10):
     raise ImportError(f"backplane.torch needs PyTorch 2.10 or later, and this is {torch.__version__}")
@@ -59,6 +61,28 @@ def as_tensor(x: torch.Tensor) -> Tensor:
     if x.numel() == 0:
         return empty(x.shape, x.dtype, device(x.device))
     return Tensor._of(_cc.view(x, _native.dtype_name(x.dtype)))
+
+
+_operators = torch.library.Library("aten", "IMPL")
+
+
+def operator(name: str) -> Callable[[_F], _F]:
+    """Makes a function the device's form of an ATen operator, such as "neg" or "add.Tensor".
+
+    It gets the operator's arguments. If it returns NotImplemented, that call runs as it would have without it.
+    """
+
+    def register(function: _F) -> _F:
+        before = torch.library.get_kernel(f"aten::{name}", "PrivateUse1")
+
+        def kernel(keys: Any, *args: Any, **options: Any) -> Any:
+            result = function(*args, **options)
+            return before.call_boxed(keys, *args, **options) if result is NotImplemented else result
+
+        _operators.impl(name, kernel, "PrivateUse1", with_keyset=True)
+        return function
+
+    return register
 
 
 class Fallback(NamedTuple):

@@ -23,7 +23,9 @@ def _command() -> list[str]:
 
     compiler = shlex.split(os.environ.get("CXX") or "c++")
     if not shutil.which(compiler[0]):
-        raise ImportError(f"backplane.torch is built at first use, and the C++ compiler {compiler[0]!r} was not found; install one, or set CXX")
+        raise ImportError(
+            f"backplane.torch is built at first use, and the C++ compiler {compiler[0]!r} was not found; install one, or set CXX"
+        )
     includes = (*cpp_extension.include_paths(), sysconfig.get_path("include"))
     return [
         *(*compiler, "-std=c++20", "-O1", "-Wall", "-shared", "-fPIC", "-fvisibility=hidden", "-s", f"-I{HERE}"),
@@ -55,7 +57,9 @@ def _import(path: Path) -> Any:
 def load() -> Any:
     """Returns the module. Loading it registers the device's operators with PyTorch."""
     sources = [HERE / "backplane.h", *sorted(Path(__file__).with_name("csrc").iterdir())]
-    key = hashlib.sha256(repr((HERE, torch.__version__, torch.__file__, torch.version.git_version, sysconfig.get_config_var("SOABI"))).encode())
+    key = hashlib.sha256(
+        repr((HERE, torch.__version__, torch.__file__, torch.version.git_version, sysconfig.get_config_var("SOABI"))).encode()
+    )
     for path in (*sources, Path(__file__)):
         key.update(path.read_bytes())
     setting = os.environ.get("BACKPLANE_CACHE")

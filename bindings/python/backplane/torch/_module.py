@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import accelerator
 
 from .._device import Device
 
-_Index = int | str | torch.device | None
+_Index: TypeAlias = int | str | torch.device | None
 _count: int
 _is_in_bad_fork: Callable[[], bool]
 _device_of: Callable[[int], Device]

@@ -42,7 +42,11 @@ def test_the_accelerator():
 def test_guards_nest_and_belong_to_a_thread():
     default, outer, inner, seen = accelerator.current_stream(), torch.Stream(), torch.Stream(LAST, priority=-1), []
     with outer, inner:
-        assert (accelerator.current_device_index(), accelerator.current_stream(), torch.ones(1, device=D).device) == (LAST, inner, inner.device)
+        assert (accelerator.current_device_index(), accelerator.current_stream(), torch.ones(1, device=D).device) == (
+            LAST,
+            inner,
+            inner.device,
+        )
         assert accelerator.current_stream(0) == (outer if LAST else inner)
         thread = threading.Thread(target=lambda: seen.append(accelerator.current_stream()))
         thread.start()
@@ -183,7 +187,7 @@ def test_elapsed_time(held, soon):
     start.record(stream)
     _, release = held(torch.zeros(4, device=D), stream)
     end.record(stream)
-    with pytest.raises(RuntimeError, match="not ready|completed"):
+    with pytest.raises(RuntimeError, match=r"not ready|completed"):
         start.elapsed_time(end)
     soon(release)
     end.synchronize()
@@ -203,8 +207,10 @@ def test_backward_runs_in_the_forward_stream(held, soon):
 
 @both_ways
 def test_a_launch_runs_in_the_current_stream(held, soon, ordered):
-    probes = (AXPY, "cuda") if "cuda" in INFO["formats"] else ("backplane-probes", "builtin")
-    axpy = bp.Module(*probes, backplane.torch.device()).kernel("bp_axpy", bp.InOut("float32"), bp.In("float32"), bp.Value("float32"))
+    probes = {"cuda": (AXPY, "cuda"), "cpu": ("backplane-probes", "builtin"), "acme": ("probes", "builtin")}[INFO["backend"]]
+    axpy = bp.Module(*probes, backplane.torch.device()).kernel(
+        "bp_axpy", bp.InOut("float32"), bp.In("float32"), bp.Value("float32")
+    )
     x, y = torch.zeros(4, device=D), torch.zeros(4, device=D)
     axpy.launch(y, x, 2, block=4)  # Loading the kernel would wait for the hold.
     producer, release = held(x)

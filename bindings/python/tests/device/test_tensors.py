@@ -54,9 +54,13 @@ def test_a_resize_keeps_the_contents_and_the_device():
     x.resize_(1000)
     x.untyped_storage().resize_(1 << 20)
     assert (x.device.index, x.untyped_storage().device.index, accelerator.current_device_index()) == (last, last, 0)
-    assert (x[:4].tolist(), view.tolist(), torch.empty(0, dtype=x.dtype, device=x.device).set_(view).tolist()) == ([0, 1, 2, 3], [1, 2], [1, 2])
+    assert (x[:4].tolist(), view.tolist(), torch.empty(0, dtype=x.dtype, device=x.device).set_(view).tolist()) == (
+        [0, 1, 2, 3],
+        [1, 2],
+        [1, 2],
+    )
     x.untyped_storage().resize_(0)
-    with pytest.raises(RuntimeError, match="no memory|out of bounds"):
+    with pytest.raises(RuntimeError, match=r"no memory|out of bounds"):
         view.cpu()
 
 
@@ -206,7 +210,9 @@ CORNERS = {
     "conj_physical_": lambda device: torch.full((2,), 1j, device=device).conj_physical_(),
     "expanded": lambda device: torch.zeros(3, device=device).expand(2, 3).fill_(1),
     "zeros of a packed type": lambda device: torch.zeros(2, dtype=torch.float4_e2m1fn_x2, device=device).view(torch.uint8),
-    "a copied generator": lambda device: torch.rand(2, device=device, generator=copy.deepcopy(torch.Generator(device).manual_seed(1))),
+    "a copied generator": lambda device: torch.rand(
+        2, device=device, generator=copy.deepcopy(torch.Generator(device).manual_seed(1))
+    ),
 }
 
 
