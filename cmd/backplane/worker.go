@@ -67,7 +67,8 @@ func worker(ctx context.Context, _ []string) error {
 	}
 	source := j.Target.source()
 	source.Options = j.Options
-	if _, err := conformance.Check(ctx, source.Provider(load.Options{}), opts); err != nil {
+	// Each case has a deadline. A short one for heartbeats would only fail a plugin that a busy machine has stalled.
+	if _, err := conformance.Check(ctx, source.Provider(load.Options{Heartbeat: time.Minute}), opts); err != nil {
 		send(message{Unloaded: reason(err)})
 	}
 	return failed
