@@ -2,6 +2,7 @@
 
 import functools
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -16,6 +17,8 @@ DEPS = Path(__file__).resolve().parents[3] / ".deps"
 os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"  # Streams that share a hardware queue would hold each other.
 if not torch.cuda.is_available():
     os.environ["BACKPLANE_CUDA_LIBRARY"] = str(DEPS / "sim/libcuda.so.1")
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell makes a job in the background ignore it.
 
 # They register a device with PyTorch, so test_torch.py runs them in processes of their own.
 collect_ignore = [] if "BACKPLANE_TEST_DEVICE" in os.environ else ["device"]
@@ -60,7 +63,7 @@ def cpu_module(compile_c):
 @pytest.fixture
 def hold(cpu_module):
     """Holds a stream of any device, and returns what releases it. It follows a CPU's stream that waits for a pipe."""
-    wait = "int k(struct work *w) { return poll(&(struct pollfd){*(int *)w->args[0], POLLIN}, 1, 30000) != 1; }"
+    wait = "int k(struct work *w) { return poll(&(struct pollfd){*(int *)w->args[0], POLLIN}, 1, 90000) != 1; }"
     kernel, holds = cpu_module(wait).kernel("k", bp.Value("int32")), []
 
     def hold_stream(stream):

@@ -19,7 +19,7 @@ template <int N> __global__ void scale(float *out, Job job, const float *bias) {
   out[job.at] = FACTOR * N * *job.in + offset + (bias ? *bias : 0);
 }
 extern "C" __global__ void wild(float *, const float *sealed) { *(volatile float *)sealed = 0; }
-extern "C" __global__ void spin() { for (long long t = clock64(); clock64() - t < 9000000000LL;) {} }
+extern "C" __global__ void spin(int *) { for (long long t = clock64(); clock64() - t < 9000000000LL;) {} }
 """
 PARAMS = bp.InOut("float32"), bp.Struct(16), bp.In("float32")
 
@@ -176,8 +176,7 @@ def test_a_reset_a_hang_and_what_they_tear():
     with bp.Device("cuda:0", isolated=True, progress=1) as device:
         memory = bp.Durable(4)
         tensor = memory.attach().view(1, "int32")
-        module().kernel("spin").launch()
-        tensor.fill(1)
+        module().kernel("spin", bp.Out("int32")).launch(tensor)
         with pytest.raises(bp.DeviceLostError, match="no progress for 1s"):
             device.synchronize()
     assert memory.torn
