@@ -44,7 +44,8 @@ const pythonDiffer = `
 import griffe, sys
 before, after = (griffe.load("backplane", search_paths=[tree + "/bindings/python"], resolve_aliases=True) for tree in sys.argv[1:])
 for breakage in griffe.find_breaking_changes(before, after):
-    print(breakage.obj.path, breakage.kind.value)
+    if breakage.obj.name != "__del__":  # Only the interpreter calls it.
+        print(breakage.obj.path, breakage.kind.value)
 `
 
 func TestPythonAPI(t *testing.T) {
