@@ -41,7 +41,6 @@ class DLPackError(Error, BufferError, ValueError):
 
 
 _ERRORS = {2: BadValueError, 3: BadValueError, 5: BadValueError, 6: OutOfMemoryError, 10: DeviceLostError}
-UNSUPPORTED = 7
 
 
 def _raise(code: int) -> NoReturn:
