@@ -67,9 +67,10 @@ func (s *Stream) Invoke(op sdk.Operation, payload []byte, operands ...Operand) e
 
 func (s *Stream) invoke(ctx context.Context, op *sdk.Operation, payload []byte, operands []Operand) error {
 	if s.core.BeganCapture() {
-		s.willOverwriteOutputs(min(len(operands), len(op.Operands)), func(i int) (Span, sdk.Access) {
+		kinds := driver.Operands(op, len(operands))
+		s.willOverwriteOutputs(min(len(operands), len(kinds)), func(i int) (Span, sdk.Access) {
 			m, _ := operands[i].(Memory)
-			return spanOf(m), op.Operands[i].Access()
+			return spanOf(m), kinds[i].Access()
 		})
 	}
 	c, err := s.dev.newCall(op, false, payload, operands)

@@ -2,9 +2,11 @@ package host_test
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"fmt"
 	"os"
+	"slices"
 	"testing"
 
 	"github.com/backplane/backplane/host"
@@ -24,6 +26,7 @@ var (
 	opFind   = sdk.NewBlockingOp[string, uint8](extTest, "find", sdk.OperandModule)
 	opRead   = sdk.NewBlockingOp[struct{}, []byte](extTest, "read", sdk.OperandIn)
 	opStuck  = sdk.NewBlockingOp[struct{}, struct{}](extTest, "stuck", sdk.OperandOut)
+	opCopies = sdk.NewQueuedOp[[]byte](extTest, "copies", sdk.OperandOut, sdk.OperandIn, sdk.OperandRepeat)
 )
 
 // stuck gets a value when opStuck has begun, and then takes one to let it end.
@@ -42,6 +45,14 @@ var testHandlers = sdk.Handlers[testDevice]{
 	}),
 	sdk.HandleQueued(opReplay, func(d testDevice, c *sdk.Call, _ struct{}) error {
 		return d.LaunchGraph(c.Stream, sdk.Graph(c.Handles[0]))
+	}),
+	sdk.HandleQueued(opCopies, func(d testDevice, c *sdk.Call, _ []byte) (err error) {
+		for pair := range slices.Chunk(c.Regions, 2) {
+			if pair[1].Size > 0 {
+				err = cmp.Or(err, d.Copy(c.Stream, pair[0], pair[1]))
+			}
+		}
+		return err
 	}),
 	sdk.HandleBlocking(opFind, func(d testDevice, _ context.Context, c *sdk.Call, name string) (uint8, error) {
 		return 7, ErrOf(d.Kernel(sdk.Module(c.Handles[0]), name, nil))
@@ -144,6 +155,39 @@ func useEveryOperation(t *testing.T, d *host.Device) {
 
 	gate = Must(s.Hold())
 	OK(t, host.Enqueue(s, opFill, fillWith(4), b), d.DefaultStream().Download(ctx, make([]byte, 2), b.Span(0, 2)), gate.Release())
+}
+
+func TestOperandsRepeat(t *testing.T) {
+	for name, transport := range transports {
+		t.Run(name, func(t *testing.T) {
+			var races []host.Race
+			d := device(t, newRuntime(t, transport, host.WithRaceChecker(func(r host.Race) { races = append(races, r) })))
+			const n = sdk.MaxRepeated / 2
+			s, from, to, got := Must(d.NewStream(nil)), Must(d.Alloc(n)), Must(d.Alloc(n)), make([]byte, n)
+			operands := []host.Operand{host.NoMemory(), host.NoMemory()}
+			for i := int64(1); i < n; i++ {
+				operands = append(operands, to.Span(i, 1), from.Span(i, 1))
+			}
+			OK(t, s.Fill(from, 5), s.Fill(to, 1), host.Enqueue(s, opCopies, make([]byte, sdk.MaxPayload), operands...), s.Download(t.Context(), got, to))
+			if got[0] != 1 || bytes.Count(got, []byte{5}) != n-1 {
+				t.Errorf("got %v", got)
+			}
+
+			gate := Must(s.Hold())
+			OK(t, host.Enqueue(s, opCopies, nil, operands...))
+			for _, b := range []*host.Buffer{from, to} {
+				OK(t, d.DefaultStream().Download(t.Context(), got[:3], b.Span(n-3, 3)))
+			}
+			if OK(t, gate.Release()); len(races) == 0 || slices.ContainsFunc(races, func(r host.Race) bool { return !r.First.Writes }) {
+				t.Errorf("the races are %v", races)
+			}
+
+			for _, wrong := range [][]host.Operand{nil, operands[:3], append(operands, to, from)} {
+				Fails(t, host.Enqueue(s, opCopies, nil, wrong...), sdk.ErrInvalidArgument, "a multiple of 2")
+			}
+			Fails(t, host.Enqueue(s, opFill, fillWith(0), host.NoMemory()), sdk.ErrInvalidArgument, "left out")
+		})
+	}
 }
 
 func TestBadCallsFailAtTheCallInEveryMode(t *testing.T) {

@@ -29,6 +29,7 @@ func (d *Device) newCall(op *sdk.Operation, blocking bool, payload []byte, opera
 		return nil, err
 	}
 	op = &d.info.Operations[i]
+	kinds := driver.Operands(op, len(operands))
 	switch {
 	case op.Mode == 0:
 		return nil, sdk.Errorf(sdk.ErrUnsupported, "the plugin describes it in terms that are newer than this program")
@@ -36,7 +37,9 @@ func (d *Device) newCall(op *sdk.Operation, blocking bool, payload []byte, opera
 		return nil, sdk.Errorf(sdk.ErrInvalidArgument, "it is queued work, and needs a stream")
 	case !blocking && op.Mode == sdk.Blocking:
 		return nil, sdk.Errorf(sdk.ErrInvalidArgument, "it is a blocking call, and takes no stream")
-	case len(operands) != len(op.Operands):
+	case len(operands) != len(kinds) && driver.Repeated(op) != nil:
+		return nil, sdk.Errorf(sdk.ErrInvalidArgument, "it takes a multiple of %d operands, up to %d, and was given %d", len(op.Operands)-1, sdk.MaxRepeated, len(operands))
+	case len(operands) != len(kinds):
 		return nil, sdk.Errorf(sdk.ErrInvalidArgument, "it takes %d operands, and was given %d", len(op.Operands), len(operands))
 	}
 	if err := driver.CheckPayload(op, payload); err != nil {
@@ -47,7 +50,7 @@ func (d *Device) newCall(op *sdk.Operation, blocking bool, payload []byte, opera
 		if operand == nil {
 			err = errNil("operand")
 		} else {
-			err = operand.addTo(c, op.Operands[i])
+			err = operand.addTo(c, kinds[i])
 		}
 		if err != nil {
 			c.release()
@@ -86,6 +89,20 @@ func (s Span) addTo(c *call, kind sdk.Operand) error {
 		return sdk.Errorf(sdk.ErrInvalidArgument, "the buffer is host memory")
 	}
 	c.Regions, c.accesses = append(c.Regions, s.inStorage().Region()), append(c.accesses, s.inStorage().Access(writes))
+	return nil
+}
+
+// NoMemory returns an empty region, for a place that a call leaves unused in an operation with
+// [sdk.OperandRepeat].
+func NoMemory() Operand { return noMemory{} }
+
+type noMemory struct{}
+
+func (noMemory) addTo(c *call, _ sdk.Operand) error {
+	if driver.Repeated(c.Op) == nil {
+		return sdk.Errorf(sdk.ErrInvalidArgument, "it cannot be left out")
+	}
+	c.Regions = append(c.Regions, sdk.Region{})
 	return nil
 }
 

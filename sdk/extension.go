@@ -30,6 +30,9 @@ const (
 	// OperandArguments is a region for each parameter of a kernel, used as its signature says. An
 	// operation that has it has exactly that kernel and this. Only the host's launches pass it.
 	OperandArguments
+	// OperandRepeat ends a list of regions that a call gives once or more, up to [MaxRepeated]
+	// regions in all. Any of them may be empty.
+	OperandRepeat
 )
 
 // Access says how a region is used. It is zero for anything but a single region.
@@ -57,6 +60,8 @@ const (
 	VariableSize = plain.Variable
 	// MaxPayload is the most bytes that a payload or a result has. It holds CUDA's largest launch.
 	MaxPayload = 33 << 10
+	// MaxRepeated is the most regions in a call of an operation with [OperandRepeat].
+	MaxRepeated = 1024
 )
 
 // Operation describes one operation, so that the host can check, pass on, trace and capture

@@ -54,6 +54,27 @@ func Extensions(operations []sdk.Operation) []string {
 	return names
 }
 
+// Repeated returns the regions that a call of op gives once or more, or nil if it has no such list.
+func Repeated(op *sdk.Operation) []sdk.Operand {
+	last := len(op.Operands) - 1
+	if last < 1 || op.Operands[last] != sdk.OperandRepeat {
+		return nil
+	}
+	if slices.ContainsFunc(op.Operands[:last], func(o sdk.Operand) bool { return o.Access() == 0 }) {
+		return nil
+	}
+	return op.Operands[:last]
+}
+
+// Operands returns the kinds of the operands in a call of op that has n of them. The result has
+// another length if op does not take that many.
+func Operands(op *sdk.Operation, n int) []sdk.Operand {
+	if round := Repeated(op); round != nil {
+		return slices.Repeat(round, max(min(n, sdk.MaxRepeated)/len(round), 1))
+	}
+	return op.Operands
+}
+
 func signature(op *sdk.Operation) string {
 	return fmt.Sprintf("mode %d, operands %v, a payload of %d bytes and a result of %d", op.Mode, op.Operands, op.PayloadSize, op.ResultSize)
 }
@@ -85,7 +106,7 @@ func CheckResult(c *sdk.Call) error {
 // says what is wrong with it.
 func Normalize(d sdk.DeviceInfo) (sdk.DeviceInfo, error) {
 	validSize := func(n int) bool { return n >= sdk.VariableSize && n <= sdk.MaxPayload }
-	unknown := func(o sdk.Operand) bool { return o < sdk.OperandIn || o > sdk.OperandArguments }
+	unknown := func(o sdk.Operand) bool { return o < sdk.OperandIn || o > sdk.OperandRepeat }
 	var known []sdk.Operation
 	for _, op := range d.Operations {
 		switch {
@@ -94,6 +115,7 @@ func Normalize(d sdk.DeviceInfo) (sdk.DeviceInfo, error) {
 			op.Mode, op.Operands = 0, nil
 		case op.Extension.Name == "" || op.Name == "" || op.Mode == 0 || len(op.Operands) > sdk.MaxParams ||
 			(slices.Contains(op.Operands, sdk.OperandArguments) && !op.TakesArguments()) ||
+			(slices.Contains(op.Operands, sdk.OperandRepeat) && Repeated(&op) == nil) ||
 			!validSize(op.PayloadSize) || !validSize(op.ResultSize) || (op.Mode != sdk.Blocking && op.ResultSize != 0):
 			return d, sdk.Errorf(sdk.ErrUnavailable, "it declares the operation %q with %s, which is not valid", op, signature(&op))
 		}

@@ -297,6 +297,8 @@ const (
 	Operand_OPERAND_GRAPH  Operand = 6
 	// A region for each parameter of the kernel before it, which is the only other operand.
 	Operand_OPERAND_ARGUMENTS Operand = 7
+	// It ends a list of regions that a call gives once or more, up to 1,024 regions in all.
+	Operand_OPERAND_REPEAT Operand = 8
 )
 
 // Enum value maps for Operand.
@@ -310,6 +312,7 @@ var (
 		5: "OPERAND_KERNEL",
 		6: "OPERAND_GRAPH",
 		7: "OPERAND_ARGUMENTS",
+		8: "OPERAND_REPEAT",
 	}
 	Operand_value = map[string]int32{
 		"OPERAND_UNSPECIFIED": 0,
@@ -320,6 +323,7 @@ var (
 		"OPERAND_KERNEL":      5,
 		"OPERAND_GRAPH":       6,
 		"OPERAND_ARGUMENTS":   7,
+		"OPERAND_REPEAT":      8,
 	}
 )
 
@@ -3358,7 +3362,7 @@ const file_backplane_proto_rawDesc = "" +
 	"\x10MODE_UNSPECIFIED\x10\x00\x12\x0f\n" +
 	"\vMODE_QUEUED\x10\x01\x12\x1f\n" +
 	"\x1bMODE_QUEUED_OUTSIDE_CAPTURE\x10\x02\x12\x11\n" +
-	"\rMODE_BLOCKING\x10\x03*\xa9\x01\n" +
+	"\rMODE_BLOCKING\x10\x03*\xbd\x01\n" +
 	"\aOperand\x12\x17\n" +
 	"\x13OPERAND_UNSPECIFIED\x10\x00\x12\x0e\n" +
 	"\n" +
@@ -3368,7 +3372,8 @@ const file_backplane_proto_rawDesc = "" +
 	"\x0eOPERAND_MODULE\x10\x04\x12\x12\n" +
 	"\x0eOPERAND_KERNEL\x10\x05\x12\x11\n" +
 	"\rOPERAND_GRAPH\x10\x06\x12\x15\n" +
-	"\x11OPERAND_ARGUMENTS\x10\a2\x8e\x10\n" +
+	"\x11OPERAND_ARGUMENTS\x10\a\x12\x12\n" +
+	"\x0eOPERAND_REPEAT\x10\b2\x8e\x10\n" +
 	"\x06Plugin\x123\n" +
 	"\bDescribe\x12\x13.backplane.v1.Empty\x1a\x12.backplane.v1.Info\x120\n" +
 	"\x04Ping\x12\x13.backplane.v1.Empty\x1a\x13.backplane.v1.Empty\x128\n" +

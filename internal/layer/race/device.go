@@ -165,7 +165,7 @@ func (d *Device) Invoke(ctx context.Context, c *sdk.Call) error {
 	}
 	var touches []touch
 	regions := c.Regions
-	for _, operand := range c.Op.Operands {
+	for _, operand := range driver.Operands(c.Op, len(regions)) {
 		if operand.Access() == 0 {
 			continue
 		}

@@ -35,7 +35,7 @@ func TestStructsMatchTheHeader(t *testing.T) {
 		"QUEUED": int(sdk.Queued), "QUEUED_OUTSIDE_CAPTURE": int(sdk.QueuedOutsideCapture), "BLOCKING": int(sdk.Blocking),
 		"OPERAND_IN": int(sdk.OperandIn), "OPERAND_OUT": int(sdk.OperandOut), "OPERAND_IN_OUT": int(sdk.OperandInOut),
 		"OPERAND_MODULE": int(sdk.OperandModule), "OPERAND_KERNEL": int(sdk.OperandKernel), "OPERAND_GRAPH": int(sdk.OperandGraph),
-		"OPERAND_ARGUMENTS": int(sdk.OperandArguments),
+		"OPERAND_ARGUMENTS": int(sdk.OperandArguments), "OPERAND_REPEAT": int(sdk.OperandRepeat),
 	} {
 		if c.Equal("BP_"+name, value); int(proto.Mode_value["MODE_"+name]+proto.Operand_value[name]) != value {
 			t.Errorf("the contract has another value for %s", name)
@@ -45,6 +45,7 @@ func TestStructsMatchTheHeader(t *testing.T) {
 	c.Equal("BP_PART_FORMAT", sdk.PartFormat)
 	c.Equal("BP_VARIABLE_SIZE", sdk.VariableSize)
 	c.Equal("BP_MAX_PAYLOAD", sdk.MaxPayload)
+	c.Equal("BP_MAX_REPEATED", sdk.MaxRepeated)
 	c.Equal("BP_ABI_MAJOR", abiMajor)
 	c.Equal("BP_ABI_MINOR", abiMinor)
 	for number, name := range proto.Code_name {

@@ -29,7 +29,7 @@ const (
 	slotCount = 256
 	// maxRecord bounds the words of one command. Only a call of an extension has more than
 	// 255, which is the most that a plugin without extensions takes.
-	maxRecord = 4608
+	maxRecord = 7424
 	nobody    = math.MaxUint64
 
 	// spinTime is a little longer than a sleep and a wake-up take.

@@ -77,8 +77,9 @@ func (s *server) translate(d *device, sent *wire.Call, blocking bool) (*sdk.Call
 		return nil, sdk.Errorf(sdk.ErrUnsupported, "operation %d, and the device has %d", sent.Operation, len(d.operations))
 	}
 	op := &d.operations[sent.Operation]
-	handles := slices.DeleteFunc(slices.Clone(op.Operands), func(o sdk.Operand) bool { return o.Access() != 0 || o == sdk.OperandArguments })
-	regions := len(op.Operands) - len(handles)
+	operands := driver.Operands(op, len(sent.Regions))
+	handles := slices.DeleteFunc(slices.Clone(operands), func(o sdk.Operand) bool { return o.Access() != 0 || o == sdk.OperandArguments })
+	regions := len(operands) - len(handles)
 	if op.TakesArguments() && len(sent.Handles) == 1 {
 		k, err := s.getOn(d, sent.Handles[0], kernelKind)
 		if err != nil {

@@ -39,9 +39,7 @@ func CallOf(m *proto.Call) *Call {
 // with zeros to whole words.
 //
 //	counts: regions (16 bits) | handles (16) | payload bytes (32)
-//
-// The most operands are a kernel's handle and its regions.
-const maxCallWords = 1 + 1 + sdk.MaxParams*regionWords + sdk.MaxPayload/8
+const maxCallWords = 1 + sdk.MaxRepeated*regionWords + sdk.MaxPayload/8
 
 func (c *Call) appendWords(w []uint64) []uint64 {
 	w = append(w, uint64(len(c.Regions))|uint64(len(c.Handles))<<16|uint64(len(c.Payload))<<32)
