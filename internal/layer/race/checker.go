@@ -69,6 +69,9 @@ func (c *Checker) checkLocked(t *Timeline, touches []touch, scratch history) (ra
 
 const module = "github.com/backplane/backplane/"
 
+// ownCode has the starts of the names of functions that are not the program's.
+var ownCode = []string{module + "host.", module + "blas.", module + "collective.", module + "host/internal/", module + "internal/", "runtime.", "sync."}
+
 // ForeignCaller returns the place in a program of another language that is making this call, or "". A binding
 // sets it before it makes a runtime.
 var ForeignCaller = func() string { return "" }
@@ -82,9 +85,7 @@ func callSite() string {
 	for frames, more := runtime.CallersFrames(callers[:runtime.Callers(2, callers[:])]), true; more; {
 		var f runtime.Frame
 		f, more = frames.Next()
-		if !slices.ContainsFunc([]string{module + "host.", module + "host/internal/", module + "internal/", "runtime.", "sync."}, func(prefix string) bool {
-			return strings.HasPrefix(f.Function, prefix)
-		}) {
+		if !slices.ContainsFunc(ownCode, func(prefix string) bool { return strings.HasPrefix(f.Function, prefix) }) {
 			return fmt.Sprintf("%s:%d", f.File, f.Line)
 		}
 	}
