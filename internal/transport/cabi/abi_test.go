@@ -24,10 +24,13 @@ func TestStructsMatchTheHeader(t *testing.T) {
 		"shared": cShared{}, "plugin": cPlugin{}, "region": sdk.Region{}, "arg": sdk.Arg{},
 		"strided_copy": sdk.StridedCopy{}, "strides": sdk.Strides{}, "block_shape": sdk.BlockShape{}, "kernel_info": sdk.KernelInfo{},
 		"module_page": sdk.ModulePage{}, "global_info": sdk.GlobalInfo{}, "gemm": sdk.Gemm{}, "matrix": sdk.Matrix{},
+		"collective_library": sdk.CollectiveLibrary{}, "group_member": sdk.GroupMember{}, "collective": sdk.Collective{}, "route": sdk.Route{},
 	} {
 		var pairs string
 		for field := range reflect.TypeOf(v).Fields() {
-			pairs += fmt.Sprintf(" %s=%s", field.Name, snakeCase(field.Name))
+			if field.Name != "_" {
+				pairs += fmt.Sprintf(" %s=%s", field.Name, snakeCase(field.Name))
+			}
 		}
 		c.Struct("bp_"+name, v, pairs)
 	}
@@ -40,6 +43,9 @@ func TestStructsMatchTheHeader(t *testing.T) {
 		if c.Equal("BP_"+name, value); int(proto.Mode_value["MODE_"+name]+proto.Operand_value[name]) != value {
 			t.Errorf("the contract has another value for %s", name)
 		}
+	}
+	for i, name := range strings.Fields("SUM PRODUCT MAX MIN AVERAGE") {
+		c.Equal("BP_REDUCE_"+name, []sdk.Reduction{sdk.ReduceSum, sdk.ReduceProduct, sdk.ReduceMax, sdk.ReduceMin, sdk.ReduceAverage}[i])
 	}
 	c.Equal("BP_PART_LOG", sdk.PartLog)
 	c.Equal("BP_PART_FORMAT", sdk.PartFormat)

@@ -1,0 +1,131 @@
+package sdk
+
+import (
+	"encoding/binary"
+	"time"
+
+	"github.com/backplane/backplane/dlpack"
+)
+
+// ExtCollective is the extension for work that devices do together. Programs use it through package
+// collective.
+//
+// A group fails when its library reports an error, when it is aborted, or when one of its operations has
+// run for longer than its timeout. All its work then ends, and what had not finished counts as failed:
+// waits for it give [ErrWorkFailed], as do later calls and replays. The device stays usable.
+var ExtCollective = Extension{Name: "backplane.collective", Version: 1}
+
+var (
+	// OpPrepareCollectives loads the library, or gives [ErrUnavailable].
+	OpPrepareCollectives = NewBlockingOp[struct{}, CollectiveLibrary](ExtCollective, "prepare")
+	// OpNewGroupID returns an id for one group.
+	OpNewGroupID = NewBlockingOp[struct{}, GroupID](ExtCollective, "new-id")
+	// OpJoinGroup blocks until all ranks have joined, or gives [ErrUnavailable].
+	OpJoinGroup = NewBlockingOp[GroupMember, Group](ExtCollective, "join")
+	// OpCheckGroup gives the reason why a group has failed, if it has.
+	OpCheckGroup = NewBlockingOp[Group, struct{}](ExtCollective, "check")
+	// OpAbortGroup makes a group fail.
+	OpAbortGroup = NewBlockingOp[Group, struct{}](ExtCollective, "abort")
+	// OpLeaveGroup waits for a group's work, and ends the handle. A graph keeps its groups alive.
+	OpLeaveGroup = NewBlockingOp[Group, struct{}](ExtCollective, "leave")
+
+	// OpAllReduce combines all ranks' inputs in each rank's output, which may be its input.
+	OpAllReduce = NewQueuedOp[Collective](ExtCollective, "all-reduce", OperandOut, OperandIn)
+	// OpAllGather puts the inputs side by side in each output. The input may be its own place there.
+	OpAllGather = NewQueuedOp[Collective](ExtCollective, "all-gather", OperandOut, OperandIn)
+	// OpReduceScatter combines the inputs, and gives each rank its part. The output may be that part of the input.
+	OpReduceScatter = NewQueuedOp[Collective](ExtCollective, "reduce-scatter", OperandOut, OperandIn)
+	// OpBroadcast is the root's side of a broadcast, and OpReceiveBroadcast that of each other rank.
+	OpBroadcast        = NewQueuedOp[Collective](ExtCollective, "broadcast", OperandIn)
+	OpReceiveBroadcast = NewQueuedOp[Collective](ExtCollective, "receive-broadcast", OperandOut)
+	// OpExchange makes receives and sends progress together. Its payload is an [Exchange], with a
+	// route for each pair of regions. An empty region stands for no transfer.
+	OpExchange = NewQueuedOp[[]byte](ExtCollective, "exchange", OperandOut, OperandIn, OperandRepeat)
+)
+
+// CollectiveLibrary describes what a device's collectives run on.
+type CollectiveLibrary struct {
+	// Name is text such as "NCCL 2.28.9", and then zeros.
+	Name [64]byte
+	// Types are those that it can reduce, and then zeros.
+	Types [32]dlpack.DType
+}
+
+// GroupID is how the ranks of one group find each other. On CUDA it is an ncclUniqueId.
+type GroupID [128]byte
+
+// Group is one rank's handle of a group. It is never zero.
+type Group uint64
+
+// GroupMember is a rank that asks to join a group.
+type GroupMember struct {
+	ID         GroupID
+	Rank, Size int32
+	// JoinTimeout bounds the joining, and Timeout each operation and each replay from when it starts to run.
+	JoinTimeout, Timeout time.Duration
+	// Eager is 1 to ask that no later call waits for a peer on the host. One rank's asking is enough.
+	Eager uint32
+	_     uint32
+}
+
+// Check reports a member that no group can have.
+func (m *GroupMember) Check() error {
+	switch {
+	case m.Rank < 0 || m.Rank >= m.Size:
+		return Errorf(ErrInvalidArgument, "a group of %d has no rank %d", m.Size, m.Rank)
+	case min(m.JoinTimeout, m.Timeout) <= 0:
+		return Errorf(ErrInvalidArgument, "a timeout must be above zero")
+	case m.ID == GroupID{}:
+		return Errorf(ErrInvalidArgument, "the group's id is all zeros")
+	}
+	return nil
+}
+
+// Reduction says how the ranks' elements are combined. The values are part of the C ABI.
+type Reduction uint32
+
+// The average of integers is rounded toward zero.
+const (
+	ReduceSum Reduction = iota
+	ReduceProduct
+	ReduceMax
+	ReduceMin
+	ReduceAverage
+)
+
+// Collective is the payload of an operation that all ranks take part in. Its regions are not empty.
+type Collective struct {
+	Group Group
+	// DType and Reduction are for the operations that reduce. The others move bytes.
+	DType     dlpack.DType
+	Reduction Reduction
+	// Root is for a broadcast.
+	Root int32
+	_    uint32
+}
+
+// Exchange is the payload of [OpExchange].
+type Exchange struct {
+	Group  Group
+	Routes []Route
+}
+
+// Route has the peers of a pair of regions: the first is received From one, and the second sent To one.
+type Route struct{ From, To int32 }
+
+// Encode returns the group and then the routes, as C would lay them out.
+func (e Exchange) Encode() []byte {
+	payload, _ := binary.Append(binary.NativeEndian.AppendUint64(nil, uint64(e.Group)), binary.NativeEndian, e.Routes) // Routes have a fixed size.
+	return payload
+}
+
+// DecodeExchange returns the payload of a call of [OpExchange].
+func DecodeExchange(c *Call) (Exchange, error) {
+	e := Exchange{Routes: make([]Route, len(c.Regions)/2)}
+	if want := binary.Size(e.Group) + binary.Size(e.Routes); len(c.Payload) != want {
+		return e, Errorf(ErrInvalidArgument, "an exchange of %d regions has a payload of %d bytes, not %d", len(c.Regions), want, len(c.Payload))
+	}
+	e.Group = Group(binary.NativeEndian.Uint64(c.Payload))
+	_, err := binary.Decode(c.Payload[binary.Size(e.Group):], binary.NativeEndian, e.Routes)
+	return e, err
+}
