@@ -35,6 +35,7 @@ fetch() {
   cuda) conda cuda-version=12.9 cuda-cudart-dev cuda-driver-dev cuda-nvrtc-dev ;;
   cuda13) conda cuda-version=13.0 cuda-cudart-dev cuda-driver-dev cuda-crt-dev_linux-64 cuda-profiler-api cuda-nvrtc-dev ;;
   cublas) conda --no-deps libcublas-dev=12.9 cuda-crt-dev_linux-64=12.9 cuda-cccl_linux-64=12.9 ;; # Headers alone.
+  nccl) conda --no-deps nccl=2.27.3 ;; # Its header needs those of cuda and cublas.
   cuda-tools) conda cuda-version=12.9 cuda-nvcc-tools ;;
   hip5) debian libamdhip64-5 libamdhip64-dev ;;
   hip6) conda hip-runtime-amd=6.3.3 ;;
@@ -65,7 +66,7 @@ give_up() {
 }
 
 # Downloads share a package cache, so they take turns. Builds run beside them, and so come first.
-(($#)) || set -- xla differs dlpack cuda cuda13 cublas cuda-tools hip5 hip6 hip-headers python jax wheel release-630efba
+(($#)) || set -- xla differs dlpack cuda cuda13 cublas nccl cuda-tools hip5 hip6 hip-headers python jax wheel release-630efba
 status=0
 builds=()
 for name; do

@@ -66,6 +66,7 @@ var vendor = gpu.Vendor{
 	ProbesPTX:     probesPTX,
 	GemmPTX:       gemmPTX,
 	BLAS:          &cublas,
+	Collectives:   nccl,
 	StridedBinary: stridedBinary,
 	DefaultStream: 1,
 	Attributes: gpu.Attributes{

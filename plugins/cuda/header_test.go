@@ -4,6 +4,7 @@ import (
 	"testing"
 	"unsafe"
 
+	"github.com/backplane/backplane/internal/sys/ffi"
 	"github.com/backplane/backplane/internal/testenv"
 	"github.com/backplane/backplane/internal/testenv/abi"
 	"github.com/backplane/backplane/plugins/internal/gpu"
@@ -62,6 +63,25 @@ using Gemm = cublasStatus_t (*)(cublasHandle_t, cublasOperation_t, cublasOperati
   const void *, cudaDataType, int, long long, const void *, void *, cudaDataType, int, long long, int, cublasComputeType_t, cublasGemmAlgo_t);
 static_assert(sizeof(static_cast<Gemm>(cublasGemmStridedBatchedEx)));`
 	c.Run(t, head, "-isystem", testenv.Path(t, "cublas", "targets/*/include"), "-isystem", testenv.Path(t, "cuda", "targets/*/include"))
+}
+
+func TestTheNCCLTableMatchesTheHeaderAndTheLibrary(t *testing.T) {
+	var c abi.Checks
+	lib := testenv.Must(ffi.Open(testenv.Path(t, "nccl", "lib/libnccl.so.2")))
+	for _, s := range new(gpu.NCCLAPI).Symbols() {
+		if c.Takes(s.Name, s.Signature); lib.Lookup(s.Name) == 0 {
+			t.Errorf("%s does not resolve", s.Name)
+		}
+	}
+	for name, value := range gpu.NCCLConstants() {
+		c.Equal(name, value)
+	}
+	c.Struct("ncclConfig_t", struct {
+		gpu.NCCLConfig
+		later [0]byte
+	}{later: [0]byte{}}, "Size=size Magic=magic Version=version Blocking=blocking ClusterSize=cgaClusterSize")
+	c.Run(t, "#include <nccl.h>", "-isystem", testenv.Path(t, "nccl", "include"),
+		"-isystem", testenv.Path(t, "cublas", "targets/*/include"), "-isystem", testenv.Path(t, "cuda", "targets/*/include"))
 }
 
 func TestGorgoniaIsBuiltOnlyOnRequest(t *testing.T) {

@@ -55,6 +55,7 @@ func symbols(api *gpu.API) []gpu.Symbol {
 		gpu.Optional(&api.StreamContext, "cuStreamGetCtx", "pp"),
 		gpu.Optional(&api.HostFunc, "cuLaunchHostFunc", "ppp"),
 		gpu.Optional(&api.WaitValue, "cuStreamWaitValue32_v2", "ppii"),
+		gpu.Optional(&api.WriteValue, "cuStreamWriteValue32_v2", "ppii"),
 		gpu.Optional(&api.EventElapsed, "cuEventElapsedTime", "ppp"),
 		gpu.Optional(&api.ParamInfo, "cuFuncGetParamInfo", "pppp"),
 		gpu.Optional(&api.FuncAttribute, "cuFuncGetAttribute", "pip"),

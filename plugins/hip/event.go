@@ -26,7 +26,7 @@ type record struct {
 	stream *stream
 	// number orders the records of a device.
 	number uint64
-	// finished is set once it was seen to be. The runtime is then not asked again.
+	// finished is set once it was seen to be, with no failure before it. The runtime is then not asked again.
 	finished bool
 	// capture and clock are set if it was made in a capture that began here.
 	capture *capture
@@ -141,7 +141,7 @@ func (e *event) query(r record) (bool, error) {
 	e.device.mu.Lock()
 	defer e.device.mu.Unlock()
 	// An event of another process has no record here, and may be recorded again unseen.
-	if done && r.stream != nil && e.latest.number == r.number {
+	if done && err == nil && r.stream != nil && e.latest.number == r.number {
 		e.latest.finished = true
 	}
 	return done, err

@@ -59,6 +59,10 @@ var vendor = gpu.Vendor{
 			return includes
 		},
 	},
+	Collectives: gpu.Collectives{
+		Name: "RCCL", EnvLibrary: "BACKPLANE_RCCL_LIBRARY", Advice: "Install ROCm's rccl",
+		Libraries: func(folder string) []string { return libraries("librccl.so", folder, 1) },
+	},
 	DLPack:   dlpack.ROCM,
 	Binaries: []sdk.Format{sdk.FormatCodeObject},
 	Attributes: gpu.Attributes{

@@ -55,6 +55,7 @@ func symbols(api *gpu.API) []gpu.Symbol {
 		gpu.Optional(&api.PriorityRange, "hipDeviceGetStreamPriorityRange", "pp"),
 		gpu.Optional(&api.HostFunc, "hipLaunchHostFunc", "ppp"),
 		gpu.Optional(&api.WaitValue, "hipStreamWaitValue32", "ppiii"),
+		gpu.Optional(&api.WriteValue, "hipStreamWriteValue32", "ppii"),
 		gpu.Optional(&api.SignalAlloc, "hipExtMallocWithFlags", "ppi"),
 		gpu.Optional(&api.EventElapsed, "hipEventElapsedTime", "ppp"),
 		gpu.Optional(&api.BeginCapture, "hipStreamBeginCapture", "pi"),

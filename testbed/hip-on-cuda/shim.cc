@@ -94,6 +94,7 @@ HEADER(hipStreamDestroy, (Stream s), (s))
 HEADER(hipStreamQuery, (Stream s), (s))
 HEADER(hipStreamSynchronize, (Stream s), (s))
 HEADER(hipStreamWaitEvent, (Stream s, Event e, unsigned flags), (s, e, flags))
+DRIVER(StreamWriteValue32, (Stream s, CUdeviceptr p, uint32_t value, unsigned flags), (s, p, value, flags))
 DRIVER(StreamWaitValue32, (Stream s, CUdeviceptr p, uint32_t value, unsigned flags, uint32_t), (s, p, value, flags))
 RUNTIME(LaunchHostFunc, (Stream s, cudaHostFn_t fn, void* arg), (s, fn, arg))
 

@@ -57,7 +57,7 @@ type API struct {
 	StreamQuery, StreamSync, StreamWaitEvent, StreamContext, HostFunc Fn
 	// WaitValue may take a mask at the end. If there is a SignalAlloc, it can wait
 	// only on memory from that.
-	WaitValue, SignalAlloc Fn
+	WaitValue, WriteValue, SignalAlloc Fn
 
 	EventCreate, EventDestroy, EventRecord, EventQuery, EventSync, EventElapsed Fn
 

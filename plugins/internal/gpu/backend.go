@@ -28,7 +28,7 @@ const (
 type backend struct {
 	vendor *Vendor
 	// These are paths that take the place of a search, unless they are empty.
-	library, compiler, blas string
+	library, compiler, blas, nccl string
 	// These two are for codecache.Open.
 	cacheFolder, cacheMiB string
 	hostModules           map[string]sdk.HostModule
@@ -39,6 +39,8 @@ type backend struct {
 	handles               []int32
 	info                  func() (sdk.Info, error)
 	open                  handle.Table[uint64, *device]
+	groups                groups
+	outcomes              outcomes
 }
 
 // Config is what a program has set for a backend.
@@ -58,7 +60,7 @@ func New(v *Vendor, c Config) sdk.Backend {
 
 // Configure implements [sdk.Configurer].
 func (b *backend) Configure(options map[string]string) error {
-	known := map[string]*string{"library": &b.library, "compiler": &b.compiler, "cache": &b.cacheFolder, "cache-mib": &b.cacheMiB}
+	known := map[string]*string{"library": &b.library, "compiler": &b.compiler, "collectives": &b.nccl, "cache": &b.cacheFolder, "cache-mib": &b.cacheMiB}
 	if b.vendor.BLAS != nil {
 		known["blas"] = &b.blas
 	}
@@ -130,7 +132,7 @@ func (b *backend) describe(ordinal, count int32) (sdk.DeviceInfo, error) {
 		MaxBlockThreads: int(b.attribute(h, b.vendor.Attributes.MaxBlockThreads, 0)),
 		DLPack:          dlpack.Device{Type: b.vendor.DLPack, ID: ordinal},
 		UUID:            cmp.Or(b.identity(h), fmt.Sprintf("%s/%d", model, ordinal)),
-		Operations:      b.operations(h),
+		Operations:      b.operations(h, count),
 		Properties:      b.properties(h, total),
 	}
 	return info, err

@@ -12,10 +12,16 @@ import (
 
 // BeginCapture uses relaxed mode, the only one that another thread may end.
 func (d *device) BeginCapture(s sdk.Stream) error {
-	return d.call(&d.api.BeginCapture, native(s), captureRelaxed)
+	err := d.call(&d.api.BeginCapture, native(s), captureRelaxed)
+	if err == nil && d.backend.outcomes.needed.Load() {
+		id, _ := d.CaptureID(s) // Without a number, the capture takes no collectives.
+		d.captured.begin(s, id)
+	}
+	return err
 }
 
 func (d *device) EndCapture(s sdk.Stream) (exec sdk.Graph, err error) {
+	defer func() { d.captured.end(s, exec) }()
 	var graph uintptr
 	if err := d.call(&d.api.EndCapture, native(s), uintptr(unsafe.Pointer(&graph))); err != nil {
 		return 0, err
@@ -28,10 +34,15 @@ func (d *device) EndCapture(s sdk.Stream) (exec sdk.Graph, err error) {
 }
 
 func (d *device) LaunchGraph(s sdk.Stream, g sdk.Graph) error {
-	return d.enqueue(&d.api.GraphLaunch, native(s), uintptr(g), native(s))
+	groups, _ := d.captured.graphs.Get(g)
+	return d.watched(s, groups, func() error { return d.enqueue(&d.api.GraphLaunch, native(s), uintptr(g), native(s)) })
 }
 
-func (d *device) DestroyGraph(g sdk.Graph) error { return d.call(&d.api.GraphExecDestroy, uintptr(g)) }
+func (d *device) DestroyGraph(g sdk.Graph) error {
+	groups, _ := d.captured.graphs.Remove(g)
+	defer releaseGroups(groups)
+	return d.call(&d.api.GraphExecDestroy, uintptr(g))
+}
 
 func (d *device) CaptureID(s sdk.Stream) (uint64, error) {
 	f := getFrame()

@@ -33,6 +33,7 @@ type device struct {
 	copier   copier
 	products products
 	host     hostCalls
+	captured capturedGroups
 	// shared describes the memory that other processes can open, by address.
 	shared handle.Table[uintptr, sharedMemory]
 	// growing has the memory that can grow, by address.
@@ -77,6 +78,7 @@ func (d *device) open() error {
 
 func (d *device) Close() error {
 	d.backend.open.Remove(uint64(d.ordinal))
+	d.closeGroups()
 	err := cmp.Or(d.freeGates(), d.unloadCopier(), d.closeProducts())
 	if have(&d.api.ReleaseContext) {
 		err = cmp.Or(err, d.backend.call(&d.api.ReleaseContext, uintptr(d.handle)))

@@ -1,6 +1,7 @@
 package gpu
 
 import (
+	"cmp"
 	"context"
 	"time"
 	"unsafe"
@@ -28,11 +29,17 @@ func (d *device) NewEvent(opts sdk.EventOptions) (e sdk.Event, err error) {
 	return e, err
 }
 
-func (d *device) DestroyEvent(e sdk.Event) error { return d.call(&d.api.EventDestroy, uintptr(e)) }
+func (d *device) DestroyEvent(e sdk.Event) error {
+	d.backend.outcomes.forgetEvent(e)
+	return d.call(&d.api.EventDestroy, uintptr(e))
+}
 
 // RecordEvent and QueryEvent make the usual call themselves. After a call into the driver the
 // processor mispredicts every return, so each frame around it costs about 15 ns.
 func (d *device) RecordEvent(e sdk.Event, s sdk.Stream) error {
+	if o := &d.backend.outcomes; o.needed.Load() {
+		o.record(e, d.key(s))
+	}
 	if f := &d.api.EventRecord; d.carries(f, native(s)) {
 		if code := f.addr.FastInt(uintptr(e), native(s)); !wantsContext(code) {
 			return d.backend.fail(f, code)
@@ -42,17 +49,22 @@ func (d *device) RecordEvent(e sdk.Event, s sdk.Stream) error {
 }
 
 func (d *device) WaitEvent(s sdk.Stream, e sdk.Event) error {
+	d.backend.outcomes.wait(d.key(s), e)
 	return d.enqueue(&d.api.StreamWaitEvent, native(s), native(s), uintptr(e), 0)
 }
 
 func (d *device) QueryEvent(e sdk.Event) (bool, error) {
 	f := &d.api.EventQuery
-	if d.carries(f, uintptr(e)) {
+	if d.carries(f, uintptr(e)) && !d.backend.outcomes.needed.Load() {
 		if code := f.addr.Swapping(d.api.ExchangeCaptureMode.addr, captureRelaxed, uintptr(e)); code == 0 || code == codeNotReady {
 			return code == 0, nil
 		}
 	}
-	return d.query(f, uintptr(e)) // It asks again, and explains what is wrong.
+	done, err := d.query(f, uintptr(e)) // It explains what is wrong.
+	if done {
+		err = d.backend.outcomes.ofEvent(e)
+	}
+	return done, err
 }
 
 func (d *device) query(f *Fn, h uintptr) (bool, error) {
@@ -66,7 +78,7 @@ func (d *device) query(f *Fn, h uintptr) (bool, error) {
 
 func (d *device) SyncEvent(ctx context.Context, e sdk.Event) error {
 	if ctx.Done() == nil {
-		return d.wait(&d.api.EventSync, uintptr(e))
+		return cmp.Or(d.wait(&d.api.EventSync, uintptr(e)), d.backend.outcomes.ofEvent(e))
 	}
 	return Poll(ctx, func() (bool, error) { return d.QueryEvent(e) })
 }

@@ -26,17 +26,32 @@ var handlers = sdk.Handlers[*device]{
 	sdk.HandleBlocking(sdk.OpPrepareBLAS, (*device).prepareBLAS),
 	sdk.HandleQueued(sdk.OpGemm, (*device).gemm),
 	sdk.HandleQueued(sdk.OpGemmInto, (*device).gemm),
+	sdk.HandleBlocking(sdk.OpPrepareCollectives, (*device).prepareCollectives),
+	sdk.HandleBlocking(sdk.OpNewGroupID, (*device).newGroupID),
+	sdk.HandleBlocking(sdk.OpJoinGroup, (*device).joinGroup),
+	sdk.HandleBlocking(sdk.OpCheckGroup, (*device).checkGroup),
+	sdk.HandleBlocking(sdk.OpAbortGroup, (*device).abortGroup),
+	sdk.HandleBlocking(sdk.OpLeaveGroup, (*device).leaveGroup),
+	sdk.HandleQueued(sdk.OpAllReduce, onGroup((*group).allReduce)),
+	sdk.HandleQueued(sdk.OpAllGather, onGroup((*group).allGather)),
+	sdk.HandleQueued(sdk.OpReduceScatter, onGroup((*group).reduceScatter)),
+	sdk.HandleQueued(sdk.OpBroadcast, (*device).broadcast),
+	sdk.HandleQueued(sdk.OpReceiveBroadcast, (*device).broadcast),
+	sdk.HandleQueued(sdk.OpExchange, (*device).exchange),
 }
 
 // operations leaves out those that the driver or the device cannot do.
-func (b *backend) operations(device int32) []sdk.Operation {
+func (b *backend) operations(device, count int32) []sdk.Operation {
 	lacks := map[string]bool{
 		sdk.OpGrow.String():           !b.canGrow(device),
 		sdk.OpPlace.String():          !b.hasDurableMemory(device),
 		sdk.OpProtect.String():        !b.hasDurableMemory(device),
 		sdk.OpDescribeKernel.String(): !have(&b.api.FuncAttribute, &b.api.Occupancy),
 	}
-	return slices.DeleteFunc(handlers.Operations(), func(op sdk.Operation) bool { return lacks[op.String()] })
+	canWatch := have(&b.api.WriteValue) && b.capabilities(device, count).Has(sdk.CapGates|sdk.CapForeignCapture)
+	return slices.DeleteFunc(handlers.Operations(), func(op sdk.Operation) bool {
+		return lacks[op.String()] || (op.Extension == sdk.ExtCollective && !canWatch)
+	})
 }
 
 func (d *device) Invoke(ctx context.Context, c *sdk.Call) error { return handlers.Invoke(ctx, d, c) }

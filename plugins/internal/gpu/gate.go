@@ -104,15 +104,28 @@ func (g *gates) take() (word gateWord, ok bool) {
 	return word, word.host != nil
 }
 
-func (d *device) Hold(s sdk.Stream) (sdk.Gate, error) {
-	g := &d.gates
-	word, ok := g.take()
-	for ; !ok; word, ok = g.take() {
+func (g *gates) put(word gateWord) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.free = append(g.free, word)
+}
+
+func (d *device) takeWord() (gateWord, error) {
+	word, ok := d.gates.take()
+	for ; !ok; word, ok = d.gates.take() {
 		if err := d.growGates(); err != nil {
-			return 0, err
+			return word, err
 		}
 	}
-	gate := g.closed.Add(word)
+	return word, nil
+}
+
+func (d *device) Hold(s sdk.Stream) (sdk.Gate, error) {
+	word, err := d.takeWord()
+	if err != nil {
+		return 0, err
+	}
+	gate := d.gates.closed.Add(word)
 	args := []uintptr{native(s), word.device, uintptr(word.host.Load() + 1), waitAtLeast, math.MaxUint32}
 	if err := d.call(&d.api.WaitValue, args[:d.api.WaitValue.arity]...); err != nil {
 		return 0, cmp.Or(err, d.Release(gate))
@@ -127,9 +140,7 @@ func (d *device) Release(gate sdk.Gate) error {
 		return sdk.Errorf(sdk.ErrInvalidArgument, "no gate has the handle %d", gate)
 	}
 	word.host.Add(1)
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	g.free = append(g.free, word)
+	g.put(word)
 	return nil
 }
 

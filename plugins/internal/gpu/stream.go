@@ -2,6 +2,7 @@ package gpu
 
 import (
 	"context"
+	"errors"
 	"unsafe"
 
 	"github.com/backplane/backplane/internal/sys/ffi"
@@ -33,6 +34,7 @@ func (d *device) DestroyStream(s sdk.Stream) error {
 	if s&foreignStream != 0 {
 		return nil
 	}
+	d.backend.outcomes.forgetStream(d.key(s))
 	return d.call(&d.api.StreamDestroy, uintptr(s))
 }
 
@@ -62,14 +64,23 @@ func (d *device) WrapStream(stream uintptr) (sdk.Stream, error) {
 }
 
 func (d *device) QueryStream(s sdk.Stream) (bool, error) {
-	return d.query(&d.api.StreamQuery, native(s))
+	before := d.backend.outcomes.before(d.key(s))
+	done, err := d.query(&d.api.StreamQuery, native(s))
+	if done {
+		err = d.backend.outcomes.take(d.key(s), before)
+	}
+	return done, err
 }
 
 func (d *device) SyncStream(ctx context.Context, s sdk.Stream) error {
-	if ctx.Done() == nil {
-		return d.wait(&d.api.StreamSync, native(s))
+	if ctx.Done() != nil {
+		return PollStream(ctx, d, s)
 	}
-	return PollStream(ctx, d, s)
+	before := d.backend.outcomes.before(d.key(s))
+	if err := d.wait(&d.api.StreamSync, native(s)); err != nil {
+		return err
+	}
+	return d.backend.outcomes.take(d.key(s), before)
 }
 
 // PollStream is SyncStream for a context that can end.
@@ -86,7 +97,11 @@ func PollStream(ctx context.Context, d sdk.Device, s sdk.Stream) error {
 	if err := d.RecordEvent(e, s); err != nil {
 		return err
 	}
-	return d.SyncEvent(ctx, e)
+	if err = d.SyncEvent(ctx, e); errors.Is(err, sdk.ErrWorkFailed) {
+		// Only a look at the stream itself makes it forget the failure, which err has already.
+		_ = Poll(ctx, func() (bool, error) { return d.QueryStream(s) })
+	}
+	return err
 }
 
 func (d *device) Callback(s sdk.Stream, fn func()) error {

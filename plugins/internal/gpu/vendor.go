@@ -20,7 +20,8 @@ type Vendor struct {
 	Symbols  func(api *API) []Symbol
 	Compiler Compiler
 	// BLAS is nil if matrix products always use the tiled kernel.
-	BLAS *BLAS
+	BLAS        *BLAS
+	Collectives Collectives
 
 	DLPack dlpack.DeviceType
 	// Binaries are the formats that the driver loads itself.

@@ -1,0 +1,171 @@
+package gpu
+
+import (
+	"cmp"
+	"fmt"
+	"math"
+	"os"
+	"path/filepath"
+	"strings"
+	"unsafe"
+
+	"github.com/ebitengine/purego"
+
+	"github.com/backplane/backplane/dlpack"
+	"github.com/backplane/backplane/internal/sys/ffi"
+	"github.com/backplane/backplane/sdk"
+)
+
+// Collectives describes a vendor's library that has NCCL's calls.
+type Collectives struct {
+	Name string
+	// EnvLibrary and Libraries are as for a [Compiler].
+	EnvLibrary string
+	Libraries  func(folder string) []string
+	// Advice says how to get the library.
+	Advice string
+	// Float8Since is the first version with DLPack's two common types of 8 bits, or zero if none has them.
+	Float8Since int32
+}
+
+// NCCLAPI holds the library's calls.
+type NCCLAPI struct {
+	Version, UniqueID, Init, Destroy, Abort, AsyncError, ErrorString, LastError      Fn
+	AllReduce, AllGather, ReduceScatter, Broadcast, Send, Recv, GroupStart, GroupEnd Fn
+}
+
+// Symbols is one table for both vendors, since RCCL keeps NCCL's names.
+func (api *NCCLAPI) Symbols() []Symbol {
+	return []Symbol{
+		Required(&api.Version, "ncclGetVersion", "p"),
+		Required(&api.UniqueID, "ncclGetUniqueId", "p"),
+		Required(&api.Init, "ncclCommInitRankConfig", "pisip"),
+		Required(&api.Destroy, "ncclCommDestroy", "p"),
+		Required(&api.Abort, "ncclCommAbort", "p"),
+		Required(&api.AsyncError, "ncclCommGetAsyncError", "pp"),
+		Required(&api.ErrorString, "ncclGetErrorString", "i"),
+		Required(&api.LastError, "ncclGetLastError", "p"),
+		Required(&api.AllReduce, "ncclAllReduce", "pppiipp"),
+		Required(&api.AllGather, "ncclAllGather", "pppipp"),
+		Required(&api.ReduceScatter, "ncclReduceScatter", "pppiipp"),
+		Required(&api.Broadcast, "ncclBroadcast", "pppiipp"),
+		Required(&api.Send, "ncclSend", "ppiipp"),
+		Required(&api.Recv, "ncclRecv", "ppiipp"),
+		Required(&api.GroupStart, "ncclGroupStart", ""),
+		Required(&api.GroupEnd, "ncclGroupEnd", ""),
+	}
+}
+
+// NCCL's numbers, which tests check by [NCCLConstants].
+const (
+	ncclInProgress = 7
+	ncclBytes      = 1
+	ncclMagic      = 0xCAFEBEEF
+	ncclUnset      = math.MinInt32
+	// ncclOldest is 2.14, the first version whose calls need not block.
+	ncclOldest = 21400
+)
+
+// ncclTypes is indexed by NCCL's number for each type. The last two are those of 8 bits.
+var ncclTypes = []dlpack.DType{
+	dlpack.Int8, dlpack.Uint8, dlpack.Int32, dlpack.Uint32, dlpack.Int64, dlpack.Uint64,
+	dlpack.Float16, dlpack.Float32, dlpack.Float64, dlpack.Bfloat16, dlpack.Float8E4M3FN, dlpack.Float8E5M2,
+}
+
+// NCCLConstants lists every number that is taken from NCCL's header, by an expression for it.
+func NCCLConstants() map[string]int64 {
+	constants := map[string]int64{
+		"ncclInProgress": ncclInProgress, "ncclUint8": ncclBytes, "ncclConfig_t(NCCL_CONFIG_INITIALIZER).magic": ncclMagic,
+		"NCCL_CONFIG_UNDEF_INT": ncclUnset, "NCCL_VERSION(2, 14, 0)": ncclOldest, "sizeof(ncclUniqueId)": int64(len(sdk.GroupID{})),
+		"ncclSum": int64(sdk.ReduceSum), "ncclProd": int64(sdk.ReduceProduct), "ncclMax": int64(sdk.ReduceMax),
+		"ncclMin": int64(sdk.ReduceMin), "ncclAvg": int64(sdk.ReduceAverage),
+	}
+	spelling := strings.NewReplacer("_", "", "fn", "")
+	for number, t := range ncclTypes {
+		name := spelling.Replace(t.String())
+		constants["nccl"+strings.ToUpper(name[:1])+name[1:]] = int64(number)
+	}
+	return constants
+}
+
+// NCCLConfig is the start of an ncclConfig_t. The library reads as much as Size and Version say.
+type NCCLConfig struct {
+	Size                  uintptr
+	Magic, Version        uint32
+	Blocking, ClusterSize int32
+}
+
+// ncclID is an ncclUniqueId as purego passes it by value.
+type ncclID struct {
+	words [len(sdk.GroupID{}) / 8]uint64
+}
+
+// nccl is a library that has been loaded.
+type nccl struct {
+	NCCLAPI
+	name string
+	// types is the part of ncclTypes that this version has.
+	types []dlpack.DType
+	init  func(comm *uintptr, size int32, id ncclID, rank int32, config *NCCLConfig) int32
+}
+
+// findNCCL looks in the driver's own library first, as for the compiler.
+func (b *backend) findNCCL() (*nccl, error) {
+	v := &b.vendor.Collectives
+	if os.Getenv("NCCL_COMM_BLOCKING") == "1" {
+		return nil, sdk.Errorf(sdk.ErrUnavailable, "NCCL_COMM_BLOCKING=1 makes %s's calls block, and no timeout could end them. Unset it", v.Name)
+	}
+	if path := cmp.Or(b.nccl, os.Getenv(v.EnvLibrary)); path != "" {
+		lib, err := openNCCL(v, path)
+		if err != nil {
+			return nil, sdk.Errorf(sdk.ErrUnavailable, `the %s that %s or the option "collectives" names does not work: %w`, v.Name, v.EnvLibrary, err)
+		}
+		return lib, nil
+	}
+	if lib, err := openNCCL(v, b.lib.Path()); err == nil {
+		return lib, nil
+	}
+	var failures failures
+	for _, path := range v.Libraries(filepath.Dir(b.lib.Path())) {
+		lib, err := openNCCL(v, path)
+		if err == nil {
+			return lib, nil
+		}
+		failures.add(err)
+	}
+	return nil, sdk.Errorf(sdk.ErrUnavailable, "collectives need %s: %s. %s, or set %s", v.Name, &failures, v.Advice, v.EnvLibrary)
+}
+
+func openNCCL(v *Collectives, path string) (*nccl, error) {
+	lib, err := ffi.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	n := &nccl{types: ncclTypes}
+	if missing := resolve(lib, n.Symbols()); len(missing) > 0 {
+		return nil, fmt.Errorf("%s lacks %s; it is older than 2.14, or another library", lib.Path(), missing[0])
+	}
+	var version int32
+	n.Version.Call(uintptr(unsafe.Pointer(&version)))
+	n.name = fmt.Sprintf("%s %d.%d.%d", v.Name, version/10000, version/100%100, version%100)
+	if v.Float8Since == 0 || version < v.Float8Since {
+		n.types = ncclTypes[:len(ncclTypes)-2]
+	}
+	purego.RegisterFunc(&n.init, uintptr(n.Init.addr))
+	return n, nil
+}
+
+// fail returns nil for a call that has succeeded, or is on its way.
+func (n *nccl) fail(result int32) error {
+	if result == 0 || result == ncclInProgress {
+		return nil
+	}
+	err := fmt.Errorf("%s says: %s", n.name, n.ErrorString.Text(uintptr(result)))
+	if details := strings.TrimSpace(n.LastError.Text(0)); details != "" {
+		err = fmt.Errorf("%w. Its last warning was: %s", err, details)
+	}
+	return &sdk.Error{Code: sdk.ErrWorkFailed, VendorCode: int64(result), Err: err}
+}
+
+//go:uintptrescapes
+func (n *nccl) call(f *Fn, args ...uintptr) error { return n.fail(f.fast(args...)) }

@@ -1,0 +1,120 @@
+package gpu
+
+import (
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/backplane/backplane/sdk"
+)
+
+// outcomes knows which streams and events come after a group's work. That is the only work on a GPU that
+// can fail and leave the device usable, and the driver does not hear of it. As the SDK asks, an event
+// completes with a failure that came before it, and a stream reports one once.
+type outcomes struct {
+	// needed is set once the library of collectives is loaded. Until then, no method takes the lock.
+	needed atomic.Bool
+
+	// mu guards the maps. Their lists are shared, and never changed.
+	mu      sync.Mutex
+	streams map[streamKey][]*groupWork
+	events  map[sdk.Event][]*groupWork
+}
+
+// streamKey has the device, since all have the same handle for their default stream.
+type streamKey struct {
+	device *device
+	native uintptr
+}
+
+func (d *device) key(s sdk.Stream) streamKey { return streamKey{d, native(s)} }
+
+// keep stores the works that have not succeeded.
+func keep[K comparable](in *map[K][]*groupWork, key K, works []*groupWork) {
+	works = slices.DeleteFunc(slices.Clone(works), func(w *groupWork) bool { return w.finished.Load() && w.failure.Load() == nil })
+	switch {
+	case len(works) == 0:
+		delete(*in, key)
+	case *in == nil:
+		*in = map[K][]*groupWork{key: works}
+	default:
+		(*in)[key] = works
+	}
+}
+
+func without(works, others []*groupWork) []*groupWork {
+	return slices.DeleteFunc(slices.Clone(works), func(w *groupWork) bool { return slices.Contains(others, w) })
+}
+
+func firstFailure(works []*groupWork) error {
+	for _, w := range works {
+		if err := w.failure.Load(); err != nil {
+			return *err
+		}
+	}
+	return nil
+}
+
+// add puts w in the place of its group's earlier work on s. If that fails, so does w.
+func (o *outcomes) add(s streamKey, w *groupWork) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	others := slices.DeleteFunc(slices.Clone(o.streams[s]), func(earlier *groupWork) bool { return earlier.group == w.group })
+	keep(&o.streams, s, append(others, w))
+}
+
+func (o *outcomes) record(e sdk.Event, s streamKey) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	keep(&o.events, e, o.streams[s])
+}
+
+func (o *outcomes) wait(s streamKey, e sdk.Event) {
+	if o.needed.Load() {
+		o.mu.Lock()
+		defer o.mu.Unlock()
+		keep(&o.streams, s, append(without(o.streams[s], o.events[e]), o.events[e]...))
+	}
+}
+
+// ofEvent returns the failure before an event that is complete.
+func (o *outcomes) ofEvent(e sdk.Event) error {
+	if !o.needed.Load() {
+		return nil
+	}
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	return firstFailure(o.events[e])
+}
+
+// before returns the work that a wait for s covers if it begins now.
+func (o *outcomes) before(s streamKey) []*groupWork {
+	if !o.needed.Load() {
+		return nil
+	}
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	return o.streams[s]
+}
+
+// take returns the failure of the work that such a wait has seen end, which s then forgets.
+func (o *outcomes) take(s streamKey, ended []*groupWork) error {
+	if len(ended) == 0 {
+		return nil
+	}
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	keep(&o.streams, s, without(o.streams[s], ended))
+	return firstFailure(ended)
+}
+
+// forgetStream and forgetEvent come before the driver can give the handle to another.
+func (o *outcomes) forgetStream(s streamKey) { _ = o.take(s, o.before(s)) }
+
+func (o *outcomes) forgetEvent(e sdk.Event) {
+	if o.needed.Load() {
+		o.mu.Lock()
+		defer o.mu.Unlock()
+		delete(o.events, e)
+	}
+}
