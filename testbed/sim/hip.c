@@ -24,6 +24,8 @@ static CUcontext context_of(int ordinal) {
   return contexts[ordinal];
 }
 
+CUcontext sim_library_context(void) { return context_of(device); }
+
 static hipError_t result(CUresult code) {
   hipError_t error = (hipError_t)code; /* Those that the simulator gives have the same numbers. */
   if (error) last_error = error;
@@ -106,6 +108,7 @@ hipError_t hipStreamQuery(hipStream_t s) { ON_DEVICE(cuStreamQuery(S(s))); }
 hipError_t hipStreamSynchronize(hipStream_t s) { ON_DEVICE(cuStreamSynchronize(S(s))); }
 hipError_t hipStreamWaitEvent(hipStream_t s, hipEvent_t e, unsigned flags) { ON_DEVICE(cuStreamWaitEvent(S(s), E(e), flags)); }
 hipError_t hipLaunchHostFunc(hipStream_t s, hipHostFn_t fn, void *arg) { ON_DEVICE(cuLaunchHostFunc(S(s), fn, arg)); }
+hipError_t hipStreamWriteValue32(hipStream_t s, void *p, uint32_t value, unsigned flags) { ON_DEVICE(cuStreamWriteValue32(S(s), P(p), value, flags)); }
 hipError_t hipStreamWaitValue32(hipStream_t s, void *p, uint32_t value, unsigned flags, uint32_t mask) {
   ON_DEVICE(flags == hipStreamWaitValueGte && mask == UINT32_MAX ? cuStreamWaitValue32(S(s), P(p), value, CU_STREAM_WAIT_VALUE_GEQ)
                                                                  : CUDA_ERROR_INVALID_VALUE);

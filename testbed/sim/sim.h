@@ -52,6 +52,8 @@ struct CUfunc_st {
   int max_threads, static_shared;
   /* Zero until cuFuncSetAttribute. */
   int max_dynamic_shared, large_clusters;
+  /* Set for one that waits for other devices. Any others run one at a time. */
+  bool waits;
 };
 
 /* One use of an event. */
@@ -63,7 +65,7 @@ typedef struct record {
   int covers[MAX_MEMBERS];
 } record;
 
-typedef enum { OP_COPY, OP_FILL, OP_KERNEL, OP_RECORD, OP_WAIT, OP_WAIT_VALUE, OP_HOST, OP_GRAPH } op_kind;
+typedef enum { OP_COPY, OP_FILL, OP_KERNEL, OP_RECORD, OP_WAIT, OP_WAIT_VALUE, OP_WRITE_VALUE, OP_HOST, OP_GRAPH } op_kind;
 
 typedef struct op {
   struct op *next;
@@ -183,6 +185,10 @@ CUresult sim_resolve(CUstream *stream);
 CUresult sim_check_context(CUcontext owner);
 CUstream sim_new_stream(CUcontext context);
 void sim_start_workers(void);
+/* A kernel that waits calls this with 1 and then -1, so that other work has a thread meanwhile. */
+void sim_count_waiting_kernel(int change);
+/* The context that a library finds current. */
+CUcontext sim_library_context(void);
 CUresult sim_enqueue(CUstream stream, op work);
 CUresult sim_drain(CUstream stream);
 CUresult sim_drain_context(CUcontext context);

@@ -80,6 +80,16 @@ bool sim_queued_use(const char *start, size_t size) {
   return false;
 }
 
+/* A module keeps the thread's index and its shared memory in globals. */
+static bool run_kernel(op *o, void **args) {
+  static pthread_mutex_t turn = PTHREAD_MUTEX_INITIALIZER;
+  if (o->function->waits) return o->function->run(o->geometry, args) != 0;
+  pthread_mutex_lock(&turn);
+  bool trapped = o->function->run(o->geometry, args) != 0;
+  pthread_mutex_unlock(&turn);
+  return trapped;
+}
+
 /* Runs without the lock. Returns whether a kernel trapped. */
 static bool run(op *o) {
   void *args[MAX_PARAMS];
@@ -92,7 +102,8 @@ static bool run(op *o) {
       break;
     case OP_KERNEL:
       for (size_t i = 0; i < o->function->count; i++) args[i] = o->copied >> i & 1 ? (void *)o->args[i] : &o->args[i];
-      return o->function->run(o->geometry, args) != 0;
+      return run_kernel(o, args);
+    case OP_WRITE_VALUE: __atomic_store_n(o->word, o->value, __ATOMIC_RELEASE); break;
     case OP_HOST: o->host(o->dst); break;
     case OP_GRAPH:
       for (op *node = o->graph->head; node; node = node->next)
@@ -190,6 +201,13 @@ void sim_start_workers(void) {
   pthread_create(&thread, NULL, worker, &sim);
 }
 
+void sim_count_waiting_kernel(int change) {
+  static int waiting, extra_workers;
+  pthread_t thread;
+  LOCK();
+  if ((waiting += change) > extra_workers) extra_workers += pthread_create(&thread, NULL, worker, NULL) == 0;
+}
+
 CUresult cuStreamCreateWithPriority(CUstream *stream, unsigned flags, int priority) {
   ENTER_CONTEXT();
   /* Streams that wait for the legacy one are not simulated. */
@@ -241,4 +259,10 @@ CUresult cuStreamWaitValue32(CUstream s, CUdeviceptr address, cuuint32_t value, 
   ENTER_STREAM(s);
   REQUIRE(flags == CU_STREAM_WAIT_VALUE_GEQ && !s->capture, CUDA_ERROR_NOT_SUPPORTED);
   return sim_enqueue(s, (op){.kind = OP_WAIT_VALUE, .word = (uint32_t *)address, .value = value});
+}
+
+CUresult cuStreamWriteValue32(CUstream s, CUdeviceptr address, cuuint32_t value, unsigned flags) {
+  ENTER_STREAM(s);
+  REQUIRE(flags == CU_STREAM_WRITE_VALUE_DEFAULT && !s->capture, CUDA_ERROR_NOT_SUPPORTED);
+  return sim_enqueue(s, (op){.kind = OP_WRITE_VALUE, .word = (uint32_t *)address, .value = value});
 }
