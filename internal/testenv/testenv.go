@@ -3,6 +3,7 @@ package testenv
 
 import (
 	"errors"
+	"net"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -205,3 +206,11 @@ func Eventually(t testing.TB, limit time.Duration, what string, happened func() 
 
 // Count returns how many entries a folder of /proc/self has, such as fd or task.
 func Count(folder string) int { return len(Must(os.ReadDir("/proc/self/" + folder))) }
+
+// FreeAddress returns a port at which nothing listens. It is on an address of loopback that nothing else
+// is likely to use, so that no other program's connection takes the port meanwhile.
+func FreeAddress(t testing.TB) string {
+	listener := Must(net.Listen("tcp", "127.0.0.77:0"))
+	OK(t, listener.Close())
+	return listener.Addr().String()
+}

@@ -23,6 +23,11 @@ const (
 
 func findDriver(t testing.TB, _ string) { t.Setenv("BACKPLANE_HIP_LIBRARY", "./libamdhip64.so") }
 
+func torchrun(t testing.TB) string { return Tool(t, "torchrun") }
+
+// rankTargets leaves out HIP, which has no RCCL here.
+var rankTargets = []string{"cuda", "cuda isolated"}
+
 func TestBlocksWorkTogether(t *testing.T) {
 	on(t, []string{"cuda", "cuda isolated"}, func(t *testing.T, s *host.Stream) {
 		m, device := Must(s.Device().LoadModule(t.Context(), source(together))), s.Device().Info().Properties

@@ -39,15 +39,20 @@ var (
 
 // open returns a stream of a target, such as "cuda isolated".
 func open(t testing.TB, target string, options ...host.Option) *host.Stream {
+	r, backend := newRuntime(t, target, options...)
+	return Must(Must(r.Device(t.Context(), backend)).NewStream(nil))
+}
+
+func newRuntime(t testing.TB, target string, options ...host.Option) (r *host.Runtime, backend string) {
 	backend, isolated := strings.CutSuffix(target, " isolated")
 	mode := host.WithLinked
 	if findDriver(t, backend); isolated {
 		mode = host.WithIsolated
 	}
 	own := providers[slices.IndexFunc(providers, func(p sdk.Provider) bool { return p.Name == backend })]
-	r := Must(host.New(append(options, mode(own), host.WithSearchPath())...))
+	r = Must(host.New(append(options, mode(own), host.WithSearchPath())...))
 	t.Cleanup(func() { OK(t, r.Close()) })
-	return Must(Must(r.Device(t.Context(), backend)).NewStream(nil))
+	return r, backend
 }
 
 func on(t *testing.T, targets []string, test func(t *testing.T, s *host.Stream)) {

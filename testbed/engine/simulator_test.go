@@ -33,6 +33,10 @@ func findDriver(t testing.TB, backend string) {
 	}
 }
 
+func torchrun(t testing.TB) string { return Path(t, "python", "bin/torchrun") }
+
+var rankTargets = gpus
+
 // counter returns one of the simulator's, from the CUDA device that was opened last, and linked.
 func counter(name string) int {
 	return int(Must(ffi.Open(os.Getenv("BACKPLANE_CUDA_LIBRARY"))).Lookup("sim_" + name).Int())

@@ -30,6 +30,7 @@ func TestImportRules(t *testing.T) {
 		"./internal/layer/...":      {module + "host", module + "internal/transport", module + "internal/load"},
 		"./internal/transport/...":  {module + "host", module + "internal/layer", module + "internal/load"},
 		"./blas":                    {module + "plugins"},
+		"./collective":              {module + "plugins"},
 		"./conformance":             {module + "plugins"},
 		"./plugins/...":             {module + "host"},
 	} {

@@ -1,0 +1,125 @@
+package collective
+
+import (
+	"cmp"
+	"fmt"
+	"math"
+	"net"
+	"os"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/backplane/backplane/sdk"
+)
+
+// DefaultTimeout is the timeout of a [Config] that has none. It is below the default of host.Timeouts.Stall,
+// which would otherwise take a plugin that waits for a dead rank to be stuck.
+const DefaultTimeout = 45 * time.Second
+
+// ID is how the ranks of one group find each other. On CUDA it has the bytes of an ncclUniqueId.
+type ID = sdk.GroupID
+
+// Config says which group a device joins, and as which rank.
+type Config struct {
+	// Rank counts from zero, and Size is the number of ranks.
+	Rank, Size int
+	// LocalRank counts the ranks of one machine. Only [Config.Selector] uses it.
+	LocalRank int
+	// Address is the host and the port where the ranks meet, on rank 0's machine.
+	Address string
+	// ID takes the place of Address, for a program that passes the result of [NewID] to all ranks itself.
+	ID ID
+	// Timeout is how long an operation, or the replay of a graph that has one, may run before the group
+	// fails. Waiting for a late rank counts, and waiting for earlier work on the stream does not. It also
+	// bounds a Join whose context has no deadline.
+	Timeout time.Duration
+	// Eager makes all ranks connect to each other as they join, which takes time and device memory.
+	// Otherwise the first use of each kind of operation and each peer blocks until the peers make
+	// theirs. It is implied where ranks share a runtime.
+	Eager bool
+
+	// store is the address of torchrun's store, if that holds the port.
+	store string
+}
+
+// FromEnvironment reads RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT, as torchrun sets them. A group of
+// one needs no address. LOCAL_RANK is optional, and RANK stands in for it.
+func FromEnvironment() (Config, error) {
+	var c Config
+	var sizeErr, rankErr, localErr error
+	c.Size, sizeErr = number("WORLD_SIZE", 1, math.MaxInt32)
+	c.Rank, rankErr = number("RANK", 0, c.Size-1)
+	if c.LocalRank = c.Rank; variable("LOCAL_RANK") != "" {
+		c.LocalRank, localErr = number("LOCAL_RANK", 0, c.Size-1)
+	}
+	if err := cmp.Or(sizeErr, rankErr, localErr); err != nil || c.Size == 1 {
+		return c, err
+	}
+	host := strings.Trim(variable("MASTER_ADDR"), "[]")
+	if host == "" {
+		return c, errUnset("MASTER_ADDR")
+	}
+	if _, _, err := net.SplitHostPort(host); err == nil {
+		return c, sdk.Errorf(sdk.ErrInvalidArgument, "MASTER_ADDR is %q, and must be a host alone, with its port in MASTER_PORT", host)
+	}
+	port, err := number("MASTER_PORT", 1, math.MaxUint16)
+	if err != nil {
+		return c, err
+	}
+	c.Address = net.JoinHostPort(host, strconv.Itoa(port))
+	if variable("TORCHELASTIC_USE_AGENT_STORE") == "True" {
+		c.store = c.Address
+	}
+	return c, nil
+}
+
+func variable(name string) string { return strings.TrimSpace(os.Getenv(name)) }
+
+func errUnset(name string) error {
+	return sdk.Errorf(sdk.ErrInvalidArgument, "%s is not set. Start the program with torchrun, or set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT", name)
+}
+
+func number(name string, least, most int) (int, error) {
+	text := variable(name)
+	if text == "" {
+		return 0, errUnset(name)
+	}
+	n, err := strconv.Atoi(text)
+	if err != nil || n < least || n > most {
+		return 0, sdk.Errorf(sdk.ErrInvalidArgument, "%s is %q, and must be a number in the range from %d to %d", name, text, least, most)
+	}
+	return n, nil
+}
+
+// Selector returns the selector of this rank's device, for host.Runtime.Device. A name without a number,
+// such as "cuda", gets the local rank, or else the first device, as where each rank sees only its own.
+// An empty selector stands for BACKPLANE_DEVICE, or else "auto".
+func (c Config) Selector(selector string) string {
+	var terms []string
+	for term := range strings.SplitSeq(cmp.Or(strings.TrimSpace(selector), variable("BACKPLANE_DEVICE"), "auto"), ",") {
+		if c.LocalRank > 0 && strings.TrimSpace(term) != "" && !strings.Contains(term, ":") {
+			terms = append(terms, fmt.Sprintf("%s:%d", term, c.LocalRank))
+		}
+		terms = append(terms, term)
+	}
+	return strings.Join(terms, ",")
+}
+
+func (c *Config) check() error {
+	switch {
+	case c.Size < 1 || c.Size > math.MaxInt32:
+		return sdk.Errorf(sdk.ErrInvalidArgument, "a group cannot have %d ranks", c.Size)
+	case c.Rank < 0 || c.Rank >= c.Size:
+		return errRank(c.Rank, c.Size)
+	case c.Timeout < 0:
+		return sdk.Errorf(sdk.ErrInvalidArgument, "the timeout is %v", c.Timeout)
+	case c.Size > 1 && c.Address == "" && c.ID == ID{}:
+		return sdk.Errorf(sdk.ErrInvalidArgument, "the ranks need an address or an id to find each other")
+	}
+	return nil
+}
+
+func errRank(rank, size int) error {
+	return sdk.Errorf(sdk.ErrInvalidArgument, "rank %d is out of range for a group of %d", rank, size)
+}

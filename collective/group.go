@@ -1,0 +1,201 @@
+package collective
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/backplane/backplane/collective/internal/meeting"
+	"github.com/backplane/backplane/dlpack"
+	"github.com/backplane/backplane/host"
+	"github.com/backplane/backplane/sdk"
+)
+
+// Group is one device's part in a group. It is safe for concurrent use, but all ranks must make the same
+// operations in the same order, with the same sizes and types.
+type Group struct {
+	device     *host.Device
+	handle     sdk.Group
+	rank, size int
+	library    string
+	types      []dlpack.DType
+	closed     atomic.Bool
+}
+
+var errNoDevice = sdk.Errorf(sdk.ErrInvalidArgument, "the device is nil")
+
+// describe names the operation and the device in err, unless that is nil.
+func describe(d *host.Device, op string, err error) error {
+	if err == nil {
+		return nil
+	}
+	e := sdk.AsError(err)
+	e.Op, e.Device = op, d.String()
+	return e
+}
+
+// prepare loads the device's library.
+func prepare(ctx context.Context, d *host.Device) (sdk.CollectiveLibrary, error) {
+	if !d.Supports(sdk.OpPrepareCollectives.Operation) {
+		return sdk.CollectiveLibrary{}, sdk.Errorf(sdk.ErrUnsupported, "the device has no collectives")
+	}
+	return host.Call(ctx, d, sdk.OpPrepareCollectives, struct{}{})
+}
+
+// NewID returns the id of one new group, and blocks while the library loads. Until all ranks have
+// joined, d's backend listens for them on the network.
+func NewID(ctx context.Context, d *host.Device) (id ID, err error) {
+	if d == nil {
+		return id, errNoDevice
+	}
+	if _, err = prepare(ctx, d); err == nil {
+		id, err = host.Call(ctx, d, sdk.OpNewGroupID, struct{}{})
+	}
+	return id, describe(d, "new group id", err)
+}
+
+// Join makes d a rank of a group, which the caller closes. It blocks until all ranks have joined. The
+// same address serves one group after another, so ranks join again in this way after a failure.
+//
+// A device without collectives gives [sdk.ErrUnsupported]. A missing library, or a rank that does not
+// come in time, gives [sdk.ErrUnavailable].
+func Join(ctx context.Context, d *host.Device, c Config) (*Group, error) {
+	if d == nil {
+		return nil, errNoDevice
+	}
+	g, err := join(ctx, d, c)
+	return g, describe(d, "join group", err)
+}
+
+func join(ctx context.Context, d *host.Device, c Config) (*Group, error) {
+	if err := c.check(); err != nil {
+		return nil, err
+	}
+	library, err := prepare(ctx, d)
+	if err != nil {
+		return nil, err
+	}
+	m := sdk.GroupMember{ID: c.ID, Rank: int32(c.Rank), Size: int32(c.Size), Timeout: cmp.Or(c.Timeout, DefaultTimeout)}
+	patience := func() time.Duration {
+		if deadline, ok := ctx.Deadline(); ok {
+			return max(time.Until(deadline), 1)
+		}
+		return m.Timeout
+	}
+	if m.ID == (ID{}) {
+		place := meeting.Place{Address: c.Address, Store: c.Address == c.store}
+		m.ID, err = place.Attend(ctx, meeting.Guest{Rank: c.Rank, Size: c.Size, Patience: patience()}, func() (ID, error) { return NewID(ctx, d) })
+		if err != nil {
+			return nil, err
+		}
+	}
+	if m.JoinTimeout = patience(); c.Eager {
+		m.Eager = 1
+	}
+	h, err := host.Call(ctx, d, sdk.OpJoinGroup, m)
+	if errors.Is(err, sdk.ErrCanceled) {
+		err = sdk.Errorf(sdk.ErrCanceled, "not all of the %d ranks had joined: %w", c.Size, cmp.Or(ctx.Err(), err))
+	}
+	if err != nil {
+		return nil, err
+	}
+	return &Group{
+		device: d, handle: h, rank: c.Rank, size: c.Size, library: string(bytes.TrimRight(library.Name[:], "\x00")),
+		types: slices.DeleteFunc(library.Types[:], func(t dlpack.DType) bool { return t == dlpack.DType{} }),
+	}, nil
+}
+
+// JoinAll makes a group of devices, and returns its ranks in their order. The caller closes each. It
+// blocks as [Join] does, and timeout is as in [Config]. One goroutine may then make all ranks' calls,
+// if it queues an operation on each before it waits for any.
+func JoinAll(ctx context.Context, timeout time.Duration, devices ...*host.Device) ([]*Group, error) {
+	if len(devices) == 0 || slices.Contains(devices, nil) {
+		return nil, sdk.Errorf(sdk.ErrInvalidArgument, "there are no devices, or one is nil")
+	}
+	for rank, d := range devices {
+		if first := slices.Index(devices, d); first != rank {
+			return nil, sdk.Errorf(sdk.ErrInvalidArgument, "%v was given twice, as ranks %d and %d", d, first, rank)
+		}
+	}
+	id, err := NewID(ctx, devices[0])
+	if err != nil {
+		return nil, err
+	}
+	joining, giveUp := context.WithCancelCause(ctx)
+	defer giveUp(nil)
+	groups := make([]*Group, len(devices))
+	var ranks sync.WaitGroup
+	for rank, d := range devices {
+		ranks.Go(func() {
+			var err error
+			if groups[rank], err = Join(joining, d, Config{Rank: rank, Size: len(devices), ID: id, Timeout: timeout, Eager: true}); err != nil {
+				giveUp(err) // The others would wait for this one.
+			}
+		})
+	}
+	if ranks.Wait(); !slices.Contains(groups, nil) {
+		return groups, nil
+	}
+	for _, g := range groups {
+		if g != nil {
+			_ = g.Close() // Why the group was not formed is the error to report.
+		}
+	}
+	return nil, sdk.AsError(context.Cause(joining))
+}
+
+// Rank returns the device's place in the group, from zero.
+func (g *Group) Rank() int { return g.rank }
+
+// Size returns the number of ranks.
+func (g *Group) Size() int { return g.size }
+
+// Device returns the device that joined.
+func (g *Group) Device() *host.Device { return g.device }
+
+// Library says what the group runs on, such as "NCCL 2.28.9".
+func (g *Group) Library() string { return g.library }
+
+func (g *Group) String() string { return fmt.Sprintf("rank %d of %d on %v", g.rank, g.size, g.device) }
+
+// Check returns why the group has failed, or nil. It blocks for a call to the backend, and not for queued work.
+func (g *Group) Check(ctx context.Context) error { return g.ask(ctx, "check group", sdk.OpCheckGroup) }
+
+// Abort makes the group fail now, for a program that learns of a dead rank by other means. Waits for
+// its unfinished work then end with an error. It blocks as Check does, and the group must still be closed.
+func (g *Group) Abort(ctx context.Context) error { return g.ask(ctx, "abort group", sdk.OpAbortGroup) }
+
+func (g *Group) ask(ctx context.Context, name string, op sdk.BlockingOp[sdk.Group, struct{}]) error {
+	err := g.checkOpen()
+	if err == nil {
+		_, err = host.Call(ctx, g.device, op, g.handle)
+	}
+	return describe(g.device, name, err)
+}
+
+func (g *Group) checkOpen() error {
+	if g.closed.Load() {
+		return sdk.Errorf(sdk.ErrClosed, "the group was closed")
+	}
+	return nil
+}
+
+// Close leaves the group. It blocks until the group's queued work has finished or failed, so that a rank
+// which exits takes no data with it. A graph that has the group's work keeps it alive. A group that has
+// failed, or whose device is lost, closes at once and without an error.
+func (g *Group) Close() error {
+	if g.closed.Swap(true) {
+		return describe(g.device, "close group", g.checkOpen())
+	}
+	_, err := host.Call(context.Background(), g.device, sdk.OpLeaveGroup, g.handle)
+	if g.device.Err() != nil {
+		return nil
+	}
+	return describe(g.device, "close group", err)
+}
