@@ -93,7 +93,7 @@ gpu-kit: wheel
 	scripts/deps.sh cuda cuda13 cuda-tools hip5
 	rm -rf $(KIT)
 	mkdir -p $(KIT)/gorgonia $(KIT)/peers $(KIT)/python $(KIT)/docs
-	$(BUILD) -o $(KIT)/ ./cmd/backplane ./bench ./examples/saxpy ./examples/failover ./examples/inference ./examples/llama
+	$(BUILD) -o $(KIT)/ ./cmd/backplane ./bench ./examples/saxpy ./examples/failover ./examples/inference ./examples/llama ./examples/allreduce
 	CGO_ENABLED=0 go test -c -tags gpu -ldflags='-s -w' -o $(KIT)/ ./testbed/gpu ./testbed/engine
 	$(GORGONIA) go build -tags gorgonia -ldflags='-s -w' -o $(KIT)/gorgonia/ ./cmd/backplane ./examples/gorgonia
 	$(GORGONIA) go build -tags gorgonia -ldflags='-s -w' -o $(KIT)/peers/ ./bench/gorgonia
@@ -105,7 +105,7 @@ gpu-kit: wheel
 	cp -r bindings/python/tests testbed/producers examples/llama/test_llama.py $(KIT)/python
 	for version in cuda cuda13; do python3 testbed/producers/nvrtc.py .deps/$$version $(KIT)/python/producers/$$version || exit; done
 	cp docs/frameworks.md docs/python.md $(KIT)/docs
-	cp testbed/gpu/run.sh testbed/gpu/overlap.py bench/llama.py bench/calls.py sdk/include/backplane_host.h $(KIT)
+	cp testbed/gpu/run.sh testbed/gpu/overlap.py bench/llama.py bench/calls.py bench/allreduce.py sdk/include/backplane_host.h $(KIT)
 	tar -C dist -c gpu-kit | xz -T2 --x86 --lzma2=preset=1,dict=128MiB --block-size=110MiB >$(KIT).partial
 	mv $(KIT).partial $(KIT).tar.xz
 	@[ $$(stat -c %s $(KIT).tar.xz) -lt 33554432 ] || { echo 'the kit is over 32 MiB'; exit 1; }

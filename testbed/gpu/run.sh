@@ -16,7 +16,17 @@ gorgonia() { gorgonia/backplane conform cuda --timeout 15s --json "$results/gorg
 tests() { ./gpu.test -test.v -test.timeout 2m; }
 
 # Each test has a process of its own, so that a fault of a linked device fails no other.
-engine() { ./engine.test -test.list ^Test | grep -v FaultAfterFault | xargs -I{} ./engine.test -test.v -test.timeout 2m -test.run '^{}$'; }
+engine() { ./engine.test -test.list ^Test | grep -Ev 'FaultAfterFault|Torchrun' | xargs -I{} ./engine.test -test.v -test.timeout 2m -test.run '^{}$'; }
+
+# Two ranks share the GPU, which NCCL allows only if it takes them for different machines.
+ranks() {
+  for flag in '' -isolate; do
+    NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1 torchrun --standalone --nproc-per-node 2 --no-python sh -c "NCCL_HOSTID=rank\$RANK exec ./allreduce $flag cuda" || return
+  done
+  ./engine.test -test.v -test.run Torchrun
+}
+
+ranks-bench() { torchrun --standalone --nproc-per-node 2 allreduce.py ./engine.test; }
 
 llama() { (export "${hip?}" LLAMA="$PWD/llama" && pytest python/test_llama.py -k 'cuda or hip'); }
 
@@ -63,7 +73,7 @@ build_c10() {
 
 bench() { wait "$compiling" && ./bench gpu peers "$results/chart.svg"; }
 
-steps=(conform gorgonia tests engine llama examples failover faults python torch producers bench python-bench llama-bench recovery-bench)
+steps=(conform gorgonia tests engine ranks llama examples failover faults python torch producers bench python-bench llama-bench recovery-bench ranks-bench)
 for step; do
   [[ " ${steps[*]} " == *" $step "* ]] || { echo "no step is named $step; there are: ${steps[*]}" >&2; exit 2; }
 done
