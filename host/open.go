@@ -48,7 +48,7 @@ func (r *Runtime) newDevice(ctx context.Context, inst *supervise.Instance, ordin
 	d.port = exchange.Port{
 		Device:       d.core,
 		OpenImporter: func(ctx context.Context) (*core.Device, error) { return r.openImporter(ctx, d) },
-		FindNative:   func(ctx context.Context) *core.Device { return r.findNative(ctx, d) },
+		FindNative:   func(ctx context.Context) (*core.Device, error) { return r.findNative(ctx, d) },
 	}
 	return opened{d.core, d}, nil
 }
@@ -76,11 +76,11 @@ func (r *Runtime) openImporter(ctx context.Context, d *Device) (*core.Device, er
 }
 
 // findNative returns the same hardware as d under a linked backend that has native streams, or nil.
-func (r *Runtime) findNative(ctx context.Context, d *Device) *core.Device {
+func (r *Runtime) findNative(ctx context.Context, d *Device) (*core.Device, error) {
 	linked := slices.DeleteFunc(slices.Clone(r.backends), func(b *supervise.Backend) bool { return b.Source.Mode != load.ModeLinked })
 	found, ok := r.search(linked, NeedCapabilities(sdk.CapNative)).First(ctx, func(c *candidate) bool { return c.DLPack == d.info.DLPack })
 	if !ok {
-		return nil
+		return nil, ctx.Err() // A search that was cut short does not show that there is none.
 	}
-	return found.core
+	return found.core, nil
 }

@@ -70,6 +70,9 @@ func TestABackendWithoutNativeStreamsWaitsForItsConsumer(t *testing.T) {
 	defer r.Close()
 	d := Must(r.Device(t.Context(), "plain:0"))
 	x := Must(d.DefaultStream().NewTensor(dlpack.Uint8, 4))
+	ended, end := context.WithCancel(t.Context())
+	end()
+	Fails(t, ErrOf(x.DLPack(ended, request)), sdk.ErrCanceled) // It has had no time to find the consumer's stream.
 	m, gate := Must(x.DLPack(t.Context(), request)), Must(theirs.Hold())
 	m.Release()
 	if OK(t, x.Close(), d.Synchronize(t.Context())); d.MemoryStats().Allocated == 0 {

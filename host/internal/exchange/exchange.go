@@ -22,7 +22,7 @@ type Port struct {
 	OpenImporter func(ctx context.Context) (*core.Device, error)
 	// FindNative returns the same hardware under a linked backend that can wait for a consumer's
 	// stream, or nil. It is for a device that cannot do so itself, such as XLA's.
-	FindNative func(ctx context.Context) *core.Device
+	FindNative func(ctx context.Context) (*core.Device, error)
 }
 
 // SameMemory reports whether a device of identity ours can address theirs.

@@ -1,6 +1,7 @@
 package exchange
 
 import (
+	"cmp"
 	"context"
 	"sync"
 
@@ -109,10 +110,8 @@ func (p *Port) nativeDevice(ctx context.Context) (*core.Device, error) {
 	if p.Device.Mapped {
 		return p.OpenImporter(ctx)
 	}
-	if d := p.FindNative(ctx); d != nil {
-		return d, nil
-	}
-	return p.Device, nil
+	d, err := p.FindNative(ctx)
+	return cmp.Or(d, p.Device), err
 }
 
 // orderConsumer finds the consumer's stream on d, and makes it wait unless the host is going to.
