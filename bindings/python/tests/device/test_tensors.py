@@ -165,6 +165,10 @@ def test_pinned_memory():
     accelerator.synchronize()
     assert (x.is_pinned(), x[1:].is_pinned(), back.is_pinned(), torch.ones(1).is_pinned()) == (True, True, True, False)
     assert back.tolist() == x.tolist()
+    assert torch.empty(4, pin_memory=True).is_pinned()
+    turned = x.to(D).view(2, 2).t().to("cpu", torch.float64, non_blocking=True)
+    accelerator.synchronize()
+    assert (turned.tolist(), turned.stride(), turned.dtype, turned.is_pinned()) == ([[0, 2], [1, 3]], (1, 2), torch.float64, True)
 
 
 def test_tensors_of_two_devices_do_not_mix():

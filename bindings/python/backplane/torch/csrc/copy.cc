@@ -107,6 +107,16 @@ at::Tensor copy_from(const at::Tensor &source, const at::Tensor &dst, bool non_b
   return dst;
 }
 
+// Where PyTorch has CUDA it would take CUDA's pinned memory for a non-blocking download, and the copy would then block.
+at::Tensor to_copy(const at::Tensor &self, std::optional<at::ScalarType> dtype, std::optional<at::Layout> layout, std::optional<at::Device> to,
+                   std::optional<bool> pin, bool non_blocking, std::optional<at::MemoryFormat> format) {
+  if (!non_blocking || !self.is_privateuseone() || !to || !to->is_cpu() || layout.value_or(at::kStrided) != at::kStrided)
+    return at::native::_to_copy(self, dtype, layout, to, pin, non_blocking, format);
+  at::Tensor like = at::empty_like(self, self.options().device(at::kMeta).dtype(dtype.value_or(self.scalar_type())), format);
+  at::Tensor host = at::detail::empty_strided_generic(like.sizes(), like.strides(), pinned_allocator(), c10::DispatchKeySet(c10::DispatchKey::CPU), like.scalar_type());
+  return host.copy_(self, true);
+}
+
 // The fallback returns its results through this.
 at::Tensor copy_and_resize(const at::Tensor &src, const at::Tensor &dst) {
   if (!dst.defined() || dst.is_same(src)) return dst;
@@ -140,6 +150,7 @@ at::Tensor &zero(at::Tensor &self) {
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   m.impl("_copy_from", copy_from);
   m.impl("_copy_from_and_resize", copy_and_resize);
+  m.impl("_to_copy", to_copy);
   m.impl("_local_scalar_dense", read_scalar);
   m.impl("fill_.Scalar", torch::CppFunction::makeFromBoxedFunction<fill>());
   m.impl("zero_", zero);

@@ -51,7 +51,8 @@ struct Hooks final : at::PrivateUse1HooksInterface {
     TORCH_CHECK(at, address, " is not memory of a Backplane device");
     return {kType, at->device};
   }
-  bool isPinnedPtr(const void *address) const override { return locate(address).has_value(); } // It is asked only of host memory.
+  // It is asked only of host memory. Where PyTorch has CUDA, pin_memory=True takes CUDA's, whatever the accelerator is.
+  bool isPinnedPtr(const void *address) const override { return locate(address).has_value() || at::globalContext().isPinnedPtr(address, at::kCUDA); }
   c10::Allocator *getPinnedMemoryAllocator() const override { return pinned_allocator(); }
   void resizePrivateUse1Bytes(const c10::Storage &storage, size_t size) const override { resize_storage(storage, size); }
 
