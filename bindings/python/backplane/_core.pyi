@@ -53,9 +53,17 @@ def end_loans() -> None:
 def exchange_table(
     allocate: Callable[..., object], export: Callable[..., object], adopt: Callable[..., object], stream: Callable[..., int], /
 ) -> object: ...
-def launch(kernel: Handle, codes: bytes, args: tuple[object, ...], stream: Handle, lending: object, *geometry: object) -> bool:
+def launch(kernel: Handle, codes: bytes, stream: Handle, /, *geometry_and_arguments: object) -> bool:
     """Returns False, having queued nothing, if an argument or the geometry is unusual.
 
     Each parameter has a code: r or w for memory that is read or written, x for bytes, or else that of the module struct.
     The geometry is the grid, the block, the shared bytes, the cluster, cooperative and dependent.
+    """
+
+def shorten(name: str, text: str, function: Callable[..., object], facts: tuple[object, ...], owner: type | str, /) -> object:
+    """Returns the builtin that stands for function, as a method of a type or in a module. The facts are, by name:
+
+    launch       the thread's state, Stream, and the defaults of the geometry and the stream
+    empty        the thread's state, Tensor, Device, the names of the types that have been seen, and the default type
+    from_dlpack  the thread's state, Tensor, the exchange tables, and the devices that have shared through one
     """

@@ -34,6 +34,14 @@ class Lending(NamedTuple):
     streams: dict[int, Stream]
 
 
+class Usual(NamedTuple):
+    """What the native core needs of a device."""
+
+    device: int
+    default_stream: Stream
+    lending: Lending | None
+
+
 exchange_tables: dict[type, object] = {}
 
 
@@ -131,6 +139,7 @@ class Device(_Guardable):
 
     _handle: int
     _state: _State
+    _usual: Usual
 
     def __init__(self, selector: str = "", *, isolated: bool = False, progress: float | None = None) -> None:
         if progress is not None and not isolated:
@@ -139,6 +148,7 @@ class Device(_Guardable):
 
     def _become(self, handle: int) -> Self:
         self._handle, self._as_parameter_, self._state = handle, Handle(handle), _state_of(handle)
+        self._usual = Usual(handle, self._state.default_stream, self._state.lending)
         return self
 
     @classmethod

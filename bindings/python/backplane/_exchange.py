@@ -9,8 +9,9 @@ from typing import Any
 
 from . import _core
 from ._cuda_array import CudaArray
-from ._device import CUDA, HOST, Device, Place, Stream, as_device, exchange_tables, guarded_device, working_stream
+from ._device import CUDA, HOST, Device, Place, Stream, Usual, as_device, exchange_tables, guarded_device, thread, working_stream
 from ._native import Error, checked, get, get_text, library, runtime
+from ._shortcut import shortened
 from ._tensor import COPY, VERSION, Tensor, as_dlpack_error, empty
 
 _HOST_TYPES, _CUDA_MANAGED, _NEVER = (1, 3, 11), 13, COPY[False]
@@ -32,6 +33,8 @@ def memory_of(place: Place) -> Place:
 
 
 _linked: dict[Place, Device] = {}
+# Those of them that have shared a tensor through its library's exchange table.
+_sharers: dict[Place, Usual] = {}
 
 
 def linked_device(place: Place) -> Device:
@@ -105,6 +108,7 @@ def _shares(device: Device, place: Place, address: int, size: int) -> bool:
     return device._state.shares and device._state.place == memory_of(place) and address % max(size, 1) == 0
 
 
+@shortened(thread, Tensor, exchange_tables, _sharers)
 def from_dlpack(x: Any, /, *, device: Device | str | None = None, copy: bool | None = None) -> Tensor:
     """A tensor that shares the memory of x, ready for the current stream.
 
@@ -138,6 +142,8 @@ def _through_table(table: object, x: Any, asked: Device | str | None) -> Tensor 
     theirs = _kept_stream(device, native, x)
     if theirs is None and device._state.place != HOST:
         return None
+    if device is _linked.get(seen[0]):
+        _sharers[seen[0]] = device._usual
     return _core.adopt(Tensor, working_stream(device), capsule, _NEVER, theirs)
 
 

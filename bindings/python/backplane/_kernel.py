@@ -6,10 +6,11 @@ import ctypes
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from . import _core, _launch
+from . import _launch
 from ._device import CudaStream, Device, Stream, as_device, stream_or_current, thread
 from ._native import BadValueError, Owned, call, checked, dtype_name, expect, get, get_text, read_environment, take
 from ._scalar import STRUCT_CODES
+from ._shortcut import shortened
 from ._tensor import Tensor
 
 
@@ -144,8 +145,8 @@ class Kernel(Owned):
     """A function of a module, which it keeps."""
 
     def __init__(self, module: Module, name: str, params: Sequence[Param]) -> None:
-        self._module, self._params, self._codes = module, params, "".join(map(_code, params)).encode()
-        self._device, self._state = module.device._handle, module.device._state
+        self._module, self._params = module, params
+        self._plan = "".join(map(_code, params)).encode(), module.device._usual
         array = (_Param * len(params))(*(_Param(p.dtype.encode(), p.access) for p in params))
         super().__init__(get("module_kernel", module, name.encode(), array, len(params)))
 
@@ -166,17 +167,8 @@ class Kernel(Owned):
         with the work of that producer's library, and so it blocks for a tensor in host memory. One that cannot be used
         in place is copied, and if the kernel writes it, copied back.
         """
-        on = thread.streams.get(self._device) if stream is None else stream
-        if on is None:
-            on, lending = self._state.default_stream, self._state.lending
-        else:
-            lending = None
-        if not (
-            isinstance(on, Stream)
-            and _core.launch(self, self._codes, args, on, lending, grid, block, shared_bytes, cluster, cooperative, dependent)
-        ):
-            geometry = _launch.geometry(grid, block, shared_bytes, cluster)
-            _launch.launch(self, self._module.device, self._params, args, stream, (*geometry, cooperative, dependent))
+        geometry = _launch.geometry(grid, block, shared_bytes, cluster)
+        _launch.launch(self, self._module.device, self._params, args, stream, (*geometry, cooperative, dependent))
 
     def info(self, block: int | Sequence[int] = 1, shared_bytes: int = 0) -> dict[str, int]:
         """Its registers and limits, and how many such blocks one compute unit holds. It blocks."""
@@ -184,3 +176,6 @@ class Kernel(Owned):
         facts = (ctypes.c_int64 * len(_KERNEL_INFO))()
         call("kernel_describe", self, (ctypes.c_uint32 * 12)(*grid, *threads, shared), facts)
         return dict(zip(_KERNEL_INFO, facts, strict=True))
+
+
+Kernel.launch = shortened(thread, Stream, (1, 1, 0, None, False, False, None), method_of=Kernel)(Kernel.launch)  # type: ignore[method-assign]

@@ -141,7 +141,7 @@ def launch(
     for guest in guests.values():
         guest.arrive(on, captured)
     codes = b"".join(b"r" if param.access else b"x" for param in params)
-    if not _core.launch(kernel, codes, tuple(v.tensor if isinstance(v, _Guest) else v for v in values), on, None, *shape):
+    if not _core.launch(kernel, codes, on, *shape, *(v.tensor if isinstance(v, _Guest) else v for v in values)):
         raise BadValueError("an argument was never initialized")
     for guest in guests.values():
         guest.leave(on)

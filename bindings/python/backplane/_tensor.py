@@ -28,6 +28,7 @@ from ._native import (
     sizes_of,
 )
 from ._scalar import scalar_bits
+from ._shortcut import shortened
 
 VERSION = (1, 3)
 COPY = {None: 0, True: 1, False: 2}
@@ -244,6 +245,7 @@ class Tensor(Memory):
 _NAMES: dict[object, str] = {}
 
 
+@shortened(thread, Tensor, Device, _NAMES, "float32")
 def empty(
     shape: int | Sequence[int], dtype: object = "float32", device: Device | str | None = None, *, pinned: bool = False
 ) -> Tensor:
@@ -251,8 +253,7 @@ def empty(
 
     A pinned one lies in host memory, which `copy_from` reaches without blocking.
     """
-    if type(device) is not Device:
-        device = as_device(device)
+    device = as_device(device)
     stream = thread.streams.get(device._handle) or device._state.default_stream  # To call working_stream would add a tenth.
     name = _NAMES.get(dtype) or _NAMES.setdefault(dtype, dtype_name(dtype))
     if not pinned and (tensor := _core.empty(Tensor, stream, shape, name)) is not None:

@@ -36,18 +36,28 @@ PyObject *own(PyObject *type, backplane_handle handle);
 bool before_call(void);
 bool after_call(int32_t code);
 
-/* Makes a call without the GIL. */
-#define CALL(call)                               \
-  ({                                             \
-    bool good_ = before_call();                  \
-    if (good_) {                                 \
-      PyThreadState *state_ = PyEval_SaveThread(); \
-      int32_t code_ = api.call;                  \
-      PyEval_RestoreThread(state_);              \
-      good_ = after_call(code_);                 \
-    }                                            \
-    good_;                                       \
+/* Makes a call without the GIL, and reports whether it has succeeded. */
+#define WITHOUT_GIL(call, raises)                        \
+  ({                                                     \
+    bool good_ = before_call();                          \
+    if (good_) {                                         \
+      PyThreadState *state_ = PyEval_SaveThread();       \
+      int32_t code_ = api.call;                          \
+      PyEval_RestoreThread(state_);                      \
+      good_ = after_call((raises) ? code_ : 0) && !code_; \
+    }                                                    \
+    good_;                                               \
   })
+#define CALL(call) WITHOUT_GIL(call, true)
+/* This is for a caller that leaves a failure to be met again. It sets an exception only for another cause, such as Ctrl-C. */
+#define TRY(call) WITHOUT_GIL(call, false)
+
+/* What a step gives. UNUSUAL leaves the call to the package. */
+typedef enum { FAILED = -1, UNUSUAL, GOOD } outcome;
+
+/* geometry has the grid, the block, the shared bytes, the cluster, cooperative and dependent. */
+outcome try_launch(PyObject *kernel, PyObject *codes, PyObject *const *values, Py_ssize_t count, PyObject *stream, PyObject *lending,
+                   PyObject *const *geometry);
 
 enum { MAX_DIMS = 64 };
 
@@ -72,3 +82,4 @@ FUNCTION(lend);
 FUNCTION(end_loans);
 FUNCTION(exchange_table);
 FUNCTION(launch);
+FUNCTION(shorten);

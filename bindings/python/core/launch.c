@@ -10,9 +10,6 @@
 
 enum { MAX_PARAMS = 64, CACHE_BITS = 10 };
 
-/* The fields of _device.Lending. */
-enum { LENDING_PLACE, LENDING_TABLES, LENDING_STREAMS };
-
 typedef struct {
   PyObject *lending;
   char *data;
@@ -33,12 +30,10 @@ typedef struct {
   PyObject *held[MAX_PARAMS];
   int held_count;
   bool has_own;
-  /* The framework's stream, borrowed from Lending. */
+  /* The framework's stream, borrowed from Lending, and the table that last gave it. */
   PyObject *theirs;
+  const dl_table *asked;
 } call;
-
-/* What a step gives. UNUSUAL leaves the launch to the package. */
-typedef enum { FAILED = -1, UNUSUAL, GOOD } outcome;
 
 static bool read_dim(PyObject *sizes, uint32_t *out, int64_t least) {
   int64_t all[3] = {least, least, least};
@@ -81,15 +76,14 @@ static bool read_scalar(PyObject *value, char code, backplane_arg *arg, uint64_t
 }
 
 /* Reports whether a kernel can take the tensor where it lies. */
-static bool read_range(const dl_managed *managed, bool written, range *r) {
-  const dl_tensor *t = &managed->tensor;
+static bool read_range(const dl_tensor *t, range *r) {
   int64_t place[2], bits = t->dtype.bits * t->dtype.lanes;
   read_sizes(PyTuple_GetItem(r->lending, LENDING_PLACE), place, 2);
   r->data = (char *)t->data + t->byte_offset, r->dtype = t->dtype, r->length = 1;
   for (int i = t->ndim - 1; i >= 0; r->length *= t->shape[i--])
     if (t->strides && t->shape[i] > 1 && t->strides[i] != r->length) return false;
   return t->device.type == place[0] && t->device.id == place[1] && r->length > 0 && t->dtype.code != DL_COMPLEX && bits > 0 &&
-         bits % 8 == 0 && (uintptr_t)r->data % (uintptr_t)(bits / 8) == 0 && !(written && managed->flags & DL_READ_ONLY);
+         bits % 8 == 0 && (uintptr_t)r->data % (uintptr_t)(bits / 8) == 0;
 }
 
 /* Returns a new reference to a tensor that names the range, and keeps nothing. */
@@ -111,21 +105,24 @@ static PyObject *name_range(range *r, dl_device place, PyObject *stream) {
 static outcome read_foreign(call *c, PyObject *value, bool written, PyObject *lending, backplane_arg *arg) {
   PyObject *capsule = lending == Py_None ? NULL : PyDict_GetItem(PyTuple_GetItem(lending, LENDING_TABLES), (PyObject *)Py_TYPE(value));
   const dl_table *table = capsule ? table_in(capsule) : NULL;
-  dl_managed *managed;
-  if (!table || table->from_object(value, &managed) != 0) return PyErr_Clear(), UNUSUAL;
+  if (!table) return UNUSUAL;
   range r = {lending};
-  dl_device place = managed->tensor.device;
-  bool usable = read_range(managed, written, &r);
-  release(managed);
-  void *native;
-  if (!usable || table->current_stream(place.type, place.id, &native) != 0) return PyErr_Clear(), UNUSUAL;
-  PyObject *key = PyLong_FromVoidPtr(native);
-  if (!key) return FAILED;
-  PyObject *stream = PyDict_GetItem(PyTuple_GetItem(lending, LENDING_STREAMS), key);
-  Py_DECREF(key);
+  dl_tensor view;
+  /* A bare view is quicker, but does not say whether it may be written. */
+  if (!written && table->view_object) {
+    if (table->view_object(value, &view) != 0 || !read_range(&view, &r)) return PyErr_Clear(), UNUSUAL;
+  } else {
+    dl_managed *managed = take_struct(table, value);
+    if (!managed) return UNUSUAL;
+    view = managed->tensor;
+    bool usable = read_range(&view, &r) && !(written && managed->flags & DL_READ_ONLY);
+    release(managed);
+    if (!usable) return UNUSUAL;
+  }
+  PyObject *stream = table == c->asked ? c->theirs : framework_stream(table, view.device, lending);
   if (!stream || (c->theirs && c->theirs != stream)) return UNUSUAL;
-  c->theirs = stream;
-  PyObject *tensor = name_range(&r, place, stream);
+  c->theirs = stream, c->asked = table;
+  PyObject *tensor = name_range(&r, view.device, stream);
   if (!tensor) return FAILED;
   arg->memory = handle_of(c->held[c->held_count++] = tensor);
   return GOOD;
@@ -146,20 +143,24 @@ static outcome read_argument(call *c, int i, PyObject *value, char code, PyObjec
   return arg->memory ? GOOD : UNUSUAL;
 }
 
-FUNCTION(launch) {
-  TAKES(11);
-  PyObject *kernel = args[0], *values = args[2], *stream = args[3], *lending = args[4];
-  const char *codes = PyBytes_AsString(args[1]);
-  if (!codes) return NULL;
-  Py_ssize_t n = PyTuple_Size(values);
+outcome try_launch(PyObject *kernel, PyObject *codes, PyObject *const *values, Py_ssize_t count, PyObject *stream, PyObject *lending,
+                   PyObject *const *shape) {
+  const char *code = PyBytes_AsString(codes);
   backplane_geometry geometry = {0};
-  if (n > MAX_PARAMS || n != PyBytes_Size(args[1]) || !read_geometry(args + 5, &geometry)) return PyErr_Occurred() ? NULL : Py_NewRef(Py_False);
+  if (!code || count > MAX_PARAMS || count != PyBytes_Size(codes) || !read_geometry(shape, &geometry)) return PyErr_Occurred() ? FAILED : UNUSUAL;
   call c;
-  c.held_count = 0, c.has_own = false, c.theirs = NULL;
+  c.held_count = 0, c.has_own = false, c.theirs = NULL, c.asked = NULL;
   outcome result = GOOD;
-  for (int i = 0; i < n && result == GOOD; i++) result = read_argument(&c, i, PyTuple_GetItem(values, i), codes[i], lending);
+  for (int i = 0; i < count && result == GOOD; i++) result = read_argument(&c, i, values[i], code[i], lending);
   if (result == GOOD && c.has_own && c.theirs) result = UNUSUAL; /* Two streams have to be ordered. */
-  if (result == GOOD && !CALL(launch_with(handle_of(c.theirs ? c.theirs : stream), handle_of(kernel), &geometry, c.args, (int32_t)n))) result = FAILED;
+  if (result == GOOD && !CALL(launch_with(handle_of(c.theirs ? c.theirs : stream), handle_of(kernel), &geometry, c.args, (int32_t)count))) result = FAILED;
   for (int i = 0; i < c.held_count; i++) Py_DECREF(c.held[i]);
+  return result;
+}
+
+FUNCTION(launch) {
+  enum { FIXED = 9 };
+  if (count < FIXED) return PyErr_Format(PyExc_TypeError, "launch takes at least %d arguments", FIXED);
+  outcome result = try_launch(args[0], args[1], args + FIXED, count - FIXED, args[2], Py_None, args + 3);
   return result == FAILED ? NULL : PyBool_FromLong(result);
 }

@@ -60,21 +60,17 @@ dl_managed *new_loan(const dl_tensor *tensor, uint64_t flags, dl_managed *inner,
 FUNCTION(take) {
   TAKES(2);
   const dl_table *table = table_in(args[0]);
-  dl_managed *inner;
+  dl_managed *inner = table ? take_struct(table, args[1]) : NULL;
+  if (!inner) Py_RETURN_NONE;
   void *stream = NULL;
-  if (!table || table->from_object(args[1], &inner) != 0) goto unusual;
   dl_device where = inner->tensor.device;
-  /* PyTorch's table drops the conjugation of a complex view, which its __dlpack__ refuses. */
-  if (inner->tensor.dtype.code == DL_COMPLEX || (where.type != DL_CPU && table->current_stream(where.type, where.id, &stream) != 0)) {
+  if (where.type != DL_CPU && table->current_stream(where.type, where.id, &stream) != 0) {
     PyErr_Clear();
     release(inner);
-    goto unusual;
+    Py_RETURN_NONE;
   }
   dl_managed *outer = new_loan(&inner->tensor, inner->flags, inner, NULL);
   return outer ? Py_BuildValue("NN", capsule_of(outer, false), PyLong_FromVoidPtr(stream)) : NULL;
-unusual:
-  PyErr_Clear();
-  Py_RETURN_NONE;
 }
 
 FUNCTION(lend) {

@@ -129,7 +129,7 @@ static PyType_Spec handle_spec = {"backplane._core.Handle", sizeof(Handle), 0, P
 static PyMethodDef methods[] = {
     METHOD(bind),   METHOD(name_callers), METHOD(begin), METHOD(check),   METHOD(default_selector), METHOD(empty), METHOD(describe),
     METHOD(export), METHOD(adopt),        METHOD(peek),  METHOD(consume), METHOD(exchange_table),   METHOD(take),  METHOD(lend),
-    METHOD(launch), METHOD(end_loans),    METHOD(alive), {0}};
+    METHOD(launch), METHOD(end_loans),    METHOD(alive), METHOD(shorten), {0}};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "backplane._core", .m_size = -1, .m_methods = methods};
 
 PyMODINIT_FUNC PyInit__core(void) {

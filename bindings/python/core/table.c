@@ -9,6 +9,22 @@ const dl_table *table_in(PyObject *capsule) {
   return table;
 }
 
+dl_managed *take_struct(const dl_table *table, PyObject *x) {
+  dl_managed *managed;
+  if (table->from_object(x, &managed) != 0) return PyErr_Clear(), NULL;
+  /* PyTorch's table drops the conjugation of a complex view, which its __dlpack__ refuses. */
+  return managed->tensor.dtype.code == DL_COMPLEX ? release(managed), NULL : managed;
+}
+
+PyObject *framework_stream(const dl_table *table, dl_device place, PyObject *lending) {
+  void *native;
+  PyObject *key = table->current_stream(place.type, place.id, &native) == 0 ? PyLong_FromVoidPtr(native) : NULL;
+  if (!key) return PyErr_Clear(), NULL;
+  PyObject *stream = PyDict_GetItem(PyTuple_GetItem(lending, LENDING_STREAMS), key);
+  Py_DECREF(key);
+  return stream;
+}
+
 static PyObject *on_allocate, *on_export, *on_adopt, *on_stream;
 
 /* Takes over capsule, which is NULL after an exception. */

@@ -2,6 +2,8 @@
 
 import ctypes
 import gc
+import inspect
+import pickle
 import sys
 import sysconfig
 import weakref
@@ -176,3 +178,23 @@ def test_nothing_leaks_over_a_million_launches():
         before, after = footprint(100), footprint(1000)
     # A word for each launch would be 8 MB.
     assert (after[0] - before[0] < 6 << 20, after[1] - before[1] < 1000, after[2]) == (True, True, before[2]), (before, after)
+
+
+def test_the_builtins_look_and_fail_like_the_functions_that_they_stand_for():
+    for builtin, parameter in (bp.empty, "pinned"), (bp.from_dlpack, "copy"), (bp.Kernel.launch, "cooperative"):
+        assert parameter in inspect.signature(builtin).parameters
+        assert len(builtin.__doc__) > 50
+    assert pickle.loads(pickle.dumps(bp.empty)) is bp.empty
+    device = bp.Device("cpu")
+    assert bp.empty(2, device=device).shape == bp.empty(device=device, dtype="float32", shape=2).shape == (2,)
+    for call in (
+        lambda: bp.empty(2, "float32", device, shape=3),
+        lambda: bp.empty(2, "float32", device, False),
+        lambda: bp.empty(device=device),
+        lambda: bp.empty(2, stream=None),
+        lambda: bp.from_dlpack(),
+    ):
+        with pytest.raises(TypeError):
+            call()
+    with pytest.raises(TypeError, match="a device"):
+        bp.empty(2, "float32", object())

@@ -157,6 +157,17 @@ def test_an_import_follows_the_frameworks_stream(add, hold, soon, kind, legacy):
     assert (np.frombuffer(out.tobytes(), "float32").tolist(), tensor.address) == ([2] * 4, x.tensor.address)
 
 
+def test_imports_outside_a_guard_are_ordered_too(hold, soon):
+    device = bp.Device("cuda:0")
+    x = Tabled(0, bp.Stream.wrap(0, device))
+    for value in (1, 2, 3):  # The native core makes the later ones alone.
+        soon(hold(x.stream))
+        x.tensor.fill(value, x.stream)
+        x.out.copy_from(bp.from_dlpack(x))
+        bp.current_stream(device).synchronize()
+        assert x.result.tolist() == [value] * 4
+
+
 def test_the_array_interface_both_ways():
     x = Array(1, bp.Stream("cuda:1,cuda:0"), "cuda:1,cuda:0")
     column = x.tensor.view((2, 1), "int32", strides=(2, 1), offset=4).__cuda_array_interface__
