@@ -13,6 +13,7 @@ import subprocess
 import sys
 import time
 from collections import defaultdict
+from pathlib import Path
 
 import torch
 from torch import distributed
@@ -36,6 +37,8 @@ def main(program: str) -> None:
     # NCCL lets two ranks have one GPU only if it takes them for different machines.
     os.environ.update(NCCL_HOSTID=f"rank{os.environ['RANK']}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     distributed.init_process_group("nccl", device_id=torch.device("cuda", 0))
+    mapped = Path("/proc/self/maps").read_text().split()
+    os.environ["BACKPLANE_NCCL_LIBRARY"] = next(path for path in mapped if "/libnccl.so" in path)
     times: dict[tuple[str, int], list[float]] = defaultdict(list)
     command = [program, "-test.run", "NONE", "-test.bench", "AllReduce", "-test.benchtime", f"{CALLS}x"]
     for _ in range(ROUNDS):
@@ -45,6 +48,7 @@ def main(program: str) -> None:
         for target, digits, ns in re.findall(r"AllReduce/(\w+)/(\d+)\S*\s+\d+\s+([\d.]+) ns/op", output):
             times[target, int(digits)].append(float(ns))
     if distributed.get_rank() == 0:
+        print(f"{torch.cuda.get_device_name()}, NCCL {'.'.join(map(str, torch.cuda.nccl.version()))}\n")
         print("| all-reduce | mode | Backplane | torch.distributed | ratio | target | |\n|---|---|---|---|---|---|---|")
         for size, name in ((LARGE, "64 MiB"), (SMALL, "4 KiB")):
             for target, mode in (("cuda", "linked"), ("cuda_isolated", "process")):
