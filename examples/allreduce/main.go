@@ -66,20 +66,19 @@ func run(ctx context.Context, runtime *host.Runtime, config collective.Config) e
 	if err != nil {
 		return err
 	}
-	// Loading may take seconds, which the other ranks should not have to wait for in an operation.
-	library, err := blas.Open(ctx, device)
-	if err != nil {
-		return err
-	}
 	group, err := collective.Join(ctx, device, config)
 	if err != nil {
 		return err
 	}
-	return cmp.Or(multiply(ctx, group, library), group.Close())
+	return cmp.Or(multiply(ctx, group), group.Close())
 }
 
 // multiply leaves its tensors to be closed with the runtime.
-func multiply(ctx context.Context, group *collective.Group, library *blas.Library) error {
+func multiply(ctx context.Context, group *collective.Group) error {
+	library, err := blas.Open(ctx, group.Device())
+	if err != nil {
+		return err
+	}
 	s := group.Device().DefaultStream()
 	// A is kept as its transpose, so that a rank's share of each matrix is a run of rows.
 	a, aErr := random(ctx, s, k, m)
@@ -96,7 +95,7 @@ func multiply(ctx context.Context, group *collective.Group, library *blas.Librar
 		return err
 	}
 
-	err := cmp.Or(
+	err = cmp.Or(
 		library.Gemm(s, blas.Trans, blas.NoTrans, 1, ownA, ownB, 0, split),
 		group.AllReduce(s, split, split, collective.Sum),
 		library.Gemm(s, blas.Trans, blas.NoTrans, 1, a, b, 0, whole),
