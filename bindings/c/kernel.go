@@ -54,7 +54,7 @@ func geometryOf(numbers *C.const_uint32) host.Geometry {
 func backplane_launch_with(s, h C.backplane_handle, geometry *C.const_geometry, given *C.const_arg, count C.int32_t) C.int32_t {
 	return run(func() {
 		var room [8]host.Arg // Most launches allocate nothing.
-		k, args := object[kernel](h), room[:0]
+		k, args := frequent[kernel](h), room[:0]
 		for i, a := range array(given, count) {
 			args = append(args, host.Arg{})
 			if i < len(k.params) { // Or else the launch says that there are too many.
@@ -69,7 +69,7 @@ func argumentOf(p sdk.Param, a C.backplane_arg) host.Arg {
 	value := array((*byte)(a.value), a.size)
 	switch {
 	case a.memory != 0:
-		if t, ok := object[any](a.memory).(*host.Tensor); ok {
+		if t, ok := frequent[any](a.memory).(*host.Tensor); ok {
 			return t.Arg()
 		}
 		return object[*buffer](a.memory).Load().Arg()

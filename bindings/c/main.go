@@ -12,6 +12,7 @@ import (
 	"io"
 	"reflect"
 	"runtime/debug"
+	"sync/atomic"
 	"unsafe"
 
 	"github.com/backplane/backplane/host"
@@ -94,11 +95,43 @@ func array[T any, N C.int32_t | C.int64_t](p *T, n N) []T {
 
 func numbers(p *C.const_int64, n C.int32_t) []int64 { return array((*int64)(unsafe.Pointer(p)), n) }
 
-func object[T any](h C.backplane_handle) T {
+// recent finds the objects that are used again and again without the table's lock, which a launch
+// would take for each. No handle is given out twice, so an entry is never another's.
+var recent [256]atomic.Pointer[entry]
+
+type entry struct {
+	handle C.backplane_handle
+	value  any
+}
+
+func recentOf(h C.backplane_handle) *atomic.Pointer[entry] {
+	return &recent[h%C.backplane_handle(len(recent))]
+}
+
+func lookUp(h C.backplane_handle) any {
 	v, ok := objects.Get(h)
 	if !ok {
 		check(sdk.Errorf(sdk.ErrClosed, "the handle %d was closed, or never made", h))
 	}
+	return v
+}
+
+func object[T any](h C.backplane_handle) T { return as[T](h, lookUp(h)) }
+
+// frequent is object for one that is likely to be asked for again.
+func frequent[T any](h C.backplane_handle) T {
+	e := recentOf(h).Load()
+	if e == nil || e.handle != h {
+		e = &entry{h, lookUp(h)}
+		recentOf(h).Store(e)
+		if _, open := objects.Get(h); !open { // A close on another thread has missed the entry.
+			recentOf(h).CompareAndSwap(e, nil)
+		}
+	}
+	return as[T](h, e.value)
+}
+
+func as[T any](h C.backplane_handle, v any) T {
 	typed, ok := v.(T)
 	if !ok {
 		check(sdk.Errorf(sdk.ErrInvalidArgument, "the handle %d is a %T, where a %v is needed", h, v, reflect.TypeFor[T]()))
@@ -119,7 +152,11 @@ func backplane_close(h C.backplane_handle) C.int32_t {
 		if _, owned := object[any](h).(*host.Device); owned {
 			return
 		}
-		switch v, _ := objects.Remove(h); v := v.(type) {
+		v, _ := objects.Remove(h)
+		if e := recentOf(h).Load(); e != nil && e.handle == h {
+			recentOf(h).CompareAndSwap(e, nil)
+		}
+		switch v := v.(type) {
 		case io.Closer:
 			check(v.Close())
 		case host.Guard:

@@ -11,7 +11,7 @@ import (
 )
 
 var (
-	stream = object[*host.Stream]
+	stream = frequent[*host.Stream]
 	event  = object[*host.Event]
 )
 

@@ -5,6 +5,7 @@ import "C"
 
 import (
 	"context"
+	"sync/atomic"
 	"unsafe"
 
 	"github.com/backplane/backplane/dlpack"
@@ -14,11 +15,24 @@ import (
 
 var tensor = object[*host.Tensor]
 
+// lastType spares most allocations the parsing of their type's name.
+var lastType atomic.Pointer[namedType]
+
+type namedType struct {
+	name  string
+	dtype dlpack.DType
+}
+
 func dtype(name *C.char) dlpack.DType {
-	t, err := dlpack.ParseDType(C.GoString(name))
+	text := C.GoString(name)
+	if last := lastType.Load(); last != nil && last.name == text {
+		return last.dtype
+	}
+	t, err := dlpack.ParseDType(text)
 	if err != nil {
 		check(&sdk.Error{Code: sdk.ErrInvalidArgument, Err: err})
 	}
+	lastType.Store(&namedType{text, t})
 	return t
 }
 

@@ -50,7 +50,7 @@ static bool read_geometry(PyObject *const *args, backplane_geometry *g) {
   if (!read_dim(args[0], g->grid, 1) || !read_dim(args[1], g->block, 1)) return false;
   if (!PyLong_Check(args[2]) || read_sizes(args[2], &shared, 1) < 0 || shared < 0 || shared > UINT32_MAX) return false;
   g->shared_bytes = (uint32_t)shared;
-  g->cooperative = PyObject_IsTrue(args[4]) > 0, g->dependent = PyObject_IsTrue(args[5]) > 0;
+  g->cooperative = args[4] != Py_False && PyObject_IsTrue(args[4]) > 0, g->dependent = args[5] != Py_False && PyObject_IsTrue(args[5]) > 0;
   return !PyErr_Occurred() && (args[3] == Py_None || read_dim(args[3], g->cluster, 1));
 }
 

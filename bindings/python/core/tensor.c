@@ -2,6 +2,11 @@
 #include "exchange.h"
 
 int read_sizes(PyObject *sizes, int64_t *out, int room) {
+  if (PyLong_CheckExact(sizes) && room > 0) { /* On the stable ABI, each of the checks below is a call. */
+    int overflow;
+    *out = PyLong_AsLongLongAndOverflow(sizes, &overflow);
+    return overflow ? -1 : 1;
+  }
   bool tuple = PyTuple_Check(sizes), list = PyList_Check(sizes);
   Py_ssize_t count = tuple ? PyTuple_Size(sizes) : list ? PyList_Size(sizes) : 1;
   if (count > room) return -1;
