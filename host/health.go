@@ -1,6 +1,7 @@
 package host
 
 import (
+	"cmp"
 	"time"
 
 	"github.com/backplane/backplane/internal/driver"
@@ -61,6 +62,17 @@ func (d *Device) Reset() error {
 		d.core.Instance.Kill(driver.Reset, "the program reset it")
 		return nil
 	})
+}
+
+// WaitLimit returns how long queued work may wait for something outside the device, such as another machine,
+// before the plugin is taken to be stuck: the lesser of [Timeouts.Stall] and any [Timeouts.Progress]. It is
+// zero for a device in this process, which has no limit.
+func (d *Device) WaitLimit() time.Duration {
+	if !d.core.Instance.Isolated() {
+		return 0
+	}
+	stall := cmp.Or(d.runtime.timeouts.Stall, driver.DefaultStall)
+	return min(stall, cmp.Or(d.runtime.timeouts.Progress, stall))
 }
 
 func (d *Device) needIsolation(what string) error {

@@ -4,10 +4,14 @@ package driver
 
 import (
 	"context"
+	"time"
 
 	"github.com/backplane/backplane/internal/sys/footprint"
 	"github.com/backplane/backplane/sdk"
 )
+
+// DefaultStall is how long a call that should not wait may take in a plugin process.
+const DefaultStall = time.Minute
 
 // Device is an sdk.Device with every optional interface. A layer embeds it and
 // overrides what it needs.

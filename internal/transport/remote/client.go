@@ -73,7 +73,7 @@ var (
 // Start runs the plugin and asks it to describe itself. ctx bounds that alone.
 func Start(ctx context.Context, config Config) (*Client, error) {
 	config.Heartbeat = cmp.Or(config.Heartbeat, 5*time.Second)
-	config.Stall = cmp.Or(config.Stall, time.Minute)
+	config.Stall = cmp.Or(config.Stall, driver.DefaultStall)
 	c := &Client{config: config, process: &process{output: newOutput(config.Logger), exited: make(chan struct{})}}
 	c.ctx, c.cancel = context.WithCancel(context.Background())
 	parent, err := socketParent()
