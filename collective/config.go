@@ -10,11 +10,11 @@ import (
 	"strings"
 	"time"
 
+	"github.com/backplane/backplane/host"
 	"github.com/backplane/backplane/sdk"
 )
 
-// DefaultTimeout is the timeout of a [Config] that has none. It is below the default of host.Timeouts.Stall,
-// which would otherwise take a plugin that waits for a dead rank to be stuck.
+// DefaultTimeout is the timeout of a [Config] that has none.
 const DefaultTimeout = 45 * time.Second
 
 // ID is how the ranks of one group find each other. On CUDA it has the bytes of an ncclUniqueId.
@@ -32,7 +32,8 @@ type Config struct {
 	ID ID
 	// Timeout is how long an operation, or the replay of a graph that has one, may run before the group
 	// fails. Waiting for a late rank counts, and waiting for earlier work on the stream does not. It also
-	// bounds a Join whose context has no deadline.
+	// bounds a Join whose context has no deadline. On an isolated device it is at most three quarters of
+	// host.Device.WaitLimit, or the plugin would be killed first.
 	Timeout time.Duration
 	// Eager makes all ranks connect to each other as they join, which takes time and device memory.
 	// Otherwise the first use of each kind of operation and each peer blocks until the peers make
@@ -56,18 +57,18 @@ func FromEnvironment() (Config, error) {
 	if err := cmp.Or(sizeErr, rankErr, localErr); err != nil || c.Size == 1 {
 		return c, err
 	}
-	host := strings.Trim(variable("MASTER_ADDR"), "[]")
-	if host == "" {
+	master := strings.Trim(variable("MASTER_ADDR"), "[]")
+	if master == "" {
 		return c, errUnset("MASTER_ADDR")
 	}
-	if _, _, err := net.SplitHostPort(host); err == nil {
-		return c, sdk.Errorf(sdk.ErrInvalidArgument, "MASTER_ADDR is %q, and must be a host alone, with its port in MASTER_PORT", host)
+	if _, _, err := net.SplitHostPort(master); err == nil {
+		return c, sdk.Errorf(sdk.ErrInvalidArgument, "MASTER_ADDR is %q, and must be a host alone, with its port in MASTER_PORT", master)
 	}
 	port, err := number("MASTER_PORT", 1, math.MaxUint16)
 	if err != nil {
 		return c, err
 	}
-	c.Address = net.JoinHostPort(host, strconv.Itoa(port))
+	c.Address = net.JoinHostPort(master, strconv.Itoa(port))
 	if variable("TORCHELASTIC_USE_AGENT_STORE") == "True" {
 		c.store = c.Address
 	}
@@ -118,6 +119,15 @@ func (c *Config) check() error {
 		return sdk.Errorf(sdk.ErrInvalidArgument, "the ranks need an address or an id to find each other")
 	}
 	return nil
+}
+
+// timeout returns the timeout of a group on d.
+func (c *Config) timeout(d *host.Device) (time.Duration, error) {
+	most := cmp.Or(d.WaitLimit()/4*3, math.MaxInt64)
+	if c.Timeout > most {
+		return 0, sdk.Errorf(sdk.ErrInvalidArgument, "the timeout is %v, and can be at most %v here, since a plugin that waits for %v is killed. Raise Stall, and any Progress, in host.Timeouts", c.Timeout, most, d.WaitLimit())
+	}
+	return cmp.Or(c.Timeout, min(DefaultTimeout, most)), nil
 }
 
 func errRank(rank, size int) error {

@@ -51,6 +51,7 @@ type acme struct {
 type acmeDevice struct {
 	sdk.Device
 	backend *acme
+	ordinal int
 }
 
 var acmeHandlers = sdk.Handlers[acmeDevice]{
@@ -63,14 +64,14 @@ var acmeHandlers = sdk.Handlers[acmeDevice]{
 		d.backend.joined.Add(2)
 		return sdk.GroupID{1}, nil
 	}),
-	sdk.HandleBlocking(sdk.OpJoinGroup, func(d acmeDevice, _ context.Context, _ *sdk.Call, m sdk.GroupMember) (sdk.Group, error) {
+	sdk.HandleBlocking(sdk.OpJoinGroup, func(d acmeDevice, _ context.Context, _ *sdk.Call, _ sdk.GroupMember) (none struct{}, _ error) {
 		d.backend.joined.Done()
 		d.backend.joined.Wait()
-		return sdk.Group(1 + m.Rank), nil
+		return none, nil
 	}),
 	sdk.HandleBlocking(sdk.OpLeaveGroup, func(acmeDevice, context.Context, *sdk.Call, sdk.Group) (none struct{}, _ error) { return none, nil }),
-	sdk.HandleQueued(sdk.OpAllReduce, func(d acmeDevice, c *sdk.Call, in sdk.Collective) error {
-		ctx, rank, own := context.Background(), in.Group-1, make([]byte, c.Regions[1].Size)
+	sdk.HandleQueued(sdk.OpAllReduce, func(d acmeDevice, c *sdk.Call, _ sdk.Collective) error {
+		ctx, rank, own := context.Background(), d.ordinal, make([]byte, c.Regions[1].Size)
 		err := d.Read(ctx, c.Stream, own, c.Regions[1])
 		d.backend.parts[rank] <- slices.Clone(own)
 		for i, other := range <-d.backend.parts[1-rank] {
@@ -91,7 +92,7 @@ func (b *acme) Describe(context.Context) (sdk.Info, error) {
 
 func (b *acme) Open(ctx context.Context, ordinal int) (sdk.Device, error) {
 	d, err := b.Backend.Open(ctx, ordinal)
-	return acmeDevice{d, b}, err
+	return acmeDevice{d, b, ordinal}, err
 }
 
 // The devices of one process form a group, here on a vendor's own library.

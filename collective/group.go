@@ -28,6 +28,8 @@ type Group struct {
 	closed     atomic.Bool
 }
 
+var lastHandle atomic.Uint64
+
 var errNoDevice = sdk.Errorf(sdk.ErrInvalidArgument, "the device is nil")
 
 // describe names the operation and the device in err, unless that is nil.
@@ -60,11 +62,12 @@ func NewID(ctx context.Context, d *host.Device) (id ID, err error) {
 	return id, describe(d, "new group id", err)
 }
 
-// Join makes d a rank of a group, which the caller closes. It blocks until all ranks have joined. The
-// same address serves one group after another, so ranks join again in this way after a failure.
+// Join makes d a rank of a group, which the caller closes. It blocks until all ranks have joined, and
+// the library may wait for d's queued work. The same address serves one group after another, so ranks join
+// again in this way after a failure.
 //
 // A device without collectives gives [sdk.ErrUnsupported]. A missing library, or a rank that does not
-// come in time, gives [sdk.ErrUnavailable].
+// come within the timeout, gives [sdk.ErrUnavailable]. If ctx ends first, the error is [sdk.ErrCanceled].
 func Join(ctx context.Context, d *host.Device, c Config) (*Group, error) {
 	if d == nil {
 		return nil, errNoDevice
@@ -74,14 +77,15 @@ func Join(ctx context.Context, d *host.Device, c Config) (*Group, error) {
 }
 
 func join(ctx context.Context, d *host.Device, c Config) (*Group, error) {
-	if err := c.check(); err != nil {
+	timeout, err := c.timeout(d)
+	if err = cmp.Or(c.check(), err); err != nil {
 		return nil, err
 	}
 	library, err := prepare(ctx, d)
 	if err != nil {
 		return nil, err
 	}
-	m := sdk.GroupMember{ID: c.ID, Rank: int32(c.Rank), Size: int32(c.Size), Timeout: cmp.Or(c.Timeout, DefaultTimeout)}
+	m := sdk.GroupMember{Group: sdk.Group(lastHandle.Add(1)), ID: c.ID, Rank: int32(c.Rank), Size: int32(c.Size), Timeout: timeout}
 	patience := func() time.Duration {
 		if deadline, ok := ctx.Deadline(); ok {
 			return max(time.Until(deadline), 1)
@@ -98,17 +102,24 @@ func join(ctx context.Context, d *host.Device, c Config) (*Group, error) {
 	if m.JoinTimeout = patience(); c.Eager {
 		m.Eager = 1
 	}
-	h, err := host.Call(ctx, d, sdk.OpJoinGroup, m)
+	_, err = host.Call(ctx, d, sdk.OpJoinGroup, m)
 	if errors.Is(err, sdk.ErrCanceled) {
+		go abandon(d, m.Group)
 		err = sdk.Errorf(sdk.ErrCanceled, "not all of the %d ranks had joined: %w", c.Size, cmp.Or(ctx.Err(), err))
 	}
 	if err != nil {
 		return nil, err
 	}
 	return &Group{
-		device: d, handle: h, rank: c.Rank, size: c.Size, library: string(bytes.TrimRight(library.Name[:], "\x00")),
+		device: d, handle: m.Group, rank: c.Rank, size: c.Size, library: string(bytes.TrimRight(library.Name[:], "\x00")),
 		types: slices.DeleteFunc(library.Types[:], func(t dlpack.DType) bool { return t == dlpack.DType{} }),
 	}, nil
+}
+
+// abandon leaves a group that may have been joined just as its caller gave up. Usually it was not, and both calls fail.
+func abandon(d *host.Device, h sdk.Group) {
+	_, _ = host.Call(context.Background(), d, sdk.OpAbortGroup, h)
+	_, _ = host.Call(context.Background(), d, sdk.OpLeaveGroup, h)
 }
 
 // JoinAll makes a group of devices, and returns its ranks in their order. The caller closes each. It
@@ -164,7 +175,8 @@ func (g *Group) Library() string { return g.library }
 
 func (g *Group) String() string { return fmt.Sprintf("rank %d of %d on %v", g.rank, g.size, g.device) }
 
-// Check returns why the group has failed, or nil. It blocks for a call to the backend, and not for queued work.
+// Check returns why the group has failed, or nil. It blocks for a call to the backend. A plugin process
+// takes that after earlier ones, so an operation that is connecting or a full queue delays it, up to the timeout.
 func (g *Group) Check(ctx context.Context) error { return g.ask(ctx, "check group", sdk.OpCheckGroup) }
 
 // Abort makes the group fail now, for a program that learns of a dead rank by other means. Waits for

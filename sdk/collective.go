@@ -12,7 +12,8 @@ import (
 //
 // A group fails when its library reports an error, when it is aborted, or when one of its operations has
 // run for longer than its timeout. All its work then ends, and what had not finished counts as failed:
-// waits for it give [ErrWorkFailed], as do later calls and replays. The device stays usable.
+// waits for it give [ErrWorkFailed], as do later calls and replays. The device stays usable. Work that may
+// have had wrong data from a failed rank must fail too.
 var ExtCollective = Extension{Name: "backplane.collective", Version: 1}
 
 var (
@@ -21,7 +22,7 @@ var (
 	// OpNewGroupID returns an id for one group.
 	OpNewGroupID = NewBlockingOp[struct{}, GroupID](ExtCollective, "new-id")
 	// OpJoinGroup blocks until all ranks have joined, or gives [ErrUnavailable].
-	OpJoinGroup = NewBlockingOp[GroupMember, Group](ExtCollective, "join")
+	OpJoinGroup = NewBlockingOp[GroupMember, struct{}](ExtCollective, "join")
 	// OpCheckGroup gives the reason why a group has failed, if it has.
 	OpCheckGroup = NewBlockingOp[Group, struct{}](ExtCollective, "check")
 	// OpAbortGroup makes a group fail.
@@ -54,11 +55,13 @@ type CollectiveLibrary struct {
 // GroupID is how the ranks of one group find each other. On CUDA it is an ncclUniqueId.
 type GroupID [128]byte
 
-// Group is one rank's handle of a group. It is never zero.
+// Group is one rank's handle of a group. The program chooses it, so that it can leave also after a join
+// whose answer it did not wait for.
 type Group uint64
 
 // GroupMember is a rank that asks to join a group.
 type GroupMember struct {
+	Group      Group
 	ID         GroupID
 	Rank, Size int32
 	// JoinTimeout bounds the joining, and Timeout each operation and each replay from when it starts to run.

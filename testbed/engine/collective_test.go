@@ -3,8 +3,10 @@
 package engine_test
 
 import (
+	"bytes"
 	"cmp"
 	"context"
+	"crypto/rand"
 	"errors"
 	"os"
 	"slices"
@@ -16,14 +18,16 @@ import (
 	"github.com/backplane/backplane/collective"
 	"github.com/backplane/backplane/dlpack"
 	"github.com/backplane/backplane/host"
+	"github.com/backplane/backplane/internal/driver"
 	. "github.com/backplane/backplane/internal/testenv"
+	"github.com/backplane/backplane/plugins/cuda"
 	"github.com/backplane/backplane/sdk"
 )
 
 // devicesOf returns a stream of each of n simulated devices of one runtime.
 func devicesOf(t *testing.T, target string, n int, options ...host.Option) (streams []*host.Stream) {
 	t.Setenv("BACKPLANE_SIM_DEVICES", "3")
-	Path(t, "nccl", "include/nccl.h") // Without it the simulator has no collectives.
+	needNCCL(t)
 	r, backend := newRuntime(t, target, options...)
 	for i := range n {
 		streams = append(streams, Must(Must(r.Device(t.Context(), backend+":"+strconv.Itoa(i))).NewStream(nil)))
@@ -113,6 +117,37 @@ func TestAFailureReachesEveryWaitAfterIt(t *testing.T) {
 		OK(t, r.Close(), ranks[1].Close())
 		everyOperation(t, ranksOf(t, []*host.Stream{r.s, ranks[1].s}, patient))
 	})
+}
+
+func TestNoRankSucceedsOnTheGarbageOfOneThatAborts(t *testing.T) {
+	onRanks(t, 2, patient, func(t *testing.T, ranks []rank) {
+		early, late, ctx := ranks[0], ranks[1], t.Context()
+		x, y := floats(t, early.s, []float32{1}, 1), floats(t, late.s, []float32{2}, 1)
+		gate := Must(late.s.Hold())
+		OK(t, early.sum(x), late.sum(y), early.Abort(ctx))
+		Fails(t, early.s.Synchronize(ctx), sdk.ErrWorkFailed, "aborted")
+		OK(t, gate.Release())
+		Fails(t, late.s.Synchronize(ctx), sdk.ErrWorkFailed, "rank 0 has given it up")
+	})
+}
+
+func TestAGroupOnALostDeviceCloses(t *testing.T) {
+	r := ranksOf(t, devicesOf(t, "cuda", 1), patient)[0]
+	w := Must(newWorker(t.Context(), r.Device()))
+	w.s = r.s
+	x, gate := floats(t, r.s, []float32{1}, 1), Must(r.s.Hold())
+	b, _ := x.Buffer()
+	OK(t, w.launch("trap", b, b), r.sum(x), gate.Release(), r.Close())
+	Fails(t, r.Device().Err(), sdk.ErrDeviceLost)
+}
+
+func TestATimeoutMustEndBeforeThePluginIsKilled(t *testing.T) {
+	for _, limits := range []host.Timeouts{{Stall: 40 * time.Second}, {Progress: 40 * time.Second}} {
+		d := devicesOf(t, "cuda isolated", 1, host.WithTimeouts(limits))[0].Device()
+		Fails(t, ErrOf(collective.JoinAll(t.Context(), 31*time.Second, d)), sdk.ErrInvalidArgument, "at most 30s", "Stall")
+		OK(t, Must(collective.JoinAll(t.Context(), 0, d))[0].Close())
+	}
+	ranksOf(t, devicesOf(t, "cuda", 1, host.WithTimeouts(host.Timeouts{Stall: time.Second})), time.Hour)
 }
 
 func TestRanksThatDisagreeOnASizeFail(t *testing.T) {
@@ -224,7 +259,7 @@ func TestBadJoins(t *testing.T) {
 			fails(collective.Config{Size: 2}, sdk.ErrInvalidArgument, "an address or an id")
 			fails(collective.Config{Size: 2, Address: "nowhere"}, sdk.ErrInvalidArgument, "missing port")
 			fails(collective.Config{Size: 2, ID: id, Timeout: hasty}, sdk.ErrUnavailable, "has not come")
-			fails(collective.Config{Size: 2, ID: collective.ID{1}}, sdk.ErrUnavailable, "CCL")
+			fails(collective.Config{Size: 2, ID: collective.ID(bytes.Repeat([]byte(rand.Text()[:15]+"\x00"), 8))}, sdk.ErrUnavailable, "CCL")
 			Fails(t, ErrOf(collective.JoinAll(ctx, 0, d, other, d)), sdk.ErrInvalidArgument, "twice")
 
 			// The one that comes second is refused, and then the first is given up.
@@ -239,6 +274,41 @@ func TestBadJoins(t *testing.T) {
 			usable(t, streams[0])
 		})
 	}
+}
+
+// The context ends just as the backend has joined, so the caller never hears of the group.
+func TestAGroupThatIsJoinedTooLateIsLeft(t *testing.T) {
+	needNCCL(t)
+	findDriver(t, "cuda")
+	ctx, cancel := context.WithCancel(t.Context())
+	late := sdk.Provider{Name: "cuda", New: func() sdk.Backend { return lateBackend{cuda.Provider().New(), cancel} }}
+	r := closed(t, Must(host.New(host.WithLinked(late), host.WithSearchPath())))
+	Fails(t, ErrOf(collective.Join(ctx, Must(r.Device(ctx, "cuda")), collective.Config{Size: 1})), sdk.ErrCanceled)
+	Eventually(t, patient, "freeing the communicator", func() bool { return counter("communicators") == 0 })
+}
+
+type lateBackend struct {
+	sdk.Backend
+	cancel func()
+}
+
+type lateDevice struct {
+	driver.Device
+	cancel func()
+}
+
+func (b lateBackend) Open(ctx context.Context, ordinal int) (sdk.Device, error) {
+	d, _ := driver.Complete(Must(b.Backend.Open(ctx, ordinal)), driver.All)
+	return lateDevice{d, b.cancel}, nil
+}
+
+func (d lateDevice) Invoke(ctx context.Context, c *sdk.Call) error {
+	err := d.Device.Invoke(ctx, c)
+	if c.Op.Name == sdk.OpJoinGroup.Name && err == nil {
+		d.cancel()
+		return ctx.Err()
+	}
+	return err
 }
 
 func TestWithoutALibraryOfCollectives(t *testing.T) {

@@ -21,7 +21,7 @@ import (
 
 const (
 	// patient is a timeout that no live rank reaches, and hasty one for where a rank is kept away.
-	patient = 50 * time.Second
+	patient = 45 * time.Second
 	hasty   = 500 * time.Millisecond
 )
 

@@ -33,7 +33,13 @@ func findDriver(t testing.TB, backend string) {
 	}
 }
 
-func torchrun(t testing.TB) string { return Path(t, "python", "bin/torchrun") }
+func torchrun(t testing.TB) string {
+	needNCCL(t)
+	return Path(t, "python", "bin/torchrun")
+}
+
+// needNCCL is for its header, without which the simulator has no collectives.
+func needNCCL(t testing.TB) { Path(t, "nccl", "include/nccl.h") }
 
 var rankTargets = gpus
 

@@ -37,7 +37,7 @@ const char *ncclGetLastError(ncclComm_t comm) { return (void)comm, ""; }
 ncclResult_t ncclGetUniqueId(ncclUniqueId *id) {
   int fd = memfd_create("nccl", MFD_CLOEXEC);
   CHECK(fd >= 0 && ftruncate(fd, sizeof(world)) == 0, ncclSystemError);
-  *id = (ncclUniqueId){0};
+  arc4random_buf(id, sizeof *id);
   /* The end is checked too, since an id is passed by value. */
   id->internal[sizeof id->internal - 1] = '!';
   sprintf(id->internal, "/proc/%d/fd/%d", getpid(), fd);

@@ -1,5 +1,5 @@
 /* The kernel of the simulator's NCCL. Like the real one it waits for its peers until it is aborted,
- * also after an error, and then ends as if all were well. */
+ * also after an error, and then ends as if all were well. So do those of its peers, as over NVLink. */
 #include "nccl_job.h"
 
 #include <signal.h>
@@ -53,9 +53,10 @@ static void reduce(const job *j, const char *parts) {
 static bool advance(ncclComm_t comm, transfer *t, char *data) {
   world *w = comm->world;
   mailbox *box = t->sends ? &w->mail[comm->rank][t->peer] : &w->mail[t->peer][comm->rank];
-  bool gone = w->aborted[t->peer] || kill(w->pids[t->peer], 0) != 0;
+  bool aborted = w->aborted[t->peer], dead = kill(w->pids[t->peer], 0) != 0;
   if (t->sends == (box->filled > 0)) {
-    if (gone) comm->error = ncclRemoteError;
+    if (aborted) t->done = t->size;
+    if (dead) comm->error = ncclRemoteError;
     return false;
   }
   size_t size = MIN(t->size - t->done, CHUNK);

@@ -28,6 +28,7 @@ type room struct {
 }
 
 func (p Place) host(ctx context.Context, g Guest, newID func() (sdk.GroupID, error)) outcome {
+	start := time.Now()
 	listener, err := p.listen(ctx)
 	if errors.Is(err, syscall.EADDRINUSE) {
 		asking, cancel := context.WithTimeout(ctx, brief)
@@ -54,7 +55,7 @@ func (p Place) host(ctx context.Context, g Guest, newID func() (sdk.GroupID, err
 		}
 		r.end(outcome{ID: id})
 	case <-ctx.Done():
-		r.end(r.missing(g.Patience))
+		r.end(r.missing("before rank 0's timeout or cancellation, after", time.Since(start)))
 	case <-r.over:
 	}
 	answering, cancel := context.WithTimeout(context.WithoutCancel(ctx), brief)
@@ -108,7 +109,7 @@ func (r *room) ServeHTTP(w http.ResponseWriter, request *http.Request) {
 	case <-r.over:
 		o = r.outcome
 	case <-time.After(g.Patience):
-		o = r.missing(g.Patience)
+		o = r.missing("within the timeout of", g.Patience)
 	case <-request.Context().Done():
 	}
 	if !r.leave(g) {
@@ -151,7 +152,7 @@ func (r *room) leave(g Guest) bool {
 	}
 }
 
-func (r *room) missing(waited time.Duration) outcome {
+func (r *room) missing(when string, waited time.Duration) outcome {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	const mostNamed = 8
@@ -165,5 +166,5 @@ func (r *room) missing(waited time.Duration) outcome {
 	if len(ranks) == 1 {
 		who = fmt.Sprint("rank ", ranks[0])
 	}
-	return failure(sdk.ErrUnavailable, "%s did not come to a group of %d within the timeout of %v", who, r.size, waited.Round(time.Millisecond))
+	return failure(sdk.ErrUnavailable, "%s did not come to a group of %d %s %v", who, r.size, when, waited.Round(time.Millisecond))
 }

@@ -3,6 +3,7 @@ package gpu
 import (
 	"context"
 	"runtime"
+	"sync/atomic"
 	"time"
 	"unsafe"
 
@@ -22,8 +23,9 @@ type communicator struct {
 	// alive ends, with the cause, when the communicator must take no more calls.
 	alive context.Context
 	calls chan func()
-	// handle is written once, by the first call.
+	// handle is written once, by the first call. made is set when that has returned.
 	handle uintptr
+	made   atomic.Bool
 	// freed is closed when the library has let go of it.
 	freed chan struct{}
 }
@@ -96,7 +98,10 @@ func (c *communicator) report(fail func(error)) {
 func (c *communicator) connect(ctx context.Context, m *sdk.GroupMember) error {
 	id, _ := plain.Decode[ncclID](m.ID[:]) // It has that size.
 	config := &NCCLConfig{Size: unsafe.Sizeof(NCCLConfig{}), Magic: ncclMagic, Version: ncclOldest, ClusterSize: ncclUnset}
-	return c.do(ctx, func() error { return c.lib.fail(c.lib.init(&c.handle, m.Size, id, m.Rank, config)) })
+	return c.do(ctx, func() error {
+		defer c.made.Store(true)
+		return c.lib.fail(c.lib.init(&c.handle, m.Size, id, m.Rank, config))
+	})
 }
 
 // free calls the library's Destroy or Abort once alive has ended. An abort stops the kernels at once,
@@ -108,10 +113,14 @@ func (c *communicator) free(f *Fn) {
 			_ = c.device.current(func() error { return c.lib.call(f, c.handle) }) // Nothing more can be done with it.
 		}
 	}
+	var stuck <-chan time.Time
+	if c.made.Load() { // Before that it has no kernel, and may only be slow.
+		stuck = time.After(abortGrace)
+	}
 	select {
 	case c.calls <- run:
-	case <-time.After(abortGrace):
-		go run() // The thread is stuck in the driver, behind a kernel that only this ends.
+	case <-stuck:
+		go run() // The thread is in the driver, behind a kernel that only this ends.
 	}
 }
 

@@ -22,10 +22,12 @@ type group struct {
 	// end ends the communicator's alive.
 	end context.CancelCauseFunc
 
-	// mu guards queued, and is held while the group fails. It is never held across a call to a library.
+	// mu guards the fields below, and is held while the group fails. It is never held across a call to a library.
 	mu sync.Mutex
 	// queued has the work that was not yet seen to finish, in the order in which the library runs it.
 	queued []*groupWork
+	// alarm is nil until the rank has joined.
+	alarm *alarm
 }
 
 // groups has what a backend knows of collectives.
@@ -77,16 +79,19 @@ func (all *groups) localRanks(id sdk.GroupID) []*group {
 }
 
 // addGroup returns a group that has not met its peers yet.
-func (d *device) addGroup(lib *nccl, m sdk.GroupMember) (sdk.Group, *group, error) {
+func (d *device) addGroup(lib *nccl, m sdk.GroupMember) (*group, error) {
 	all := &d.backend.groups
 	all.joining.Lock()
 	defer all.joining.Unlock()
+	if _, taken := all.handles.Get(m.Group); taken {
+		return nil, sdk.Errorf(sdk.ErrInvalidArgument, "another group has the handle %d", m.Group)
+	}
 	for _, other := range all.localRanks(m.ID) {
 		switch {
 		case other.member.Rank == m.Rank:
-			return 0, nil, sdk.Errorf(sdk.ErrInvalidArgument, "rank %d was given twice, or the id has been used before", m.Rank)
+			return nil, sdk.Errorf(sdk.ErrInvalidArgument, "rank %d was given twice, or the id has been used before", m.Rank)
 		case other.device == d:
-			return 0, nil, sdk.Errorf(sdk.ErrInvalidArgument, "the device is rank %d of this group already", other.member.Rank)
+			return nil, sdk.Errorf(sdk.ErrInvalidArgument, "the device is rank %d of this group already", other.member.Rank)
 		}
 	}
 	alive, end := context.WithCancelCause(context.Background())
@@ -98,7 +103,8 @@ func (d *device) addGroup(lib *nccl, m sdk.GroupMember) (sdk.Group, *group, erro
 		g.watch()
 		all.alive.Remove(key)
 	}()
-	return all.handles.Add(g), g, nil
+	all.handles.Put(m.Group, g)
+	return g, nil
 }
 
 // release gives up one use of g. The last one lets its watchdog free it.
@@ -109,6 +115,7 @@ func (d *device) checkGroup(_ context.Context, _ *sdk.Call, h sdk.Group) (none s
 	if err != nil {
 		return none, err
 	}
+	g.heedAlarm()
 	return none, g.call(func() error { return nil })
 }
 
@@ -128,7 +135,7 @@ func (d *device) leaveGroup(ctx context.Context, _ *sdk.Call, h sdk.Group) (none
 	if _, first := d.backend.groups.handles.Remove(h); !first {
 		return none, errLeft
 	}
-	if err = Poll(ctx, func() (bool, error) { return g.alive.Err() != nil || g.reap() == nil, nil }); err != nil {
+	if err = Poll(ctx, g.idle); err != nil {
 		g.fail(errors.New("it was left before its work had finished"))
 	}
 	g.release()
@@ -138,6 +145,18 @@ func (d *device) leaveGroup(ctx context.Context, _ *sdk.Call, h sdk.Group) (none
 		g.awaitFreed(g.member.Timeout)
 	}
 	return none, err
+}
+
+// idle reports whether g has no work that could still succeed. On a lost device none ever starts, which
+// only the driver can tell.
+func (g *group) idle() (bool, error) {
+	if g.reap() == nil || g.alive.Err() != nil {
+		return true, nil
+	}
+	if _, _, err := g.device.MemoryInfo(); errors.Is(err, sdk.ErrDeviceLost) {
+		return false, err
+	}
+	return false, nil
 }
 
 // closeGroups ends the device's groups. Afterwards none looks at the device's gate words.

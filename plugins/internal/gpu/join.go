@@ -38,18 +38,24 @@ func unavailable(err error) error {
 	return e
 }
 
-func (d *device) joinGroup(ctx context.Context, _ *sdk.Call, m sdk.GroupMember) (sdk.Group, error) {
+func (d *device) joinGroup(ctx context.Context, _ *sdk.Call, m sdk.GroupMember) (none struct{}, err error) {
 	if err := m.Check(); err != nil {
-		return 0, err
+		return none, err
 	}
 	lib, err := d.loadNCCL()
 	if err != nil {
-		return 0, err
+		return none, err
 	}
-	h, g, err := d.addGroup(lib, m)
+	shared, err := openAlarm(m.ID)
 	if err != nil {
-		return 0, err
+		return none, err
 	}
+	g, err := d.addGroup(lib, m)
+	if err != nil {
+		shared.close()
+		return none, err
+	}
+	defer shared.unlink()
 	limit, cancel := context.WithTimeout(ctx, m.JoinTimeout)
 	defer cancel()
 	stop := context.AfterFunc(limit, func() { g.fail(limit.Err()) })
@@ -61,12 +67,27 @@ func (d *device) joinGroup(ctx context.Context, _ *sdk.Call, m sdk.GroupMember) 
 	}
 	if err != nil {
 		g.fail(err)
-		d.backend.groups.handles.Remove(h)
-		g.release()
-		return 0, unavailable(err)
+		shared.close()
+		if _, first := d.backend.groups.handles.Remove(m.Group); first {
+			g.release()
+		}
+		return none, unavailable(err)
 	}
-	g.timeout.Store(int64(m.Timeout))
-	return h, nil
+	g.start(shared)
+	return none, nil
+}
+
+// start is for a group that has joined. It takes over shared.
+func (g *group) start(shared *alarm) {
+	g.timeout.Store(int64(g.member.Timeout))
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if g.alive.Err() == nil {
+		g.alarm = shared
+		return
+	}
+	shared.raise(g.member.Rank)
+	shared.close()
 }
 
 // warmUp has the ranks agree whether to connect now, and does so.

@@ -48,8 +48,8 @@ func without(works, others []*groupWork) []*groupWork {
 
 func firstFailure(works []*groupWork) error {
 	for _, w := range works {
-		if err := w.failure.Load(); err != nil {
-			return *err
+		if err := w.outcome(); err != nil {
+			return err
 		}
 	}
 	return nil

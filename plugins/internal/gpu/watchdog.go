@@ -60,6 +60,7 @@ func (d *device) watched(s sdk.Stream, groups []*group, queue func() error) (err
 
 func (g *group) begin() (*groupWork, error) {
 	g.reap()
+	g.heedAlarm()
 	word, err := g.device.takeWord()
 	if err != nil {
 		return nil, err
@@ -81,7 +82,8 @@ func (g *group) reap() *groupWork {
 	defer g.mu.Unlock()
 	for len(g.queued) > 0 {
 		w := g.queued[0]
-		if w.stage() != workEnded {
+		ended := w.stage() == workEnded
+		if g.heedAlarmLocked(); !ended {
 			return w
 		}
 		w.finished.Store(true)
@@ -91,21 +93,53 @@ func (g *group) reap() *groupWork {
 	return nil
 }
 
-// fail ends the group, unless it has ended. Its work is marked first, since after the abort that follows
-// the driver cannot tell it from work that has succeeded.
+func (g *group) heedAlarm() {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.heedAlarmLocked()
+}
+
+func (g *group) heedAlarmLocked() {
+	if g.alarm == nil || g.alive.Err() != nil {
+		return
+	}
+	if cause := g.alarm.cause(); cause != nil {
+		g.failLocked(cause)
+	}
+}
+
+// outcome returns the failure of work that the driver has seen end.
+func (w *groupWork) outcome() error {
+	if !w.finished.Load() {
+		w.group.reap()
+	}
+	if err := w.failure.Load(); err != nil {
+		return *err
+	}
+	return nil
+}
+
+// fail ends the group, unless it has ended.
 func (g *group) fail(cause error) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	if g.alive.Err() != nil {
-		return
+	if g.alive.Err() == nil {
+		g.failLocked(cause)
+	}
+}
+
+// failLocked marks the work first, since after the abort that follows the driver cannot tell it from work
+// that has succeeded.
+func (g *group) failLocked(cause error) {
+	doubtful := slices.DeleteFunc(slices.Clone(g.queued), func(w *groupWork) bool { return w.stage() == workEnded })
+	if g.alarm != nil && !g.alarm.raise(g.member.Rank) {
+		doubtful = g.queued // What has ended may have had the other rank's garbage.
 	}
 	e := sdk.AsError(cause)
 	e.Code, e.Err = sdk.ErrWorkFailed, fmt.Errorf("the group has failed at rank %d of %d: %w", g.member.Rank, g.member.Size, cmp.Or(e.Err, cause))
 	err := error(e)
-	for _, w := range g.queued {
-		if w.stage() != workEnded {
-			w.failure.Store(&err)
-		}
+	for _, w := range doubtful {
+		w.failure.Store(&err)
 	}
 	g.end(err)
 }
@@ -149,4 +183,9 @@ func (g *group) watch() {
 		<-ticker.C
 	}
 	<-g.freed
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if g.alarm != nil {
+		g.alarm.close()
+	}
 }
