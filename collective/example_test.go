@@ -108,7 +108,7 @@ func ExampleJoinAll() {
 			s := group.Device().DefaultStream()
 			x := must(s.NewTensor(dlpack.Uint8, 2))
 			err := cmp.Or(s.Upload(ctx, x, []byte{byte(group.Rank()), 10}), group.AllReduce(s, x, x, collective.Sum))
-			results[group.Rank()] = fmt.Sprintln(group, group.Library(), must(x.ToBytes(ctx)), cmp.Or(err, x.Close(), group.Close()))
+			results[group.Rank()] = fmt.Sprintf("%v %s %d %v\n", group, group.Library(), must(x.ToBytes(ctx)), cmp.Or(err, x.Close(), group.Close()))
 		})
 	}
 	ranks.Wait()

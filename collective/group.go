@@ -206,8 +206,8 @@ func (g *Group) Close() error {
 		return describe(g.device, "close group", g.checkOpen())
 	}
 	_, err := host.Call(context.Background(), g.device, sdk.OpLeaveGroup, g.handle)
-	if g.device.Err() != nil {
-		return nil
+	if errors.Is(g.device.Err(), sdk.ErrDeviceLost) || errors.Is(err, sdk.ErrClosed) {
+		return nil // The group has gone with its device.
 	}
 	return describe(g.device, "close group", err)
 }

@@ -124,12 +124,10 @@ func (c *communicator) free(f *Fn) {
 	}
 }
 
-// awaitFreed reports whether the library has let go within limit.
-func (c *communicator) awaitFreed(limit time.Duration) bool {
+// awaitFreed blocks until the library has let go, for limit at most.
+func (c *communicator) awaitFreed(limit time.Duration) {
 	select {
 	case <-c.freed:
-		return true
 	case <-time.After(limit):
-		return false
 	}
 }

@@ -141,16 +141,18 @@ func (d *device) leaveGroup(ctx context.Context, _ *sdk.Call, h sdk.Group) (none
 	g.release()
 	// A kernel ends before the network has its last bytes, and freeing waits for those. The library may
 	// free the ranks of one process only together.
-	if g.users.Load() == 0 && g.alive.Err() == nil && len(d.backend.groups.localRanks(g.member.ID)) == 0 {
+	if g.users.Load() == 0 && !g.hasEnded() && len(d.backend.groups.localRanks(g.member.ID)) == 0 {
 		g.awaitFreed(g.member.Timeout)
 	}
 	return none, err
 }
 
+func (g *group) hasEnded() bool { return g.alive.Err() != nil }
+
 // idle reports whether g has no work that could still succeed. On a lost device none ever starts, which
 // only the driver can tell.
 func (g *group) idle() (bool, error) {
-	if g.reap() == nil || g.alive.Err() != nil {
+	if g.reap() == nil || g.hasEnded() {
 		return true, nil
 	}
 	if _, _, err := g.device.MemoryInfo(); errors.Is(err, sdk.ErrDeviceLost) {

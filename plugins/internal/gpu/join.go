@@ -82,7 +82,7 @@ func (g *group) start(shared *alarm) {
 	g.timeout.Store(int64(g.member.Timeout))
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	if g.alive.Err() == nil {
+	if !g.hasEnded() {
 		g.alarm = shared
 		return
 	}

@@ -97,7 +97,7 @@ type NCCLConfig struct {
 
 // ncclID is an ncclUniqueId as purego passes it by value.
 type ncclID struct {
-	words [len(sdk.GroupID{}) / 8]uint64
+	Words [len(sdk.GroupID{}) / 8]uint64
 }
 
 // nccl is a library that has been loaded.

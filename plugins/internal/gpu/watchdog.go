@@ -100,7 +100,7 @@ func (g *group) heedAlarm() {
 }
 
 func (g *group) heedAlarmLocked() {
-	if g.alarm == nil || g.alive.Err() != nil {
+	if g.alarm == nil || g.hasEnded() {
 		return
 	}
 	if cause := g.alarm.cause(); cause != nil {
@@ -123,7 +123,7 @@ func (w *groupWork) outcome() error {
 func (g *group) fail(cause error) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	if g.alive.Err() == nil {
+	if !g.hasEnded() {
 		g.failLocked(cause)
 	}
 }
@@ -155,7 +155,7 @@ func (g *group) watch() {
 	defer ticker.Stop()
 	var running *groupWork
 	var age time.Duration // It counts ticks, of which a suspended process misses all but one.
-	for g.alive.Err() == nil {
+	for !g.hasEnded() {
 		select {
 		case <-ticker.C:
 		case <-g.alive.Done():
