@@ -49,16 +49,16 @@ func ranksOf(t *testing.T, streams []*host.Stream, timeout time.Duration) (ranks
 	return ranks
 }
 
-func onRanks(t *testing.T, n int, timeout time.Duration, test func(t *testing.T, ranks []rank)) {
+func onRanks(t *testing.T, n int, test func(t *testing.T, ranks []rank)) {
 	for _, target := range gpus {
-		t.Run(target, func(t *testing.T) { test(t, ranksOf(t, devicesOf(t, target, n), timeout)) })
+		t.Run(target, func(t *testing.T) { test(t, ranksOf(t, devicesOf(t, target, n), patient)) })
 	}
 }
 
 func (r rank) sum(x *host.Tensor) error { return r.AllReduce(r.s, x, x, collective.Sum) }
 
 func TestDevicesOfOneProcess(t *testing.T) {
-	onRanks(t, 3, patient, everyOperation)
+	onRanks(t, 3, everyOperation)
 	t.Run("alone", func(t *testing.T) {
 		s := devicesOf(t, "cuda", 1)[0]
 		everyOperation(t, []rank{{join(t, s.Device(), collective.Config{Size: 1}, 0), s}})
@@ -66,7 +66,7 @@ func TestDevicesOfOneProcess(t *testing.T) {
 }
 
 func TestCollectivesKeepTheOrderOfTheirStreams(t *testing.T) {
-	onRanks(t, 2, patient, func(t *testing.T, ranks []rank) {
+	onRanks(t, 2, func(t *testing.T, ranks []rank) {
 		a, b := ranks[0], ranks[1]
 		x, y := floats(t, a.s, []float32{1}, 1), floats(t, b.s, []float32{10}, 1)
 		later, result := floats(t, b.s, []float32{20}, 1), Must(b.s.NewTensor(dlpack.Float32, 1))
@@ -82,6 +82,7 @@ func TestCollectivesKeepTheOrderOfTheirStreams(t *testing.T) {
 }
 
 func TestTimeBehindOtherWorkDoesNotCount(t *testing.T) {
+	NotShort(t)
 	const timeout = 2 * time.Second
 	r := ranksOf(t, devicesOf(t, "cuda", 1), timeout)[0]
 	x, gate := floats(t, r.s, []float32{1}, 1), Must(r.s.Hold())
@@ -91,7 +92,7 @@ func TestTimeBehindOtherWorkDoesNotCount(t *testing.T) {
 }
 
 func TestAFailureReachesEveryWaitAfterIt(t *testing.T) {
-	onRanks(t, 2, patient, func(t *testing.T, ranks []rank) {
+	onRanks(t, 2, func(t *testing.T, ranks []rank) {
 		r, ctx := ranks[0], t.Context()
 		d, x, y := r.Device(), floats(t, r.s, []float32{1}, 1), floats(t, ranks[1].s, []float32{2}, 1)
 		follower, bystander := Must(d.NewStream(nil)), Must(d.NewStream(nil))
@@ -120,7 +121,7 @@ func TestAFailureReachesEveryWaitAfterIt(t *testing.T) {
 }
 
 func TestNoRankSucceedsOnTheGarbageOfOneThatAborts(t *testing.T) {
-	onRanks(t, 2, patient, func(t *testing.T, ranks []rank) {
+	onRanks(t, 2, func(t *testing.T, ranks []rank) {
 		early, late, ctx := ranks[0], ranks[1], t.Context()
 		x, y := floats(t, early.s, []float32{1}, 1), floats(t, late.s, []float32{2}, 1)
 		gate := Must(late.s.Hold())
@@ -209,7 +210,7 @@ func TestCollectivesAreTracedAndRaceChecked(t *testing.T) {
 }
 
 func TestBadCollectivesFailAtTheCall(t *testing.T) {
-	onRanks(t, 2, patient, func(t *testing.T, ranks []rank) {
+	onRanks(t, 2, func(t *testing.T, ranks []rank) {
 		r, s, invalid := ranks[0], ranks[0].s, sdk.ErrInvalidArgument
 		of := func(dtype dlpack.DType, n int64) *host.Tensor { return Must(s.NewTensor(dtype, n)) }
 		two, four, empty := of(dlpack.Float32, 2), of(dlpack.Float32, 4), of(dlpack.Float32, 0)

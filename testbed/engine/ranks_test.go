@@ -91,10 +91,11 @@ func encode(dtype dlpack.DType, n int, at func(i int) float64) []byte {
 	each := func(convert func(float64) any) (data []byte) {
 		known := map[float64][]byte{}
 		for i := range n {
-			if x := at(i); known[x] == nil {
+			x := at(i)
+			if known[x] == nil {
 				known[x] = bytesOf(convert(x))
 			}
-			data = append(data, known[at(i)]...)
+			data = append(data, known[x]...)
 		}
 		return data
 	}
@@ -203,7 +204,11 @@ func (r rank) steps(t *testing.T, n int) (steps []step) {
 // everyOperation makes all calls of the ranks that are in this process from one goroutine: directly, and
 // then in a graph.
 func everyOperation(t *testing.T, ranks []rank) {
-	for _, n := range []int{7, 50_001} {
+	sizes := []int{7, 50_001} // NCCL has other algorithms for small ones.
+	if testing.Short() {
+		sizes = sizes[:1]
+	}
+	for _, n := range sizes {
 		var steps [][]step
 		for _, r := range ranks {
 			steps = append(steps, r.steps(t, n))

@@ -49,6 +49,33 @@ func TestTheREADMEsCodeRuns(t *testing.T) {
 	Contains(t, Run(t, "env", "CGO_ENABLED=0", "go", "run", Write(t, "main.go", fmt.Sprintf(readmeProgram, code))), "00000040 <nil>") // 1.0 became 2.0.
 }
 
+func TestTheCodeOnCollectivesRuns(t *testing.T) {
+	NotShort(t)
+	Path(t, "nccl", "include/nccl.h") // Without it the simulator has no collectives.
+	_, code, _ := strings.Cut(string(Must(os.ReadFile(Root()+"/docs/collectives.md"))), "```go\n")
+	code, _, _ = strings.Cut(code, "```")
+	const program = `package main
+
+import (
+	"context"
+	"fmt"
+
+	"github.com/backplane/backplane/collective"
+	"github.com/backplane/backplane/dlpack"
+	"github.com/backplane/backplane/host"
+	"github.com/backplane/backplane/plugins/cuda"
+)
+
+func main() {
+	ctx := context.Background()
+	runtime, _ := host.New(host.WithLinked(cuda.Provider()))
+	%s
+	fmt.Println(group, err)
+}`
+	Contains(t, Run(t, "env", "CGO_ENABLED=0", "RANK=0", "WORLD_SIZE=1", "BACKPLANE_CUDA_LIBRARY="+Path(t, "sim", "libcuda.so.1"),
+		"go", "run", Write(t, "main.go", fmt.Sprintf(program, strings.ReplaceAll(code, "\nerr = stream.Sync", "\nfmt.Print(err)\nerr = stream.Sync")))), "<nil>rank 0 of 1 on cuda:0 <nil>")
+}
+
 // A line of the page that prints has its output in a comment.
 func TestTheCodeOnKernelsRuns(t *testing.T) {
 	NotShort(t)
