@@ -63,7 +63,7 @@ func (d *device) joinGroup(ctx context.Context, _ *sdk.Call, m sdk.GroupMember) 
 		err = g.warmUp()
 	}
 	if !stop() {
-		err = cmp.Or(ctx.Err(), sdk.Errorf(sdk.ErrUnavailable, "not all of the %d ranks joined in time: one has not come, or was given twice", m.Size))
+		err = cmp.Or(ctx.Err(), sdk.Errorf(sdk.ErrUnavailable, "not all of the %d ranks joined in time: one has not come, has died, or was given twice", m.Size))
 	}
 	if err != nil {
 		g.fail(err)
