@@ -42,6 +42,16 @@ func TestTheEnvironment(t *testing.T) {
 	}
 }
 
+func TestTheGroupOfAFailedJoinRefusesEveryCall(t *testing.T) {
+	g, err := collective.Join(t.Context(), nil, collective.Config{Size: 1})
+	for _, err := range []error{
+		err, g.AllReduce(nil, nil, nil, 0), g.ReduceScatter(nil, nil, nil, 0), g.AllGather(nil, nil, nil), g.Broadcast(nil, nil, 0),
+		g.Exchange(nil), g.Check(t.Context()), g.Abort(t.Context()), g.Close(),
+	} {
+		Fails(t, err, sdk.ErrInvalidArgument, "nil")
+	}
+}
+
 func TestSelector(t *testing.T) {
 	t.Setenv("BACKPLANE_DEVICE", "hip")
 	for selector, want := range map[string]string{"cuda": "cuda:2,cuda", "cuda:0": "cuda:0", "": "hip:2,hip", "cuda:1,gpu,": "cuda:1,gpu:2,gpu,"} {

@@ -30,7 +30,10 @@ type Group struct {
 
 var lastHandle atomic.Uint64
 
-var errNoDevice = sdk.Errorf(sdk.ErrInvalidArgument, "the device is nil")
+var (
+	errNoDevice = sdk.Errorf(sdk.ErrInvalidArgument, "the device is nil")
+	errNoGroup  = sdk.Errorf(sdk.ErrInvalidArgument, "the group is nil")
+)
 
 // describe names the operation and the device in err, unless that is nil.
 func describe(d *host.Device, op string, err error) error {
@@ -184,6 +187,9 @@ func (g *Group) Check(ctx context.Context) error { return g.ask(ctx, "check grou
 func (g *Group) Abort(ctx context.Context) error { return g.ask(ctx, "abort group", sdk.OpAbortGroup) }
 
 func (g *Group) ask(ctx context.Context, name string, op sdk.BlockingOp[sdk.Group, struct{}]) error {
+	if g == nil {
+		return errNoGroup
+	}
 	err := g.checkOpen()
 	if err == nil {
 		_, err = host.Call(ctx, g.device, op, g.handle)
@@ -202,6 +208,9 @@ func (g *Group) checkOpen() error {
 // which exits takes no data with it. A graph that has the group's work keeps it alive. A group that has
 // failed, or whose device is lost, closes at once and without an error.
 func (g *Group) Close() error {
+	if g == nil {
+		return errNoGroup
+	}
 	if g.closed.Swap(true) {
 		return describe(g.device, "close group", g.checkOpen())
 	}

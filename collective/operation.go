@@ -33,6 +33,9 @@ func (g *Group) AllReduce(s *host.Stream, out, in *host.Tensor, r Reduction) err
 // ReduceScatter queues combining the ranks' in, which has Size parts, and leaves part i in rank i's out.
 // That may be a view of its own part of in.
 func (g *Group) ReduceScatter(s *host.Stream, out, in *host.Tensor, r Reduction) error {
+	if g == nil {
+		return errNoGroup
+	}
 	return g.reduce("reduce-scatter", sdk.OpReduceScatter, s, out, in, g.size, r)
 }
 
@@ -78,6 +81,9 @@ func (g *Group) Broadcast(s *host.Stream, t *host.Tensor, root int) error {
 
 // queue makes the checks that all operations share, and then calls call.
 func (g *Group) queue(name string, s *host.Stream, tensors []*host.Tensor, call func() error) error {
+	if g == nil {
+		return errNoGroup
+	}
 	err := cmp.Or(g.checkOpen(), g.checkStream(s))
 	for _, t := range tensors {
 		err = cmp.Or(err, checkTensor(t))

@@ -22,9 +22,9 @@ type room struct {
 	outcome    outcome
 	ending     sync.Once
 
-	// mu guards present, which has the ranks that are waiting.
-	mu      sync.Mutex
-	present map[int]bool
+	// mu guards present, which has the ranks that are waiting, and left, which has those that gave up or died.
+	mu            sync.Mutex
+	present, left map[int]bool
 }
 
 func (p Place) host(ctx context.Context, g Guest, newID func() (sdk.GroupID, error)) outcome {
@@ -41,7 +41,7 @@ func (p Place) host(ctx context.Context, g Guest, newID func() (sdk.GroupID, err
 	if err != nil {
 		return failure(sdk.ErrUnavailable, "rank 0 cannot listen for the others at %s: %v", p.Address, err)
 	}
-	r := &room{size: g.Size, full: make(chan struct{}), over: make(chan struct{}), present: map[int]bool{0: true}}
+	r := &room{size: g.Size, full: make(chan struct{}), over: make(chan struct{}), present: map[int]bool{0: true}, left: map[int]bool{}}
 	routes := http.NewServeMux()
 	routes.Handle("POST "+path, http.MaxBytesHandler(r, 1<<10))
 	server := &http.Server{Handler: routes, ReadHeaderTimeout: g.Patience}
@@ -148,23 +148,38 @@ func (r *room) leave(g Guest) bool {
 		return false
 	default:
 		delete(r.present, g.Rank)
+		r.left[g.Rank] = true
 		return true
 	}
 }
 
+// missing blames a rank that has left only if all have come, since it may have tired of waiting for the others.
 func (r *room) missing(when string, waited time.Duration) outcome {
 	r.mu.Lock()
 	defer r.mu.Unlock()
+	who, what := r.nameLocked(func(rank int) bool { return !r.present[rank] && !r.left[rank] }), "did not come to"
+	if who == "" {
+		who, what = r.nameLocked(func(rank int) bool { return !r.present[rank] }), "left, and did not come back to"
+	}
+	return failure(sdk.ErrUnavailable, "%s %s a group of %d %s %v", who, what, r.size, when, waited.Round(time.Millisecond))
+}
+
+// nameLocked names the first few ranks that match, if any.
+func (r *room) nameLocked(match func(rank int) bool) string {
 	const mostNamed = 8
 	var ranks []int
-	for rank := 0; rank < r.size && len(ranks) < mostNamed; rank++ {
-		if !r.present[rank] {
+	for rank := 0; rank < r.size && len(ranks) <= mostNamed; rank++ {
+		if match(rank) {
 			ranks = append(ranks, rank)
 		}
 	}
-	who := fmt.Sprintf("%d ranks, among them %v,", r.size-len(r.present), ranks)
-	if len(ranks) == 1 {
-		who = fmt.Sprint("rank ", ranks[0])
+	switch {
+	case len(ranks) == 0:
+		return ""
+	case len(ranks) == 1:
+		return fmt.Sprint("rank ", ranks[0])
+	case len(ranks) > mostNamed:
+		return fmt.Sprintf("ranks %v and more", ranks[:mostNamed])
 	}
-	return failure(sdk.ErrUnavailable, "%s did not come to a group of %d %s %v", who, r.size, when, waited.Round(time.Millisecond))
+	return fmt.Sprint("ranks ", ranks)
 }

@@ -72,6 +72,16 @@ func TestARankThatLeftCanComeAgainAndLearnsWhoIsMissing(t *testing.T) {
 	OK(t, attend(ctx, t, p, Guest{2, 3, patient})(), second(), first())
 }
 
+func TestARankThatTiredOfWaitingIsNotBlamed(t *testing.T) {
+	r := &room{size: 3, present: map[int]bool{0: true}, left: map[int]bool{}}
+	first, second := Guest{Rank: 1, Size: 3}, Guest{Rank: 2, Size: 3}
+	r.enter(first)
+	r.leave(first)
+	Contains(t, r.missing("within", time.Second).Message, "rank 2 did not come")
+	r.enter(second)
+	Contains(t, r.missing("within", time.Second).Message, "rank 1 left")
+}
+
 func TestRanksThatAreSetUpWronglyAllFail(t *testing.T) {
 	for want, guests := range map[string][]Guest{
 		"rank 1 was given twice":         {{0, 3, patient}, {1, 3, patient}, {1, 3, patient}},
@@ -93,7 +103,7 @@ func TestNobodyWaitsForGood(t *testing.T) {
 	const hasty = 100 * time.Millisecond
 	ctx := t.Context()
 	Fails(t, attend(ctx, t, newPlace(t), Guest{0, 2, hasty})(), sdk.ErrUnavailable, "rank 1 did not come")
-	Fails(t, attend(ctx, t, newPlace(t), Guest{0, 99, hasty})(), sdk.ErrUnavailable, "98 ranks")
+	Fails(t, attend(ctx, t, newPlace(t), Guest{0, 99, hasty})(), sdk.ErrUnavailable, "ranks [1 2 3 4 5 6 7 8] and more")
 	Fails(t, attend(ctx, t, newPlace(t), Guest{1, 2, hasty})(), sdk.ErrUnavailable, "rank 0 did not answer")
 
 	mute := Must(net.Listen("tcp", "127.0.0.1:0"))
