@@ -5,7 +5,8 @@ import sys
 from pathlib import Path
 
 runs = [run for path in sys.argv[1:] for run in json.loads(Path(path).read_text())["runs"]]
-names = sorted({name for run in runs for name in run["host_capabilities"]})
+# One GPU has no peer, and no report of it says that there is such a thing.
+names = sorted({"peer", *(name for run in runs for name in run["host_capabilities"])})
 print("| backend | mode | ran on | passed | failed | lacks |\n|---|---|---|---|---|---|")
 for run in runs:
     statuses = [case["status"] for case in run["cases"]]

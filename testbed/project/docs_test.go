@@ -1,10 +1,12 @@
 package project_test
 
 import (
+	"cmp"
 	"fmt"
 	"os"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 
@@ -99,11 +101,20 @@ func TestTheCodeOnKernelsRuns(t *testing.T) {
 }
 
 func TestLinksLeadSomewhere(t *testing.T) {
-	link, code := regexp.MustCompile(`\]\(([^)#:]+)[)#]`), regexp.MustCompile("(?s)```.*?```")
+	link, code := regexp.MustCompile(`\]\(([^)#:]*)(?:#([^)]*))?\)`), regexp.MustCompile("(?s)```.*?```")
+	heading, dropped := regexp.MustCompile(`(?m)^#+ (.*)`), regexp.MustCompile(`[^\w -]`)
+	hasHeading := func(path, anchor string) bool {
+		return slices.ContainsFunc(heading.FindAllStringSubmatch(string(Must(os.ReadFile(path))), -1), func(h []string) bool {
+			return strings.ReplaceAll(dropped.ReplaceAllString(strings.ToLower(h[1]), ""), " ", "-") == anchor
+		})
+	}
 	for _, page := range append(Must(filepath.Glob(Root()+"/docs/*.md")), Root()+"/README.md") {
 		for _, match := range link.FindAllStringSubmatch(code.ReplaceAllString(string(Must(os.ReadFile(page))), ""), -1) {
-			if _, err := os.Stat(filepath.Join(filepath.Dir(page), match[1])); err != nil {
+			target := filepath.Join(filepath.Dir(page), cmp.Or(match[1], filepath.Base(page)))
+			if _, err := os.Stat(target); err != nil {
 				t.Errorf("%s: %v", filepath.Base(page), err)
+			} else if match[2] != "" && !hasHeading(target, match[2]) {
+				t.Errorf("%s: %s has no heading for #%s", filepath.Base(page), match[1], match[2])
 			}
 		}
 	}
