@@ -108,11 +108,11 @@ func (c Config) Selector(selector string) string {
 }
 
 func (c *Config) check() error {
-	switch {
+	switch outOfRange := checkRank(c.Rank, c.Size); {
 	case c.Size < 1 || c.Size > math.MaxInt32:
 		return sdk.Errorf(sdk.ErrInvalidArgument, "a group cannot have %d ranks", c.Size)
-	case c.Rank < 0 || c.Rank >= c.Size:
-		return errRank(c.Rank, c.Size)
+	case outOfRange != nil:
+		return outOfRange
 	case c.Timeout < 0:
 		return sdk.Errorf(sdk.ErrInvalidArgument, "the timeout is %v", c.Timeout)
 	case c.Size > 1 && c.Address == "" && c.ID == ID{}:
@@ -130,6 +130,9 @@ func (c *Config) timeout(d *host.Device) (time.Duration, error) {
 	return cmp.Or(c.Timeout, min(DefaultTimeout, most)), nil
 }
 
-func errRank(rank, size int) error {
-	return sdk.Errorf(sdk.ErrInvalidArgument, "rank %d is out of range for a group of %d", rank, size)
+func checkRank(rank, size int) error {
+	if rank < 0 || rank >= size {
+		return sdk.Errorf(sdk.ErrInvalidArgument, "rank %d is out of range for a group of %d", rank, size)
+	}
+	return nil
 }

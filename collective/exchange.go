@@ -51,7 +51,7 @@ func (g *Group) Exchange(s *host.Stream, transfers ...Transfer) error {
 // split checks transfers, and returns those that are not empty.
 func (g *Group) split(transfers []Transfer) (receives, sends []Transfer, err error) {
 	for _, t := range transfers {
-		switch err := g.checkRank(t.peer); {
+		switch err := checkRank(t.peer, g.size); {
 		case err != nil:
 			return nil, nil, err
 		case bytesOf(t.tensor) == 0:

@@ -68,7 +68,7 @@ func (g *Group) AllGather(s *host.Stream, out, in *host.Tensor) error {
 // Broadcast queues copying root's t into that of each other rank. Any type will do, and root's may be read-only.
 func (g *Group) Broadcast(s *host.Stream, t *host.Tensor, root int) error {
 	return g.queue("broadcast", s, []*host.Tensor{t}, func() error {
-		if err := g.checkRank(root); err != nil {
+		if err := checkRank(root, g.size); err != nil {
 			return err
 		}
 		op := sdk.OpReceiveBroadcast
@@ -110,13 +110,6 @@ func checkTensor(t *host.Tensor) error {
 	}
 	if l := t.Layout(); !l.IsContiguous() {
 		return sdk.Errorf(sdk.ErrInvalidArgument, "a tensor of shape %v and strides %v is not contiguous", l.Shape, l.Strides)
-	}
-	return nil
-}
-
-func (g *Group) checkRank(rank int) error {
-	if rank < 0 || rank >= g.size {
-		return errRank(rank, g.size)
 	}
 	return nil
 }

@@ -71,19 +71,6 @@ type GroupMember struct {
 	_     uint32
 }
 
-// Check reports a member that no group can have.
-func (m *GroupMember) Check() error {
-	switch {
-	case m.Rank < 0 || m.Rank >= m.Size:
-		return Errorf(ErrInvalidArgument, "a group of %d has no rank %d", m.Size, m.Rank)
-	case min(m.JoinTimeout, m.Timeout) <= 0:
-		return Errorf(ErrInvalidArgument, "a timeout must be above zero")
-	case m.ID == GroupID{}:
-		return Errorf(ErrInvalidArgument, "the group's id is all zeros")
-	}
-	return nil
-}
-
 // Reduction says how the ranks' elements are combined. The values are part of the C ABI.
 type Reduction uint32
 

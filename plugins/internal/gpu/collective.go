@@ -44,9 +44,9 @@ func checkPart(whole, part sdk.Region, i, n int32) error {
 	return nil
 }
 
-func (g *group) checkPeer(rank int32) error {
-	if rank < 0 || rank >= g.member.Size {
-		return sdk.Errorf(sdk.ErrInvalidArgument, "a group of %d has no rank %d", g.member.Size, rank)
+func checkRank(rank, size int32) error {
+	if rank < 0 || rank >= size {
+		return sdk.Errorf(sdk.ErrInvalidArgument, "a group of %d has no rank %d", size, rank)
 	}
 	return nil
 }
@@ -92,7 +92,7 @@ func (d *device) broadcast(call *sdk.Call, c sdk.Collective) error {
 }
 
 func (g *group) broadcast(s sdk.Stream, root int32, r sdk.Region) error {
-	if err := g.checkPeer(root); err != nil {
+	if err := checkRank(root, g.member.Size); err != nil {
 		return err
 	}
 	return g.submit(s, func() error {
@@ -114,7 +114,7 @@ func (d *device) exchange(call *sdk.Call, _ []byte) error {
 
 func (g *group) exchange(s sdk.Stream, routes []sdk.Route, regions []sdk.Region) error {
 	for _, route := range routes {
-		if err := cmp.Or(g.checkPeer(route.From), g.checkPeer(route.To)); err != nil {
+		if err := cmp.Or(checkRank(route.From, g.member.Size), checkRank(route.To, g.member.Size)); err != nil {
 			return err
 		}
 	}

@@ -38,8 +38,21 @@ func unavailable(err error) error {
 	return e
 }
 
+// checkMember reports a member that no group can have.
+func checkMember(m *sdk.GroupMember) error {
+	switch err := checkRank(m.Rank, m.Size); {
+	case err != nil:
+		return err
+	case min(m.JoinTimeout, m.Timeout) <= 0:
+		return sdk.Errorf(sdk.ErrInvalidArgument, "a timeout must be above zero")
+	case m.ID == sdk.GroupID{}:
+		return sdk.Errorf(sdk.ErrInvalidArgument, "the group's id is all zeros")
+	}
+	return nil
+}
+
 func (d *device) joinGroup(ctx context.Context, _ *sdk.Call, m sdk.GroupMember) (none struct{}, err error) {
-	if err := m.Check(); err != nil {
+	if err := checkMember(&m); err != nil {
 		return none, err
 	}
 	lib, err := d.loadNCCL()
