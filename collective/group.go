@@ -97,7 +97,8 @@ func join(ctx context.Context, d *host.Device, c Config) (*Group, error) {
 	}
 	if m.ID == (ID{}) {
 		place := meeting.Place{Address: c.Address, Store: c.Address == c.store}
-		m.ID, err = place.Attend(ctx, meeting.Guest{Rank: c.Rank, Size: c.Size, Patience: patience()}, func() (ID, error) { return NewID(ctx, d) })
+		newID := func() (ID, error) { return host.Call(ctx, d, sdk.OpNewGroupID, struct{}{}) }
+		m.ID, err = place.Attend(ctx, meeting.Guest{Rank: c.Rank, Size: c.Size, Patience: patience()}, newID)
 		if err != nil {
 			return nil, err
 		}

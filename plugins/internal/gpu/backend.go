@@ -125,14 +125,15 @@ func (b *backend) describe(ordinal, count int32) (sdk.DeviceInfo, error) {
 		b.call(&api.DeviceName, uintptr(unsafe.Pointer(&name)), uintptr(len(name)), uintptr(h)),
 		b.call(&api.DeviceMemory, uintptr(unsafe.Pointer(&total)), uintptr(h)))
 	model, _, _ := bytes.Cut(name[:], []byte{0})
+	caps := b.capabilities(h, count)
 	info := sdk.DeviceInfo{
 		Type: "cuda", Model: string(model), Accelerator: true, TotalMemory: total,
-		Capabilities:    b.capabilities(h, count),
+		Capabilities:    caps,
 		Formats:         slices.Concat(b.vendor.Binaries, []sdk.Format{sdk.FormatCUDA}, hostcode.Formats),
 		MaxBlockThreads: int(b.attribute(h, b.vendor.Attributes.MaxBlockThreads, 0)),
 		DLPack:          dlpack.Device{Type: b.vendor.DLPack, ID: ordinal},
 		UUID:            cmp.Or(b.identity(h), fmt.Sprintf("%s/%d", model, ordinal)),
-		Operations:      b.operations(h, count),
+		Operations:      b.operations(h, caps),
 		Properties:      b.properties(h, total),
 	}
 	return info, err

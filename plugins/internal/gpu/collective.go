@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"slices"
 
+	"github.com/backplane/backplane/dlpack"
 	"github.com/backplane/backplane/sdk"
 )
 
@@ -18,18 +19,12 @@ func onGroup(queue func(g *group, s sdk.Stream, c sdk.Collective, out, in sdk.Re
 	}
 }
 
-// reduction returns NCCL's number for the type of a reduction, and how many elements r has.
-func (g *group) reduction(c sdk.Collective, r sdk.Region) (dtype, count uintptr, err error) {
-	number := slices.Index(g.lib.types, c.DType)
-	switch {
-	case number < 0:
-		return 0, 0, sdk.Errorf(sdk.ErrUnsupported, "%s cannot reduce %v", g.lib.name, c.DType)
-	case c.Reduction > sdk.ReduceAverage:
-		return 0, 0, sdk.Errorf(sdk.ErrInvalidArgument, "no reduction has the number %d", c.Reduction)
-	case (r.Offset|r.Size)%c.DType.Size() != 0:
-		return 0, 0, sdk.Errorf(sdk.ErrInvalidArgument, "%d bytes at offset %d are no array of %v", r.Size, r.Offset, c.DType)
+// checkArray checks that r holds whole elements of t.
+func checkArray(r sdk.Region, t dlpack.DType) error {
+	if (r.Offset|r.Size)%t.Size() != 0 {
+		return sdk.Errorf(sdk.ErrInvalidArgument, "%d bytes at offset %d are no array of %v", r.Size, r.Offset, t)
 	}
-	return uintptr(number), uintptr(r.Size / c.DType.Size()), nil
+	return nil
 }
 
 // checkPart checks that whole has n times the size of part, which is apart from it or else its part number i.
@@ -52,21 +47,28 @@ func checkRank(rank, size int32) error {
 }
 
 func (g *group) allReduce(s sdk.Stream, c sdk.Collective, out, in sdk.Region) error {
-	return g.reduce(s, &g.lib.AllReduce, c, out, in, checkPart(in, out, 0, 1))
+	return g.reduce(s, &g.lib.AllReduce, c, out, in, 0, 1)
 }
 
 func (g *group) reduceScatter(s sdk.Stream, c sdk.Collective, out, in sdk.Region) error {
-	return g.reduce(s, &g.lib.ReduceScatter, c, out, in, checkPart(in, out, g.member.Rank, g.member.Size))
+	return g.reduce(s, &g.lib.ReduceScatter, c, out, in, g.member.Rank, g.member.Size)
 }
 
-func (g *group) reduce(s sdk.Stream, f *Fn, c sdk.Collective, out, in sdk.Region, misfit error) error {
-	_, _, inErr := g.reduction(c, in)
-	dtype, count, outErr := g.reduction(c, out)
-	if err := cmp.Or(inErr, outErr, misfit); err != nil {
+// reduce calls f, which leaves part number i of the n parts of the result in out.
+func (g *group) reduce(s sdk.Stream, f *Fn, c sdk.Collective, out, in sdk.Region, i, n int32) error {
+	dtype := slices.Index(g.lib.types, c.DType) // It is NCCL's number.
+	switch {
+	case dtype < 0:
+		return sdk.Errorf(sdk.ErrUnsupported, "%s cannot reduce %v", g.lib.name, c.DType)
+	case c.Reduction > sdk.ReduceAverage:
+		return sdk.Errorf(sdk.ErrInvalidArgument, "no reduction has the number %d", c.Reduction)
+	}
+	if err := cmp.Or(checkArray(in, c.DType), checkArray(out, c.DType), checkPart(in, out, i, n)); err != nil {
 		return err
 	}
+	count := out.Size / c.DType.Size()
 	return g.submit(s, func() error {
-		return g.lib.call(f, address(in), address(out), count, dtype, uintptr(c.Reduction), g.handle, native(s))
+		return g.lib.call(f, address(in), address(out), uintptr(count), uintptr(dtype), uintptr(c.Reduction), g.handle, native(s))
 	})
 }
 

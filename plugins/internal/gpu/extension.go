@@ -41,14 +41,14 @@ var handlers = sdk.Handlers[*device]{
 }
 
 // operations leaves out those that the driver or the device cannot do.
-func (b *backend) operations(device, count int32) []sdk.Operation {
+func (b *backend) operations(device int32, caps sdk.Capabilities) []sdk.Operation {
 	lacks := map[string]bool{
 		sdk.OpGrow.String():           !b.canGrow(device),
 		sdk.OpPlace.String():          !b.hasDurableMemory(device),
 		sdk.OpProtect.String():        !b.hasDurableMemory(device),
 		sdk.OpDescribeKernel.String(): !have(&b.api.FuncAttribute, &b.api.Occupancy),
 	}
-	canWatch := have(&b.api.WriteValue) && b.capabilities(device, count).Has(sdk.CapGates|sdk.CapForeignCapture)
+	canWatch := have(&b.api.WriteValue) && caps.Has(sdk.CapGates|sdk.CapForeignCapture)
 	return slices.DeleteFunc(handlers.Operations(), func(op sdk.Operation) bool {
 		return lacks[op.String()] || (op.Extension == sdk.ExtCollective && !canWatch)
 	})

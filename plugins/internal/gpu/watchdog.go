@@ -60,13 +60,13 @@ func (d *device) watched(s sdk.Stream, groups []*group, queue func() error) (err
 
 func (g *group) begin() (*groupWork, error) {
 	g.reap()
-	g.heedAlarm()
 	word, err := g.device.takeWord()
 	if err != nil {
 		return nil, err
 	}
 	g.mu.Lock()
 	defer g.mu.Unlock()
+	g.heedAlarmLocked()
 	if err := context.Cause(g.alive); err != nil {
 		g.device.gates.put(word)
 		return nil, err
