@@ -7,5 +7,6 @@
 //
 // An operation is queued work like a launch: it is ordered, captured, traced and race-checked, and runs
 // inside the plugin process when the backend is isolated. When a rank dies, the others' waits end with
-// [sdk.ErrWorkFailed] within [Config.Timeout]. Their devices stay usable, and they can join a new group.
+// [sdk.ErrWorkFailed] after [Config.Timeout] at most, and the time that it takes to end the operations
+// queued behind. Their devices stay usable, and they can join a new group.
 package collective

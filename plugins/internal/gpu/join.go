@@ -148,7 +148,8 @@ func (g *group) useEveryConnection(s sdk.Stream, scratch sdk.Region) error {
 	const width, growth = 4, 16
 	rank, size := int64(g.member.Rank), int64(g.member.Size)
 	sum := sdk.Collective{DType: dlpack.Float32, Reduction: sdk.ReduceSum}
-	product := sdk.Collective{DType: dlpack.Float32, Reduction: sdk.ReduceProduct} // No switch can do this one.
+	// NCCL may leave a sum to the NVLink switch, and has to connect another way for a product.
+	product := sdk.Collective{DType: dlpack.Float32, Reduction: sdk.ReduceProduct}
 	for count := scratch.Size / size / width; count > 0; count /= growth {
 		whole, part := scratch.Slice(0, size*count*width), scratch.Slice(rank*count*width, count*width)
 		err := cmp.Or(g.allReduce(s, sum, whole, whole), g.allReduce(s, product, whole, whole),
