@@ -13,7 +13,7 @@ from backplane._native import HERE
 
 DEVICE = Path(__file__).with_name("device")
 GPU = torch.cuda.is_available()
-TARGETS = ["cuda", "cuda isolated"] if GPU else ["cpu", "cpu isolated", "xla", "acme"]
+TARGETS = ["cuda", "cuda isolated"] if GPU else ["cpu", "cpu isolated", "xla", "acme", "acme isolated"]
 
 
 @pytest.fixture(autouse=True)
