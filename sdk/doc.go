@@ -33,4 +33,5 @@
 // an event is marked too. The next SyncStream, Read, or QueryStream that finds
 // the stream idle returns the failure and clears the mark. So may a Write that
 // waits, but not a wait whose context ends first. [ErrDeviceLost] is never cleared.
+// A backend may also say which operations failed: see [Ticket].
 package sdk

@@ -97,6 +97,8 @@ type Call struct {
 	Payload []byte
 	// Result is set by the backend.
 	Result []byte
+	// Ticket lets the backend say that this queued call failed.
+	Ticket Ticket
 }
 
 // Extender is a device that has the operations in [DeviceInfo.Operations].

@@ -67,7 +67,8 @@ type Param struct {
 // In is a buffer that the kernel only reads.
 func In(t dlpack.DType) Param { return Param{t, Reads} }
 
-// Out is a buffer that the kernel writes and does not read.
+// Out is a buffer that the kernel writes and does not read. The host takes it for overwritten, so if failed
+// work has damaged the buffer, it can be read again afterwards.
 func Out(t dlpack.DType) Param { return Param{t, Writes} }
 
 // InOut is a buffer that the kernel reads and writes.
@@ -137,6 +138,8 @@ type Launch struct {
 	Grid, Block Dim
 	SharedBytes uint32
 	Args        []Arg
+	// Ticket lets the backend say that this launch failed.
+	Ticket Ticket
 }
 
 // Launcher runs kernels.

@@ -70,7 +70,7 @@ func (l *ExtendedLaunch) Encode() *Call {
 	if l.Dependent {
 		config.Dependent = 1
 	}
-	c := &Call{Op: &OpLaunch.Operation, Handles: []uint64{uint64(l.Kernel)}, Regions: make([]Region, len(l.Args))}
+	c := &Call{Op: &OpLaunch.Operation, Handles: []uint64{uint64(l.Kernel)}, Regions: make([]Region, len(l.Args)), Ticket: l.Ticket}
 	c.Payload = append(make([]byte, 0, 256), plain.Bytes(&config)...)
 	for i := range l.Args {
 		value := plain.Bytes(&l.Args[i].Bits)
@@ -94,7 +94,7 @@ func DecodeLaunch(c *Call) (*ExtendedLaunch, error) {
 	}
 	config, ok := plain.Decode[launchConfig](next(launchConfigSize))
 	l := &ExtendedLaunch{
-		Launch:           Launch{Kernel(c.Handles[0]), config.Grid, config.Block, config.SharedBytes, make([]Arg, len(c.Regions))},
+		Launch:           Launch{Kernel(c.Handles[0]), config.Grid, config.Block, config.SharedBytes, make([]Arg, len(c.Regions)), c.Ticket},
 		LaunchAttributes: LaunchAttributes{config.Cooperative != 0, config.Dependent != 0, config.Cluster},
 		Structs:          make([][]byte, len(c.Regions)),
 	}

@@ -31,7 +31,7 @@ func (d *device) gemm(call *sdk.Call, g sdk.Gemm) (err error) {
 			return err
 		}
 	}
-	return d.Enqueue(call.Stream, func() error {
+	return d.EnqueueFor(call.Ticket, call.Stream, func() error {
 		c, a, b := newMatrices(g.C, data[0], g.M, g.N), newMatrices(g.A, data[1], g.M, g.K), newMatrices(g.B, data[2], g.K, g.N)
 		for i := range g.Batch {
 			x, y, z := a.floats(i), b.floats(i), c.floats(i)

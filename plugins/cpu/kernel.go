@@ -122,7 +122,7 @@ func (d *device) launch(s sdk.Stream, l *sdk.Launch, structs [][]byte) (err erro
 		if err != nil {
 			return err
 		}
-		return d.Enqueue(s, func() error { return k.call.Call(c) })
+		return d.EnqueueFor(l.Ticket, s, func() error { return k.call.Call(c) })
 	}
 	work := sdk.Work{Grid: l.Grid, Block: l.Block, Buffers: make([][]byte, len(l.Args)), Scalars: make([]uint64, len(l.Args)), Structs: structs}
 	for i, a := range l.Args {
@@ -132,7 +132,7 @@ func (d *device) launch(s sdk.Stream, l *sdk.Launch, structs [][]byte) (err erro
 			}
 		}
 	}
-	return d.Enqueue(s, func() error {
+	return d.EnqueueFor(l.Ticket, s, func() error {
 		err := spread(work.Grid.Count(), func(first, end int) error {
 			share := work
 			share.First, share.End = first, end

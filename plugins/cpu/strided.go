@@ -36,7 +36,7 @@ func (d *device) copyStrided(call *sdk.Call, c sdk.StridedCopy) error {
 		return err
 	}
 	count, each := c.Count(), copyPiece/c.Width
-	return d.Enqueue(call.Stream, func() error {
+	return d.EnqueueFor(call.Ticket, call.Stream, func() error {
 		return spread(int((count+each-1)/each), func(first, end int) error {
 			copyElements(&c, dst, src, int64(first)*each, min(int64(end)*each, count))
 			return nil

@@ -32,7 +32,7 @@ func (d *device) gemm(call *sdk.Call, g sdk.Gemm) (err error) {
 		words[i] = shape{wordOf(width), []int64{r.Size / width}}
 	}
 	program := gemmProgram(&g, words)
-	return d.produce(call.Stream, regions[0], func() (*buffer, error) {
+	return d.produce(call.Ticket, call.Stream, regions[0], func() (*buffer, error) {
 		var arguments []pjrt.Buffer
 		for _, factor := range []float32{g.Alpha, g.Beta} {
 			b, err := d.scalar(uint64(math.Float32bits(factor)), shape{element: elementOf(dlpack.Float32)})

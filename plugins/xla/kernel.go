@@ -141,7 +141,7 @@ func (d *device) Launch(s sdk.Stream, l *sdk.Launch) error {
 	if err := cmp.Or(bind(k.from, k.inputs, source), bind(k.to, k.outputs, d.destination)); err != nil {
 		return err
 	}
-	return d.Enqueue(s, func() error { return d.execute(k, operands) })
+	return d.EnqueueFor(l.Ticket, s, func() error { return d.execute(k, operands) })
 }
 
 func (d *device) execute(k *kernel, operands []operand) (err error) {

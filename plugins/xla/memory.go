@@ -91,12 +91,12 @@ func (d *device) Read(ctx context.Context, s sdk.Stream, dst []byte, src sdk.Reg
 }
 
 // produce queues writing what part returns to dst.
-func (d *device) produce(s sdk.Stream, dst sdk.Region, part func() (*buffer, error)) error {
+func (d *device) produce(ticket sdk.Ticket, s sdk.Stream, dst sdk.Region, part func() (*buffer, error)) error {
 	a, err := d.destination(dst)
 	if err != nil {
 		return err
 	}
-	return d.Enqueue(s, func() error {
+	return d.EnqueueFor(ticket, s, func() error {
 		b, err := part()
 		if err != nil {
 			return err
@@ -110,7 +110,7 @@ func (d *device) Copy(s sdk.Stream, dst, src sdk.Region) error {
 	if err != nil {
 		return err
 	}
-	return d.produce(s, dst, func() (*buffer, error) {
+	return d.produce(0, s, dst, func() (*buffer, error) {
 		from := source.read()
 		defer d.drop(from)
 		return d.extract(from, src.Offset, d.plainShape(from, src))
@@ -118,7 +118,7 @@ func (d *device) Copy(s sdk.Stream, dst, src sdk.Region) error {
 }
 
 func (d *device) Fill(s sdk.Stream, dst sdk.Region, pattern uint32, width int) error {
-	return d.produce(s, dst, func() (*buffer, error) {
+	return d.produce(0, s, dst, func() (*buffer, error) {
 		unit, err := d.scalar(uint64(pattern), byteShape(int64(width)))
 		if err != nil {
 			return nil, err

@@ -29,7 +29,7 @@ func (d *device) copyStrided(call *sdk.Call, c sdk.StridedCopy) error {
 		defer d.drop(whole)
 		return d.extract(whole, r.Offset, shape{word, []int64{r.Size / word.dtype.Size()}})
 	}
-	return d.produce(call.Stream, dst, func() (*buffer, error) {
+	return d.produce(call.Ticket, call.Stream, dst, func() (*buffer, error) {
 		to, err := words(target, dst)
 		if err != nil {
 			return nil, err

@@ -13,11 +13,11 @@ type clock map[*stream]int
 // earlier call, so running them in that order respects all of them.
 type capture struct {
 	origin  *stream
-	tasks   []func() error
+	tasks   []step
 	members map[*stream]clock
 }
 
-func (c *capture) add(s *stream, task func() error) {
+func (c *capture) add(s *stream, task step) {
 	c.tasks = append(c.tasks, task)
 	c.members[s][s]++
 }
@@ -103,13 +103,11 @@ func (q *Queues) LaunchGraph(s sdk.Stream, g sdk.Graph) error {
 	if err != nil {
 		return err
 	}
-	return q.Enqueue(s, func() (first error) {
+	return q.Enqueue(s, func() (failure error) {
 		for _, task := range tasks {
-			if err := protect(task); first == nil {
-				first = err
-			}
+			failure = sdk.JoinFailures(failure, task.run())
 		}
-		return first
+		return failure
 	})
 }
 

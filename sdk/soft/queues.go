@@ -15,7 +15,7 @@ type Queues struct {
 	streams handle.Table[sdk.Stream, *stream]
 	events  handle.Table[sdk.Event, *event]
 	gates   handle.Table[sdk.Gate, chan struct{}]
-	graphs  handle.Table[sdk.Graph, []func() error]
+	graphs  handle.Table[sdk.Graph, []step]
 	workers sync.WaitGroup
 	// capturing guards every capture, which spans streams.
 	capturing sync.Mutex
@@ -45,13 +45,18 @@ func (q *Queues) live(h sdk.Stream, op string) (*stream, error) {
 // Enqueue runs task after the earlier work of the stream, or at each replay if
 // the stream is capturing. It does not block. An error or a panic in task is a
 // failure of queued work.
-func (q *Queues) Enqueue(h sdk.Stream, task func() error) error {
+func (q *Queues) Enqueue(h sdk.Stream, task func() error) error { return q.EnqueueFor(0, h, task) }
+
+// EnqueueFor is Enqueue for the work of a launch or a call that has that ticket. If the task fails, the host
+// learns which operation it was, and goes on trusting what the stream's other operations wrote.
+func (q *Queues) EnqueueFor(ticket sdk.Ticket, h sdk.Stream, task func() error) error {
 	s, err := lookup(&q.streams, h, "stream")
 	if err != nil {
 		return err
 	}
-	if !q.captured(s, func(c *capture) { c.add(s, task) }) {
-		s.push(step{work: task})
+	st := step{work: task, ticket: ticket}
+	if !q.captured(s, func(c *capture) { c.add(s, st) }) {
+		s.push(st)
 	}
 	return nil
 }

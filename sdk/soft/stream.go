@@ -12,10 +12,21 @@ import (
 
 // step is one entry of a stream.
 type step struct {
-	work func() error
+	work   func() error
+	ticket sdk.Ticket
 	// then runs under the stream's lock once the step counts as finished, so a
 	// query by whoever it wakes agrees that it did.
 	then func(s *stream)
+}
+
+// run returns the failure of the step's work. Without a ticket of its own, the step passes on those of the
+// failure, as a wait for a failed event must.
+func (st step) run() error {
+	err := protect(st.work)
+	if st.ticket == 0 {
+		return err
+	}
+	return sdk.Blame(err, st.ticket)
 }
 
 type stream struct {
@@ -128,11 +139,9 @@ func (s *stream) runQueued() {
 		batch[i] = step{}
 		if st.work != nil {
 			s.mu.Unlock()
-			err := protect(st.work)
+			err := st.run()
 			s.mu.Lock()
-			if s.failure == nil {
-				s.failure = err
-			}
+			s.failure = sdk.JoinFailures(s.failure, err)
 		}
 		s.unfinished--
 		if st.then != nil {

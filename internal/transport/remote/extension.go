@@ -33,7 +33,7 @@ func (d *device) Invoke(ctx context.Context, c *sdk.Call) error {
 	if err != nil {
 		return err
 	}
-	sent := &wire.Call{Operation: uint32(index), Regions: c.Regions, Handles: c.Handles, Payload: c.Payload}
+	sent := &wire.Call{Operation: uint32(index), Regions: c.Regions, Handles: c.Handles, Payload: c.Payload, Ticket: c.Ticket}
 	if c.Op.Mode != sdk.Blocking {
 		return d.lane.submit(wire.Command{Op: wire.OpCall, Stream: uint64(c.Stream), Call: sent})
 	}

@@ -82,7 +82,7 @@ func (c *Client) checked(err error) error {
 	if !errors.Is(err, sdk.ErrDeviceLost) {
 		return err
 	}
-	_, vendorCode, message := wire.Flatten(err)
+	_, vendorCode, message := wire.Flatten(sdk.Blame(err, 0)) // All work is lost, so tickets mean nothing.
 	return c.lose(driver.Fault, vendorCode, message)
 }
 

@@ -152,7 +152,7 @@ func (s *server) launch(stream *object, l *sdk.Launch) error {
 	}
 	l.Kernel = sdk.Kernel(k.handle)
 	if err := d.Launch(stream.stream(), l); err != nil {
-		return during("launch "+k.name, err)
+		return sdk.Blame(during("launch "+k.name, err), l.Ticket)
 	}
 	return nil
 }

@@ -56,7 +56,7 @@ func (s *server) enqueueCall(stream *object, sent *wire.Call) error {
 		name = "launch " + kernel.name
 	}
 	c.Stream = stream.stream()
-	return during(name, stream.device.Invoke(context.Background(), c))
+	return sdk.Blame(during(name, stream.device.Invoke(context.Background(), c)), c.Ticket)
 }
 
 // during names the command in its error, which is reported by a later call that does not know of it.
@@ -93,7 +93,7 @@ func (s *server) translate(d *device, sent *wire.Call, blocking bool) (*sdk.Call
 	if err := driver.CheckPayload(op, sent.Payload); err != nil {
 		return nil, err
 	}
-	c := &sdk.Call{Op: op, Regions: sent.Regions, Handles: sent.Handles, Payload: sent.Payload}
+	c := &sdk.Call{Op: op, Regions: sent.Regions, Handles: sent.Handles, Payload: sent.Payload, Ticket: sent.Ticket}
 	for i, r := range c.Regions {
 		if r == (sdk.Region{}) {
 			continue

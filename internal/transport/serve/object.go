@@ -59,7 +59,18 @@ func (o *object) release() error {
 	return o.destroy()
 }
 
-func (o *object) fail(err error) { o.failure.CompareAndSwap(nil, &err) }
+// fail adds err to the kept failure.
+func (o *object) fail(err error) {
+	for {
+		kept, joined := o.failure.Load(), err
+		if kept != nil {
+			joined = sdk.JoinFailures(*kept, err)
+		}
+		if o.failure.CompareAndSwap(kept, &joined) {
+			return
+		}
+	}
+}
 
 // report returns the kept failure. A stream reports it once.
 func (o *object) report() error {

@@ -45,7 +45,7 @@ func (o *object) outcome(ctx context.Context, err error) error {
 	if canceled(err) {
 		return err
 	}
-	return cmp.Or(err, o.report())
+	return sdk.JoinFailures(err, o.report())
 }
 
 func canceled(err error) bool { return err != nil && sdk.AsError(err).Code == sdk.ErrCanceled }

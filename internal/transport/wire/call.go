@@ -15,11 +15,12 @@ type Call struct {
 	Regions   []sdk.Region
 	Handles   []uint64
 	Payload   []byte
+	Ticket    sdk.Ticket
 }
 
 // Proto returns c as a message that shares nothing with it.
 func (c *Call) Proto() *proto.Call {
-	m := &proto.Call{Operation: c.Operation, Handles: append([]uint64{}, c.Handles...), Payload: append([]byte{}, c.Payload...)}
+	m := &proto.Call{Operation: c.Operation, Ticket: uint32(c.Ticket), Handles: append([]uint64{}, c.Handles...), Payload: append([]byte{}, c.Payload...)}
 	for _, r := range c.Regions {
 		m.Regions = append(m.Regions, &proto.Region{Memory: uint64(r.Memory), Offset: r.Offset, Size: r.Size})
 	}
@@ -28,7 +29,7 @@ func (c *Call) Proto() *proto.Call {
 
 // CallOf is the inverse of [Call.Proto].
 func CallOf(m *proto.Call) *Call {
-	c := &Call{Operation: m.GetOperation(), Handles: m.GetHandles(), Payload: m.GetPayload()}
+	c := &Call{Operation: m.GetOperation(), Handles: m.GetHandles(), Payload: m.GetPayload(), Ticket: sdk.Ticket(m.GetTicket())}
 	for _, r := range m.GetRegions() {
 		c.Regions = append(c.Regions, RegionOf(r))
 	}

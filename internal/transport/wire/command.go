@@ -65,7 +65,7 @@ func (c *Command) Proto() *proto.Command {
 		m.Op = &proto.Command_Fill{Fill: &proto.Fill{Dst: RegionProto(c.Dst), Pattern: c.Pattern, Width: uint32(c.Width)}}
 	case OpLaunch:
 		l := c.Launch
-		launch := &proto.Launch{Kernel: uint64(l.Kernel), Grid: dimProto(l.Grid), Block: dimProto(l.Block), SharedBytes: l.SharedBytes}
+		launch := &proto.Launch{Kernel: uint64(l.Kernel), Grid: dimProto(l.Grid), Block: dimProto(l.Block), SharedBytes: l.SharedBytes, Ticket: uint32(l.Ticket)}
 		for _, a := range l.Args {
 			launch.Args = append(launch.Args, &proto.Arg{Region: RegionProto(a.Region), Bits: a.Bits})
 		}
@@ -105,6 +105,7 @@ func CommandOf(m *proto.Command) (Command, error) {
 		l := op.Launch
 		c.Op, c.Launch = OpLaunch, &sdk.Launch{
 			Kernel: sdk.Kernel(l.GetKernel()), Grid: dimOf(l.GetGrid()), Block: dimOf(l.GetBlock()), SharedBytes: l.GetSharedBytes(),
+			Ticket: sdk.Ticket(l.GetTicket()),
 		}
 		for _, a := range l.GetArgs() {
 			c.Launch.Args = append(c.Launch.Args, sdk.Arg{Region: RegionOf(a.GetRegion()), Bits: a.GetBits()})

@@ -10,6 +10,7 @@ import (
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 
+	"github.com/backplane/backplane/internal/base/blame"
 	"github.com/backplane/backplane/sdk"
 )
 
@@ -24,7 +25,7 @@ const (
 func Flatten(err error) (code sdk.Code, vendor int64, message string) {
 	e := sdk.AsError(err)
 	if e.Err != nil {
-		message = e.Err.Error()
+		message = blame.Of(e).Prefix() + e.Err.Error()
 	}
 	return e.Code, e.VendorCode, message[:min(len(message), maxMessage)]
 }
@@ -32,7 +33,9 @@ func Flatten(err error) (code sdk.Code, vendor int64, message string) {
 // Rebuild is the inverse of [Flatten].
 func Rebuild(code sdk.Code, vendor int64, message string) error {
 	e := &sdk.Error{Code: code, VendorCode: vendor}
-	if message != "" {
+	if tickets, rest := blame.CutPrefix(message); tickets != nil {
+		e.Err = blame.Wrap(errors.New(rest), tickets)
+	} else if message != "" {
 		e.Err = errors.New(message)
 	}
 	return e

@@ -10,6 +10,8 @@ import (
 // what its op needs. Protocol buffers would cost more than a launch may.
 //
 //	header: op (8 bits) | small (8) | slot (16) | value (32)
+//
+// A launch has its ticket in place of small and slot, and a call has it in place of the handle.
 const (
 	baseWords   = 3
 	regionWords = 3
@@ -41,7 +43,7 @@ func regionAt(w []uint64) sdk.Region {
 func (c *Command) AppendWords(w []uint64) []uint64 {
 	start := len(w)
 	w = append(w, 0, c.Stream, c.Handle)
-	small, value := bit(c.Patient, 0), uint32(0)
+	small, slot, value := bit(c.Patient, 0), c.Slot, uint32(0)
 	switch c.Op { // The rest need only the base words.
 	case OpCopy:
 		w = appendRegion(appendRegion(w, c.Dst), c.Src)
@@ -50,10 +52,12 @@ func (c *Command) AppendWords(w []uint64) []uint64 {
 	case OpNewEvent:
 		small, value = bit(c.Event.Timing, 0)|bit(c.Event.Shareable, 1), uint32(c.Device)
 	case OpCall:
+		w[start+2] = uint64(c.Call.Ticket)
 		w, value = c.Call.appendWords(w), c.Call.Operation
 	case OpLaunch:
 		l := c.Launch
 		w[start+2], value = uint64(l.Kernel), l.SharedBytes
+		small, slot = uint8(l.Ticket), uint16(l.Ticket>>8)
 		w = append(w, pair(l.Grid.X, l.Grid.Y), pair(l.Grid.Z, l.Block.X), pair(l.Block.Y, l.Block.Z))
 		for _, a := range l.Args {
 			if a.Region.Memory == 0 {
@@ -63,7 +67,7 @@ func (c *Command) AppendWords(w []uint64) []uint64 {
 			}
 		}
 	}
-	w[start] = uint64(c.Op) | uint64(small)<<8 | uint64(c.Slot)<<16 | uint64(value)<<32
+	w[start] = uint64(c.Op) | uint64(small)<<8 | uint64(slot)<<16 | uint64(value)<<32
 	return w
 }
 
@@ -99,11 +103,13 @@ func (c *Command) SetWords(w []uint64, room *Room) error {
 				launch.Args = append(launch.Args, sdk.Arg{Region: regionAt(rest)})
 			}
 		}
-		c.Launch, c.Handle = launch, 0
+		launch.Ticket = sdk.Ticket(small) | sdk.Ticket(c.Slot)<<8
+		c.Launch, c.Handle, c.Slot = launch, 0, 0
 	case c.Op == OpNewEvent && len(rest) == 0:
 		c.Device, c.Event = int32(value), sdk.EventOptions{Timing: small&1 != 0, Shareable: small&2 != 0}
 	case c.Op == OpCall && len(rest) > 0:
-		c.Call, room.call.Operation = &room.call, value
+		room.call.Operation, room.call.Ticket = value, sdk.Ticket(c.Handle)
+		c.Call, c.Handle = &room.call, 0
 		return c.Call.setWords(rest)
 	case c.Op > OpNewEvent && c.Op <= OpCancel && len(rest) == 0:
 		c.Patient = small&1 != 0
