@@ -6,6 +6,8 @@ import (
 	"slices"
 
 	"github.com/backplane/backplane/dlpack"
+	"github.com/backplane/backplane/host/internal/core"
+	"github.com/backplane/backplane/host/internal/damage"
 	"github.com/backplane/backplane/internal/base/plain"
 	"github.com/backplane/backplane/sdk"
 )
@@ -89,30 +91,36 @@ func ScalarBits(t dlpack.DType, bits uint64) Arg {
 	return Arg{bits: bits, dtype: t, scalar: true}
 }
 
-func (a *Arg) enter(d *Device, p sdk.Param) error {
+// check reports an argument that is not of p's type.
+func (a *Arg) check(p sdk.Param) error {
 	if a.scalar == p.IsBuffer() || (a.dtype != p.DType && (a.scalar || a.dtype != dlpack.DType{})) {
 		return a.mismatch(p)
 	}
-	if a.scalar {
-		return nil
-	}
-	if err := a.span.enter(d, p.Access&sdk.Writes != 0); err != nil {
-		return err
-	}
-	r, size := a.span.inStorage().Region(), p.DType.Size()
-	switch {
-	case a.span.buffer.pinned:
-		a.span.exit()
-		return sdk.Errorf(sdk.ErrInvalidArgument, "the buffer is host memory")
-	case (r.Offset|r.Size)&(alignment(size)-1) != 0:
-		a.span.exit()
-		return sdk.Errorf(sdk.ErrInvalidArgument, "%d bytes at offset %d are not aligned to %v", r.Size, a.span.offset, p.DType)
-	case r.Offset&d.argumentMask != 0:
-		a.span.exit()
-		return sdk.Errorf(sdk.ErrInvalidArgument, "the buffer at offset %d is not aligned to the %d bytes of the device's %s",
-			a.span.offset, d.argumentMask+1, sdk.PropArgumentAlignment)
-	}
 	return nil
+}
+
+// enter keeps the buffer of an argument until its span's exit, and returns the memory that the kernel gets.
+func (a *Arg) enter(s *Stream, p sdk.Param, mode damage.Mode) (core.Span, error) {
+	d, b := s.dev, a.span.buffer
+	memory, err := a.span.enter(d, core.Use{Stream: s.core, Mode: mode})
+	if err != nil {
+		return memory, err
+	}
+	switch r := memory.Region(); {
+	case b.pinned:
+		err = sdk.Errorf(sdk.ErrInvalidArgument, "the buffer is host memory")
+	case (r.Offset|r.Size)&(alignment(p.DType.Size())-1) != 0:
+		err = sdk.Errorf(sdk.ErrInvalidArgument, "%d bytes at offset %d are not aligned to %v", r.Size, a.span.offset, p.DType)
+	case r.Offset&d.argumentMask != 0:
+		err = sdk.Errorf(sdk.ErrInvalidArgument, "the buffer at offset %d is not aligned to the %d bytes of the device's %s",
+			a.span.offset, d.argumentMask+1, sdk.PropArgumentAlignment)
+	case b.growing && a.span.whole:
+		memory.Size = memory.Storage.Segment.Size // A graph must reach what the buffer grows by later.
+	}
+	if err != nil {
+		a.span.exit()
+	}
+	return memory, err
 }
 
 // mismatch says why a is not of p's type. A null pointer has no type, and suits any buffer.

@@ -24,8 +24,9 @@ func (s *Stream) IsCapturing() (capturing bool, err error) {
 // [sdk.CapCapture].
 //
 // A buffer that is allocated on s and closed in the capture gives its memory to a
-// later one, if that one's first use writes all of it and reads none: a fill, a
-// copy, or an [sdk.Out] argument. See also [Stream.BeginCaptureIn].
+// later one whose first use only writes it: a fill, a copy, or an [sdk.Out] argument.
+// A buffer that is still open when the capture ends shares its memory with nothing that
+// could change it. See also [Stream.BeginCaptureIn].
 func (s *Stream) BeginCapture() error { return s.beginCapture(nil) }
 
 func (s *Stream) beginCapture(pool *core.GraphPool) error {
@@ -39,6 +40,9 @@ func (s *Stream) beginCapture(pool *core.GraphPool) error {
 // EndCapture ends the capture that began on s and returns its graph, which the
 // caller closes. If it fails, the capture is over all the same, and every stream
 // and buffer is usable.
+//
+// If a buffer has to leave the memory of a temporary, EndCapture hands the captured work to the
+// backend a second time, with the new address. Library calls are then made again too.
 func (s *Stream) EndCapture() (g *Graph, err error) {
 	err = s.with("end capture", func() error {
 		captured, err := s.core.EndCapture()

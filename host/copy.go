@@ -4,6 +4,7 @@ import (
 	"context"
 
 	"github.com/backplane/backplane/host/internal/core"
+	"github.com/backplane/backplane/host/internal/damage"
 	"github.com/backplane/backplane/sdk"
 )
 
@@ -14,8 +15,8 @@ func (s *Stream) Copy(dst, src Memory) error {
 }
 
 func (s *Stream) copy(ctx context.Context, dst, src Span) error {
-	s.willOverwrite(dst)
-	if err := s.enterPair(dst, src, s.dev); err != nil {
+	to, from, err := s.enterPair(dst, src, s.dev)
+	if err != nil {
 		return err
 	}
 	defer dst.exit()
@@ -23,21 +24,21 @@ func (s *Stream) copy(ctx context.Context, dst, src Span) error {
 	switch {
 	case dst.buffer.pinned && src.buffer.pinned:
 		return sdk.Errorf(sdk.ErrInvalidArgument, "both buffers are host memory; copy their bytes instead")
-	case dst.inStorage().Overlaps(src.inStorage()):
+	case to.Overlaps(from):
 		return sdk.Errorf(sdk.ErrInvalidArgument, "the source and the destination overlap")
 	}
-	return s.core.Copy(ctx, dst.inStorage(), src.inStorage(), core.Capturable)
+	return s.core.Copy(ctx, to, from, s.uncapturable())
 }
 
-// enterPair checks a copy on s, and keeps both buffers until their exit.
-func (s *Stream) enterPair(dst, src Span, srcDevice *Device) error {
+// enterPair checks a copy on s, keeps both buffers until their exit, and returns their memory.
+func (s *Stream) enterPair(dst, src Span, srcDevice *Device) (to, from core.Span, err error) {
 	if err := s.checkOpen(); err != nil {
-		return err
+		return to, from, err
 	}
-	if err := dst.enter(s.dev, true); err != nil {
-		return err
+	if to, err = dst.enter(s.dev, s.overwriting()); err != nil {
+		return to, from, err
 	}
-	err := src.enter(srcDevice, false)
+	from, err = src.enter(srcDevice, s.reading())
 	if err == nil && dst.size != src.size {
 		src.exit()
 		err = sdk.Errorf(sdk.ErrOutOfRange, "the destination has %d bytes and the source %d", dst.size, src.size)
@@ -45,7 +46,7 @@ func (s *Stream) enterPair(dst, src Span, srcDevice *Device) error {
 	if err != nil {
 		dst.exit()
 	}
-	return err
+	return to, from, err
 }
 
 // Fill queues repeating pattern, which has 1, 2 or 4 bytes, over device memory.
@@ -62,13 +63,12 @@ func (s *Stream) fill(dst Span, pattern []byte) error {
 	if width != 1 && width != 2 && width != 4 {
 		return sdk.Errorf(sdk.ErrInvalidArgument, "a pattern has 1, 2 or 4 bytes, not %d", width)
 	}
-	s.willOverwrite(dst)
-	if err := dst.enter(s.dev, true); err != nil {
+	memory, err := dst.enter(s.dev, s.overwriting())
+	if err != nil {
 		return err
 	}
 	defer dst.exit()
-	to := dst.inStorage().Region()
-	switch {
+	switch to := memory.Region(); {
 	case dst.buffer.pinned:
 		return sdk.Errorf(sdk.ErrInvalidArgument, "the buffer is host memory; write its bytes instead")
 	case (to.Offset|to.Size)%int64(width) != 0:
@@ -78,7 +78,7 @@ func (s *Stream) fill(dst Span, pattern []byte) error {
 	for i, b := range pattern {
 		value |= uint32(b) << (8 * i)
 	}
-	return s.core.Fill(s.dev.lifetime, dst.inStorage(), value, width)
+	return s.core.Fill(s.dev.lifetime, memory, value, width)
 }
 
 // CopyPeer copies from any device to the stream's own, in the order of s. The
@@ -99,7 +99,8 @@ func (s *Stream) copyPeer(ctx context.Context, dst, src Span) error {
 		return peer.fail("peer copy", err)
 	}
 	defer peer.core.Exit()
-	if err := s.enterPair(dst, src, peer); err != nil {
+	to, from, err := s.enterPair(dst, src, peer)
+	if err != nil {
 		return err
 	}
 	defer dst.exit()
@@ -107,7 +108,7 @@ func (s *Stream) copyPeer(ctx context.Context, dst, src Span) error {
 	if peer.core.Instance != d.core.Instance || !d.Has(sdk.CapPeer) || dst.buffer.pinned || src.buffer.pinned || dst.size == 0 {
 		return s.relayCopy(ctx, dst, src)
 	}
-	return s.core.CopyPeer(ctx, dst.inStorage(), src.inStorage())
+	return s.core.CopyPeer(ctx, to, from)
 }
 
 const relayChunk = 32 << 20
@@ -118,9 +119,16 @@ func (s *Stream) relayCopy(ctx context.Context, dst, src Span) error {
 		return err
 	}
 	if src.buffer.pinned {
+		if err := src.inStorage().Verify(ctx); err != nil {
+			return err
+		}
 		return s.upload(ctx, dst, src.inStorage().Bytes())
 	}
-	defer dst.buffer.storage.BeginWrite()()
+	write, err := dst.inStorage().BeginWrite(damage.Writes)
+	if err != nil {
+		return err
+	}
+	defer write.End()
 	// A stream of its own, since any other may be busy with unrelated work.
 	side, err := src.buffer.dev.NewStream(nil)
 	if err != nil {

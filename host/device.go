@@ -96,8 +96,8 @@ func (d *Device) Done() <-chan struct{} { return d.lifetime.Done() }
 
 // Synchronize blocks until the work queued so far on all the device's streams
 // has finished, and releases what was waiting for it. It does not wait for other
-// libraries' streams, unless they are wrapped. It reports one stream's failure, and
-// leaves any others for later waits.
+// libraries' streams, unless they are wrapped. It reports one stream's failure, that of a closed
+// stream too, and leaves any others for later waits. It leaves a capture alone, and waits for the work before it.
 func (d *Device) Synchronize(ctx context.Context) error {
 	return d.with("synchronize", 0, func() error { return d.core.Synchronize(ctx) })
 }

@@ -75,7 +75,7 @@ func (m *Durable) KeepsAddress() bool { return m.core.Address != 0 }
 
 // Attach returns a reference to the memory on d, which the caller closes. d is
 // the device that it is attached to, or the same hardware after that was lost.
-// Check [Durable.Torn] before trusting the contents. It blocks while the memory is mapped.
+// It blocks while the memory is mapped. Bytes that a loss has left half written cannot be read: see [Durable.Torn].
 //
 // d may also be a spare. That can read the memory and capture writes to it, and writes
 // give [sdk.ErrReadOnly] until it has taken over.
@@ -93,7 +93,11 @@ func (m *Durable) Attach(d *Device) (*Buffer, error) {
 // Seal makes the memory read-only for good. A write that Backplane knows of gives [sdk.ErrReadOnly] from
 // the moment of the call, through any buffer or graph. Any other faults, and changes nothing, also through
 // the mapping of a device that was lost. An upload that is under way either finishes or gives that error.
-// Seal blocks until the work on the memory has finished, and can be called again if it fails. It needs [sdk.ExtPlacement].
+// It needs [sdk.ExtPlacement].
+//
+// Seal blocks until the work on the memory has finished. If it fails it can be called again, and writes stay
+// refused meanwhile, also across a loss. The exception is memory that is torn, or that failed work should have
+// written. Seal refuses such memory, and allows writes again so that it can be repaired.
 func (m *Durable) Seal(ctx context.Context) error { return m.core.Seal(ctx) }
 
 // Export returns a descriptor of sealed memory, which the caller closes. Another process can inherit it or
@@ -101,12 +105,13 @@ func (m *Durable) Seal(ctx context.Context) error { return m.core.Seal(ctx) }
 // descriptor is open. It does not block.
 func (m *Durable) Export() (*os.File, error) { return m.core.Export() }
 
-// Torn reports whether a device was lost while a write to the memory had not
-// been seen to finish, by a wait or a query on its stream or on an event there.
-// The mark stays until [Durable.ClearTorn].
+// Torn reports whether a device was lost while a write to the memory had not been seen to finish, by a wait or a
+// query on its stream or on an event there. Reading the bytes of such a write gives [sdk.ErrWorkFailed] until
+// they are overwritten. The mark stays until [Durable.ClearTorn] or a seal. It does not block.
 func (m *Durable) Torn() bool { return m.core.Torn() }
 
-// ClearTorn says that the caller has repaired the contents, or queued the repair.
+// ClearTorn says that the caller has repaired the contents, or can use them as they are. They can then be read
+// again. It covers every loss so far, whether or not the memory has been attached since. It does not block.
 func (m *Durable) ClearTorn() { m.core.ClearTorn() }
 
 // Close gives up the descriptor. The memory is freed once its buffers are closed too. Until then they

@@ -36,7 +36,7 @@ func (t *Tensor) DLPack(ctx context.Context, req dlpack.Request) (m *dlpack.Mana
 	if err := b.dev.core.Instance.Err(); err != nil {
 		return nil, b.dev.fail(op, err)
 	}
-	if err := b.enter(); err != nil {
+	if _, err := b.span().enter(b.dev, core.Use{}); err != nil {
 		return nil, b.dev.fail(op, err)
 	}
 	defer b.exit()
@@ -63,25 +63,49 @@ func (t *Tensor) export(ctx context.Context, req dlpack.Request, copied bool) (*
 	}
 	var view dlpack.View // A literal would be built aside and copied.
 	view.Data, view.Device, view.Layout, view.ReadOnly, view.Copied = uintptr(t.origin), t.DLPackDevice(), t.layout(), b.isReadOnly(), copied
-	return b.dev.port.Export(ctx, core.Span{Storage: b.storage, Offset: b.offset, Size: b.size}, &view, req)
+	return b.dev.port.Export(ctx, core.Span{Storage: b.memory(), Offset: b.offset, Size: b.size}, &view, req)
 }
 
+// exportCopy lends a copy of t, which was entered.
 func (t *Tensor) exportCopy(ctx context.Context, req dlpack.Request) (m *dlpack.Managed, err error) {
-	err = t.buffer.with("export", func() error {
-		s, err := t.buffer.producer(ctx)
-		if err != nil {
-			return err
-		}
-		defer s.core.Release()
-		clone, err := t.CopyTo(ctx, s)
+	err = t.buffer.with("export", func(memory core.Span) error {
+		clone, err := t.copyForExport(ctx, memory, req)
 		if err != nil {
 			return err
 		}
 		defer clone.buffer.drop()
+		if _, err := clone.buffer.span().enter(t.buffer.dev, core.Use{}); err != nil {
+			return err
+		}
+		defer clone.buffer.exit()
 		m, err = clone.export(ctx, req, true)
 		return coded(err)
 	})
 	return m, err
+}
+
+// copyForExport makes the copy in the producer's capture only if the data or the consumer is in that capture too.
+func (t *Tensor) copyForExport(ctx context.Context, memory core.Span, req dlpack.Request) (clone *Tensor, err error) {
+	producer, err := t.buffer.Producer()
+	if err != nil {
+		return nil, err
+	}
+	defer producer.core.Release()
+	native, named, _ := req.Stream.Resolve(t.DLPackDevice().Type) // The export reports a stream that is not valid.
+	if memory.WrittenInCapture() || (named && producer.core.Is(native)) {
+		return t.CopyTo(ctx, producer)
+	}
+	err = t.buffer.onProducer(ctx, func(s *Stream) error {
+		if clone, err = t.CopyTo(ctx, s); err != nil || s.core == producer.core {
+			return err
+		}
+		// A consumer that names no stream carries on in the producer's, which knows nothing of this one.
+		if err = s.Synchronize(ctx); err != nil {
+			clone.buffer.drop()
+		}
+		return err
+	})
+	return clone, err
 }
 
 func (t *Tensor) exportToHost(ctx context.Context, req dlpack.Request) (*dlpack.Managed, error) {

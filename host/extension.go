@@ -66,20 +66,13 @@ func (s *Stream) Invoke(op sdk.Operation, payload []byte, operands ...Operand) e
 }
 
 func (s *Stream) invoke(ctx context.Context, op *sdk.Operation, payload []byte, operands []Operand) error {
-	if s.core.BeganCapture() {
-		kinds := driver.Operands(op, len(operands))
-		s.willOverwriteOutputs(min(len(operands), len(kinds)), func(i int) (Span, sdk.Access) {
-			m, _ := operands[i].(Memory)
-			return spanOf(m), kinds[i].Access()
-		})
-	}
-	c, err := s.dev.newCall(op, false, payload, operands)
+	c, err := s.dev.newCall(op, s.core, payload, operands)
 	if err == nil {
 		defer c.release()
 		err = s.checkOpen()
 	}
 	if err == nil {
-		err = s.core.Invoke(ctx, &c.Call, c.accesses)
+		err = s.core.Invoke(ctx, &c.Call, c.accesses, s.uncapturable())
 	}
 	if err != nil {
 		return s.dev.fail(op.String(), err)
@@ -94,7 +87,7 @@ func (d *Device) Invoke(ctx context.Context, op sdk.Operation, payload []byte, o
 
 func (d *Device) call(ctx context.Context, op *sdk.Operation, payload []byte, operands []Operand, waits bool) (result []byte, err error) {
 	err = d.with(op.String(), 0, func() error {
-		c, err := d.newCall(op, true, slices.Clone(payload), operands)
+		c, err := d.newCall(op, nil, slices.Clone(payload), operands)
 		if err != nil {
 			return err
 		}

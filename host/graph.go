@@ -24,7 +24,8 @@ func (g *Graph) enter(d *Device) error {
 	return nil
 }
 
-// Replay queues one run of g, which was captured on the stream's device.
+// Replay queues one run of g, which was captured on the stream's device. It runs after the earlier replays
+// of g, on whichever streams. It is refused if [Buffer.Resize] has moved a buffer that g uses.
 func (s *Stream) Replay(g *Graph) error { return s.dev.fail("replay", s.replay(g)) }
 
 func (s *Stream) replay(g *Graph) error {

@@ -2,15 +2,13 @@ package host
 
 import (
 	"github.com/backplane/backplane/host/internal/core"
-	"github.com/backplane/backplane/sdk"
 )
 
-// GraphPool is memory that several graphs share for what is allocated while they are captured, as
-// when a server has a graph for each batch size. Their replays take turns, on whichever streams.
+// GraphPool is memory that several graphs share for their temporaries, as when a server has a graph for each
+// batch size. Their replays take turns, on whichever streams.
 //
-// Such a buffer may have the memory of an earlier temporary, of its own graph or another. So it holds
-// what its graph wrote only until the next replay of the pool, and another stream of the capture must
-// wait for the first before using it. Allocate inputs, and results that must last, before the capture.
+// A temporary is a buffer that is allocated in a capture and closed in it. A buffer that is still open when its
+// capture ends gets memory of its own, so an input or a result is safe from the pool's other graphs.
 type GraphPool struct {
 	dev  *Device
 	core *core.GraphPool
@@ -45,29 +43,4 @@ func (s *Stream) BeginCaptureIn(p *GraphPool) error {
 // CaptureIn is [Stream.Capture] with the allocations on s coming from p.
 func (s *Stream) CaptureIn(p *GraphPool, fn func() error) (*Graph, error) {
 	return s.capture(func() error { return s.BeginCaptureIn(p) }, fn)
-}
-
-// willOverwrite says that the next operation on s writes all of m and reads none of it. If that is
-// the first use of a buffer from a capture, it can have the memory of an earlier temporary.
-func (s *Stream) willOverwrite(m Span) {
-	if b := m.buffer; b != nil && b.unplaced && m.offset == 0 && m.size == b.size && !m.strided && b.refs.TryRetain() {
-		_ = b.storage.Place(s.core) // Entering the buffer tries again, and reports it.
-		b.exit()
-	}
-}
-
-// willOverwriteOutputs is willOverwrite for each of n arguments that is only written, and whose buffer
-// no other argument reads.
-func (s *Stream) willOverwriteOutputs(n int, argument func(i int) (Span, sdk.Access)) {
-	for i := range n {
-		m, access := argument(i)
-		for j := 0; j < n && access == sdk.Writes; j++ {
-			if other, use := argument(j); other.buffer == m.buffer {
-				access |= use
-			}
-		}
-		if access == sdk.Writes {
-			s.willOverwrite(m)
-		}
-	}
 }

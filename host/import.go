@@ -70,7 +70,7 @@ func (s *Stream) importFrom(ctx context.Context, p dlpack.Producer, policy dlpac
 
 // finishImport readies t, which is memory of the stream's own device, for s.
 func (s *Stream) finishImport(ctx context.Context, t *Tensor, policy dlpack.CopyPolicy) (*Tensor, error) {
-	if err := s.receive(ctx, t.buffer.storage); err != nil {
+	if err := s.receive(ctx, &t.buffer); err != nil {
 		t.buffer.drop()
 		return nil, err
 	}
@@ -81,15 +81,21 @@ func (s *Stream) finishImport(ctx context.Context, t *Tensor, policy dlpack.Copy
 	return markCopied(t.CopyTo(ctx, s))
 }
 
-func (s *Stream) receive(ctx context.Context, st *core.Storage) error {
-	if st.IsReadyOn(s.core) && !s.closed.Load() {
+// receive orders s after the work on b, which the caller has made.
+func (s *Stream) receive(ctx context.Context, b *Buffer) error {
+	if b.temporary != nil {
+		if err := b.temporary.Place(s.reading()); err != nil {
+			return err
+		}
+	}
+	if b.memory().IsReadyOn(s.core) && !s.closed.Load() {
 		return s.dev.core.Instance.Err() // There is nothing to order, so no driver to enter for.
 	}
 	if err := s.enter(); err != nil {
 		return err
 	}
 	defer s.exit()
-	return s.core.Receive(ctx, st, true)
+	return s.core.Receive(ctx, b.span().inStorage(), true)
 }
 
 func markCopied(t *Tensor, err error) (*Tensor, error) {
@@ -110,7 +116,7 @@ func (s *Stream) request(ctx context.Context, p dlpack.Producer, policy dlpack.C
 		if !ok {
 			return sdk.Errorf(sdk.ErrUnsupported, "the device has no stream for a producer to order; import a finished export instead")
 		}
-		return t.buffer.with("export", func() error { return t.buffer.storage.Wait(ctx) })
+		return t.buffer.with("export", func(memory core.Span) error { return memory.Storage.Wait(ctx) })
 	})
 }
 

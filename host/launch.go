@@ -90,24 +90,23 @@ func (k *Kernel) check(d *Device, g *Geometry, args int) error {
 // launch checks args, and keeps their buffers while it submits l. l.Args and accesses are empty,
 // with room for them all.
 func (s *Stream) launch(k *Kernel, l *sdk.Launch, attributes *sdk.LaunchAttributes, args []Arg, accesses []core.Access) (err error) {
-	if s.core.BeganCapture() {
-		s.willOverwriteOutputs(len(args), func(i int) (Span, sdk.Access) { return args[i].span, k.params[i].Access })
-	}
 	for i := range args {
 		a, p := &args[i], k.params[i]
-		if err = a.enter(s.dev, p); err != nil {
+		var arg sdk.Arg
+		if err = a.check(p); err == nil && !a.scalar {
+			var memory core.Span
+			mode := a.span.modeOf(p.Access)
+			if memory, err = a.enter(s, p, mode); err == nil {
+				arg.Region, accesses = memory.Region(), append(accesses, memory.Access(mode))
+			}
+		}
+		if err != nil {
 			err = inArgument(i, err)
 			break
 		}
+		arg.Bits = a.bits
 		l.Args = l.Args[:i+1]
-		l.Args[i].Bits = a.bits
-		if !a.scalar {
-			span := a.span.inStorage()
-			if b := a.span.buffer; b.growing && span.Size == b.size {
-				span.Size = span.Storage.Segment.Size
-			}
-			l.Args[i].Region, accesses = span.Region(), append(accesses, span.Access(p.Access&sdk.Writes != 0))
-		}
+		l.Args[i] = arg
 	}
 	switch {
 	case err != nil:

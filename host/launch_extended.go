@@ -38,7 +38,7 @@ func (s *Stream) submitExtended(k *Kernel, l *sdk.Launch, attributes sdk.LaunchA
 		return err
 	}
 	defer k.module.core.Release()
-	return s.core.Invoke(d.lifetime, extended.Encode(), slices.Concat(accesses, []core.Access{k.module.core.Access()}))
+	return s.core.Invoke(d.lifetime, extended.Encode(), slices.Concat(accesses, []core.Access{k.module.core.Access()}), core.Capturable)
 }
 
 // checkStructs reports a signature with structs that the device cannot take.

@@ -39,18 +39,19 @@ func (s *Stream) alloc(b *Buffer, size int64, opts sdk.AllocOptions) (err error)
 		return errStreamClosed
 	}
 	b.dev, b.size = s.dev, size
-	if s.core.BeganCapture() {
-		var placed bool
-		b.storage, placed, err = s.core.AllocInCapture(size, opts)
-		b.unplaced = !placed
-		return err
+	if !s.real {
+		if b.temporary, err = s.core.AllocInCapture(size); b.temporary != nil || err != nil {
+			return err
+		}
 	}
 	b.storage, err = s.dev.core.Memory.Alloc(s.core, size, opts)
 	return err
 }
 
-// Alloc is [Stream.Alloc] on the default stream.
-func (d *Device) Alloc(size int64) (*Buffer, error) { return d.defaultStream.Alloc(size) }
+// Alloc is [Stream.Alloc] from the cache of the default stream. The buffer is never one of a capture's temporaries.
+func (d *Device) Alloc(size int64) (*Buffer, error) {
+	return (&Stream{dev: d, core: d.core.Default, real: true}).Alloc(size)
+}
 
 // AllocPinned returns size bytes of host memory that [Stream.Copy] can reach
 // without blocking. The caller closes it. It needs [sdk.CapPinnedMemory].

@@ -18,12 +18,16 @@ type Operand interface {
 // call is a use of an operation, which keeps its operands until it is released.
 type call struct {
 	sdk.Call
-	dev      *Device
+	dev *Device
+	// stream is nil for a blocking call.
+	stream   *core.Stream
 	accesses []core.Access
 	releases []func()
 }
 
-func (d *Device) newCall(op *sdk.Operation, blocking bool, payload []byte, operands []Operand) (*call, error) {
+// newCall checks a use of op. stream is nil for a blocking call.
+func (d *Device) newCall(op *sdk.Operation, stream *core.Stream, payload []byte, operands []Operand) (*call, error) {
+	blocking := stream == nil
 	i, err := driver.Find(d.info.Operations, op)
 	if err != nil {
 		return nil, err
@@ -31,6 +35,8 @@ func (d *Device) newCall(op *sdk.Operation, blocking bool, payload []byte, opera
 	op = &d.info.Operations[i]
 	kinds := driver.Operands(op, len(operands))
 	switch {
+	case op.HostOnly():
+		return nil, sdk.Errorf(sdk.ErrInvalidArgument, "only the host may call it, since it changes memory behind the buffers' backs")
 	case op.Mode == 0:
 		return nil, sdk.Errorf(sdk.ErrUnsupported, "the plugin describes it in terms that are newer than this program")
 	case blocking && op.Mode != sdk.Blocking:
@@ -45,7 +51,7 @@ func (d *Device) newCall(op *sdk.Operation, blocking bool, payload []byte, opera
 	if err := driver.CheckPayload(op, payload); err != nil {
 		return nil, err
 	}
-	c := &call{Call: sdk.Call{Op: op, Payload: payload}, dev: d}
+	c := &call{Call: sdk.Call{Op: op, Payload: payload}, dev: d, stream: stream}
 	for i, operand := range operands {
 		if operand == nil {
 			err = errNil("operand")
@@ -80,15 +86,16 @@ func (s Span) addTo(c *call, kind sdk.Operand) error {
 	if kind.Access() == 0 {
 		return errKind("memory", kind)
 	}
-	writes := kind.Access()&sdk.Writes != 0
-	if err := s.enter(c.dev, writes); err != nil {
+	mode := s.modeOf(kind.Access())
+	memory, err := s.enter(c.dev, core.Use{Stream: c.stream, Mode: mode})
+	if err != nil {
 		return err
 	}
 	c.releases = append(c.releases, s.buffer.exit)
 	if s.buffer.pinned {
 		return sdk.Errorf(sdk.ErrInvalidArgument, "the buffer is host memory")
 	}
-	c.Regions, c.accesses = append(c.Regions, s.inStorage().Region()), append(c.accesses, s.inStorage().Access(writes))
+	c.Regions, c.accesses = append(c.Regions, memory.Region()), append(c.accesses, memory.Access(mode))
 	return nil
 }
 

@@ -131,9 +131,11 @@ func TestMarkingMemoryAsUsedIsNoKnownWrite(t *testing.T) {
 	if d = Must(f.Current(ctx)); m.Torn() {
 		t.Error("a spare's mark counted before it took over")
 	}
-	if OK(t, d.Reset()); !m.Torn() {
-		t.Error("a spare's mark did not count once it had taken over")
+	Must(d.DefaultStream().Hold())
+	if OK(t, launch(t, d.DefaultStream(), "nap"), d.Reset()); !m.Torn() {
+		t.Error("a spare's mark did not count for a kernel once it had taken over")
 	}
+	m.ClearTorn()
 
 	s := Must(f.Current(ctx)).DefaultStream()
 	b := Must(m.Attach(s.Device()))

@@ -17,6 +17,16 @@ type Stream struct {
 	closed atomic.Bool
 	// shared is set on the default stream, which nobody closes.
 	shared bool
+	// real is set on the handle that a call which names no stream uses. Nothing that it does may join a capture.
+	real bool
+}
+
+// uncapturable returns the name under which a capture refuses work that is queued through this handle, if it does.
+func (s *Stream) uncapturable() string {
+	if s.real {
+		return core.Streamless
+	}
+	return core.Capturable
 }
 
 // StreamOptions qualifies a stream. Nil means the zero value.
@@ -104,8 +114,8 @@ var errStreamClosed = core.ErrClosed("stream")
 
 func (s *Stream) retain() bool { return !s.closed.Load() && s.core.TryRetain() }
 
-// Close gives up this reference. Work already queued still runs. Closing the
-// last reference ends a capture that began on the stream.
+// Close gives up this reference. Work already queued still runs. If that fails, the next
+// [Device.Synchronize] reports it. Closing the last reference ends a capture that began on the stream.
 func (s *Stream) Close() error {
 	if s == nil || s.core == nil {
 		return errNil("stream")

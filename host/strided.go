@@ -4,6 +4,8 @@ import (
 	"context"
 	"slices"
 
+	"github.com/backplane/backplane/host/internal/core"
+	"github.com/backplane/backplane/host/internal/damage"
 	"github.com/backplane/backplane/host/internal/strided"
 	"github.com/backplane/backplane/sdk"
 )
@@ -20,15 +22,17 @@ func (s *Stream) copyTensor(ctx context.Context, dst, src *Tensor) error {
 	if dst == nil || src == nil {
 		return errNil("tensor")
 	}
-	if dst != src {
-		s.willOverwrite(dst.span())
-	}
 	to, from := dst.buffer.span(), src.buffer.span()
-	if err := to.enter(s.dev, true); err != nil {
+	to.sparse = !dst.isDense()
+	use := core.Use{Stream: s.core, Mode: to.modeOf(sdk.Writes), Certain: !to.sparse}
+	if to.sparse || dst == src {
+		use.Mode |= damage.Reads // What the copy leaves alone may be an input.
+	}
+	if _, err := to.enter(s.dev, use); err != nil {
 		return err
 	}
 	defer to.exit()
-	if err := from.enter(s.dev, false); err != nil {
+	if _, err := from.enter(s.dev, s.reading()); err != nil {
 		return err
 	}
 	defer from.exit()
@@ -55,8 +59,15 @@ func (s *Stream) copyTensor(ctx context.Context, dst, src *Tensor) error {
 		if err := enqueue(ctx, s, sdk.OpCopyStrided, c, to, from); err != nil {
 			return err
 		}
+		to.sparse = true // The parts that follow must not count as repairing this one.
 	}
 	return nil
+}
+
+// isDense reports whether the elements cover all the bytes of the tensor's buffer, in whatever order.
+func (t *Tensor) isDense() bool {
+	l := t.layout()
+	return l.IsContiguous() || l.Len()*l.ElementBits() == 8*t.buffer.size
 }
 
 func checkSameElements(dst, src *Tensor) error {
@@ -109,24 +120,15 @@ func (t *Tensor) gatherInto(ctx context.Context, s *Stream, dst *Tensor) error {
 		}
 		return s.upload(ctx, dst.span(), bytes)
 	}
-	return b.with("copy tensor", func() (err error) {
-		gatherer := s
-		if s.dev != b.dev {
-			if gatherer, err = b.producer(ctx); err != nil {
-				return err
-			}
-			defer gatherer.core.Release()
-		}
-		if err := gatherer.with("copy tensor", func() error { return gatherer.core.FollowAll(ctx, b.storage) }); err != nil {
+	if s.dev == b.dev {
+		return t.after(ctx, s, func() error { return s.copyTensor(ctx, dst, t) })
+	}
+	return b.with("copy tensor", func(core.Span) error {
+		var gathered *Tensor
+		err := b.onProducer(ctx, func(gatherer *Stream) (err error) {
+			gathered, err = gatherer.newFilled(t.layout(), func(out *Tensor) error { return gatherer.copyTensor(ctx, out, t) })
 			return err
-		}
-		if gatherer == s {
-			return s.copyTensor(ctx, dst, t)
-		}
-		if err := gatherer.core.RefuseCapture("a copy to another device"); err != nil {
-			return err
-		}
-		gathered, err := gatherer.newFilled(t.layout(), func(out *Tensor) error { return gatherer.copyTensor(ctx, out, t) })
+		})
 		if err != nil {
 			return err
 		}

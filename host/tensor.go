@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/backplane/backplane/dlpack"
+	"github.com/backplane/backplane/host/internal/core"
 	"github.com/backplane/backplane/sdk"
 )
 
@@ -104,11 +105,12 @@ func (b *Buffer) view(offset int64, layout dlpack.Layout) (*Tensor, error) {
 		return nil, coded(err)
 	}
 	extent := b.Span(offset+lo, hi-lo)
-	if err := extent.enter(b.dev, false); err != nil {
+	if err := extent.hold(b.dev, false); err != nil {
 		return nil, err
 	}
 	defer extent.exit()
-	if extent.inStorage().Region().Offset%alignment(layout.DType.Size()) != 0 {
+	// Every storage starts at an address that suits any type.
+	if extent.size > 0 && (b.offset+extent.offset)%alignment(layout.DType.Size()) != 0 {
 		return nil, sdk.Errorf(sdk.ErrInvalidArgument, "offset %d is not aligned to %v", offset, layout.DType)
 	}
 	t := newTensor(&layout, lo)
@@ -143,17 +145,21 @@ func (t *Tensor) Overlaps(other *Tensor) bool {
 	if t == nil || other == nil || t.buffer.dev != other.buffer.dev {
 		return false
 	}
-	for _, b := range [...]*Buffer{&t.buffer, &other.buffer} {
+	a, b := &t.buffer, &other.buffer
+	for _, b := range [...]*Buffer{a, b} {
 		if !b.refs.TryRetain() { // Entering it would count as its first use.
 			return false
 		}
 		defer b.exit()
-		if b.unplaced && !b.storage.Placed() {
-			return t == other
-		}
 	}
-	return t.buffer.span().inStorage().Overlaps(other.buffer.span().inStorage())
+	if !a.settled() || !b.settled() {
+		return a.temporary == b.temporary && max(a.offset, b.offset) < min(a.offset+a.size, b.offset+b.size)
+	}
+	return a.span().inStorage().Overlaps(b.span().inStorage())
 }
+
+// settled reports whether b, which is held, has its final memory.
+func (b *Buffer) settled() bool { return b.temporary == nil || b.temporary.Settled() }
 
 func (t *Tensor) span() Span {
 	if t == nil {
@@ -182,29 +188,18 @@ func (t *Tensor) Close() error {
 }
 
 // ToBytes returns a copy of the elements in row-major order. It blocks until all
-// work on the tensor has finished.
-func (t *Tensor) ToBytes(ctx context.Context) (bytes []byte, err error) {
+// work on the tensor has finished, and fails as [Stream.Download] does. It is refused while a capture in progress writes the tensor.
+func (t *Tensor) ToBytes(ctx context.Context) ([]byte, error) {
 	b := &t.buffer
-	err = b.with("read tensor", func() error {
-		s, err := b.producer(ctx)
-		if err != nil {
-			return err
-		}
-		defer s.core.Release()
-		if err := s.core.RefuseCapture("reading a tensor"); err != nil {
-			return err
-		}
-		if err := s.core.FollowAll(ctx, b.storage); err != nil {
-			return err
-		}
-		extent := make([]byte, b.size)
-		if err := s.Download(ctx, extent, b); err != nil {
-			return err
-		}
-		bytes = t.layout().Gather(extent)
-		return nil
+	var extent []byte
+	err := b.with("read tensor", func(core.Span) error {
+		extent = make([]byte, b.size)
+		return b.onProducer(ctx, func(s *Stream) error { return s.Download(ctx, extent, b) })
 	})
-	return bytes, err
+	if err != nil {
+		return nil, err
+	}
+	return t.layout().Gather(extent), nil
 }
 
 // CopyTo returns a row-major copy of t on the device of s, made after all work on
@@ -224,14 +219,22 @@ func (t *Tensor) copyInto(ctx context.Context, s *Stream, dst *Tensor) error {
 	if !t.layout().IsContiguous() {
 		return t.gatherInto(ctx, s, dst)
 	}
-	if err := s.enter(); err != nil {
-		return err
-	}
-	defer s.exit()
-	return t.buffer.with("copy tensor", func() error {
-		if err := s.core.FollowAll(ctx, t.buffer.storage); err != nil {
-			return s.dev.fail("copy tensor", err)
+	return t.after(ctx, s, func() error { return s.CopyPeer(ctx, dst, &t.buffer) })
+}
+
+// after calls read, which queues work on s that reads t, once s follows all the work on t.
+func (t *Tensor) after(ctx context.Context, s *Stream, read func() error) error {
+	const op = "copy tensor"
+	b := &t.buffer
+	return b.dev.with(op, 0, func() error {
+		memory, err := b.span().enter(b.dev, s.reading())
+		if err != nil {
+			return err
 		}
-		return s.CopyPeer(ctx, dst, &t.buffer)
+		defer b.exit()
+		if err := s.with(op, func() error { return s.core.FollowAll(ctx, memory.Storage) }); err != nil {
+			return err
+		}
+		return read()
 	})
 }

@@ -29,6 +29,10 @@ var (
 	OpAbortGroup = NewBlockingOp[Group, struct{}](ExtCollective, "abort")
 	// OpLeaveGroup waits for a group's work, and ends the handle. A graph keeps its groups alive.
 	OpLeaveGroup = NewBlockingOp[Group, struct{}](ExtCollective, "leave")
+	// OpCloseGroups is how the host closes a device whose work may be waiting for a peer. From then on a group
+	// fails once an operation has run for the given time. It waits for the work of all the device's groups, and
+	// gives the failure of any that had not finished. A device need not have it.
+	OpCloseGroups = NewBlockingOp[time.Duration, struct{}](ExtCollective, "close-all")
 
 	// OpAllReduce combines all ranks' inputs in each rank's output, which may be its input.
 	OpAllReduce = NewQueuedOp[Collective](ExtCollective, "all-reduce", OperandOut, OperandIn)

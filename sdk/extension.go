@@ -81,6 +81,12 @@ func (op *Operation) TakesArguments() bool {
 	return len(op.Operands) == 2 && op.Operands[0] == OperandKernel && op.Operands[1] == OperandArguments
 }
 
+// HostOnly reports whether the operation is one of the host's own means, which no program may call.
+func (op *Operation) HostOnly() bool {
+	is := func(other *Operation) bool { return op.Extension == other.Extension && op.Name == other.Name }
+	return op.Extension == ExtPlacement || is(&OpGrow.Operation) || is(&OpCloseGroups.Operation)
+}
+
 func (op Operation) String() string { return op.Extension.Name + "/" + op.Name }
 
 // Call is one use of an operation. The host has checked it against the operation's

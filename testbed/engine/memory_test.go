@@ -47,37 +47,40 @@ func TestThreeGraphsOfManyTemporariesHoldLittle(t *testing.T) {
 	})
 }
 
-// Each of these leaves data in a temporary, or a use of it, that the capture's own order does not cover.
+// Each of these leaves data in a temporary, or a use of it, that the capture's own order does not cover. A later
+// temporary would have its memory if the pool had it back, and would then add nothing to the allocated bytes.
 func TestATemporaryIsNotReusedWhileItMatters(t *testing.T) {
+	const size = 12 << 20
 	on(t, []string{"cpu", "cuda"}, func(t *testing.T, s *host.Stream) {
-		other, out := Must(s.Device().NewStream(nil)), Must(s.Alloc(8))
+		d := s.Device()
+		other, out := Must(d.NewStream(nil)), Must(s.Alloc(size))
 		for name, use := range map[string]func(first *host.Buffer){
-			"uploaded from outside":   func(first *host.Buffer) { OK(t, other.Upload(t.Context(), first, make([]byte, 8)), s.Copy(out, first)) },
-			"read by a forked stream": func(first *host.Buffer) { OK(t, s.Fill(first, 0), other.WaitStream(s), other.Copy(out, first)) },
-			"known by its address":    func(first *host.Buffer) { OK(t, ErrOf(first.DeviceAddress(t.Context())), s.Copy(out, first)) },
+			"only captured":           func(*host.Buffer) {},
+			"uploaded from outside":   func(first *host.Buffer) { OK(t, other.Upload(t.Context(), first.Span(0, 8), make([]byte, 8))) },
+			"read by a forked stream": func(first *host.Buffer) { OK(t, other.WaitStream(s), other.Copy(out, first)) },
+			"known by its address":    func(first *host.Buffer) { Must(first.DeviceAddress(t.Context())) },
 			"exported": func(first *host.Buffer) {
 				view := Must(first.View(0, dlpack.Layout{DType: dlpack.Uint8, Shape: []int64{8}}))
 				Must(view.DLPack(t.Context(), dlpack.Request{})).Release()
-				OK(t, view.Close(), s.Copy(out, first))
+				OK(t, view.Close())
 			},
 		} {
-			pool := s.Device().NewGraphPool()
-			var addresses [2]uint64
+			pool := d.NewGraphPool()
 			g := Must(s.CaptureIn(pool, func() error {
-				probe := Must(s.Alloc(8))
-				first := Must(s.Alloc(8))
+				first := Must(s.Alloc(size))
+				OK(t, s.Fill(first, 1))
 				use(first)
 				OK(t, first.Close())
-				second := Must(s.Alloc(8))
-				addresses = [2]uint64{Must(probe.DeviceAddress(t.Context())), Must(second.DeviceAddress(t.Context()))}
+				before, second := d.MemoryStats().Allocated, Must(s.Alloc(size))
+				OK(t, s.Fill(second, 2), second.Close())
+				if reused := d.MemoryStats().Allocated == before; reused != (name == "only captured") {
+					t.Errorf("a temporary was %s, and that the next has its memory is %t", name, reused)
+				}
 				if Must(other.IsCapturing()) {
 					OK(t, s.WaitStream(other))
 				}
 				return nil
 			}))
-			if gap := addresses[1] - addresses[0]; gap != 2*512 { // Blocks are multiples of 512 bytes, and lie in order.
-				t.Errorf("after a temporary that was %s, the next lies %d bytes after the one before", name, gap)
-			}
 			OK(t, g.Close(), pool.Close())
 		}
 	})

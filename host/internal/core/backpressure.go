@@ -3,7 +3,6 @@ package core
 import (
 	"cmp"
 	"context"
-	"math"
 	"slices"
 
 	"github.com/backplane/backplane/sdk"
@@ -69,7 +68,8 @@ func (s *Stream) hasRoomLocked() bool {
 func (s *Stream) moveWindowLocked() bool {
 	w, depth := &s.window, s.Device.queueDepth
 	if depth == 0 {
-		w.free = math.MaxUint64
+		s.watchBacklogLocked()
+		w.free = s.placesLocked() + backlogInterval
 		return true
 	}
 	interval := depth / checkpointsPerQueue
@@ -78,6 +78,17 @@ func (s *Stream) moveWindowLocked() bool {
 	}
 	w.free = min(w.latest()+interval, w.start+depth-reserve)
 	return s.placesLocked() < w.free
+}
+
+// backlogInterval is how many operations a stream without a bounded queue takes between two looks at its backlog.
+const backlogInterval = 8192
+
+// watchBacklogLocked has the reclaimer find out how far the stream is, if the program has not waited for long.
+// Otherwise the journal would keep every operation of a program that never waits.
+func (s *Stream) watchBacklogLocked() {
+	if s.submitted.Load() >= s.finished.Load()+backlogInterval && s.fenceTailLocked() == nil {
+		s.Device.reclaimer.addWatcher(watcher{position: s.tail.position, fence: s.tail.retain(), then: newCountdown(func() {})})
+	}
 }
 
 func (w *window) latest() uint64 {

@@ -1,11 +1,14 @@
 package core
 
 import (
+	"cmp"
 	"errors"
 	"maps"
 	"slices"
 	"sync/atomic"
 
+	"github.com/backplane/backplane/host/internal/damage"
+	"github.com/backplane/backplane/host/internal/tape"
 	"github.com/backplane/backplane/internal/base/lock"
 	"github.com/backplane/backplane/sdk"
 )
@@ -17,20 +20,30 @@ type capture struct {
 	origin *Stream
 	// foreign is the vendor's number for a capture that other code began, or zero.
 	foreign uint64
-	// pool is nil for such a capture.
-	pool  *GraphPool
-	ended atomic.Bool
+	// script lists what the captured work uses.
+	script *damage.Script
+	// tape and ownPool are nil for a foreign capture. sharedPool is nil unless the program has named one.
+	tape                *tape.Tape
+	ownPool, sharedPool *GraphPool
+	ended               atomic.Bool
 
-	// mu guards the fields below, and keeps a capture of our own from ending while a stream joins.
+	// mu guards the fields below and the capture's temporaries, and keeps a capture of our own from ending while a stream joins.
 	mu lock.Mutex[lock.Capture]
 	// kept has a reference to each resource.
-	kept        map[*resource]Access
-	temporaries map[*resource]*temporary
+	kept map[*resource]Access
 	// members are the streams that joined, each with a reference. For a foreign capture they are
 	// the streams on which it was seen, with none, and the device's mutex guards them.
 	members []*Stream
+	// tentative has the temporaries in that state. No more are added once ending is set.
+	tentative map[*Temporary]struct{}
+	ending    bool
+	// held has the blocks that temporaries have left, and that no other may have in this capture.
+	held []tentative
+	// moves has the temporaries that have settled somewhere else.
+	moves []tape.Move
 }
 
+// keep makes the graph keep what a captured operation on s uses.
 func (c *capture) keep(s *Stream, accesses []Access) {
 	if len(accesses) == 0 {
 		return
@@ -38,18 +51,28 @@ func (c *capture) keep(s *Stream, accesses []Access) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for _, a := range accesses {
-		if a.writes {
+		if a.writes() {
 			a.resource.setProducer(s)
 		}
-		if t := c.temporaries[a.resource]; t != nil {
-			a = t.use(c, s, a)
+		if st := a.Storage; st != nil && st.lease.capture == c {
+			a = Span{Storage: st.lease.backing}.Access(a.mode) // The temporary may be gone before the graph is.
 		}
-		before, known := c.kept[a.resource]
-		if !known {
-			a.resource.Retain()
-		}
-		c.kept[a.resource] = a.with(before)
+		c.keepLocked(a)
 	}
+}
+
+func (c *capture) keepLocked(a Access) {
+	before, known := c.kept[a.resource]
+	if !known {
+		a.resource.Retain()
+	}
+	c.kept[a.resource] = a.with(before)
+}
+
+// discard lets go of all that the capture keeps, when there is no graph to take it over.
+func (c *capture) discard() {
+	c.script.Close()
+	releaseAll(c.take())
 }
 
 // take hands over the references that the capture holds.
@@ -87,18 +110,21 @@ func (s *Stream) RefuseCapture(what string) error {
 	return err
 }
 
-// BeginCapture makes s record its work in place of running it. With no pool, the capture has one to itself.
+// BeginCapture makes s record its work in place of running it. pool may be nil.
 func (s *Stream) BeginCapture(pool *GraphPool) error {
-	if pool == nil {
-		pool = &GraphPool{heap: &s.Device.Memory}
-		defer pool.Close()
+	d := s.Device
+	if pool != nil {
+		if err := pool.beginCapture(); err != nil {
+			return err
+		}
 	}
-	if err := pool.beginCapture(); err != nil {
-		return err
+	c := &capture{
+		dev: d, origin: s, script: new(damage.Script), tape: tape.New(&d.Driver), ownPool: &GraphPool{heap: &d.Memory}, sharedPool: pool,
+		kept: map[*resource]Access{}, tentative: map[*Temporary]struct{}{},
 	}
-	err := s.beginCapture(&capture{dev: s.Device, origin: s, pool: pool, kept: map[*resource]Access{}, temporaries: map[*resource]*temporary{}})
+	err := s.beginCapture(c)
 	if err != nil {
-		pool.endCapture()
+		c.endTemporaries()
 	}
 	return err
 }
@@ -139,7 +165,12 @@ func (s *Stream) enterCaptureLocked(c *capture, begin func() error) error {
 // joinLocked is a wait for the captured record f. current is the capture that s is in.
 func (s *Stream) joinLocked(current *capture, f *Fence) error {
 	c, d := f.capture, s.Device
-	wait := func() error { return d.Driver.WaitEvent(s.Handle, f.handle) }
+	wait := func() error {
+		if c.tape != nil {
+			return c.tape.WaitEvent(s.Handle, f.handle)
+		}
+		return d.Driver.WaitEvent(s.Handle, f.handle)
+	}
 	if c.foreign != 0 {
 		d.AnyCapture() // It notices if c has ended.
 	}
@@ -169,6 +200,15 @@ func (s *Stream) joinLocked(current *capture, f *Fence) error {
 // EndCapture ends the capture that began on s, also if it fails. The caller closes the graph,
 // and has entered the device.
 func (s *Stream) EndCapture() (*Graph, error) {
+	c := s.capture.Load()
+	if c == nil || c.origin != s {
+		return nil, errNoCapture
+	}
+	return s.endCapture(c.settleTemporaries())
+}
+
+// endCapture is EndCapture once the temporaries are settled. If refusal is not nil, it makes no graph and returns that.
+func (s *Stream) endCapture(refusal error) (*Graph, error) {
 	d := s.Device
 	s.mu.Lock()
 	c := s.capture.Load()
@@ -178,13 +218,23 @@ func (s *Stream) EndCapture() (*Graph, error) {
 	}
 	c.mu.Lock()
 	c.ended.Store(true)
-	members := c.members
+	members, moves := c.members, c.moves
+	if len(moves) > 0 && !c.repeatableLocked() {
+		refusal = cmp.Or(refusal, errCannotMove)
+	}
 	c.mu.Unlock()
 	// No member may queue work between the backend's end and its own.
 	for _, member := range members {
 		member.mu.Lock()
 	}
 	h, err := d.Driver.EndCapture(s.Handle)
+	if first := h; err == nil && (refusal != nil || len(moves) > 0) {
+		defer d.disposeAfter(nil, d.Objects.Add(func() error { return d.Driver.DestroyGraph(first) }).Close)
+		if err = refusal; err == nil {
+			h, err = c.tape.Recapture(s.Handle, moves)
+		}
+	}
+	c.tape.Clear()
 	for _, member := range append(members, s) {
 		member.frozen = false
 		member.capture.Store(nil)
@@ -194,26 +244,24 @@ func (s *Stream) EndCapture() (*Graph, error) {
 	for _, member := range members {
 		member.Release()
 	}
-	kept := append(c.endTemporaries(), c.take()...)
+	c.endTemporaries()
 	if err != nil {
-		releaseAll(kept)
+		c.discard()
 		return nil, err
 	}
-	g := d.newGraph(h, kept)
-	if c.pool.shared() {
-		g.pool = c.pool
-	}
-	return g, nil
+	return c.newGraph(h), nil
 }
 
-var errNoCapture = sdk.Errorf(sdk.ErrCapture, "no capture began on this stream")
+var (
+	errNoCapture  = sdk.Errorf(sdk.ErrCapture, "no capture began on this stream")
+	errAbandoned  = sdk.Errorf(sdk.ErrCapture, "the capture was abandoned")
+	errCannotMove = sdk.Errorf(sdk.ErrCapture, "a buffer that was allocated in the capture is still in use, and shares its memory with a temporary. "+
+		"It cannot be moved, because another library got the handle of a stream during the capture. Take the handle, or allocate the buffer, before the capture")
+)
 
 // AbandonCapture ends and discards the capture that began on s, if there is one.
 func (s *Stream) AbandonCapture() {
-	g, err := s.EndCapture()
-	if err == nil {
-		g.Close()
-	} else if !errors.Is(err, sdk.ErrCapture) {
+	if _, err := s.endCapture(errAbandoned); !errors.Is(err, sdk.ErrCapture) {
 		s.Device.Note("end capture", err)
 	}
 }

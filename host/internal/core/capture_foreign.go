@@ -4,6 +4,7 @@ import (
 	"errors"
 	"slices"
 
+	"github.com/backplane/backplane/host/internal/damage"
 	"github.com/backplane/backplane/sdk"
 )
 
@@ -32,7 +33,7 @@ func (s *Stream) foreignCapture() (*capture, error) {
 	defer d.mu.Unlock()
 	c := d.foreign[id]
 	if c == nil {
-		c = &capture{dev: d, foreign: id, kept: map[*resource]Access{}}
+		c = &capture{dev: d, foreign: id, kept: map[*resource]Access{}, script: new(damage.Script)}
 		release := func() { d.disposer.add(func() { d.releaseForeign(c) }) }
 		if err := d.Driver.OnGraphRelease(s.Handle, release); err != nil && !errors.Is(err, sdk.ErrUnsupported) {
 			return nil, err
@@ -93,7 +94,7 @@ func (d *Device) releaseForeign(c *capture) {
 	d.mu.Lock()
 	d.unreleased = slices.DeleteFunc(d.unreleased, func(other *capture) bool { return other == c })
 	d.mu.Unlock()
-	releaseAll(c.take())
+	c.discard()
 }
 
 // ReleaseForeignGraphs lets go of what is kept for the graphs that other libraries captured. The
@@ -112,6 +113,6 @@ func (d *Device) releaseForeignGraphs() {
 	d.unreleased = nil
 	d.mu.Unlock()
 	for _, c := range captures {
-		releaseAll(c.take())
+		c.discard()
 	}
 }

@@ -8,6 +8,7 @@ import (
 
 	"github.com/backplane/backplane/host/internal/core"
 	"github.com/backplane/backplane/host/internal/core/coretest"
+	"github.com/backplane/backplane/host/internal/damage"
 	"github.com/backplane/backplane/internal/driver"
 	. "github.com/backplane/backplane/internal/testenv"
 	"github.com/backplane/backplane/plugins/cpu"
@@ -109,7 +110,7 @@ func TestAGateHasTheWholeQueueBehindIt(t *testing.T) {
 	limited, cancel := context.WithTimeout(ctx, 20*time.Second)
 	defer cancel()
 	for range depth * 3 / 4 {
-		OK(t, s.Fill(limited, span, 1, 1), s.MarkUsed(limited, span.Access(false)), s.CountWork(limited, span.Access(false)))
+		OK(t, s.Fill(limited, span, 1, 1), s.MarkUsed(limited, span.Access(damage.Reads)), s.CountWork(limited, span.Access(damage.Reads)))
 	}
 	OK(t, d.OpenGate(gate))
 }

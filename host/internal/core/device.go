@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/backplane/backplane/host/internal/damage"
 	"github.com/backplane/backplane/host/internal/supervise"
 	"github.com/backplane/backplane/internal/base/handle"
 	"github.com/backplane/backplane/internal/base/lock"
@@ -68,6 +69,8 @@ type Device struct {
 	waits     waitSlots
 	fences    fenceCache
 	standby   standbyList
+	journal   damage.Journal
+	claims    claimList
 	// gates has those that are closed.
 	gates handle.Table[sdk.Gate, struct{}]
 	// captures counts those that are known to be in progress, foreign ones too.
@@ -84,6 +87,8 @@ type Device struct {
 	foreign map[uint64]*capture
 	// unreleased has the foreign captures whose graphs may still exist.
 	unreleased []*capture
+	// orphans has the failures of closed streams, until Synchronize reports them.
+	orphans []error
 }
 
 // Open opens a device, and blocks meanwhile. Its instance shuts it down.

@@ -4,9 +4,9 @@ import (
 	"cmp"
 	"errors"
 	"os"
-	"slices"
 	"sync/atomic"
 
+	"github.com/backplane/backplane/host/internal/damage"
 	"github.com/backplane/backplane/internal/base/lock"
 	"github.com/backplane/backplane/internal/base/ref"
 	"github.com/backplane/backplane/sdk"
@@ -26,6 +26,8 @@ type Durable struct {
 	files ref.Count
 	// size changes only under mu.
 	size atomic.Int64
+	// record knows the damaged bytes, whichever device has them.
+	record *damage.Record
 
 	// mu guards the fields below. It is held across calls to the owner, and never across one to a
 	// spare, which must not be able to hold the owner up.
@@ -38,9 +40,8 @@ type Durable struct {
 	spare *Storage
 	// leftBehind has the mappings of earlier owners, which this process may still be able to write.
 	leftBehind []leftMapping
-	// torn is set if an earlier device was lost in the middle of a write.
-	torn   bool
-	sealed bool
+	// sealing is set from a call of Seal on, and sealed once one has succeeded.
+	sealing, sealed bool
 }
 
 // layout is what never changes about durable memory.
@@ -126,10 +127,8 @@ func (m *Durable) moveLocked(d *Device) (err error) {
 	case <-d.Instance.Context().Done():
 		return d.Instance.Err()
 	}
-	a := writable
-	if m.sealed {
-		a = sealed
-	}
+	old.journal.Abandon() // The new owner's work must see what was torn.
+	a := m.accessLocked()
 	st := m.spare
 	if st == nil || st.Device() != d {
 		st, err = m.mapOn(d, m.contentsLocked(), a)
@@ -142,7 +141,6 @@ func (m *Durable) moveLocked(d *Device) (err error) {
 	if st == m.spare {
 		m.spare = nil
 	}
-	m.torn = m.tornLocked()
 	m.leaveBehindLocked()
 	m.owner.Release()
 	m.owner = st
@@ -250,24 +248,23 @@ func (l *standbyList) drop() {
 func (m *Durable) Torn() bool {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	return m.tornLocked()
+	m.noticeLossLocked()
+	return m.record.Torn()
 }
 
-func (m *Durable) tornLocked() bool {
-	st := m.owner
-	if m.torn || m.sealed || st == nil || st.Device().Instance.Err() == nil {
-		return m.torn
+// noticeLossLocked tears what the owner was writing, if that is gone.
+func (m *Durable) noticeLossLocked() {
+	if m.owner != nil && m.owner.Device().Instance.Err() != nil {
+		m.owner.Device().journal.Abandon()
 	}
-	st.mu.Lock()
-	defer st.mu.Unlock()
-	return st.writing.Load() > 0 || slices.ContainsFunc(st.uses, func(u use) bool { return !position{u.stream, u.wrote}.finished() })
 }
 
-// ClearTorn forgets the losses of earlier devices.
+// ClearTorn forgets the losses so far.
 func (m *Durable) ClearTorn() {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.torn = false
+	m.noticeLossLocked()
+	m.record.ClearTorn()
 }
 
 // Close gives up the descriptors, and the memory's own references to its storage.

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"os"
 
+	"github.com/backplane/backplane/host/internal/damage"
 	"github.com/backplane/backplane/internal/sys/parcel"
 	"github.com/backplane/backplane/sdk"
 )
@@ -16,7 +17,8 @@ type manifest struct {
 	Size int64
 	// Pieces has the size of each of the parcel's files.
 	Pieces []int64
-	Torn   bool
+	// Torn is set by an exporter that sealed memory without repairing it.
+	Torn bool
 }
 
 const manifestFormat = "backplane durable memory 1"
@@ -31,7 +33,7 @@ func (m *Durable) Export() (*os.File, error) {
 	case !m.sealed:
 		return nil, sdk.Errorf(sdk.ErrInvalidArgument, "only sealed memory can be exported, so that it never has two writers")
 	}
-	contents := manifest{Format: manifestFormat, layout: m.layout, Size: m.Size(), Torn: m.torn}
+	contents := manifest{Format: manifestFormat, layout: m.layout, Size: m.Size(), Torn: m.record.Torn()}
 	for _, piece := range m.pieces {
 		contents.Pieces = append(contents.Pieces, piece.Size)
 	}
@@ -65,7 +67,10 @@ func (m *Durable) Import(d *Device, f *os.File) error {
 	if err != nil {
 		return errors.Join(err, parcel.CloseAll(files))
 	}
-	m.layout, m.imported, m.sealed, m.torn = c.layout, true, true, c.Torn
+	m.layout, m.imported, m.sealed, m.record = c.layout, true, true, new(damage.Record)
+	if m.record.Seal(); c.Torn {
+		m.record.Tear(c.Size)
+	}
 	m.ownAddress = c.Address != 0 && takeAddresses(c.Address, c.Capacity) != 0
 	m.size.Store(c.Size)
 	for i, size := range c.Pieces {

@@ -8,6 +8,7 @@ import (
 	"weak"
 
 	"github.com/backplane/backplane/host/internal/alloc"
+	"github.com/backplane/backplane/host/internal/damage"
 	"github.com/backplane/backplane/internal/base/lock"
 	"github.com/backplane/backplane/internal/driver"
 	"github.com/backplane/backplane/internal/sys/scarce"
@@ -60,6 +61,7 @@ func (m *Durable) Alloc(d *Device, size, capacity int64) error {
 	if size > h.capacity() || capacity > maxAllocation {
 		return h.errFull(max(size, capacity), nil)
 	}
+	m.record = new(damage.Record)
 	m.layout = layout{hardware: d.hardware(), Capacity: max(size, capacity), Growing: capacity != 0}
 	if err := d.placesMemory(); err != nil {
 		if m.Growing {
@@ -102,6 +104,7 @@ func (m *Durable) allocUnplaced(d *Device) error {
 		st.Release()
 		return err
 	}
+	st.useRecord(m.record)
 	m.owner, m.pieces = st, []sdk.SharedMemory{piece}
 	m.size.Store(m.Capacity)
 	return nil
@@ -137,6 +140,7 @@ func (m *Durable) reserve(d *Device, address uint64, a access) (*Storage, error)
 		return nil, err
 	}
 	st := d.Memory.adoptGrowing(memory, m.Capacity)
+	st.useRecord(m.record)
 	st.Segment.placed, st.Segment.Mapping.Protection = &placed{of: weak.Make(m), growing: m.Growing}, a.protection()
 	st.access.Store(uint32(a))
 	return st, nil
@@ -161,6 +165,7 @@ func (m *Durable) tryMapOn(d *Device, known contents, a access) (*Storage, error
 			return nil, err
 		}
 		st := d.Memory.adopt(nil, seg, known.size)
+		st.useRecord(m.record)
 		st.access.Store(uint32(a))
 		return st, nil
 	}

@@ -18,23 +18,36 @@ const (
 	writable access = iota
 	// standingBy memory becomes writable when its spare takes over, so a capture may write it.
 	standingBy
+	// sealing memory takes no new writes, and is still writable for those that are under way.
+	sealing
 	sealed
 )
 
 func (a access) protection() sdk.Protection {
-	if a == writable {
+	if a == writable || a == sealing {
 		return sdk.ReadWrite
 	}
 	return sdk.ReadOnly
 }
 
-// Sealed reports whether r must never be written.
-func (r *resource) Sealed() bool { return access(r.access.Load()) == sealed }
+// accessLocked returns the access that the memory's owner has.
+func (m *Durable) accessLocked() access {
+	switch {
+	case m.sealed:
+		return sealed
+	case m.sealing:
+		return sealing
+	}
+	return writable
+}
+
+// Sealed reports whether r takes no more writes.
+func (r *resource) Sealed() bool { return access(r.access.Load()) >= sealing }
 
 // refuseWrite says why r must not be written, if so.
 func (r *resource) refuseWrite(captured bool) error {
 	switch a := access(r.access.Load()); {
-	case a == sealed:
+	case a >= sealing:
 		return sdk.Errorf(sdk.ErrReadOnly, "the durable memory is sealed")
 	case a == standingBy && !captured:
 		return sdk.Errorf(sdk.ErrReadOnly, "a spare cannot write durable memory until it takes over")
@@ -141,34 +154,60 @@ func (st *Storage) waitForWriters(ctx context.Context) error {
 }
 
 // Seal refuses writes from now on, blocks until the earlier ones have finished, and makes the memory
-// read-only for good.
+// read-only for good. If it fails, writes stay refused, unless the memory is damaged and so needs them.
 func (m *Durable) Seal(ctx context.Context) error {
-	m.mu.Lock()
-	st, done := m.owner, m.sealed
-	if st != nil {
-		st.Retain()
-		defer st.Release()
+	st, err := m.beginSeal()
+	if st == nil {
+		return err
 	}
-	m.mu.Unlock()
+	defer st.Release()
+	if err = m.seal(ctx, st); err != nil {
+		err = cmp.Or(m.giveUpSeal(), err)
+	}
+	return st.Device().Fail("seal", err)
+}
+
+// beginSeal refuses writes, and returns the owner, which the caller releases. That is nil if there is nothing to do.
+func (m *Durable) beginSeal() (*Storage, error) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
 	switch {
-	case st == nil:
-		return errDurableClosed
-	case done:
+	case m.owner == nil:
+		return nil, errDurableClosed
+	case m.sealed:
+		return nil, nil
+	}
+	if d := m.owner.Device(); d.placesMemory() != nil {
+		return nil, d.Fail("seal", d.placesMemory())
+	}
+	m.sealing = true
+	m.owner.access.Store(uint32(sealing))
+	m.owner.Retain()
+	return m.owner, nil
+}
+
+// giveUpSeal allows writes again if the memory is damaged, and then returns why it is.
+func (m *Durable) giveUpSeal() error {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.owner == nil || m.sealed {
 		return nil
 	}
-	return st.Device().Fail("seal", m.seal(ctx, st))
+	m.noticeLossLocked()
+	err := m.record.Check(0, m.Size())
+	if err != nil {
+		m.sealing = false
+		m.owner.access.Store(uint32(writable))
+	}
+	return err
 }
 
 func (m *Durable) seal(ctx context.Context, st *Storage) error {
 	d := st.Device()
-	if err := d.placesMemory(); err != nil {
-		return err
-	}
 	if err := d.Enter(); err != nil {
 		return err
 	}
 	defer d.Exit()
-	st.access.Store(uint32(sealed))
 	d.noteLaunches() // It takes each stream's lock, so a write that got past the check is among the uses.
 	if err := st.waitForWriters(ctx); err != nil {
 		return err
@@ -176,10 +215,16 @@ func (m *Durable) seal(ctx context.Context, st *Storage) error {
 	if err := st.Wait(ctx); err != nil {
 		return err
 	}
+	if err := (Span{Storage: st, Size: m.Size()}).Verify(ctx); err != nil {
+		return err
+	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if m.owner != st {
 		return cmp.Or(d.Instance.Err(), errDurableClosed)
+	}
+	if !m.sealing {
+		return sdk.Errorf(sdk.ErrWorkFailed, "another Seal has found the memory damaged, and has allowed writes again")
 	}
 	for _, l := range m.leftBehind {
 		if err := l.seal(ctx); err != nil {
@@ -190,7 +235,9 @@ func (m *Durable) seal(ctx context.Context, st *Storage) error {
 		return err
 	}
 	m.leftBehind = nil
-	if m.sealed = true; m.spare != nil {
+	m.sealed = true
+	m.record.Seal()
+	if m.spare != nil {
 		m.spare.access.Store(uint32(sealed))
 	}
 	return nil

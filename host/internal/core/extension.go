@@ -3,19 +3,37 @@ package core
 import (
 	"cmp"
 	"context"
+	"errors"
+	"slices"
 
+	"github.com/backplane/backplane/host/internal/damage"
 	"github.com/backplane/backplane/internal/driver"
 	"github.com/backplane/backplane/sdk"
 )
 
-// Invoke queues an operation of an extension. c has everything but the stream.
-func (s *Stream) Invoke(ctx context.Context, c *sdk.Call, accesses []Access) error {
-	uncapturable := Capturable
+// Invoke queues an operation of an extension. c has everything but the stream and the ticket. uncapturable is as
+// for [Stream.Submit].
+func (s *Stream) Invoke(ctx context.Context, c *sdk.Call, accesses []Access, uncapturable string) error {
+	op := operation{accesses: accesses, uncapturable: uncapturable, mayRun: graphsOf(accesses)}
 	if c.Op.Mode == sdk.QueuedOutsideCapture {
-		uncapturable = c.Op.String()
+		op.uncapturable = c.Op.String()
 	}
-	c.Stream = s.Handle
-	return s.Submit(ctx, accesses, uncapturable, func() error { return s.Device.Driver.Invoke(ctx, c) })
+	if slices.Contains(c.Op.Operands, sdk.OperandKernel) || len(op.mayRun) > 0 {
+		op.kind = damage.Kernel
+	}
+	return s.submit(ctx, &op, func() error {
+		c.Stream, c.Ticket = s.Handle, s.ticket
+		return s.queuer().Invoke(ctx, c)
+	})
+}
+
+func graphsOf(accesses []Access) (graphs []*Graph) {
+	for _, a := range accesses {
+		if g, ok := a.owner.(*Graph); ok {
+			graphs = append(graphs, g)
+		}
+	}
+	return graphs
 }
 
 // Call runs a blocking operation of an extension once its operands are idle. release runs when
@@ -55,16 +73,29 @@ func (d *Device) Call(ctx context.Context, c *sdk.Call, accesses []Access, relea
 	}
 }
 
-func (d *Device) invokeOnIdle(ctx context.Context, c *sdk.Call, accesses []Access) error {
+func (d *Device) invokeOnIdle(ctx context.Context, c *sdk.Call, accesses []Access) (err error) {
 	for _, a := range accesses {
-		if st, ok := a.owner.(*Storage); ok && a.writes {
-			defer st.BeginWrite()()
+		if a.Size > 0 && a.mode&damage.Reads != 0 {
+			err = cmp.Or(err, a.Verify(ctx))
+		}
+		if a.writes() {
+			a.Storage.writing.Add(1) // A seal that comes after the check below must see this.
+			defer a.Storage.writing.Add(-1)
 		}
 	}
-	if err := refuseWrites(accesses, false); err != nil { // A seal may have come during the wait.
+	uses, movedErr := (&operation{accesses: accesses, mayRun: graphsOf(accesses)}).appendUses(nil)
+	if err := cmp.Or(err, movedErr, refuseWrites(accesses, false)); err != nil { // A seal may have come during the wait.
 		return err
 	}
-	if err := d.Driver.Invoke(ctx, c); err != nil {
+	t, err := d.addUnfinished(nil, uses...)
+	if err != nil {
+		return err
+	}
+	err = d.Driver.Invoke(ctx, c)
+	if errors.Is(err, sdk.ErrWorkFailed) {
+		d.journal.Fail(t, err)
+	}
+	if d.finish(t, 0, d.Fail(c.Op.String(), err)); err != nil {
 		return err
 	}
 	return driver.CheckResult(c)

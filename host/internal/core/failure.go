@@ -26,6 +26,7 @@ type failureLog struct {
 // failureLogs guards the lists of all logs, which refer to each other across streams and devices.
 var failureLogs lock.Mutex[lock.Leaf]
 
+// failure is that of the operation seq. The zero failure stands for none.
 type failure struct {
 	seq uint64
 	err error
@@ -81,9 +82,9 @@ func (s *Stream) dependOnLocked(f *Fence) {
 }
 
 // firstUpTo returns the first failure up to seq, which the stream has passed. l may be nil.
-func (l *failureLog) firstUpTo(seq uint64) error {
+func (l *failureLog) firstUpTo(seq uint64) failure {
 	if l == nil || !l.filled.Load() {
-		return nil
+		return failure{}
 	}
 	failureLogs.Lock()
 	defer failureLogs.Unlock()
@@ -95,19 +96,19 @@ func (l *failureLog) firstUpTo(seq uint64) error {
 // neither list, and the log must not seem empty meanwhile.
 func (l *failureLog) updateFilledLocked() { l.filled.Store(len(l.waits)+len(l.failed) > 0) }
 
-func (l *failureLog) firstUpToLocked(seq uint64) error {
+func (l *failureLog) firstUpToLocked(seq uint64) failure {
 	// The stream has passed these waits, so the outcome of their fences is settled.
 	for len(l.waits) > 0 && l.waits[0].seq <= seq {
 		w := l.waits[0]
 		l.waits[0], l.waits = dependency{}, l.waits[1:]
-		if err := w.fenceLog.firstUpToLocked(w.fenceSeq); err != nil {
+		if err := w.fenceLog.firstUpToLocked(w.fenceSeq).err; err != nil {
 			l.addLocked(failure{w.seq, err})
 		}
 	}
 	if len(l.failed) > 0 && l.failed[0].seq <= seq {
-		return l.failed[0].err
+		return l.failed[0]
 	}
-	return nil
+	return failure{}
 }
 
 // takeHostFailure returns the first failure up to seq, and forgets all up to there.
@@ -118,7 +119,7 @@ func (s *Stream) takeHostFailure(seq uint64) error {
 	failureLogs.Lock()
 	defer failureLogs.Unlock()
 	old := s.failures.Load()
-	err := old.firstUpToLocked(seq)
+	err := old.firstUpToLocked(seq).err
 	old.updateFilledLocked()
 	if err != nil {
 		later := &failureLog{waits: old.waits, failed: slices.DeleteFunc(slices.Clone(old.failed), func(f failure) bool { return f.seq <= seq })}

@@ -29,6 +29,8 @@ type Fence struct {
 	// passed is set once it was seen to complete with no failure. Under the race checker, only
 	// the program's own waits count.
 	passed atomic.Bool
+	// failure is set once it was seen to complete with one, and the journal has been told.
+	failure atomic.Pointer[error]
 }
 
 const maxSpareFences = 256
@@ -105,7 +107,11 @@ func (s *Stream) recordLocked(slot **Fence, opts sdk.EventOptions, c *capture) (
 			return err
 		}
 	}
-	err = s.Device.Driver.RecordEvent(f.handle, s.Handle)
+	if c == nil {
+		err = s.Device.Driver.RecordEvent(f.handle, s.Handle)
+	} else {
+		err = s.queuer().RecordEvent(f.handle, s.Handle)
+	}
 	if err != nil {
 		if f != *slot {
 			f.Release()
@@ -118,6 +124,12 @@ func (s *Stream) recordLocked(slot **Fence, opts sdk.EventOptions, c *capture) (
 	f.position, f.capture, f.failures = position{s, s.submitted.Load()}, c, s.failures.Load()
 	if f.passed.Load() { // Looking first spares an atomic store, which is slow.
 		f.passed.Store(false)
+	}
+	if f.failure.Load() != nil {
+		f.failure.Store(nil)
+	}
+	if c == nil && s.claims.Load() > 0 {
+		s.witness(f)
 	}
 	if f != *slot {
 		(*slot).Release()

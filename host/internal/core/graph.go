@@ -3,6 +3,7 @@ package core
 import (
 	"context"
 
+	"github.com/backplane/backplane/host/internal/damage"
 	"github.com/backplane/backplane/internal/base/ref"
 	"github.com/backplane/backplane/sdk"
 )
@@ -15,13 +16,29 @@ type Graph struct {
 	object *ref.Object
 	// accesses are those of a replay: what the graph keeps, and last the graph itself.
 	accesses []Access
-	// pool is nil unless other graphs share its temporaries.
-	pool *GraphPool
+	script   *damage.Script
+	turns    *turns
 }
 
-func (d *Device) newGraph(h sdk.Graph, kept []Access) *Graph {
-	g := &Graph{Device: d, Handle: h, object: d.Objects.Add(func() error { return d.Driver.DestroyGraph(h) })}
-	g.accesses = append(kept, Access{resource: &g.resource, owner: g})
+// turns orders the replays that write the same temporaries: those of one graph, or of all graphs in one pool.
+type turns struct {
+	// held is a mutex whose waiters honour a context. It guards latest, and is held while a replay is submitted.
+	held   chan struct{}
+	latest position
+}
+
+func newTurns() *turns { return &turns{held: make(chan struct{}, 1)} }
+
+// newGraph returns the graph of c, which has ended. It takes over the references that c holds.
+func (c *capture) newGraph(h sdk.Graph) *Graph {
+	d := c.dev
+	g := &Graph{Device: d, Handle: h, script: c.script, turns: newTurns()}
+	g.object = d.Objects.Add(func() error { return d.Driver.DestroyGraph(h) })
+	g.accesses = append(c.take(), Access{resource: &g.resource, owner: g})
+	if c.sharedPool != nil {
+		g.turns = c.sharedPool.turns
+	}
+	g.script.Finish()
 	return g
 }
 
@@ -30,13 +47,35 @@ func (g *Graph) Accesses() []Access { return g.accesses }
 
 // Replay queues one run of g, to which the caller holds a reference.
 func (s *Stream) Replay(ctx context.Context, g *Graph) error {
-	replay := func() error {
-		return s.Submit(ctx, g.accesses, aReplay, func() error { return s.Device.Driver.LaunchGraph(s.Handle, g.Handle) })
+	select {
+	case g.turns.held <- struct{}{}:
+		defer func() { <-g.turns.held }()
+	case <-ctx.Done():
+		return s.Device.Instance.Err()
 	}
-	if g.pool != nil {
-		return g.pool.inTurn(ctx, s, replay)
+	if err := s.followReplay(ctx, g.turns.latest); err != nil {
+		return err
 	}
-	return replay()
+	op := operation{accesses: g.accesses, uncapturable: aReplay, script: g.script}
+	return s.submit(ctx, &op, func() error {
+		g.turns.latest = position{s, s.submitted.Load() + 1}
+		return s.Device.Driver.LaunchGraph(s.Handle, g.Handle)
+	})
+}
+
+// followReplay makes s wait for the replay whose turn came before, unless that is on s too.
+func (s *Stream) followReplay(ctx context.Context, latest position) error {
+	if latest.stream == nil || latest.stream == s {
+		return nil
+	}
+	if err := s.RefuseCapture(aReplay); err != nil {
+		return err
+	}
+	if err := s.Device.Enter(); err != nil {
+		return err
+	}
+	defer s.Device.Exit()
+	return s.follow(ctx, latest)
 }
 
 // aReplay is what a capture calls one when it refuses it.
@@ -59,6 +98,7 @@ func (g *Graph) Release() {
 }
 
 func (g *Graph) destroy() {
+	g.script.Close()
 	g.Device.disposeAfter(g.pending(nil, position.finished), func() {
 		g.object.Close()
 		releaseAll(g.accesses[:len(g.accesses)-1])

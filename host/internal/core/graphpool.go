@@ -1,23 +1,19 @@
 package core
 
 import (
-	"context"
-
 	"github.com/backplane/backplane/host/internal/alloc"
 	"github.com/backplane/backplane/internal/base/ref"
 	"github.com/backplane/backplane/sdk"
 )
 
-// GraphPool is the memory of what is allocated in captures. It takes backing storage from the heap,
-// and cuts it into blocks. A graph keeps the backing that it uses, so it does not need the pool.
+// GraphPool is the memory of temporaries. It takes backing storage from the heap, and cuts it into blocks. A graph
+// keeps the backing that it uses, so it does not need the pool.
 type GraphPool struct {
 	heap *Heap
 	// refs has the handle's reference, and that of a capture in progress.
 	refs ref.Count
-	// turn is nil for the pool that a capture has to itself. Otherwise a replay holds it, and it guards latest.
-	turn chan struct{}
-	// latest is the last replay of a graph of this pool.
-	latest position
+	// turns is nil for the pool that a capture has to itself. All graphs of any other have the same temporaries.
+	turns *turns
 
 	// The heap's mutex guards the fields below.
 	blocks    alloc.Heap[*Storage]
@@ -26,21 +22,18 @@ type GraphPool struct {
 	capturing bool
 }
 
-// lease is the part of another storage that one from a capture has.
+// lease makes a storage a part of a pool's backing.
 type lease struct {
 	// backing has a reference. It is nil for any other storage.
 	backing *Storage
-	// block and pool are nil if it has all of the backing, for good.
-	block *alloc.Block[*Storage]
-	pool  *GraphPool
+	// capture is the one that the storage was made for.
+	capture *capture
 }
 
 // NewGraphPool returns a pool for several graphs, which the caller closes.
-func (d *Device) NewGraphPool() *GraphPool {
-	return &GraphPool{heap: &d.Memory, turn: make(chan struct{}, 1)}
-}
+func (d *Device) NewGraphPool() *GraphPool { return &GraphPool{heap: &d.Memory, turns: newTurns()} }
 
-func (p *GraphPool) shared() bool { return p.turn != nil }
+func (p *GraphPool) shared() bool { return p.turns != nil }
 
 // Close gives up the handle's reference, and reports whether this was the first call.
 func (p *GraphPool) Close() bool {
@@ -54,7 +47,7 @@ func (p *GraphPool) Close() bool {
 func (p *GraphPool) releaseBacking() {
 	p.heap.mu.Lock()
 	backing := p.backing
-	p.backing = nil
+	p.backing, p.free = nil, alloc.Pool[*Storage]{}
 	p.heap.mu.Unlock()
 	for _, st := range backing {
 		st.Release()
@@ -84,71 +77,52 @@ func (p *GraphPool) endCapture() {
 	}
 }
 
-// take returns a free block of size bytes, if there is one. The caller gives the lease back.
-func (p *GraphPool) take(size int64) (l lease, ok bool) {
+// has reports whether take would find a block.
+func (p *GraphPool) has(size int64) bool {
 	p.heap.mu.Lock()
 	defer p.heap.mu.Unlock()
-	if !p.capturing {
-		return l, false // The backing may be gone.
-	}
 	b := p.blocks.Take(&p.free, size)
-	if b == nil {
-		return l, false
+	if b != nil {
+		p.blocks.Put(b, 0)
 	}
-	b.Segment.Data.Retain()
-	return lease{b.Segment.Data, b, p}, true
+	return b != nil
 }
 
-// grow is take from new backing, which comes from the cache of s.
-func (p *GraphPool) grow(s *Stream, size int64) (lease, error) {
-	whole := alloc.Round(size)
-	if p.shared() {
-		whole = alloc.SegmentSize(size) // Later graphs have other sizes, which larger pieces serve better.
-	}
-	backing, err := p.heap.Alloc(s, whole, sdk.AllocOptions{})
-	if err != nil {
-		return lease{}, err
-	}
+// take returns a free block of size bytes, or nil.
+func (p *GraphPool) take(size int64) *alloc.Block[*Storage] {
 	p.heap.mu.Lock()
 	defer p.heap.mu.Unlock()
-	if !p.capturing {
-		return lease{backing: backing}, nil
+	return p.blocks.Take(&p.free, size)
+}
+
+// put gives back a block that take or grow returned.
+func (p *GraphPool) put(b *alloc.Block[*Storage]) {
+	p.heap.mu.Lock()
+	defer p.heap.mu.Unlock()
+	p.blocks.Put(b, 0)
+}
+
+// backingSize returns how much backing the pool wants for a block of size bytes.
+func (p *GraphPool) backingSize(size int64) int64 {
+	if p.shared() {
+		return alloc.SegmentSize(size) // Later graphs have other sizes, which larger pieces serve better.
 	}
-	backing.Retain()
+	return size
+}
+
+// grow takes over the caller's reference to backing, and returns a block of size bytes from it.
+func (p *GraphPool) grow(backing *Storage, size int64) *alloc.Block[*Storage] {
+	p.heap.mu.Lock()
+	defer p.heap.mu.Unlock()
 	p.backing = append(p.backing, backing)
-	return lease{backing, p.blocks.Grow(&p.free, backing, whole, size), p}, nil
+	return p.blocks.Grow(&p.free, backing, p.backingSize(size), size)
 }
 
-// giveBack ends a lease whose memory no work outside a graph uses any more.
-func (l lease) giveBack() {
-	if p := l.pool; p != nil {
-		p.heap.mu.Lock()
-		p.blocks.Put(l.block, 0)
-		p.heap.mu.Unlock()
-	}
-	l.backing.Release()
-}
-
-// inTurn calls replay, which submits one operation to s, once s follows the pool's latest replay. The
-// graphs of one pool have the same temporaries, so no two may run at once.
-func (p *GraphPool) inTurn(ctx context.Context, s *Stream, replay func() error) error {
-	if err := s.RefuseCapture(aReplay); err != nil {
-		return err
-	}
-	select {
-	case p.turn <- struct{}{}:
-		defer func() { <-p.turn }()
-	case <-ctx.Done():
-		return s.Device.Instance.Err()
-	}
-	if err := s.Device.Enter(); err != nil {
-		return err
-	}
-	defer s.Device.Exit()
-	if err := s.follow(ctx, p.latest); err != nil {
-		return err
-	}
-	err := replay()
-	p.latest = position{s, s.submitted.Load()}
-	return err
+// lease returns storage for a block of a pool, which the caller releases.
+func (h *Heap) lease(c *capture, b *alloc.Block[*Storage]) *Storage {
+	backing := b.Segment.Data
+	backing.Retain()
+	st := h.adopt(c.origin, backing.Segment, 0)
+	st.Offset, st.inherited, st.lease = backing.Offset+b.Offset, backing.inherited, lease{backing, c}
+	return st
 }

@@ -44,6 +44,9 @@ func (st *Storage) Grow(size int64) error {
 		return h.errFull(size, nil)
 	}
 	_, err := h.retryWhenScarce(size, func() (*Storage, error) { return nil, st.tryGrow(size) })
+	if err == nil {
+		st.record.Grow(size)
+	}
 	return err
 }
 

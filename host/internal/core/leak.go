@@ -5,6 +5,7 @@ import (
 	"runtime"
 	"strings"
 
+	"github.com/backplane/backplane/host/internal/damage"
 	"github.com/backplane/backplane/sdk"
 )
 
@@ -27,7 +28,7 @@ func (h *Heap) newStorageLocked(s *Stream, seg *Segment, offset, counted int64) 
 		st, h.spare[n-1] = h.spare[n-1], nil
 		h.spare = h.spare[:n-1]
 	} else {
-		st = &Storage{heap: h}
+		st = &Storage{heap: h, record: new(damage.Record)}
 		runtime.SetFinalizer(st, (*Storage).forgotten)
 	}
 	st.Segment, st.Offset, st.counted = seg, offset, counted
@@ -73,11 +74,9 @@ func (st *Storage) forgotten() {
 	}
 	h, d := st.heap, st.heap.dev
 	leak := Leak{Device: d.Name, Size: st.counted, Reclaimed: !st.exposed.Load()}
-	switch l := st.lease; {
-	case l.block != nil:
-		leak.Size = l.block.Size
-	case l.backing != nil:
-		leak.Size = l.backing.counted
+	switch {
+	case st.lease.backing != nil:
+		leak.Size = st.lease.backing.counted
 	case st.block == nil && st.Segment.grown == 0:
 		leak.Size = st.Segment.Size
 	}

@@ -3,6 +3,7 @@ package core
 import (
 	"context"
 
+	"github.com/backplane/backplane/host/internal/damage"
 	"github.com/backplane/backplane/sdk"
 )
 
@@ -21,9 +22,7 @@ func (l *Loan) Begin(st *Storage) error {
 	if st.Segment != nil && !st.Segment.object.TryRetain() {
 		return st.heap.dev.Instance.Err()
 	}
-	if st.lease.backing != nil {
-		st.strayed.Store(true) // The consumer may fill it from outside the graph.
-	}
+	st.record.Share()
 	st.Retain()
 	l.Storage = st
 	return nil
@@ -92,10 +91,10 @@ func (st *Storage) IsReadyOn(s *Stream) bool {
 	return st.onlyOn(s) && st.producer.Load() == s && !s.MayCapture()
 }
 
-// Receive prepares s for another library's work on st. With order it follows all the work on st;
+// Receive prepares s for another library's work on a span. With order it follows all the work on its storage;
 // without, only that of the memory's previous owners. The caller has entered the device.
-func (s *Stream) Receive(ctx context.Context, st *Storage, order bool) error {
-	accesses := []Access{Span{Storage: st}.Access(false)}
+func (s *Stream) Receive(ctx context.Context, span Span, order bool) error {
+	st, accesses := span.Storage, []Access{span.Access(damage.Reads)}
 	if !order {
 		if err := s.followPreviousOwners(ctx, accesses); err != nil {
 			return err
@@ -110,6 +109,7 @@ func (s *Stream) Receive(ctx context.Context, st *Storage, order bool) error {
 	}
 	if err == nil && c != nil {
 		c.keep(s, accesses)
+		c.script.Add(0, damage.Plain, appendUses(nil, accesses))
 	}
 	return err
 }

@@ -3,6 +3,7 @@ package core
 import (
 	"context"
 
+	"github.com/backplane/backplane/host/internal/damage"
 	"github.com/backplane/backplane/internal/base/ref"
 	"github.com/backplane/backplane/sdk"
 )
@@ -90,18 +91,22 @@ func (s *Stream) Launch(ctx context.Context, m *Module, l *sdk.Launch, accesses 
 	if !m.refs.Open() {
 		return errModuleClosed
 	}
-	c, err := s.begin(ctx, accesses)
+	op := operation{accesses: accesses, kind: damage.Kernel}
+	c, err := s.begin(ctx, &op)
 	if err != nil {
 		return err
 	}
 	defer s.mu.Unlock()
 	if !s.useModuleLocked(c, m) {
-		return s.endLocked(c, accesses, errModuleClosed)
+		return s.endLocked(c, &op, errModuleClosed)
 	}
 	own := &s.launch
 	own.Kernel, own.Grid, own.Block, own.SharedBytes = l.Kernel, l.Grid, l.Block, l.SharedBytes
-	own.Args = append(own.Args[:0], l.Args...)
-	return s.endLocked(c, accesses, s.Device.Driver.Launch(s.Handle, own))
+	own.Args, own.Ticket = append(own.Args[:0], l.Args...), s.ticket
+	if c != nil {
+		return s.endLocked(c, &op, s.queuer().Launch(s.Handle, own))
+	}
+	return s.endLocked(nil, &op, s.Device.Driver.Launch(s.Handle, own))
 }
 
 var errModuleClosed = ErrClosed("kernel's module")

@@ -100,7 +100,7 @@ func (s *Stream) followFence(ctx context.Context, f *Fence) error {
 			return f.dev.Fail("wait", err)
 		}
 	}
-	c, err := s.begin(ctx, nil)
+	c, err := s.lock(ctx)
 	if err != nil {
 		return err
 	}
@@ -120,7 +120,8 @@ func (s *Stream) followFence(ctx context.Context, f *Fence) error {
 	if slot := s.followedLocked(f.stream); err == nil && !slot.covers(f.position) {
 		*slot = f.position
 	}
-	return s.endLocked(nil, nil, err)
+	s.countLocked()
+	return err
 }
 
 func (s *Stream) waitOnDeviceLocked(f *Fence) (err error) {
@@ -210,7 +211,7 @@ func (s *Stream) shareTail(ctx context.Context) (f *Fence, token []byte, err err
 		return nil, nil, err
 	}
 	defer s.Device.Exit()
-	c, err := s.begin(ctx, nil)
+	c, err := s.lock(ctx)
 	if err != nil {
 		return nil, nil, err
 	}

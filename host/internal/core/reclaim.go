@@ -96,15 +96,19 @@ func (r *reclaimer) watch(p position, then *countdown) {
 		w.fence = p.tryFence()
 		r.dev.Exit()
 	}
+	r.addWatcher(w)
+}
+
+func (r *reclaimer) addWatcher(w watcher) {
 	r.mu.Lock()
 	flushed := r.flushed
 	if !flushed {
-		r.watchers[p.stream] = append(r.watchers[p.stream], w)
+		r.watchers[w.stream] = append(r.watchers[w.stream], w)
 		r.startLocked()
 	}
 	r.mu.Unlock()
 	if flushed {
-		then.tick()
+		w.then.tick()
 	}
 }
 

@@ -35,31 +35,6 @@ type use struct {
 	wrote uint64
 }
 
-// Access is the use of a resource by one operation.
-type Access struct {
-	resource *resource
-	// owner is the storage, module or graph that the resource is part of.
-	owner  interface{ Release() }
-	writes bool
-	// assumed is set if the work is out of the host's sight, and may well only read. Read-only memory lets it pass.
-	assumed bool
-}
-
-func (a *Access) knownWrite() bool { return a.writes && !a.assumed }
-
-// with returns the access that stands for both a and an earlier one to the same resource.
-func (a Access) with(earlier Access) Access {
-	a.assumed = !a.knownWrite() && !earlier.knownWrite()
-	a.writes = a.writes || earlier.writes
-	return a
-}
-
-func releaseAll(accesses []Access) {
-	for _, a := range accesses {
-		a.owner.Release()
-	}
-}
-
 // Retain adds a reference for a caller that has one.
 func (r *resource) Retain() { r.refs.Retain() }
 
@@ -134,6 +109,18 @@ func (r *resource) pending(dst []position, over func(position) bool) []position 
 	for _, u := range r.uses {
 		if !over(u.position) {
 			dst = append(dst, u.position)
+		}
+	}
+	return dst
+}
+
+// pendingWrites appends to dst the positions of the writes to r that are not known to have finished.
+func (r *resource) pendingWrites(dst []position) []position {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for _, u := range r.uses {
+		if p := (position{u.stream, u.wrote}); !p.finished() {
+			dst = append(dst, p)
 		}
 	}
 	return dst

@@ -63,7 +63,9 @@ func (d *Device) adoptSegment(m sdk.Memory, size int64, afterFree func()) *Segme
 func (s *Stream) Borrow(m sdk.Memory, address uintptr, size int64, giveBack func()) *Storage {
 	seg := s.Device.adoptSegment(m, size, giveBack)
 	seg.borrowedAt, seg.freesAtOnce = address, true
-	return s.Device.Memory.adopt(s, seg, 0)
+	st := s.Device.Memory.adopt(s, seg, 0)
+	st.record.Share()
+	return st
 }
 
 // newSegment allocates from the backend, within the heap's limit.

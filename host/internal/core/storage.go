@@ -1,10 +1,10 @@
 package core
 
 import (
-	"context"
 	"sync/atomic"
 
 	"github.com/backplane/backplane/host/internal/alloc"
+	"github.com/backplane/backplane/host/internal/damage"
 	"github.com/backplane/backplane/sdk"
 )
 
@@ -19,8 +19,9 @@ type Storage struct {
 	heap  *Heap
 	block *alloc.Block[*Segment] // Nil unless it is cached.
 	lease lease
-	// unplaced is set while it has no memory yet. The resource's mutex guards it.
-	unplaced *unplaced
+	// record knows the storage's damaged bytes. With sharesRecord, it belongs to a Durable or a Temporary, and outlasts the storage.
+	record       *damage.Record
+	sharesRecord bool
 	// counted is the storage's share of the allocated bytes.
 	counted int64
 	// exposed is set once code outside knows the address for good. With keepsSegment, the storage has a
@@ -44,11 +45,6 @@ func (s Span) Region() sdk.Region {
 		return sdk.Region{}
 	}
 	return sdk.Region{Memory: s.Storage.Segment.Memory, Offset: s.Storage.Offset + s.Offset, Size: s.Size}
-}
-
-// Access returns the span's storage as something that an operation uses.
-func (s Span) Access(writes bool) Access {
-	return Access{resource: &s.Storage.resource, owner: s.Storage, writes: writes}
 }
 
 // Slice returns size bytes at offset in s.
@@ -88,22 +84,15 @@ func (st *Storage) Device() *Device { return st.heap.dev }
 // Pinned reports whether it is host memory.
 func (st *Storage) Pinned() bool { return st.heap.kind != deviceMemory }
 
-// BeginWrite is for a write that is not one queued operation. Until end is called on a live
-// device, no wait can make it look finished.
-func (st *Storage) BeginWrite() (end func()) {
-	st.writing.Add(1)
-	return func() {
-		if st.heap.dev.Instance.Alive() {
-			st.writing.Add(-1)
-		}
-	}
-}
+// useRecord gives a new storage the record of the memory that it stands for.
+func (st *Storage) useRecord(r *damage.Record) { st.record, st.sharesRecord = r, true }
 
 // Expose keeps the memory mapped until the storage is released, whatever happens to the device.
 // The caller has entered the device.
 func (st *Storage) Expose() {
 	if st.Segment != nil && !st.keepsSegment.Swap(true) {
 		st.exposed.Store(true)
+		st.record.Share()
 		st.Segment.object.TryRetain() // It is open, since both the storage and the device are.
 	}
 }
@@ -115,24 +104,6 @@ func (st *Storage) ExposeToKernels() {
 	} else if st.Segment != nil {
 		st.exposed.Store(true)
 	}
-}
-
-// Producer returns the stream of the last write, or else the one that allocated it. If that is
-// gone, it returns the default stream, made to wait for it. The caller releases the result, and
-// has entered the device.
-func (st *Storage) Producer(ctx context.Context) (*Stream, error) {
-	last := st.producer.Load()
-	if last != nil && last.TryRetain() {
-		return last, nil
-	}
-	s := st.heap.dev.Default
-	if last != nil {
-		if err := s.follow(ctx, position{last, unbounded}); err != nil {
-			return nil, err
-		}
-	}
-	s.Retain()
-	return s, nil
 }
 
 // Release gives up a reference. After the last, the memory is reused once the work on it has
@@ -192,7 +163,7 @@ func (st *Storage) recycle(after uint64) {
 		}
 	}
 	if st.lease.backing != nil {
-		st.lease.giveBack()
+		st.lease.backing.Release()
 		st.lease = lease{}
 	} else if b == nil && seg != nil {
 		seg.object.Close()
@@ -202,7 +173,11 @@ func (st *Storage) recycle(after uint64) {
 		st.strayed.Store(false)
 	}
 	clear(st.uses)
-	st.uses, st.index, st.inherited, st.Segment, st.block, st.unplaced = st.uses[:0], nil, position{}, nil, nil, nil
+	st.uses, st.index, st.inherited, st.Segment, st.block = st.uses[:0], nil, position{}, nil, nil
+	if st.sharesRecord {
+		st.record, st.sharesRecord = new(damage.Record), false
+	}
+	st.record.Renew()
 	h.mu.Lock()
 	if b != nil {
 		if b.Segment.Pool() != h.poolOf(home) {

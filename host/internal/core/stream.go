@@ -6,6 +6,7 @@ import (
 	"sync/atomic"
 
 	"github.com/backplane/backplane/host/internal/alloc"
+	"github.com/backplane/backplane/host/internal/damage"
 	"github.com/backplane/backplane/internal/base/handle"
 	"github.com/backplane/backplane/internal/base/lock"
 	"github.com/backplane/backplane/internal/base/ref"
@@ -44,6 +45,14 @@ type Stream struct {
 	// failures is nil until the stream has an operation that can fail unknown to the backend.
 	failures atomic.Pointer[failureLog]
 	waiters  waitQueue
+	// lane is the stream's part in the device's journal.
+	lane damage.Lane
+	// claims counts those that are open.
+	claims atomic.Int32
+	// reported is set once the program has heard of a failure that the stream had when it was closed.
+	reported atomic.Bool
+	// aside is set if the program does not know the stream. What fails there is reported with its data alone.
+	aside bool
 	// progress is nil unless the device has a deadline for it.
 	progress *progress
 
@@ -60,6 +69,9 @@ type Stream struct {
 	launches launches
 	// launch is reused, so that launching allocates nothing.
 	launch sdk.Launch
+	// ticket and uses are those of the operation that is being submitted.
+	ticket ticket
+	uses   []damage.Use
 }
 
 // position is an operation on a stream, by its number.
@@ -109,6 +121,7 @@ func (d *Device) NewStream(priority int) (*Stream, error) {
 
 func (d *Device) adoptStream(h sdk.Stream) (s *Stream, err error) {
 	s = &Stream{Device: d, ID: handle.Next(), Handle: h, object: d.Objects.Add(func() error { return d.Driver.DestroyStream(h) })}
+	s.lane.Finished = &s.finished
 	if d.Progress > 0 {
 		s.progress = new(progress)
 	}
@@ -162,6 +175,9 @@ func (s *Stream) Expose() uintptr {
 	s.exposed.Store(true)
 	return s.native
 }
+
+// Is reports whether native is the vendor's handle of s.
+func (s *Stream) Is(native uintptr) bool { return s.Device.Has(sdk.CapNative) && s.native == native }
 
 // Retain adds a reference for a caller that has one.
 func (s *Stream) Retain() { s.refs.Retain() }
@@ -231,6 +247,7 @@ func (s *Stream) forget() {
 	}
 	s.finished.Store(unbounded)
 	s.mu.Lock()
+	failure := s.tail.failed()
 	s.tail.Release()
 	s.window.dropUpTo(s.submitted.Load())
 	s.tail, s.followed = nil, [len(s.followed)]position{}
@@ -242,4 +259,7 @@ func (s *Stream) forget() {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	delete(d.streams, s)
+	if failure != nil && !s.aside && !s.reported.Swap(true) && len(d.orphans) < maxOrphans {
+		d.orphans = append(d.orphans, failure)
+	}
 }

@@ -1,45 +1,114 @@
 package core
 
-import "context"
+import (
+	"cmp"
+	"context"
+	"errors"
 
-// Submit is the path of all work that does not block. It makes call, which hands one operation to the backend,
-// under the stream's lock, and notes that the operation uses accesses. The caller holds a
-// reference to each of them.
-//
-// If the stream is capturing, the capture keeps the accesses, or else the operation is refused
-// under the name in uncapturable. Submit blocks only while the stream's queue is full.
-func (s *Stream) Submit(ctx context.Context, accesses []Access, uncapturable string, call func() error) error {
-	c, err := s.begin(ctx, accesses)
-	if err != nil {
-		return err
-	}
-	defer s.mu.Unlock()
-	if c != nil && uncapturable != "" {
-		return errCapturing(uncapturable)
-	}
-	return s.endLocked(c, accesses, call())
+	"github.com/backplane/backplane/host/internal/damage"
+	"github.com/backplane/backplane/host/internal/tape"
+	"github.com/backplane/backplane/sdk"
+)
+
+type ticket = sdk.Ticket
+
+// operation describes work that is being submitted. Its submitter holds a reference to each access.
+type operation struct {
+	accesses []Access
+	// uncapturable is the name under which a capture refuses the work, or Capturable.
+	uncapturable string
+	kind         damage.Kind
+	// script is nil unless the work is a replay. mayRun has the graphs that an extension's operation was given.
+	script *damage.Script
+	mayRun []*Graph
 }
 
 // Capturable is the argument of Submit for work that a capture can take.
 const Capturable = ""
 
-// begin is the first half of Submit. Unless it fails, it returns with the lock held, and with
-// the capture that the operation goes to, if any.
-func (s *Stream) begin(ctx context.Context, accesses []Access) (*capture, error) {
-	if err := s.followPreviousOwners(ctx, accesses); err != nil {
+// Submit is the path of all work that does not block. It decides whether the accesses are allowed now, and then
+// makes call, which hands one operation to the backend, under the stream's lock. The caller holds a reference to
+// each of the accesses.
+//
+// If the stream is capturing, the capture keeps the accesses, or else the operation is refused
+// under the name in uncapturable. Submit blocks only while the stream's queue is full.
+func (s *Stream) Submit(ctx context.Context, accesses []Access, uncapturable string, call func() error) error {
+	return s.submit(ctx, &operation{accesses: accesses, uncapturable: uncapturable}, call)
+}
+
+func (s *Stream) submit(ctx context.Context, op *operation, call func() error) error {
+	c, err := s.begin(ctx, op)
+	if err != nil {
+		return err
+	}
+	defer s.mu.Unlock()
+	return s.endLocked(c, op, call())
+}
+
+// begin is the first half of Submit. Unless it fails, it returns with the lock held, with the operation's ticket
+// in the stream, and with the capture that the operation goes to, if any.
+func (s *Stream) begin(ctx context.Context, op *operation) (*capture, error) {
+	if err := s.followPreviousOwners(ctx, op.accesses); err != nil {
 		return nil, err
 	}
+	c, err := s.lock(ctx)
+	if err != nil {
+		return nil, err
+	}
+	if err := s.admitLocked(c, op); err != nil {
+		s.mu.Unlock()
+		return nil, err
+	}
+	return c, nil
+}
+
+// admitLocked is the one place that decides whether queued work may use its memory now. The memory must not
+// be sealed if it is written, damaged if it is read, or moved if a graph has its address.
+func (s *Stream) admitLocked(c *capture, op *operation) (err error) {
+	if c != nil && op.uncapturable != Capturable {
+		return errCapturing(op.uncapturable)
+	}
+	if err := refuseWrites(op.accesses, c != nil); err != nil {
+		return err
+	}
+	if s.uses, err = op.appendUses(s.uses[:0]); err != nil {
+		return err
+	}
+	journal := &s.Device.journal
+	if c != nil {
+		s.ticket = journal.NewTicket()
+		if c.foreign != 0 {
+			return damage.CheckReads(s.uses) // The host will not see that graph's replays.
+		}
+		return nil
+	}
+	next := position{s, s.submitted.Load() + 1}
+	s.ticket, err = journal.Add(&damage.Operation{Lane: &s.lane, Seq: next.seq, Kind: op.kind, Uses: s.uses, Script: op.script})
+	if err != nil {
+		return cmp.Or(s.Device.Instance.Err(), err)
+	}
+	// The uses are noted before the call, since one that fails may have begun its work.
+	for i := range op.accesses {
+		op.accesses[i].resource.note(next, op.accesses[i].writes())
+	}
+	return nil
+}
+
+func (op *operation) appendUses(uses []damage.Use) ([]damage.Use, error) {
+	for _, g := range op.mayRun {
+		if err := g.script.CheckMoved(); err != nil {
+			return uses, err
+		}
+		uses = g.script.AppendUses(uses)
+	}
+	return appendUses(uses, op.accesses), nil
+}
+
+// lock takes the stream's lock once an operation can be queued, and returns the capture that the stream is in.
+func (s *Stream) lock(ctx context.Context) (*capture, error) {
 	for {
 		c, locked, err := s.tryLock()
 		if locked {
-			if err := refuseWrites(accesses, c != nil); err != nil {
-				s.mu.Unlock()
-				return nil, err
-			}
-			// The uses are noted before the call, since one that fails may have begun its work.
-			for i := 0; i < len(accesses) && c == nil; i++ {
-				accesses[i].resource.note(position{s, s.submitted.Load() + 1}, accesses[i].writes)
-			}
 			return c, nil
 		}
 		if err == nil {
@@ -74,18 +143,68 @@ func (s *Stream) checkOpenLocked() (*capture, error) {
 	return s.capturing()
 }
 
+// queuer returns where the stream's work goes: to the backend, by way of the tape in a capture of our own.
+// The caller holds the stream's lock.
+func (s *Stream) queuer() tape.Queuer {
+	if c := s.capture.Load(); c != nil && c.tape != nil {
+		return c.tape
+	}
+	return &s.Device.Driver
+}
+
 // endLocked is the second half of Submit. err is that of the backend's call, and is passed on.
-// The count moves only now, so that a wait which reads it covers the operation.
-func (s *Stream) endLocked(c *capture, accesses []Access, err error) error {
-	if c == nil {
-		s.submitted.Add(1)
-		if s.progress != nil {
-			s.markProgressLocked()
+func (s *Stream) endLocked(c *capture, op *operation, err error) error {
+	switch {
+	case c == nil:
+		if err != nil {
+			s.Device.takeBack(s.ticket, err)
 		}
-	} else if err == nil {
-		c.keep(s, accesses)
+		s.countLocked()
+	case err == nil:
+		c.keep(s, op.accesses)
+		c.script.Add(s.ticket, op.kind, s.uses)
 	}
 	return err
+}
+
+// countLocked counts an operation that the backend has been given. The count moves only now, so that a wait
+// which reads it covers the operation.
+func (s *Stream) countLocked() {
+	s.submitted.Add(1)
+	if s.progress != nil {
+		s.markProgressLocked()
+	}
+}
+
+// takeBack tells the journal of an operation whose call has given err.
+func (d *Device) takeBack(t ticket, err error) {
+	switch {
+	case errors.Is(err, sdk.ErrDeviceLost): // The operation stays unsettled, so its memory counts as torn.
+	case errors.Is(err, sdk.ErrWorkFailed):
+		d.journal.Fail(t, err)
+	default:
+		d.journal.Withdraw(t)
+	}
+}
+
+// addUnfinished puts an operation into the journal that is not queued in one step. lane may be nil.
+func (d *Device) addUnfinished(lane *damage.Lane, uses ...damage.Use) (ticket, error) {
+	t, err := d.journal.Add(&damage.Operation{Lane: lane, Seq: damage.Unfinished, Uses: uses})
+	if err != nil {
+		return 0, cmp.Or(d.Instance.Err(), err)
+	}
+	return t, nil
+}
+
+// finish ends what addUnfinished began. err is not nil if the operation was given up.
+func (d *Device) finish(t ticket, seq uint64, err error) {
+	switch {
+	case !d.Instance.Alive(): // The operation stays unsettled, so its memory counts as torn.
+	case err != nil:
+		d.journal.Withdraw(t)
+	default:
+		d.journal.Finish(t, seq)
+	}
 }
 
 // countUnseenWork counts an operation that did not pass through Submit, so that no earlier wait

@@ -38,7 +38,23 @@ func (d *Device) Synchronize(ctx context.Context) error {
 		}
 		err = cmp.Or(err, end.err)
 	}
-	return cmp.Or(err, d.catchUp(ctx))
+	if err = cmp.Or(err, d.catchUp(ctx)); err != nil {
+		return err
+	}
+	return d.takeOrphan()
+}
+
+// maxOrphans bounds the failures of closed streams that wait for a report. The rest stay with their data alone.
+const maxOrphans = 64
+
+// takeOrphan returns the oldest failure of a closed stream that nobody has been told of, if any.
+func (d *Device) takeOrphan() (failure error) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if len(d.orphans) > 0 {
+		failure, d.orphans = d.orphans[0], d.orphans[1:]
+	}
+	return failure
 }
 
 // streamEnd is a fence that covers a stream's first seq operations, if they need one.
@@ -48,14 +64,9 @@ type streamEnd struct {
 	err   error
 }
 
+// end leaves a capture alone. The end of a capturing stream is that of its real work, from before the capture.
 func (s *Stream) end(ctx context.Context) (end streamEnd) {
 	end.seq = s.submitted.Load()
-	if s.TryRetain() { // Otherwise the backend's stream may be destroyed, and must not be asked.
-		defer s.Release()
-		end.err = s.RefuseCapture("synchronizing")
-	}
-	if end.err == nil {
-		end.fence, end.err = s.Tail(ctx)
-	}
+	end.fence, end.err = s.Tail(ctx)
 	return end
 }

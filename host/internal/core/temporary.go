@@ -1,175 +1,307 @@
 package core
 
 import (
+	"sync/atomic"
+
+	"github.com/backplane/backplane/host/internal/alloc"
+	"github.com/backplane/backplane/host/internal/damage"
+	"github.com/backplane/backplane/host/internal/tape"
+	"github.com/backplane/backplane/internal/base/ref"
 	"github.com/backplane/backplane/sdk"
 )
 
-// A temporary is storage that was allocated on the stream where a capture began, from that capture's
-// pool. Once it is closed, a later one can have its memory: the graph runs that stream's work in order.
+// Temporary is the memory of a buffer that was allocated on the stream where a capture began.
 //
-// A replay writes such memory before the later one's first use. That is harmless only if this use
-// overwrites it all, and it might instead be an input that the program fills between replays. A program
-// that names a pool accepts that. For any other, the later one is unplaced until its first use shows
-// which it is.
-type temporary struct {
-	// Its access has a reference.
-	access Access
-	used   bool
-	// forked is set once another stream of the capture has used it, which need not have finished with it.
+// Most such buffers are closed again before the capture ends. They can share memory, because the graph runs that
+// stream's work in order. But a buffer that the program keeps, as an input or a result, must change only by work
+// that names it. Nobody can tell the two kinds apart in advance, so a Temporary goes through three states:
+//
+//  1. It is unplaced, and has no address, until its first use.
+//  2. If that use writes it in the capture, it is tentative, and has a block of a pool. Closing it gives the block back.
+//  3. It is settled by any use outside the capture, or by the end of the capture. It then has memory of its own. If
+//     that is not where it was, the capture is recorded a second time from its tape, with the new address.
+type Temporary struct {
+	refs    ref.Count
+	capture *capture
+	// size is asked, rounded up to a whole block.
+	asked, size int64
+	// record follows the buffer from one storage to the next.
+	record *damage.Record
+	// storage is where the buffer is now, or nil if it has been nowhere yet.
+	storage atomic.Pointer[Storage]
+	settled atomic.Bool
+
+	// The capture's mutex guards the fields below.
+
+	// spare is memory that was allocated for the buffer, and has no purpose yet. It may be nil.
+	spare *Storage
+	// leased is the buffer's storage in a pool, or nil. A call that races with a move may still be using it, so it stays.
+	leased *Storage
+	// tentative is the zero value in the other two states.
+	tentative tentative
+}
+
+// tentative is a Temporary's place in a pool.
+type tentative struct {
+	pool  *GraphPool
+	block *alloc.Block[*Storage]
+	// since is the length of the capture's tape when the buffer got the block.
+	since int
+	// mayStay is set if no replay can change the buffer unasked, so that it need not move when it settles.
+	mayStay bool
+	// forked is set once another stream of the capture has used the buffer. That stream need not be done with it when it is closed.
 	forked bool
 }
 
-// unplaced is an allocation that has no memory yet.
-type unplaced struct {
-	capture *capture
-	size    int64
-}
-
-// BeganCapture reports whether a capture in progress began on s. It calls no driver.
-func (s *Stream) BeganCapture() bool {
-	c := s.capture.Load()
-	return c != nil && c.origin == s
-}
-
-// AllocInCapture is [Heap.Alloc] for a stream where a capture began. Unless placed is set, the caller
-// calls [Storage.Place] before each use.
-func (s *Stream) AllocInCapture(size int64, opts sdk.AllocOptions) (st *Storage, placed bool, err error) {
+// AllocInCapture returns a Temporary, which the caller releases, or nil if an allocation of that size on s is
+// an ordinary one. It blocks as an allocation does.
+func (s *Stream) AllocInCapture(size int64) (*Temporary, error) {
 	h, c := &s.Device.Memory, s.capture.Load()
 	if c == nil || c.origin != s || size <= 0 || size > h.capacity() || !h.splits() {
-		st, err = h.Alloc(s, size, opts)
-		return st, true, err
+		return nil, nil
 	}
-	size = (size + h.mask) &^ h.mask
-	c.recycleClosed()
-	l, reused := c.pool.take(size)
-	if !reused {
-		if l, err = c.pool.grow(s, size); err != nil {
-			return nil, false, err
-		}
+	t := &Temporary{capture: c, asked: size, size: alloc.Round((size + h.mask) &^ h.mask), record: new(damage.Record)}
+	c.mu.Lock()
+	pool := c.poolLocked()
+	c.mu.Unlock()
+	if pool.has(t.size) {
+		return t, nil
 	}
-	st = h.adopt(s, nil, 0)
-	if reused && !c.pool.shared() {
-		l.giveBack()
-		st.unplaced = &unplaced{c, size}
-		return st, false, nil
+	// A shortage of memory should show at the allocation, and not at the first use.
+	var err error
+	if t.spare, err = h.Alloc(s, t.size, sdk.AllocOptions{}); err != nil {
+		return nil, err
 	}
-	st.settleIn(l)
-	c.addTemporary(st)
-	return st, true, nil
+	return t, nil
 }
 
-// Placed reports whether st has its memory.
-func (st *Storage) Placed() bool {
-	st.mu.Lock()
-	defer st.mu.Unlock()
-	return st.unplaced == nil
+// Storage returns where the buffer is now, to a caller that has placed it. Otherwise it may return nil.
+func (t *Temporary) Storage() *Storage { return t.storage.Load() }
+
+// Size returns the bytes that were asked for.
+func (t *Temporary) Size() int64 { return t.asked }
+
+// Settled reports whether the buffer's storage is final.
+func (t *Temporary) Settled() bool { return t.settled.Load() }
+
+// Use is what a call is about to do with a Temporary.
+type Use struct {
+	// Stream is the one that the call queues work on. It is nil if the call hands out the address, or reads on the host.
+	Stream *Stream
+	Mode   damage.Mode
+	// Certain is set if the host itself knows that the work writes every byte, as for a fill. A kernel only says so.
+	Certain bool
 }
 
-// Place gives st its memory, unless it has some. overwriter is the stream whose next operation will
-// write all of st and read none, or nil. It blocks as an allocation does.
-func (st *Storage) Place(overwriter *Stream) (err error) {
-	st.mu.Lock()
-	u := st.unplaced
-	st.mu.Unlock()
-	if u == nil {
-		return nil
-	}
-	var l lease
-	var reused bool
-	if c := u.capture; overwriter == c.origin && !c.ended.Load() {
-		c.recycleClosed()
-		if l, reused = c.pool.take(u.size); !reused {
-			l, err = c.pool.grow(c.origin, u.size)
+// Place gives the buffer memory that suits the use. It blocks as an allocation does.
+func (t *Temporary) Place(u Use) error {
+	c := t.capture
+	for !t.settled.Load() {
+		c.mu.Lock()
+		lacking := t.placeLocked(u)
+		c.mu.Unlock()
+		if lacking == 0 {
+			break
 		}
-	} else {
-		l.backing, err = st.heap.Alloc(st.heap.dev.Default, u.size, sdk.AllocOptions{})
-	}
-	if err != nil {
-		return err
-	}
-	st.mu.Lock()
-	first := st.unplaced != nil
-	if first {
-		st.settleIn(l)
-	}
-	st.mu.Unlock()
-	if !first {
-		l.giveBack() // Another goroutine has placed it meanwhile.
-	} else {
-		u.capture.addTemporary(st)
+		// An allocation may run any release, and so cannot be made under the lock.
+		st, err := c.alloc(lacking)
+		if err != nil {
+			return err
+		}
+		c.mu.Lock()
+		t.dropSpareLocked()
+		t.spare = st
+		c.mu.Unlock()
 	}
 	return nil
 }
 
-func (st *Storage) settleIn(l lease) {
-	st.lease, st.unplaced = l, nil
-	st.Segment, st.Offset, st.inherited = l.backing.Segment, l.backing.Offset, l.backing.inherited
-	if l.block != nil {
-		st.Offset += l.block.Offset
+// alloc takes memory from the cache of the capture's stream, or from that of the default stream once that may be gone.
+func (c *capture) alloc(size int64) (*Storage, error) {
+	s := c.origin
+	if !s.refs.Open() {
+		s = c.dev.Default
+	}
+	return c.dev.Memory.Alloc(s, size, sdk.AllocOptions{})
+}
+
+// placeLocked is Place without allocating. It returns the size of the spare that it needs first, or zero.
+func (t *Temporary) placeLocked(u Use) (lacking int64) {
+	c := t.capture
+	captured := u.Stream != nil && u.Stream.capture.Load() == c
+	switch {
+	case t.settled.Load():
+		return 0
+	case t.tentative.block != nil && captured:
+		t.tentative.forked = t.tentative.forked || u.Stream != c.origin
+		return 0
+	case t.tentative.block == nil && captured && u.Stream == c.origin && !c.ending && c.looksTemporaryLocked(u.Mode):
+		return t.leaseLocked(u.Certain)
+	}
+	return t.settleLocked()
+}
+
+// looksTemporaryLocked reports whether a buffer whose first use has that mode is likely to be a temporary.
+// One that is read first is an input, and one that is updated first may carry state from replay to replay.
+func (c *capture) looksTemporaryLocked(mode damage.Mode) bool {
+	if c.poolLocked().shared() {
+		return mode&damage.Writes != 0
+	}
+	return mode&damage.Reads == 0
+}
+
+// leaseLocked makes the buffer tentative.
+func (t *Temporary) leaseLocked(certain bool) (lacking int64) {
+	c := t.capture
+	pool := c.poolLocked()
+	var block *alloc.Block[*Storage]
+	if certain || c.repeatableLocked() {
+		block = pool.take(t.size)
+	}
+	fresh := block == nil
+	if fresh {
+		if size := pool.backingSize(t.size); t.spare == nil || t.spare.counted < size {
+			t.dropSpareLocked() // The larger allocation can then have its memory.
+			return size
+		}
+		block, t.spare = pool.grow(t.spare, t.size), nil
+	}
+	t.dropSpareLocked()
+	t.tentative = tentative{pool: pool, block: block, since: c.tape.Len(), mayStay: !pool.shared() && (fresh || certain)}
+	t.leased = c.dev.Memory.lease(c, block)
+	t.leased.useRecord(t.record)
+	t.storage.Store(t.leased)
+	c.tentative[t] = struct{}{}
+	return 0
+}
+
+// settleLocked gives the buffer its final storage.
+func (t *Temporary) settleLocked() (lacking int64) {
+	c, was := t.capture, t.tentative
+	final := t.leased
+	if !was.mayStay {
+		if t.spare == nil {
+			return t.size
+		}
+		final, t.spare = t.spare, nil
+		final.useRecord(t.record)
+	}
+	if was.block != nil {
+		if !was.mayStay {
+			from, to := Span{Storage: t.leased, Size: t.size}, Span{Storage: final, Size: t.size}
+			c.moves = append(c.moves, tape.Move{From: from.Region(), To: to.Region(), Since: was.since})
+			c.held = append(c.held, was)
+		}
+		// Captured work has written the buffer, so the graph must keep it.
+		final.setProducer(c.origin)
+		c.keepLocked(Span{Storage: final}.Access(damage.Writes))
+		t.leaveLocked()
+	}
+	t.storage.Store(final)
+	t.settled.Store(true)
+	return 0
+}
+
+// leaveLocked ends the tentative state. The caller sees to the block.
+func (t *Temporary) leaveLocked() {
+	t.tentative = tentative{}
+	delete(t.capture.tentative, t)
+}
+
+func (t *Temporary) dropSpareLocked() {
+	if t.spare != nil {
+		t.spare.Release()
+		t.spare = nil
 	}
 }
 
-func (c *capture) addTemporary(st *Storage) {
+// Retain adds a reference for a caller that has one.
+func (t *Temporary) Retain() { t.refs.Retain() }
+
+// Release gives up a reference. It does not block.
+func (t *Temporary) Release() {
+	if !t.refs.Release() {
+		return
+	}
+	c := t.capture
 	c.mu.Lock()
-	defer c.mu.Unlock()
-	if st.lease.pool != nil && !c.ended.Load() {
-		st.Retain()
-		c.temporaries[&st.resource] = &temporary{access: Span{Storage: st}.Access(false)}
+	t.dropSpareLocked()
+	if was := t.tentative; was.block != nil {
+		t.leaveLocked()
+		if was.forked {
+			c.held = append(c.held, was)
+		} else {
+			was.pool.put(was.block)
+		}
+	}
+	leased, final := t.leased, t.Storage()
+	c.mu.Unlock()
+	if t.settled.Load() {
+		final.Release()
+	} else {
+		t.record.Renew() // Nobody can read the buffer again, so a failed replay must leave no damage in it.
+	}
+	if leased != nil && (leased != final || !t.settled.Load()) {
+		leased.recycle(0) // Only captured work has used it, for which the graph keeps the backing.
 	}
 }
 
-// use notes that a captured operation on s has the access a, and returns what the graph must keep
-// for it: the backing, since the temporary may be gone by then.
-func (t *temporary) use(c *capture, s *Stream, a Access) Access {
-	t.used, t.forked, t.access.writes = true, t.forked || s != c.origin, t.access.writes || a.writes
-	return Span{Storage: a.owner.(*Storage).lease.backing}.Access(a.writes)
-}
-
-// onlyCaptured reports whether the program has closed the temporary, and nothing but captured work has
-// seen it. Any other may hold data that came from outside the graph.
-func (t *temporary) onlyCaptured() bool {
-	st := t.access.owner.(*Storage)
-	if !st.refs.Sole() || st.exposed.Load() || st.strayed.Load() {
-		return false
+// poolLocked returns the pool from which temporaries get their memory now. A buffer can leave a shared pool
+// only by a move, which needs a capture that can be repeated.
+func (c *capture) poolLocked() *GraphPool {
+	if c.sharedPool != nil && c.repeatableLocked() {
+		return c.sharedPool
 	}
-	st.mu.Lock()
-	defer st.mu.Unlock()
-	return len(st.uses) == 0
+	return c.ownPool
 }
 
-// recycleClosed gives the pool the temporaries that later work on the capture's first stream can reuse.
-func (c *capture) recycleClosed() {
-	var closed []*Storage
+// repeatableLocked reports whether the tape has all of the capture. It may not if other code can queue work on its streams.
+func (c *capture) repeatableLocked() bool {
+	for _, s := range c.members {
+		if s.exposed.Load() {
+			return false
+		}
+	}
+	return !c.origin.exposed.Load()
+}
+
+// settleTemporaries settles the buffers that are still tentative as the capture ends, and lets no other become so.
+func (c *capture) settleTemporaries() error {
 	c.mu.Lock()
-	for key, t := range c.temporaries {
-		if !t.forked && t.onlyCaptured() {
-			closed = append(closed, t.access.owner.(*Storage))
-			delete(c.temporaries, key)
+	c.ending = true
+	var open []*Temporary
+	for t := range c.tentative {
+		if t.refs.TryRetain() {
+			open = append(open, t)
 		}
 	}
 	c.mu.Unlock()
-	for _, st := range closed {
-		st.recycle(0)
+	var err error
+	for _, t := range open {
+		if err == nil {
+			err = t.Place(Use{})
+		}
+		t.Release()
 	}
+	return err
 }
 
-// endTemporaries returns the temporaries that the graph must keep, each with a reference, and lets go of the
-// rest and of the pool. The capture has ended.
-func (c *capture) endTemporaries() (kept []Access) {
+// endTemporaries gives the pools their blocks back once the capture has ended. Buffers are still tentative
+// only if there will be no graph. Nothing has written them, so they are unplaced again.
+func (c *capture) endTemporaries() {
 	c.mu.Lock()
-	all := c.temporaries
-	c.temporaries = nil
-	c.mu.Unlock()
-	for _, t := range all {
-		switch st := t.access.owner.(*Storage); {
-		case t.onlyCaptured():
-			st.recycle(0)
-		case t.used:
-			kept = append(kept, t.access)
-		default:
-			st.Release()
-		}
+	c.ending = true
+	for t := range c.tentative {
+		c.held = append(c.held, t.tentative)
+		t.leaveLocked()
 	}
-	c.pool.endCapture()
-	return kept
+	for _, was := range c.held {
+		was.pool.put(was.block)
+	}
+	c.held, c.moves = nil, nil
+	c.mu.Unlock()
+	c.ownPool.Close()
+	if c.sharedPool != nil {
+		c.sharedPool.endCapture()
+	}
 }

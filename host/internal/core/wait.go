@@ -5,6 +5,8 @@ import (
 	"context"
 	"errors"
 
+	"github.com/backplane/backplane/host/internal/damage"
+	"github.com/backplane/backplane/internal/base/blame"
 	"github.com/backplane/backplane/internal/driver"
 	"github.com/backplane/backplane/sdk"
 )
@@ -37,10 +39,29 @@ func (f *Fence) queryAs(who observer) (bool, error) {
 		return true, nil
 	}
 	done, err := f.dev.driverFor(who).QueryEvent(f.handle)
-	if done && err == nil {
-		err = f.complete(who)
+	if done {
+		err = f.complete(who, err)
 	}
 	return done, err
+}
+
+// poll reports whether f is complete, on the host's own behalf. The journal hears of any failure before it.
+func (f *Fence) poll() bool {
+	done, _ := unobtrusively(f.dev, func() (bool, error) { return f.queryAs(housekeeping) }) // The stream reports its failure itself.
+	return done
+}
+
+// poll lets the journal hear of a failure up to p, if the stream has come that far.
+func (p position) poll() {
+	d := p.stream.Device
+	if d.Enter() != nil {
+		return
+	}
+	defer d.Exit()
+	if f := p.tryFence(); f != nil {
+		f.poll()
+		f.Release()
+	}
 }
 
 // Wait blocks until f is complete, and returns the failure of any work before it. That stays
@@ -50,29 +71,29 @@ func (f *Fence) Wait(ctx context.Context) error { return f.waitAs(ctx, program) 
 // WaitEagerly is Wait without taking turns with other waiters, which saves the time of waking
 // each in turn. It is for a caller that bounds its own number of threads.
 func (f *Fence) WaitEagerly(ctx context.Context) error {
-	if err := f.dev.Driver.SyncEvent(ctx, f.handle); err != nil {
-		return err
-	}
-	return f.complete(program)
+	return f.complete(program, f.dev.Driver.SyncEvent(ctx, f.handle))
 }
 
 func (f *Fence) waitAs(ctx context.Context, who observer) error {
 	if f.capture != nil {
 		return errCapturedEvent
 	}
-	if err := f.waitInBackend(ctx, who); err != nil {
-		return err
-	}
-	return f.complete(who)
+	return f.complete(who, f.waitInBackend(ctx, who))
 }
 
-// complete notes that the backend has seen f pass with no failure.
-func (f *Fence) complete(who observer) error {
-	if f.passed.Load() {
-		return nil
-	}
-	if err := f.failures.firstUpTo(f.seq); err != nil {
+// complete ends a wait for f, to which the backend answered err. It returns the failure of any work before f.
+func (f *Fence) complete(who observer, err error) error {
+	if (err == nil && f.passed.Load()) || (err != nil && !IsWorkFailure(err)) {
 		return err
+	}
+	s, own := f.stream, f.failures.firstAfterWait(f.seq, err)
+	if err != nil || own.err != nil {
+		first := cmp.Or(err, own.err)
+		if f.failure.Load() == nil {
+			s.judge(damage.Failure{After: s.finished.Load(), Seen: f.seq, UpTo: f.seq, Backend: err, Host: own.err, HostSeq: own.seq})
+			f.failure.Store(&first)
+		}
+		return first
 	}
 	if err := f.stream.markFinished(f.seq, who); err != nil {
 		return err
@@ -81,6 +102,23 @@ func (f *Fence) complete(who observer) error {
 		f.passed.Store(true)
 	}
 	return nil
+}
+
+// failed returns the failure that a wait for f has seen, if any. f may be nil.
+func (f *Fence) failed() error {
+	if f == nil || f.failure.Load() == nil {
+		return nil
+	}
+	return *f.failure.Load()
+}
+
+// firstAfterWait is firstUpTo for a wait to which the backend answered err. An error other than these may be
+// that of the wait itself, and then the stream has not passed seq.
+func (l *failureLog) firstAfterWait(seq uint64, err error) failure {
+	if err == nil || errors.Is(err, sdk.ErrWorkFailed) || blame.Of(err) != nil {
+		return l.firstUpTo(seq)
+	}
+	return failure{}
 }
 
 // markFinished counts the work up to seq as finished. Losing a device opens its gates, so what
@@ -102,15 +140,25 @@ func (s *Stream) IsIdle() bool {
 	return position{s, s.submitted.Load()}.needsNoWait() && !s.MayCapture()
 }
 
+// noWait has ended, and so is for a call that must not block. Such a call gives up where the stream's queue is full.
+var noWait = func() context.Context {
+	ctx, cancel := context.WithCancel(context.Background())
+	cancel()
+	return ctx
+}()
+
 // Query reports whether all the stream's work has finished, and then any failure that was not
 // reported yet. The caller has entered the device.
 func (s *Stream) Query() (bool, error) {
 	if err := s.RefuseCapture("a query"); err != nil {
 		return false, err
 	}
-	seq := s.submitted.Load()
-	done, err := s.Device.Driver.QueryStream(s.Handle)
-	if !done && err == nil {
+	var done bool
+	seq, err := s.claim(noWait, func() (err error) {
+		done, err = s.Device.Driver.QueryStream(s.Handle)
+		return err
+	})
+	if !done && (err == nil || errors.Is(err, context.Canceled)) {
 		return false, nil
 	}
 	return done, s.report(seq, err)
@@ -122,6 +170,13 @@ func (s *Stream) Synchronize(ctx context.Context) error {
 	if err := s.RefuseCapture("synchronizing"); err != nil {
 		return err
 	}
+	if err := s.synchronize(ctx); err != nil {
+		return err
+	}
+	return s.Device.awaitClaims(ctx, s)
+}
+
+func (s *Stream) synchronize(ctx context.Context) error {
 	if waited, err := s.tryWaitDirectly(ctx); waited {
 		return err
 	}
@@ -134,13 +189,13 @@ func (s *Stream) Synchronize(ctx context.Context) error {
 }
 
 func (s *Stream) syncInBackend(ctx context.Context) error {
-	seq := s.submitted.Load()
-	return s.report(seq, s.Device.Driver.SyncStream(ctx, s.Handle))
+	return s.report(s.claim(ctx, func() error { return s.Device.Driver.SyncStream(ctx, s.Handle) }))
 }
 
 // reportUpTo is report for a wait for the fence end, to which the backend answered err.
 func (s *Stream) reportUpTo(ctx context.Context, end *Fence, err error) error {
 	if IsWorkFailure(err) {
+		_ = end.complete(program, err) // The journal must hear of the failure even if another caller takes it.
 		// Only a wait for the stream itself makes the backend forget it. That also covers work which
 		// was submitted after end.
 		return s.syncInBackend(ctx)
@@ -149,12 +204,21 @@ func (s *Stream) reportUpTo(ctx context.Context, end *Fence, err error) error {
 }
 
 // takeFailure is reportUpTo for a failure that a wait for end has returned, so it may block. It
-// returns nil if somebody else has been told. A retired stream keeps its failure.
+// returns nil if somebody else has been told. A capturing stream cannot be asked, and keeps its failure.
 func (s *Stream) takeFailure(ctx context.Context, end *Fence, failure error) error {
-	if end == nil || !s.TryRetain() {
+	if end == nil {
+		return failure
+	}
+	if !s.TryRetain() {
+		if s.aside || s.reported.Swap(true) {
+			return nil
+		}
 		return failure
 	}
 	defer s.Release()
+	if s.RefuseCapture("synchronizing") != nil {
+		return failure
+	}
 	return s.reportUpTo(ctx, end, end.waitInBackend(ctx, program))
 }
 
@@ -165,8 +229,8 @@ func (s *Stream) report(seq uint64, err error) error {
 	if err != nil && !IsWorkFailure(err) {
 		return err
 	}
-	// Any other error may be that of the wait itself, and then the stream has not passed seq.
-	if err == nil || errors.Is(err, sdk.ErrWorkFailed) {
+	if own := s.failures.Load().firstAfterWait(seq, err); own.err != nil {
+		s.judge(damage.Failure{After: own.seq, Seen: seq, UpTo: seq, Host: own.err, HostSeq: own.seq})
 		err = cmp.Or(err, s.takeHostFailure(seq))
 	}
 	if err != nil {

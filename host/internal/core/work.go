@@ -5,6 +5,7 @@ import (
 	"context"
 	"runtime/debug"
 
+	"github.com/backplane/backplane/host/internal/damage"
 	"github.com/backplane/backplane/sdk"
 )
 
@@ -12,28 +13,29 @@ import (
 
 // Copy queues a copy between spans of the same size. uncapturable is as for [Stream.Submit].
 func (s *Stream) Copy(ctx context.Context, dst, src Span, uncapturable string) error {
-	return s.Submit(ctx, []Access{dst.Access(true), src.Access(false)}, uncapturable, func() error {
+	return s.Submit(ctx, []Access{dst.Access(damage.Overwrites), src.Access(damage.Reads)}, uncapturable, func() error {
 		if dst.Size == 0 {
 			return nil
 		}
-		return s.Device.Driver.Copy(s.Handle, dst.Region(), src.Region())
+		return s.queuer().Copy(s.Handle, dst.Region(), src.Region())
 	})
 }
 
 // CopyPeer queues a copy from another device of the same instance.
 func (s *Stream) CopyPeer(ctx context.Context, dst, src Span) error {
-	return s.Submit(ctx, []Access{dst.Access(true), src.Access(false)}, "a peer copy", func() error {
+	op := operation{accesses: []Access{dst.Access(damage.Overwrites), src.Access(damage.Reads)}, uncapturable: "a peer copy", kind: damage.Peer}
+	return s.submit(ctx, &op, func() error {
 		return s.Device.Driver.CopyPeer(s.Handle, dst.Region(), src.Storage.Device().Ordinal, src.Region())
 	})
 }
 
 // Fill queues repeating the low width bytes of pattern over dst.
 func (s *Stream) Fill(ctx context.Context, dst Span, pattern uint32, width int) error {
-	return s.Submit(ctx, []Access{dst.Access(true)}, Capturable, func() error {
+	return s.Submit(ctx, []Access{dst.Access(damage.Overwrites)}, Capturable, func() error {
 		if dst.Size == 0 {
 			return nil
 		}
-		return s.Device.Driver.Fill(s.Handle, dst.Region(), pattern, width)
+		return s.queuer().Fill(s.Handle, dst.Region(), pattern, width)
 	})
 }
 
@@ -56,9 +58,9 @@ func (s *Stream) Callback(ctx context.Context, fn func()) error {
 // MarkUsed says that work which the host cannot see will use a on s, at any time from now on.
 func (s *Stream) MarkUsed(ctx context.Context, a Access) error {
 	a.assumed = true
-	return s.Submit(ctx, []Access{a}, Capturable, func() error {
+	return s.submit(ctx, &operation{accesses: []Access{a}, kind: damage.Mark}, func() error {
 		if s.capture.Load() == nil {
-			a.resource.note(position{s, unbounded}, a.writes)
+			a.resource.note(position{s, unbounded}, false)
 		}
 		return s.takeNoPlaceLocked()
 	})
@@ -83,21 +85,27 @@ const SliceCopy = "a copy of a Go slice"
 // Write lets the backend copy src to dst. That blocks, so it runs outside the stream's lock,
 // and is counted before and after. The caller has entered the device.
 func (s *Stream) Write(ctx context.Context, dst Span, src []byte) error {
-	if err := s.beforeBlockingCopy(ctx, dst.Access(true)); err != nil {
+	d := s.Device
+	if err := s.beforeBlockingCopy(ctx, dst.Access(damage.Writes)); err != nil {
 		return err
 	}
-	err := s.Device.Driver.Write(ctx, s.Handle, dst.Region(), src)
-	dst.Storage.note(s.countUnseenWork(), true) // The backend may still have it queued.
-	return cmp.Or(err, s.Device.Instance.Err())
+	t, err := d.addUnfinished(&s.lane, dst.use(damage.Overwrites))
+	if err != nil {
+		return err
+	}
+	_, err = s.claim(ctx, func() error { return d.Driver.Write(ctx, s.Handle, dst.Region(), src) })
+	end := s.countUnseenWork() // The backend may still have the write queued.
+	dst.Storage.note(end, true)
+	d.finish(t, end.seq, err)
+	return cmp.Or(err, d.Instance.Err())
 }
 
 // Read is Write in the other direction. It is a wait for the stream too.
 func (s *Stream) Read(ctx context.Context, dst []byte, src Span) error {
-	if err := s.beforeBlockingCopy(ctx, src.Access(false)); err != nil {
+	if err := s.beforeBlockingCopy(ctx, src.Access(damage.Reads)); err != nil {
 		return err
 	}
-	seq := s.submitted.Load()
-	return s.report(seq, s.Device.Driver.Read(ctx, s.Handle, dst, src.Region()))
+	return s.report(s.claim(ctx, func() error { return s.Device.Driver.Read(ctx, s.Handle, dst, src.Region()) }))
 }
 
 func (s *Stream) beforeBlockingCopy(ctx context.Context, a Access) error {

@@ -20,6 +20,10 @@ type export struct {
 	start        uintptr
 }
 
+func (e *export) span() core.Span {
+	return core.Span{Storage: e.Storage, Offset: e.offset, Size: e.size}
+}
+
 var exports = sync.Pool{New: func() any { return new(export) }}
 
 // Release implements [dlpack.Owner].
@@ -38,10 +42,14 @@ func (p *Port) Export(ctx context.Context, span core.Span, view *dlpack.View, re
 	if err != nil {
 		return nil, err
 	}
+	if err := span.Check(); err != nil {
+		return nil, err
+	}
 	e := exports.Get().(*export) // The pool holds nothing else.
 	if err := e.Begin(span.Storage); err != nil {
 		return nil, err
 	}
+	e.offset, e.size = span.Offset, span.Size
 	stable := span.Storage.Pinned() || p.Device.Has(sdk.CapStableAddresses)
 	view.ReadOnly = view.ReadOnly || !stable
 	// A consumer on the host has no stream, nor has one that passes None on a device with no default
@@ -52,7 +60,7 @@ func (p *Port) Export(ctx context.Context, span core.Span, view *dlpack.View, re
 		e.Reclaim = err == nil && !stable
 	}
 	if err == nil {
-		e.offset, e.size, e.start = span.Offset, span.Size, e.start+uintptr(span.Offset)
+		e.start += uintptr(span.Offset)
 		if view.Device.Type.HasHandles() {
 			view.HandleOffset = view.Data + uintptr(span.Storage.Offset+span.Offset)
 		}
@@ -100,6 +108,9 @@ func (p *Port) handOver(ctx context.Context, e *export, native uintptr, order, f
 		if err := st.Wait(ctx); err != nil {
 			return err
 		}
+		if err := e.span().Verify(ctx); err != nil {
+			return err
+		}
 	}
 	e.start, err = p.Locate(ctx, st)
 	return err
@@ -128,7 +139,7 @@ func (e *export) orderConsumer(ctx context.Context, d *core.Device, native uintp
 	if err != nil || finished {
 		return err
 	}
-	return e.Consumer.Receive(ctx, e.Storage, order)
+	return e.Consumer.Receive(ctx, e.span(), order)
 }
 
 // TakeBack returns the memory of m, if that is an export of the port's own device memory, with no

@@ -5,6 +5,7 @@ import (
 
 	"github.com/backplane/backplane/dlpack"
 	"github.com/backplane/backplane/host/internal/core"
+	"github.com/backplane/backplane/host/internal/damage"
 	"github.com/backplane/backplane/internal/driver"
 	"github.com/backplane/backplane/sdk"
 )
@@ -111,7 +112,7 @@ func Borrow(ctx context.Context, s *core.Stream, m *dlpack.Managed, e Extent, op
 		return span, nil
 	}
 	// The producer's work is now ahead on s, as if it were a write of our own.
-	if err := s.CountWork(ctx, span.Access(true)); err != nil {
+	if err := s.CountWork(ctx, span.Access(damage.Writes)); err != nil {
 		span.Storage.Release()
 		return core.Span{}, err
 	}
@@ -130,7 +131,7 @@ func (p *Port) CopyAcross(ctx context.Context, local *core.Stream, dst, src core
 	to := dst.Region()
 	to.Memory = dst.Storage.Segment.Mapping.Local
 	// dst counts as read, or the importer's stream would become its producer.
-	err := local.Submit(ctx, []core.Access{dst.Access(false), src.Access(false)}, core.Capturable, func() error {
+	err := local.Submit(ctx, []core.Access{dst.Access(damage.Reads), src.Access(damage.Reads)}, core.Capturable, func() error {
 		return local.Device.Driver.Copy(local.Handle, to, src.Region())
 	})
 	if err == nil {

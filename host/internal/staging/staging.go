@@ -10,6 +10,7 @@ import (
 	"runtime"
 
 	"github.com/backplane/backplane/host/internal/core"
+	"github.com/backplane/backplane/host/internal/damage"
 	"github.com/backplane/backplane/internal/sys/shm"
 	"github.com/backplane/backplane/sdk"
 )
@@ -28,7 +29,17 @@ func Upload(ctx context.Context, s *core.Stream, dst core.Span, src []byte) erro
 // Download is Upload in the other direction. It blocks until dst is filled, and reports failed
 // work as a wait for s does.
 func Download(ctx context.Context, s *core.Stream, dst []byte, src core.Span) error {
-	return transfer{stream: s, device: src, host: dst}.run(ctx)
+	if err := src.Check(); err != nil {
+		// The stream may still hold the same failure, and this is its report.
+		if waitErr := s.Synchronize(ctx); waitErr != nil && !core.IsWorkFailure(waitErr) {
+			return waitErr
+		}
+		return err
+	}
+	if err := (transfer{stream: s, device: src, host: dst}).run(ctx); err != nil {
+		return err
+	}
+	return src.Verify(ctx)
 }
 
 type transfer struct {
@@ -49,7 +60,11 @@ func (t transfer) run(ctx context.Context) error {
 		return t.runOnHost(ctx)
 	}
 	if t.up {
-		defer t.device.Storage.BeginWrite()()
+		write, err := t.device.BeginWrite(damage.Writes)
+		if err != nil {
+			return err
+		}
+		defer write.End()
 	}
 	if chunks := t.takeChunks(); len(chunks) > 0 {
 		return t.runStaged(ctx, chunks)
@@ -64,6 +79,13 @@ func (t transfer) run(ctx context.Context) error {
 func (t transfer) runOnHost(ctx context.Context) error {
 	if err := t.stream.Synchronize(ctx); err != nil {
 		return err
+	}
+	if t.up {
+		write, err := t.device.BeginWrite(damage.Overwrites)
+		if err != nil {
+			return err
+		}
+		defer write.End()
 	}
 	t.copyOnHost(t.device.Bytes(), 0)
 	return nil

@@ -27,10 +27,16 @@ type (
 	Stream struct{}
 	// Capture guards a capture's streams, and what it keeps.
 	Capture struct{}
+	// Tape is held across each call that goes into a capture.
+	Tape struct{}
 	// Device guards a device's lists of streams and captures.
 	Device struct{}
 	// Heap guards an allocator's blocks and statistics.
 	Heap struct{}
+	// Journal guards the operations whose outcome is not known yet.
+	Journal struct{}
+	// Script guards the list of what a capture's operations use.
+	Script struct{}
 	// Leaf is for a lock under which no other is taken.
 	Leaf struct{}
 )
@@ -42,6 +48,9 @@ func (Sweep) rank() (int, string)   { return 4, "Sweep" }
 func (Event) rank() (int, string)   { return 5, "Event" }
 func (Stream) rank() (int, string)  { return 6, "Stream" }
 func (Capture) rank() (int, string) { return 7, "Capture" }
-func (Device) rank() (int, string)  { return 8, "Device" }
-func (Heap) rank() (int, string)    { return 9, "Heap" }
-func (Leaf) rank() (int, string)    { return 10, "Leaf" }
+func (Tape) rank() (int, string)    { return 8, "Tape" }
+func (Device) rank() (int, string)  { return 9, "Device" }
+func (Heap) rank() (int, string)    { return 10, "Heap" }
+func (Journal) rank() (int, string) { return 11, "Journal" }
+func (Script) rank() (int, string)  { return 12, "Script" }
+func (Leaf) rank() (int, string)    { return 13, "Leaf" }

@@ -1,0 +1,170 @@
+package core
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"github.com/backplane/backplane/host/internal/damage"
+	"github.com/backplane/backplane/internal/base/lock"
+)
+
+// A claim is a call to the backend that takes a stream's failure, if there is one: a wait for the stream, a query
+// of it, or a blocking copy. The backend forgets the failure a moment before the caller can tell the journal. In that
+// moment another goroutine could see the stream succeed, and read what the failed work has left behind.
+//
+// So each claim gets a witness, which is the first fence that is recorded on its stream while it is open. Nobody can
+// see the stream succeed behind the claim's back without such a fence. Once the witness has passed, the claim is
+// about to end, and whoever hands data to the program waits for that.
+type claim struct {
+	id     uint64
+	stream *Stream
+	// The stream had finished the operations up to after, and was given those up to seq, when the claim began.
+	after, seq uint64
+	witness    *Fence
+}
+
+// claimList has the open claims of a device.
+type claimList struct {
+	// mu guards the fields below, and each change of a stream's count of claims.
+	mu     lock.Mutex[lock.Leaf]
+	open   []claim
+	lastID uint64
+}
+
+// claim makes call, which is a claim, and tells the journal of any failure that it returns. seq counts the
+// operations that had been submitted before the call. The caller has entered the device.
+func (s *Stream) claim(ctx context.Context, call func() error) (seq uint64, err error) {
+	own, began := s.beginClaim(false)
+	for !began {
+		// This call would let the caller see the stream succeed too, so the other claims need a witness first.
+		f, err := s.Tail(ctx)
+		if err != nil {
+			return 0, err
+		}
+		if f != nil {
+			s.witness(f)
+			f.Release()
+		}
+		own, began = s.beginClaim(f == nil)
+	}
+	if err = call(); IsWorkFailure(err) {
+		// The backend's wait may have covered operations that were submitted while it began.
+		s.judge(damage.Failure{After: own.after, Seen: own.seq, UpTo: unbounded, Backend: err})
+	}
+	if witness := s.endClaim(own.id); witness != nil {
+		witness.poll() // A later claim may have taken a failure that came before this one. The witness has that too.
+		s.Device.journal.Doubts.Add(-1)
+		witness.Release()
+	}
+	return own.seq, err
+}
+
+// beginClaim begins none while another claim on the stream lacks a witness, unless the stream is idle.
+func (s *Stream) beginClaim(idle bool) (_ claim, began bool) {
+	l := &s.Device.claims
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if !idle && s.claims.Load() > 0 && slices.ContainsFunc(l.open, func(c claim) bool { return c.stream == s && c.witness == nil }) {
+		return claim{}, false
+	}
+	s.claims.Add(1)
+	l.lastID++
+	l.open = append(l.open, claim{id: l.lastID, stream: s, after: s.finished.Load(), seq: s.submitted.Load()})
+	return l.open[len(l.open)-1], true
+}
+
+// endClaim returns the claim's witness, which the caller releases, or nil.
+func (s *Stream) endClaim(id uint64) *Fence {
+	l := &s.Device.claims
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	i := l.indexLocked(id)
+	witness := l.open[i].witness
+	l.open = slices.Delete(l.open, i, i+1)
+	s.claims.Add(-1)
+	return witness
+}
+
+func (l *claimList) indexLocked(id uint64) int {
+	return slices.IndexFunc(l.open, func(c claim) bool { return c.id == id })
+}
+
+// witness makes f the witness of the stream's claims that it covers, and that have none.
+func (s *Stream) witness(f *Fence) {
+	l := &s.Device.claims
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for i := range l.open {
+		// A stream that is frozen has no real work after its tail, whatever its count says.
+		if c := &l.open[i]; c.stream == s && c.witness == nil && (c.seq <= f.seq || s.MayCapture()) {
+			c.witness = f.retain()
+			s.Device.journal.Doubts.Add(1)
+		}
+	}
+}
+
+// awaitClaims blocks until the claims whose witness has passed have ended: those of one stream, or all if that is nil.
+// The caller has entered the device.
+func (d *Device) awaitClaims(ctx context.Context, only *Stream) (err error) {
+	if d.journal.Doubts.Load() == 0 {
+		return nil
+	}
+	var witnessed []claim
+	d.claims.mu.Lock()
+	for _, c := range d.claims.open {
+		if c.witness != nil && (only == nil || c.stream == only) {
+			c.witness.retain()
+			witnessed = append(witnessed, c)
+		}
+	}
+	d.claims.mu.Unlock()
+	for _, c := range witnessed {
+		if err == nil && c.witness.poll() {
+			err = c.await(ctx)
+		}
+		c.witness.Release()
+	}
+	return err
+}
+
+// patience bounds the wait for a claim whose witness has passed. A claim that reached the backend late waits for
+// the work after its witness too, which a gate can hold for good. If there is no such work, only a busy machine or a
+// stuck backend can delay the claim.
+func (c claim) patience() time.Duration {
+	if c.stream.submitted.Load() > c.witness.seq {
+		return 250 * time.Millisecond
+	}
+	return 2 * time.Second
+}
+
+func (c claim) await(ctx context.Context) error {
+	d := c.stream.Device
+	for start := time.Now(); ; {
+		late := time.Since(start) > c.patience()
+		d.claims.mu.Lock()
+		i := d.claims.indexLocked(c.id)
+		over := i < 0 || d.claims.open[i].witness != c.witness
+		if !over && late {
+			d.claims.open[i].witness = nil // The stream's next fence takes its place.
+			d.journal.Doubts.Add(-1)
+		}
+		d.claims.mu.Unlock()
+		if over {
+			return nil
+		}
+		if late {
+			c.witness.Release()
+			return nil
+		}
+		if err := d.waits.pause(ctx, time.Since(start)); err != nil {
+			return err
+		}
+	}
+}
+
+// judge tells the journal of a failure on the stream.
+func (s *Stream) judge(f damage.Failure) {
+	f.Lane = &s.lane
+	s.Device.journal.Judge(f)
+}

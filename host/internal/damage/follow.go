@@ -1,0 +1,145 @@
+package damage
+
+import (
+	"cmp"
+	"slices"
+
+	"github.com/backplane/backplane/internal/base/blame"
+	"github.com/backplane/backplane/sdk"
+)
+
+// Failure is what a wait for a lane has reported.
+type Failure struct {
+	Lane *Lane
+	// The wait is sure to have covered the operations up to Seen. The failure lies after the operation After, and
+	// no later than UpTo.
+	After, Seen, UpTo uint64
+	// Backend is the backend's failure, or nil.
+	Backend error
+	// Host is the failure of the operation HostSeq, which is a callback or a wait for another backend. It may be nil.
+	Host    error
+	HostSeq uint64
+}
+
+// Judge damages what the failed operations should have written, and all that was computed from it.
+func (j *Journal) Judge(f Failure) {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	after := max(f.After, f.Lane.judged)
+	covered := func(e *entry) bool { return e.lane == f.Lane && after < e.seq && e.seq <= f.UpTo }
+	if tickets := blame.Of(f.Backend); tickets != nil {
+		j.followLocked(f.Backend, func(e *entry, st *step) bool {
+			// All replays of a graph have the same tickets in their steps, and some are known to have succeeded.
+			inDoubt := covered(e) || !e.settled()
+			return tickets.Has(uint32(e.ticket)) || (inDoubt && tickets.Has(uint32(st.ticket))) || (st.kind == Peer && covered(e))
+		})
+	} else if f.Backend != nil {
+		j.followLocked(f.Backend, func(e *entry, _ *step) bool { return covered(e) })
+	}
+	if f.Host != nil {
+		// Such an operation names no memory. It can only have been meant to write what other code can reach.
+		j.followLocked(f.Host, func(e *entry, st *step) bool {
+			readsExternal := slices.ContainsFunc(st.uses, func(u Use) bool { return u.Mode&(Reads|external) == Reads|external })
+			return e.lane == f.Lane && f.HostSeq < e.seq && e.seq <= f.UpTo && (readsExternal || st.kind == Peer)
+		})
+	}
+	f.Lane.judged = max(f.Lane.judged, f.Seen)
+}
+
+// Fail is Judge for an operation that has failed at the call, and may have written a part of its results.
+func (j *Journal) Fail(ticket sdk.Ticket, cause error) {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	if e := j.findLocked(ticket); e != nil {
+		j.followLocked(cause, func(other *entry, _ *step) bool { return other == e })
+	}
+}
+
+// Abandon is for a device that is gone. What its unsettled operations should have written is torn, and the
+// journal takes no more of them.
+func (j *Journal) Abandon() {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	if !j.abandoned {
+		j.followLocked(errTorn, func(e *entry, _ *step) bool { return !e.settled() })
+		j.abandoned, j.entries, j.uses = true, nil, nil
+	}
+}
+
+// followLocked goes through the operations in their order, and finds the bytes that are damaged after the last of them.
+// failed says which of them have failed themselves. Each step of a replay counts as an operation.
+func (j *Journal) followLocked(cause error, failed func(*entry, *step) bool) {
+	t := trail{cause: cause, damaged: map[memory]flaws{}}
+	for i := range j.entries {
+		e := &j.entries[i]
+		switch {
+		case e.withdrawn:
+		case e.script != nil:
+			for k := range e.script.steps {
+				st := &e.script.steps[k]
+				t.pass(e, st, failed(e, st))
+			}
+		default:
+			st := step{e.ticket, e.kind, j.uses[e.first:e.end]}
+			// A second wait may report the same failure, after the operations that repaired it have been dropped.
+			fresh := !e.blamed && failed(e, &st)
+			e.blamed = e.blamed || fresh
+			t.pass(e, &st, fresh)
+		}
+	}
+	for m, all := range t.damaged {
+		for _, f := range all {
+			m.record.spoil(m.life, f)
+		}
+	}
+}
+
+// memory is one life of a record. Damage can pass through memory that has been closed since.
+type memory struct {
+	record *Record
+	life   uint32
+}
+
+// trail is the damage that one failure has done, up to some point in the journal.
+type trail struct {
+	cause   error
+	damaged map[memory]flaws
+}
+
+func (t *trail) reaches(u Use) bool {
+	_, found := t.damaged[memory{u.Record, u.life}].find(u.From, u.To)
+	return found
+}
+
+// pass takes the trail past one step of the operation e.
+func (t *trail) pass(e *entry, st *step, failed bool) {
+	if !failed && len(t.damaged) == 0 {
+		return
+	}
+	uses := st.uses
+	if st.kind == Kernel {
+		uses = slices.Concat(uses, e.marks())
+	}
+	spoiled := failed || slices.ContainsFunc(uses, func(u Use) bool { return u.Mode&Reads != 0 && t.reaches(u) })
+	for _, u := range uses {
+		m := memory{u.Record, u.life}
+		switch {
+		case spoiled && u.Mode&Writes != 0:
+			t.damaged[m] = t.damaged[m].with(flaw{u.From, u.To, t.cause})
+		case u.Mode&replaces != 0 && t.reaches(u):
+			t.damaged[m] = t.damaged[m].without(u.From, u.To)
+			e.repaired = cmp.Or(e.repaired, t.cause)
+		}
+	}
+}
+
+// marks returns the uses that a kernel of the operation may make through pointers.
+func (e *entry) marks() (uses []Use) {
+	if e.script != nil {
+		uses = slices.Clone(e.script.marks)
+	}
+	for _, u := range e.lane.marks {
+		uses = append(uses, u)
+	}
+	return uses
+}

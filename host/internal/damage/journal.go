@@ -1,0 +1,257 @@
+package damage
+
+import (
+	"math"
+	"slices"
+	"sync/atomic"
+
+	"github.com/backplane/backplane/internal/base/blame"
+	"github.com/backplane/backplane/internal/base/lock"
+	"github.com/backplane/backplane/sdk"
+)
+
+// Kind says how an operation can reach memory that is not among its uses.
+type Kind uint8
+
+const (
+	// Plain operations touch only their uses.
+	Plain Kind = iota
+	// Kernel operations may also follow a pointer into the memory that their lane has marked.
+	Kernel
+	// Mark is no work. It says that the lane's kernels may reach its uses through pointers from now on.
+	Mark
+	// Peer operations read another device's memory, whose failures are in another journal.
+	Peer
+)
+
+// Unfinished is the number of an operation that is not queued in one step. It lasts until [Journal.Finish].
+const Unfinished = math.MaxUint64
+
+// Lane is a stream, as a journal knows it.
+type Lane struct {
+	// Finished counts the stream's operations that are known to be over, with no failure that the journal has not heard of.
+	Finished *atomic.Uint64
+
+	// The journal's mutex guards the fields below. judged counts the operations that a failed wait has covered.
+	judged uint64
+	marks  map[*Record]Use
+	// pruneAt is how many marks there must be before those of closed memory are dropped.
+	pruneAt int
+}
+
+// Operation is one that is being submitted.
+type Operation struct {
+	// Lane is nil for a blocking call. Seq is the operation's number in its lane, or Unfinished.
+	Lane *Lane
+	Seq  uint64
+	Kind Kind
+	Uses []Use
+	// Script is nil unless the operation is a replay.
+	Script *Script
+}
+
+// entry is an operation in the journal.
+type entry struct {
+	lane   *Lane
+	seq    uint64
+	script *Script
+	// repaired is what had damaged bytes that the operation overwrites. If the operation is withdrawn, they are damaged again.
+	repaired error
+	ticket   sdk.Ticket
+	// first and end are the range of its uses in the journal's list.
+	first, end uint32
+	kind       Kind
+	// blamed is set once its own failure has been followed, and withdrawn if it never ran.
+	blamed, withdrawn bool
+}
+
+// settled reports whether the outcome of the operation is known, so that the journal no longer needs it.
+func (e *entry) settled() bool {
+	if e.withdrawn || e.seq == Unfinished {
+		return e.withdrawn
+	}
+	return e.lane == nil || e.seq <= max(e.lane.Finished.Load(), e.lane.judged)
+}
+
+// Journal lists a device's operations whose outcome is not known yet, in the order in which they were
+// submitted. The zero Journal is ready.
+type Journal struct {
+	// marked is set once any lane has marked memory.
+	marked atomic.Bool
+	// Doubts counts the waits that may have taken a failure from the backend, and not reported it here yet. While
+	// there are any, an operation that looks settled may have failed, and the journal keeps it.
+	Doubts atomic.Int32
+
+	// mu guards the fields below and those of the lanes. It is held while damage is added or repaired, so that
+	// each operation either sees a failure in its records, or is in the journal when that failure is followed.
+	mu      lock.Mutex[lock.Journal]
+	entries []entry
+	uses    []Use
+	// ticket is the one that was given out last.
+	ticket sdk.Ticket
+	// abandoned is set once the device is gone.
+	abandoned bool
+}
+
+// harmless is the ticket of every operation that can damage nothing.
+const harmless sdk.Ticket = 1
+
+// Tickets repeat after millions of operations. Two operations with one ticket are blamed together, which errs on the safe side.
+func (j *Journal) newTicketLocked() sdk.Ticket {
+	if j.ticket <= harmless || j.ticket == blame.MaxTicket {
+		j.ticket = harmless
+	}
+	j.ticket++
+	return j.ticket
+}
+
+// NewTicket returns a ticket for an operation that goes into a script.
+func (j *Journal) NewTicket() sdk.Ticket {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	return j.newTicketLocked()
+}
+
+// Add refuses an operation that would read damaged bytes. Otherwise it takes the bytes that the operation
+// overwrites for whole, and returns the operation's ticket. It keeps nothing of op.Uses, and allocates only to grow.
+func (j *Journal) Add(op *Operation) (sdk.Ticket, error) {
+	if len(op.Uses) == 0 && op.Script == nil && (op.Kind != Kernel || !j.marked.Load()) {
+		return harmless, nil
+	}
+	j.mu.Lock()
+	ticket, err := j.addLocked(op)
+	j.mu.Unlock()
+	return ticket, err
+}
+
+func (j *Journal) addLocked(op *Operation) (_ sdk.Ticket, err error) {
+	if j.abandoned {
+		return 0, sdk.ErrDeviceLost
+	}
+	damaged := false
+	for i := range op.Uses {
+		op.Uses[i].stamp()
+		damaged = damaged || op.Uses[i].Record.damaged.Load()
+	}
+	var repaired error
+	switch {
+	case op.Script != nil:
+		repaired, err = op.Script.admit()
+	case damaged:
+		if err = CheckReads(op.Uses); err == nil {
+			repaired = repair(op.Uses)
+		}
+	}
+	if err != nil {
+		return 0, err
+	}
+	if op.Kind == Mark {
+		j.markLocked(op.Lane, op.Uses)
+	}
+	if len(j.entries) == cap(j.entries) {
+		j.compactLocked()
+	}
+	first := uint32(len(j.uses))
+	j.uses = append(j.uses, op.Uses...)
+	j.entries = append(j.entries, entry{
+		lane: op.Lane, seq: op.Seq, script: op.Script, repaired: repaired,
+		ticket: j.newTicketLocked(), first: first, end: uint32(len(j.uses)), kind: op.Kind,
+	})
+	return j.ticket, nil
+}
+
+// CheckReads returns an error if any of the uses reads damaged bytes.
+func CheckReads(uses []Use) error {
+	for _, u := range uses {
+		if err := u.Record.Check(u.From, u.To); err != nil && u.Mode&Reads != 0 {
+			return err
+		}
+	}
+	return nil
+}
+
+// repair makes whole the bytes that the uses overwrite, and returns what had damaged any of them.
+func repair(uses []Use) (repaired error) {
+	for _, u := range uses {
+		if u.Mode&replaces == 0 {
+			continue
+		}
+		if cause := u.Record.repair(u.From, u.To); cause != nil {
+			repaired = cause
+		}
+	}
+	return repaired
+}
+
+func (j *Journal) markLocked(l *Lane, uses []Use) {
+	raise(&j.marked)
+	if len(l.marks) >= l.pruneAt {
+		kept := map[*Record]Use{}
+		for r, u := range l.marks {
+			if u.life == r.life.Load() {
+				kept[r] = u
+			}
+		}
+		l.marks, l.pruneAt = kept, 2*len(kept)+16
+	}
+	for _, u := range uses {
+		if old, known := l.marks[u.Record]; known && old.life == u.life {
+			u.From, u.To, u.Mode = min(u.From, old.From), max(u.To, old.To), u.Mode|old.Mode
+		}
+		l.marks[u.Record] = u
+	}
+}
+
+// compactLocked drops the settled operations, and leaves room for as many again as remain. That keeps the cost of adding one flat.
+func (j *Journal) compactLocked() {
+	// A doubt can last as long as a stream is held, so the journal grows for its sake only up to a bound.
+	const fewest, mostInDoubt = 64, 1 << 16
+	if j.Doubts.Load() > 0 && len(j.entries) < mostInDoubt {
+		return
+	}
+	entries, uses := j.entries[:0], j.uses[:0]
+	for i := range j.entries {
+		if e := &j.entries[i]; !e.settled() {
+			first := uint32(len(uses))
+			uses = append(uses, j.uses[e.first:e.end]...)
+			e.first, e.end = first, uint32(len(uses))
+			entries = append(entries, *e)
+		}
+	}
+	clear(j.entries[len(entries):])
+	clear(j.uses[len(uses):])
+	j.entries, j.uses = slices.Grow(entries, max(len(entries), fewest)), uses
+}
+
+// findLocked returns the latest operation with the ticket, or nil.
+func (j *Journal) findLocked(ticket sdk.Ticket) *entry {
+	for i := len(j.entries) - 1; i >= 0 && ticket != harmless; i-- {
+		if j.entries[i].ticket == ticket {
+			return &j.entries[i]
+		}
+	}
+	return nil
+}
+
+// Finish gives an [Unfinished] operation its number in its lane, once all of it has been queued.
+func (j *Journal) Finish(ticket sdk.Ticket, seq uint64) {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	if e := j.findLocked(ticket); e != nil {
+		e.seq = seq
+	}
+}
+
+// Withdraw takes back an operation that the backend has refused, and that so has written nothing.
+func (j *Journal) Withdraw(ticket sdk.Ticket) {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	e := j.findLocked(ticket)
+	if e == nil {
+		return
+	}
+	if e.repaired != nil {
+		j.followLocked(e.repaired, func(other *entry, _ *step) bool { return other == e })
+	}
+	e.withdrawn = true
+}

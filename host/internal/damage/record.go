@@ -1,0 +1,201 @@
+package damage
+
+import (
+	"errors"
+	"slices"
+	"sync/atomic"
+
+	"github.com/backplane/backplane/internal/base/lock"
+	"github.com/backplane/backplane/sdk"
+)
+
+// Mode says what an operation does with some bytes.
+type Mode uint8
+
+const (
+	// Reads is set if the result of the operation depends on the bytes.
+	Reads Mode = 1 << iota
+	// Writes is set if the operation may change any of the bytes.
+	Writes
+	// replaces is set if the operation leaves none of the old bytes.
+	replaces
+	// external is set by this package if code that the host cannot see may have written the bytes.
+	external
+
+	// Overwrites is the mode of an operation that writes all of the bytes, which repairs any damage.
+	Overwrites = Writes | replaces
+)
+
+// Use is one operation's use of the bytes of some memory, from the first to just after the last.
+type Use struct {
+	Record   *Record
+	From, To int64
+	Mode     Mode
+	// life is that of the record when the operation was made.
+	life uint32
+}
+
+// Record knows which bytes of some memory are damaged. The zero Record has none. It points at no memory, so
+// a journal that has it does not keep a forgotten buffer from the garbage collector.
+type Record struct {
+	// life counts the owners that the memory has had. A use from an earlier life damages nothing.
+	life atomic.Uint32
+	// used is set once a journal or a script may know of this life, and damaged while flaws may have any.
+	used, damaged atomic.Bool
+	// shared is set once code that the host cannot see is able to write the memory.
+	shared atomic.Bool
+
+	// mu guards the fields below, and each change of life.
+	mu    lock.Mutex[lock.Leaf]
+	flaws flaws
+	// size is how many bytes of growing memory are usable. Only those can be damaged, since only those can be repaired.
+	size    int64
+	growing bool
+	// torn is set if a lost device was writing the memory.
+	torn bool
+	// sealed is set if nothing can write the memory any more.
+	sealed bool
+	// scripts has the scripts that use the memory.
+	scripts map[*Script]struct{}
+}
+
+// Renew forgets everything, for memory that goes to a new owner.
+func (r *Record) Renew() {
+	if !r.used.Load() {
+		return
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.life.Add(1)
+	lower(&r.used)
+	lower(&r.damaged)
+	lower(&r.shared)
+	r.flaws, r.scripts, r.growing, r.torn, r.sealed = nil, nil, false, false, false
+}
+
+// raise and lower look first, because an atomic store is slow and is seldom needed.
+func raise(flag *atomic.Bool) {
+	if !flag.Load() {
+		flag.Store(true)
+	}
+}
+
+func lower(flag *atomic.Bool) {
+	if flag.Load() {
+		flag.Store(false)
+	}
+}
+
+// Share says that code which the host cannot see is able to write the memory, as a callback may.
+func (r *Record) Share() {
+	raise(&r.used)
+	raise(&r.shared)
+}
+
+// Grow says that the memory grows in place, and that at least size bytes of it are usable.
+func (r *Record) Grow(size int64) {
+	raise(&r.used)
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if !r.growing || size > r.size {
+		r.size, r.growing = size, true
+	}
+}
+
+// Seal says that nothing can write the memory any more, so that no failure can damage it.
+func (r *Record) Seal() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.sealed, r.torn = true, false
+}
+
+// stamp ties u to the present life of its record.
+func (u *Use) stamp() {
+	r := u.Record
+	raise(&r.used)
+	u.life = r.life.Load()
+	if r.shared.Load() {
+		u.Mode |= external
+	}
+}
+
+// Check returns an error if any of the bytes between from and to is damaged.
+func (r *Record) Check(from, to int64) error {
+	if !r.damaged.Load() {
+		return nil
+	}
+	return r.check(from, to)
+}
+
+func (r *Record) check(from, to int64) error {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if f, found := r.flaws.find(from, to); found {
+		return f.refusal()
+	}
+	return nil
+}
+
+// errTorn is the cause of the damage that a loss does. It is no [sdk.ErrDeviceLost], because the device that
+// refuses to read the bytes is a later one, and is alive.
+var errTorn = errors.New("torn")
+
+func (f flaw) refusal() error {
+	if errors.Is(f.cause, errTorn) {
+		return sdk.Errorf(sdk.ErrWorkFailed, "bytes %d to %d of the memory are torn, because a device was lost while it wrote them. "+
+			"Overwrite them, or call ClearTorn to take them as they are", f.from, f.to)
+	}
+	return sdk.Errorf(sdk.ErrWorkFailed, "bytes %d to %d of the memory come from work that failed, and cannot be read until they are overwritten: %w", f.from, f.to, f.cause)
+}
+
+// spoil adds damage, unless the memory has had a new owner since that life.
+func (r *Record) spoil(life uint32, f flaw) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.growing {
+		f.to = min(f.to, r.size)
+	}
+	if life != r.life.Load() || r.sealed || f.from >= f.to {
+		return
+	}
+	r.flaws = r.flaws.with(f)
+	r.torn = r.torn || errors.Is(f.cause, errTorn)
+	raise(&r.damaged)
+}
+
+// repair makes the bytes between from and to whole, and returns what had damaged any of them.
+func (r *Record) repair(from, to int64) (cause error) {
+	if !r.damaged.Load() {
+		return nil
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	f, _ := r.flaws.find(from, to)
+	r.flaws = r.flaws.without(from, to)
+	r.damaged.Store(len(r.flaws) > 0)
+	return f.cause
+}
+
+// Torn reports whether a device was lost while it wrote the memory. Overwriting the bytes does not change that.
+func (r *Record) Torn() bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.torn
+}
+
+// Tear marks the first size bytes as torn.
+func (r *Record) Tear(size int64) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.flaws, r.torn = r.flaws.with(flaw{0, size, errTorn}), true
+	r.damaged.Store(true)
+}
+
+// ClearTorn takes the torn bytes for whole. Bytes that come from failed work stay damaged.
+func (r *Record) ClearTorn() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.torn = false
+	r.flaws = slices.DeleteFunc(r.flaws, func(f flaw) bool { return errors.Is(f.cause, errTorn) })
+	r.damaged.Store(len(r.flaws) > 0)
+}
