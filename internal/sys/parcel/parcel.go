@@ -1,8 +1,12 @@
 // Package parcel wraps a label and several files in one descriptor, which can be inherited, sent over a
 // socket or kept by a service manager, and opened any number of times.
 //
-// A parcel is a datagram socket with one message in it that nobody takes out. The kernel keeps the
-// message's files for as long as the socket is open, and gives copies to whoever peeks.
+// The label and the files lie in a box: a datagram socket with one message in it that nobody takes out. The kernel
+// keeps the message's files for as long as the socket is open, and gives copies to whoever peeks.
+//
+// One read would empty a box for all its holders, so the descriptor that is handed out is a shelf: a listening
+// socket, which cannot be read. Each connection in its backlog has a copy of the box. Whoever opens the parcel takes one
+// off the shelf, and puts it back with a new connection.
 package parcel
 
 import (
@@ -24,7 +28,6 @@ const (
 
 // Wrap returns a parcel, which the caller closes. The files stay the caller's.
 func Wrap(label []byte, files []*os.File) (*os.File, error) {
-	defer runtime.KeepAlive(files)
 	if len(files) > MaxFiles || len(label) > maxLabel {
 		return nil, fmt.Errorf("%d files and %d bytes do not fit one descriptor", len(files), len(label))
 	}
@@ -32,35 +35,63 @@ func Wrap(label []byte, files []*os.File) (*os.File, error) {
 	if err != nil {
 		return nil, os.NewSyscallError("socketpair", err)
 	}
-	defer unix.Close(pair[0]) //nolint:errcheck // The message is in the other end by then.
-	parcel, fds := os.NewFile(uintptr(pair[1]), "parcel"), make([]int, len(files))
+	sender, box := os.NewFile(uintptr(pair[0]), "sender"), os.NewFile(uintptr(pair[1]), "box")
+	defer sender.Close()
+	defer box.Close()
+	if err := send(sender, label, files...); err != nil {
+		return nil, err
+	}
+	return newShelf(box)
+}
+
+// Open returns what a parcel holds, and leaves it there. The caller closes the files. It blocks only while very
+// many others are opening the same parcel.
+func Open(f *os.File) (label []byte, files []*os.File, _ error) {
+	box, err := borrowBox(f)
+	if errors.Is(err, errNoShelf) {
+		return peek(f) // It may be a box by itself.
+	} else if err != nil {
+		return nil, nil, err
+	}
+	defer box.Close()
+	return peek(box)
+}
+
+func send(socket *os.File, data []byte, files ...*os.File) error {
+	defer runtime.KeepAlive(files)
+	fds := make([]int, len(files))
 	for i, f := range files {
 		fds[i] = int(f.Fd())
 	}
-	if err := unix.Sendmsg(pair[0], label, unix.UnixRights(fds...), nil, unix.MSG_DONTWAIT); err != nil {
-		return nil, errors.Join(os.NewSyscallError("sendmsg", err), parcel.Close())
-	}
-	return parcel, nil
+	return control(socket, "sendmsg", func(fd int) error {
+		return unix.Sendmsg(fd, data, unix.UnixRights(fds...), nil, unix.MSG_DONTWAIT|unix.MSG_NOSIGNAL)
+	})
 }
 
-// Open returns what a parcel holds. The caller closes the files. It does not block, and takes nothing
-// out of f, whatever that is.
-func Open(f *os.File) (label []byte, files []*os.File, _ error) {
+// control makes a system call on the descriptor of f. Unlike Fd, it changes no flag that other holders share.
+func control(f *os.File, name string, call func(fd int) error) error {
 	raw, err := f.SyscallConn()
+	if err != nil {
+		return err
+	}
+	if closed := raw.Control(func(fd uintptr) { err = call(int(fd)) }); closed != nil {
+		return closed
+	}
+	return os.NewSyscallError(name, err)
+}
+
+// peek returns the first message in a socket, and takes nothing out. It does not block.
+func peek(socket *os.File) (data []byte, files []*os.File, _ error) {
+	data, rights := make([]byte, maxLabel), make([]byte, unix.CmsgSpace(4*MaxFiles))
+	var n, rightsN, flags int
+	err := control(socket, "recvmsg", func(fd int) (err error) {
+		n, rightsN, flags, _, err = unix.Recvmsg(fd, data, rights, unix.MSG_PEEK|unix.MSG_DONTWAIT|unix.MSG_CMSG_CLOEXEC)
+		return err
+	})
 	if err != nil {
 		return nil, nil, err
 	}
-	label, control := make([]byte, maxLabel), make([]byte, unix.CmsgSpace(4*MaxFiles))
-	var n, controlN, flags int
-	if closed := raw.Control(func(fd uintptr) {
-		n, controlN, flags, _, err = unix.Recvmsg(int(fd), label, control, unix.MSG_PEEK|unix.MSG_DONTWAIT|unix.MSG_CMSG_CLOEXEC)
-	}); closed != nil {
-		return nil, nil, closed
-	}
-	if err != nil {
-		return nil, nil, os.NewSyscallError("recvmsg", err)
-	}
-	messages, _ := unix.ParseSocketControlMessage(control[:controlN]) // The kernel wrote them.
+	messages, _ := unix.ParseSocketControlMessage(rights[:rightsN]) // The kernel wrote them.
 	for i := range messages {
 		fds, _ := unix.ParseUnixRights(&messages[i]) // Another kind of message has no files.
 		for _, fd := range fds {
@@ -70,7 +101,7 @@ func Open(f *os.File) (label []byte, files []*os.File, _ error) {
 	if flags&unix.MSG_CTRUNC != 0 { // The kernel dropped files, having no numbers for them.
 		return nil, nil, errors.Join(scarce.Error(unix.EMFILE), CloseAll(files))
 	}
-	return label[:n], files, nil
+	return data[:n], files, nil
 }
 
 // CloseAll closes the files that Open returned.

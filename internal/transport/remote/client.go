@@ -23,6 +23,7 @@ import (
 	"github.com/backplane/backplane/internal/base/handle"
 	"github.com/backplane/backplane/internal/driver"
 	"github.com/backplane/backplane/internal/sys/filecheck"
+	"github.com/backplane/backplane/internal/sys/scratch"
 	"github.com/backplane/backplane/internal/transport/wire"
 	"github.com/backplane/backplane/sdk"
 	"github.com/backplane/backplane/sdk/proto"
@@ -76,7 +77,7 @@ func Start(ctx context.Context, config Config) (*Client, error) {
 	config.Stall = cmp.Or(config.Stall, driver.DefaultStall)
 	c := &Client{config: config, process: &process{output: newOutput(config.Logger), exited: make(chan struct{})}}
 	c.ctx, c.cancel = context.WithCancel(context.Background())
-	parent, err := socketParent()
+	parent, err := scratch.SocketParent()
 	if err != nil {
 		return nil, c.failStart(ctx, err)
 	}
