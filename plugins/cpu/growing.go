@@ -3,6 +3,7 @@ package cpu
 import (
 	"context"
 	"errors"
+	"slices"
 	"sync/atomic"
 
 	"github.com/backplane/backplane/internal/sys/scarce"
@@ -10,8 +11,8 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// allocGrowing maps the whole capacity. Linux gives a page when it is first touched, so growing
-// only has to count.
+// allocGrowing maps the whole capacity, and allows no access to it yet. As on a GPU, work that reaches past the
+// usable part then faults. Otherwise it would succeed, and a piece that is placed there later would hide its writes.
 func (d *device) allocGrowing(capacity int64, opts sdk.AllocOptions) (_ sdk.Memory, err error) {
 	var m *shm.Mapping
 	switch {
@@ -27,6 +28,9 @@ func (d *device) allocGrowing(capacity int64, opts sdk.AllocOptions) (_ sdk.Memo
 	} else if err != nil {
 		return 0, scarce.Error(err)
 	}
+	if err := shm.Forbid(m.Bytes); err != nil {
+		return 0, errors.Join(scarce.Error(err), m.Close())
+	}
 	return d.memory.Add(allocation{bytes: m.Bytes, mapping: m, grown: new(atomic.Int64)}), nil
 }
 
@@ -40,11 +44,34 @@ func (d *device) grow(_ context.Context, c *sdk.Call, none struct{}) (struct{}, 
 		if err := checkRoom(r.Size - before); err != nil {
 			return none, err
 		}
+		if err := shm.Protect(a.bytes[:r.Size], true); err != nil {
+			return none, scarce.Error(err)
+		}
 		if a.grown.CompareAndSwap(before, r.Size) {
 			allocated.Add(r.Size - before)
 		}
 	}
 	return none, nil
+}
+
+// growingArg is a kernel's argument that spans the capacity of growing memory.
+type growingArg struct {
+	index int
+	// grown is how many bytes of the memory are usable.
+	grown *atomic.Int64
+}
+
+// usable returns the buffers with each growing one cut to the size that it has now. A Go kernel that reaches past
+// that then panics, which fails its launch alone, and one that asks for the length gets a true answer.
+func usable(buffers [][]byte, growing []growingArg) [][]byte {
+	if len(growing) > 0 {
+		buffers = slices.Clone(buffers) // A graph runs the same launch again, when the memory may be larger.
+	}
+	for _, g := range growing {
+		size := min(g.grown.Load(), int64(len(buffers[g.index])))
+		buffers[g.index] = buffers[g.index][:size:size]
+	}
+	return buffers
 }
 
 func (d *device) address(_ context.Context, c *sdk.Call, _ struct{}) (uint64, error) {

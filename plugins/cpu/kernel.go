@@ -125,14 +125,24 @@ func (d *device) launch(s sdk.Stream, l *sdk.Launch, structs [][]byte) (err erro
 		return d.EnqueueFor(l.Ticket, s, func() error { return k.call.Call(c) })
 	}
 	work := sdk.Work{Grid: l.Grid, Block: l.Block, Buffers: make([][]byte, len(l.Args)), Scalars: make([]uint64, len(l.Args)), Structs: structs}
+	var growing []growingArg
 	for i, a := range l.Args {
-		if work.Scalars[i] = a.Bits; a.Region.Memory != 0 {
-			if work.Buffers[i], err = d.bytes(a.Region); err != nil {
-				return err
-			}
+		work.Scalars[i] = a.Bits
+		if a.Region.Memory == 0 {
+			continue
+		}
+		memory, ok := d.memory.Get(a.Region.Memory)
+		if !ok {
+			return errNoMemory(a.Region.Memory)
+		}
+		work.Buffers[i] = memory.slice(a.Region)
+		if memory.grown != nil && a.Region.Offset == 0 {
+			growing = append(growing, growingArg{i, memory.grown})
 		}
 	}
 	return d.EnqueueFor(l.Ticket, s, func() error {
+		work := work
+		work.Buffers = usable(work.Buffers, growing)
 		err := spread(work.Grid.Count(), func(first, end int) error {
 			share := work
 			share.First, share.End = first, end

@@ -82,7 +82,11 @@ func (d *device) bytes(r sdk.Region) ([]byte, error) {
 	if !ok {
 		return nil, errNoMemory(r.Memory)
 	}
-	return a.bytes[r.Offset : r.Offset+r.Size : r.Offset+r.Size], nil
+	return a.slice(r), nil
+}
+
+func (a *allocation) slice(r sdk.Region) []byte {
+	return a.bytes[r.Offset : r.Offset+r.Size : r.Offset+r.Size]
 }
 
 func (d *device) locate(r sdk.Region) (uintptr, error) {

@@ -52,3 +52,8 @@ func Protect(pages []byte, writable bool) error {
 	}
 	return os.NewSyscallError("mprotect", unix.Mprotect(pages, protection(writable)))
 }
+
+// Forbid makes any access to pages fault, until [Protect] or [Replace] allows it.
+func Forbid(pages []byte) error {
+	return os.NewSyscallError("mprotect", unix.Mprotect(pages, unix.PROT_NONE))
+}
