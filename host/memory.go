@@ -10,7 +10,7 @@ import (
 type MemoryStats struct {
 	// Allocated is in buffers, and in closed ones that work on another stream still uses.
 	Allocated int64
-	// Reserved is taken from the backend: Allocated and the cache.
+	// Reserved is taken from the backend: Allocated, the cache, and what growing and durable memory is rounded up by.
 	Reserved int64
 	// Peak is the most that was allocated at once.
 	Peak int64
@@ -75,7 +75,8 @@ func (d *Device) MemoryStats() MemoryStats { return MemoryStats(d.core.Memory.St
 func (d *Device) PinnedStats() MemoryStats { return MemoryStats(d.core.Pinned.Stats()) }
 
 // SetMemoryLimit bounds the device memory that later allocations may reserve.
-// Zero or less removes the bound.
+// Zero or less removes the bound. Durable memory counts with what its pieces really take. The bound also holds
+// on a spare, and on the device that takes over after a loss.
 func (d *Device) SetMemoryLimit(bytes int64) { d.core.Memory.SetLimit(max(bytes, 0)) }
 
 // MemoryInfo returns the free and total bytes as the backend sees them, for which

@@ -3,6 +3,7 @@ package host
 import (
 	"context"
 	"slices"
+	"sync/atomic"
 
 	"github.com/backplane/backplane/host/internal/core"
 	"github.com/backplane/backplane/host/internal/exchange"
@@ -16,6 +17,12 @@ import (
 type opened struct {
 	*core.Device
 	public *Device
+}
+
+// limitKey names a device in a way that holds across restarts.
+type limitKey struct {
+	backend *supervise.Backend
+	ordinal int
 }
 
 // open returns a device of inst, and blocks if it is not open yet.
@@ -35,6 +42,8 @@ func (r *Runtime) newDevice(ctx context.Context, inst *supervise.Instance, ordin
 		Mapped:   d.Has(sdk.CapDLPack) && !inst.Info.Devices[ordinal].Capabilities.Has(sdk.CapDLPack),
 		Importer: r.importers[d.info.Backend],
 	}
+	limit, _ := r.limits.LoadOrStore(limitKey{inst.Backend, ordinal}, new(atomic.Int64))
+	config.Limit = limit.(*atomic.Int64) // The map holds nothing else.
 	if inst.Isolated() {
 		config.Progress = r.timeouts.Progress
 	}

@@ -28,6 +28,9 @@ type Runtime struct {
 	// passedOver says what discovery could not use, for when a name is not found.
 	passedOver []string
 	closed     atomic.Bool
+	// limits has an *atomic.Int64 for the limitKey of each device that has been opened. It is the device's limit on
+	// memory, which so holds for a spare and after a restart too.
+	limits sync.Map
 	// These are nil unless they are switched on.
 	trace   *trace.File
 	checker *race.Checker

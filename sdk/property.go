@@ -25,6 +25,9 @@ const (
 	// PropArgumentAlignment is what the offset of a kernel's buffer argument must be a multiple
 	// of, in bytes, if that is more than its element needs. It is a power of two. The host refuses other launches.
 	PropArgumentAlignment = "argument-alignment"
+	// PropMappingUnit is what the backend rounds the size of growing and of shareable memory up to, in bytes. The host
+	// counts that much against a limit.
+	PropMappingUnit = "mapping-unit-bytes"
 	// PropHardwareQueues is how many queues the streams of one priority share. It sizes the
 	// host's pool of streams.
 	PropHardwareQueues = "hardware-queues"

@@ -5,6 +5,8 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
+	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -76,6 +78,7 @@ var vendor = gpu.Vendor{
 	MaxParameterBytes: func(*gpu.API, int32, int) int64 { return 4096 },
 	HardwareQueues:    gpu.Setting("GPU_MAX_HW_QUEUES", 4),
 	Wrap:              newDevice,
+	MappingDelay:      mappingDelay,
 	Describe: func(api *gpu.API, code int32) string {
 		return fmt.Sprintf("%s (%d): %s", api.ErrorName.Text(uintptr(code)), code, api.ErrorString.Text(uintptr(code)))
 	},
@@ -84,19 +87,31 @@ var vendor = gpu.Vendor{
 // These are the places of the digits in a version.
 const major, minor = 10_000_000, 100_000
 
+// The traits of virtual memory were read from AMD's source and its reports of bugs, and have not been seen on its hardware.
 func traits(version int) gpu.Traits {
-	t := gpu.Traits{
-		Version:          fmt.Sprintf("HIP %d.%d", version/major, version%major/minor),
-		VirtualMemory:    version >= 6*major,
-		FileByPointer:    version < 7*major+1*minor,
-		RefusesAsFailure: true,
-	}
 	if version < major {
 		// HIP's NVIDIA platform passes on CUDA's version, and its conventions.
-		t.Version = fmt.Sprintf("HIP on CUDA %d.%d", version/1000, version%1000/10)
-		t.VirtualMemory, t.FileByPointer, t.RefusesAsFailure = true, false, false
+		return gpu.Traits{Version: fmt.Sprintf("HIP on CUDA %d.%d", version/1000, version%1000/10), VirtualMemory: true}
 	}
-	return t
+	return gpu.Traits{
+		Version:            fmt.Sprintf("HIP %d.%d", version/major, version%major/minor),
+		VirtualMemory:      version >= 6*major,
+		NoFileHandles:      version < 6*major+2*minor,
+		CopiesStayInPieces: version < 6*major+2*minor,
+		AccessFromStart:    version >= 7*major, // ROCm/rocm-systems#6977
+		PeersFirst:         version >= 7*major, // openxla/xla#46576
+		FileByPointer:      version < 7*major+1*minor,
+		RefusesAsFailure:   true,
+	}
+}
+
+// mappingDelay allows for RDNA 4, where a kernel that starts within about 2 ms of a new mapping reads zeros there
+// and loses its writes, with no error. Only time on the host is known to help (ROCm/rocm-systems#11693).
+func mappingDelay(architecture string) time.Duration {
+	if strings.HasPrefix(architecture, "gfx12") {
+		return 10 * time.Millisecond
+	}
+	return 0
 }
 
 // libraries looks in folder, where the loader does, and then in ROCm's own folders, where a

@@ -33,6 +33,8 @@ type Config struct {
 	Logger   *slog.Logger
 	// Progress is how long one operation may run before the device counts as hung, or zero.
 	Progress time.Duration
+	// Limit holds the limit on device memory, which outlasts the device. It may be nil.
+	Limit *atomic.Int64
 	// These three are nil unless they are switched on.
 	Trace   *trace.File
 	Checker *race.Checker

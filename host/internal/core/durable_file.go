@@ -63,6 +63,8 @@ func (m *Durable) Import(d *Device, f *os.File) error {
 		err = sdk.Errorf(sdk.ErrInvalidArgument, foreign)
 	case c.hardware != d.hardware():
 		err = sdk.Errorf(sdk.ErrWrongDevice, "the memory is on the %s device %q, and this is %q", c.Backend, c.UUID, d.Info.UUID)
+	case !d.Memory.fits(c.Size):
+		err = d.Memory.errFull(c.Size, nil)
 	}
 	if err != nil {
 		return errors.Join(err, parcel.CloseAll(files))

@@ -160,10 +160,13 @@ func (m *Durable) tryMapOn(d *Device, known contents, a access) (*Storage, error
 		if m.Growing || a == sealed {
 			return nil, err
 		}
-		seg, err := d.Memory.counted(known.size, func() (sdk.Memory, error) { return d.Driver.OpenMemory(known.pieces[0]) }, func() {})
+		memory, err := d.Driver.OpenMemory(known.pieces[0])
 		if err != nil {
 			return nil, err
 		}
+		taken := known.pieces[0].Size
+		d.Memory.reserveAnyway(taken)
+		seg := d.adoptSegment(memory, known.size, func() { d.Memory.unreserve(taken) })
 		st := d.Memory.adopt(nil, seg, known.size)
 		st.useRecord(m.record)
 		st.access.Store(uint32(a))
@@ -199,18 +202,25 @@ func (st *Storage) catchUp(known contents) error {
 	}
 	seg.Mapping.Lock()
 	defer seg.Mapping.Unlock()
-	return st.extendLocked(known.size, func() error {
-		for _, piece := range known.pieces[min(seg.placed.pieces, len(known.pieces)):] {
-			opened, err := d.Driver.OpenMemory(piece)
-			if err != nil {
-				return err
-			}
-			if err := st.placeLocked(opened, piece.Size, piece); err != nil {
-				return err
-			}
+	for _, piece := range known.pieces[min(seg.placed.pieces, len(known.pieces)):] {
+		opened, err := d.Driver.OpenMemory(piece)
+		if err != nil {
+			return err
 		}
-		return nil
-	})
+		if err := st.placeLocked(opened, piece.Size, piece); err != nil {
+			return err
+		}
+		st.countPiecesLocked()
+	}
+	st.extendLocked(known.size)
+	return nil
+}
+
+// countPiecesLocked counts all that the pieces of st really take as reserved. They exist, whatever the limit is.
+func (st *Storage) countPiecesLocked() {
+	seg := st.Segment
+	st.heap.reserveAnyway(seg.placed.end - seg.reserved)
+	seg.reserved = seg.placed.end
 }
 
 // placeLocked puts memory, a handle for size bytes of piece, after the pieces so far, and frees the handle.
@@ -254,30 +264,33 @@ func (m *Durable) tryGrow(st *Storage, size int64) error {
 	seg := st.Segment
 	seg.Mapping.Lock()
 	defer seg.Mapping.Unlock()
-	err := st.extendLocked(size, func() error {
-		have := seg.placed.end
-		if size <= have {
-			return nil
-		}
+	if have := seg.placed.end; size > have {
 		// Each piece takes a descriptor, and a call at every restart, so they get larger.
 		ample := min(max(size, have+have/4), m.Capacity)
 		err := m.addPieceLocked(ample - have)
 		if errors.Is(err, sdk.ErrOutOfMemory) && ample > size {
 			err = m.addPieceLocked(size - have)
 		}
-		return err
-	})
-	if err == nil {
-		m.size.Store(size)
-		m.updateSpareLocked()
+		if err != nil {
+			return err
+		}
 	}
-	return err
+	st.extendLocked(size)
+	m.size.Store(size)
+	m.updateSpareLocked()
+	return nil
 }
 
 // addPieceLocked needs the mutex of the owner's Mapping too.
 func (m *Durable) addPieceLocked(size int64) error {
-	d := m.owner.Device()
 	size = roundUp(size, sdk.PlacementUnit)
+	err := m.owner.reserveLocked(m.owner.Device().roundToMapping(size), func() error { return m.placeNewPieceLocked(size) })
+	m.owner.countPiecesLocked() // A backend that declares no unit may have rounded the piece up further.
+	return err
+}
+
+func (m *Durable) placeNewPieceLocked(size int64) error {
+	d := m.owner.Device()
 	memory, err := d.Driver.Alloc(size, sdk.AllocOptions{Shareable: true})
 	if err != nil {
 		return err

@@ -44,6 +44,17 @@ func (h *Heap) retryWhenScarce(size int64, try func() (*Storage, error)) (*Stora
 	return st, err
 }
 
+// fits reports whether the limit leaves room for size more bytes, if need be once the cache is given back.
+func (h *Heap) fits(size int64) bool {
+	_, err := h.retryWhenScarce(size, func() (*Storage, error) {
+		if stats := h.Stats(); stats.Limit > 0 && stats.Reserved+size > stats.Limit {
+			return nil, sdk.ErrOutOfMemory
+		}
+		return nil, nil
+	})
+	return err == nil
+}
+
 // evict takes from the cache the segments that have no live block, and that their stream has
 // passed according to upTo. It also returns the latest work on each stream's such segments.
 func (h *Heap) evict(upTo func(*Stream) uint64) (evicted []*Segment, busy []position) {

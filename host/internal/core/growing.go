@@ -28,7 +28,7 @@ func (h *Heap) AllocGrowing(size, capacity int64) (*Storage, error) {
 func (h *Heap) adoptGrowing(m sdk.Memory, capacity int64) *Storage {
 	var seg *Segment
 	seg = h.dev.adoptSegment(m, capacity, func() {
-		h.unreserve(seg.grown)
+		h.unreserve(seg.reserved)
 		if seg.placed != nil && seg.placed.only.File != nil {
 			h.dev.Note("close durable", seg.placed.only.File.Close())
 		}
@@ -61,30 +61,41 @@ func (st *Storage) tryGrow(size int64) error {
 	}
 	seg.Mapping.Lock()
 	defer seg.Mapping.Unlock()
-	return st.extendLocked(size, func() error {
-		return d.Driver.Invoke(d.Instance.Context(), &sdk.Call{Op: &sdk.OpGrow.Operation, Regions: []sdk.Region{{Memory: seg.Memory, Size: size}}})
-	})
-}
-
-// extendLocked calls makeUsable and counts the new bytes, unless st has size bytes already. It needs the
-// mutex of the segment's Mapping.
-func (st *Storage) extendLocked(size int64, makeUsable func() error) error {
-	h, seg := st.heap, st.Segment
-	more := size - seg.grown
-	if more <= 0 {
+	if size <= seg.grown {
 		return nil
 	}
-	if !h.reserve(more) {
+	err := st.reserveLocked(d.roundToMapping(size)-seg.reserved, func() error {
+		return d.Driver.Invoke(d.Instance.Context(), &sdk.Call{Op: &sdk.OpGrow.Operation, Regions: []sdk.Region{{Memory: seg.Memory, Size: size}}})
+	})
+	if err == nil {
+		st.extendLocked(size)
+	}
+	return err
+}
+
+// reserveLocked calls take, which gets that many more bytes from the backend, if the heap's limit allows them. It
+// needs the mutex of the segment's Mapping, as extendLocked does.
+func (st *Storage) reserveLocked(bytes int64, take func() error) error {
+	if bytes > 0 && !st.heap.reserve(bytes) {
 		return sdk.ErrOutOfMemory
 	}
-	if err := makeUsable(); err != nil {
-		h.unreserve(more)
+	if err := take(); err != nil {
+		st.heap.unreserve(bytes)
 		return err
 	}
-	seg.grown = size
+	st.Segment.reserved += bytes
+	return nil
+}
+
+// extendLocked counts the first size bytes of st as usable.
+func (st *Storage) extendLocked(size int64) {
+	h, more := st.heap, size-st.Segment.grown
+	if more <= 0 {
+		return
+	}
+	st.Segment.grown = size
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	st.counted += more
 	h.countLocked(more, sdk.Region{})
-	return nil
 }

@@ -2,6 +2,7 @@ package core
 
 import (
 	"errors"
+	"sync/atomic"
 
 	"github.com/backplane/backplane/host/internal/alloc"
 	"github.com/backplane/backplane/internal/base/lock"
@@ -38,6 +39,8 @@ type Heap struct {
 	kind heapKind
 	// mask rounds the sizes of blocks up, so that each starts where the device takes an argument.
 	mask int64
+	// limit bounds the reserved bytes, unless it is zero. That of device memory is shared by every life of the device.
+	limit *atomic.Int64
 
 	// mu guards the fields below, and the caches of the device's streams.
 	mu     lock.Mutex[lock.Heap]
@@ -55,8 +58,11 @@ type Heap struct {
 
 func (h *Heap) init(d *Device, kind heapKind) {
 	h.dev, h.kind, h.mask = d, kind, driver.ArgumentMask(d.Info)
+	h.limit = new(atomic.Int64)
 	if kind == stagingMemory {
-		h.stats.Limit = stagingLimit
+		h.limit.Store(stagingLimit)
+	} else if kind == deviceMemory && d.Limit != nil {
+		h.limit = d.Limit
 	}
 }
 
@@ -64,15 +70,13 @@ func (h *Heap) init(d *Device, kind heapKind) {
 func (h *Heap) Stats() Stats {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	return h.stats
+	stats := h.stats
+	stats.Limit = h.limit.Load()
+	return stats
 }
 
 // SetLimit bounds what later allocations may reserve. Zero means no bound.
-func (h *Heap) SetLimit(bytes int64) {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	h.stats.Limit = bytes
-}
+func (h *Heap) SetLimit(bytes int64) { h.limit.Store(bytes) }
 
 // Alloc returns size bytes for first use on s, which is nil for pinned memory. The caller
 // releases them. When memory is short it blocks, for a few seconds at most.

@@ -24,8 +24,8 @@ type Segment struct {
 	object *ref.Object
 	// borrowedAt is the address of memory that belongs to another library.
 	borrowedAt uintptr
-	// grown is how much of a growing segment is usable. The mutex of Mapping guards it.
-	grown int64
+	// grown is how much of a growing segment is usable, and reserved how much memory that takes. The mutex of Mapping guards both.
+	grown, reserved int64
 	// placed is nil unless the segment is made of the pieces of durable memory.
 	placed *placed
 	// freesAtOnce is set if freeing it waits for neither the device nor a plugin.
@@ -73,8 +73,13 @@ func (h *Heap) newSegment(size int64, opts sdk.AllocOptions) (*Segment, error) {
 	if h.kind != deviceMemory {
 		return h.newPinnedSegment(size)
 	}
-	seg, err := h.counted(size, func() (sdk.Memory, error) { return h.dev.Driver.Alloc(size, opts) }, func() {})
+	taken := size
+	if opts.Shareable {
+		taken = h.dev.roundToMapping(size)
+	}
+	seg, err := h.counted(taken, func() (sdk.Memory, error) { return h.dev.Driver.Alloc(size, opts) }, func() {})
 	if err == nil {
+		seg.Size = size
 		seg.freesAtOnce = !h.splits() && !h.dev.Instance.Isolated()
 	}
 	return seg, err
@@ -125,12 +130,25 @@ func (h *Heap) reserve(bytes int64) bool {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	s := &h.stats
-	if s.Limit > 0 && s.Reserved+bytes > s.Limit {
+	if limit := h.limit.Load(); limit > 0 && s.Reserved+bytes > limit {
 		return false
 	}
 	s.Reserved += bytes
 	s.BackendAllocations++
 	return true
+}
+
+// reserveAnyway is reserve for memory that the program has already, and that no limit may take from it.
+func (h *Heap) reserveAnyway(bytes int64) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.stats.Reserved += bytes
+}
+
+// roundToMapping returns how much memory size bytes take, if they are growing or shareable.
+func (d *Device) roundToMapping(size int64) int64 {
+	unit, _ := d.Info.Properties.Int(sdk.PropMappingUnit)
+	return roundUp(size, max(unit, 1))
 }
 
 func (h *Heap) unreserve(bytes int64) {

@@ -70,13 +70,14 @@ func (d *device) findGlobal(_ context.Context, c *sdk.Call, name string) (sdk.Gl
 func (d *device) copyGlobal(c *sdk.Call, name string) error {
 	r := c.Regions[0]
 	info, err := d.global(sdk.Module(c.Handles[0]), name)
+	variable := sdk.Region{Memory: sdk.Memory(info.Address), Size: r.Size}
 	switch {
 	case err != nil || r.Size == 0:
 		return err
 	case r.Size > info.Size:
 		return sdk.Errorf(sdk.ErrOutOfRange, "the region has %d bytes, and %s has %d", r.Size, name, info.Size)
 	case c.Op.Name == sdk.OpReadGlobal.Name:
-		return d.memcpy(c.Stream, address(r), uintptr(info.Address), r.Size)
+		return d.memcpy(c.Stream, r, variable)
 	}
-	return d.memcpy(c.Stream, uintptr(info.Address), address(r), r.Size)
+	return d.memcpy(c.Stream, variable, r)
 }

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"sort"
 	"sync"
 	"sync/atomic"
 	"unsafe"
@@ -24,8 +25,9 @@ type growing struct {
 	mapped int64
 }
 
+// piece is one mapping, at address, in the range of addresses that begins at start.
 type piece struct {
-	address uintptr
+	start, address uintptr
 	sharedMemory
 }
 
@@ -65,7 +67,7 @@ func (d *device) grow(_ context.Context, c *sdk.Call, none struct{}) (struct{}, 
 	}
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	p := piece{address(r) + uintptr(g.mapped), sharedMemory{size: roundUp(r.Size, g.unit) - g.mapped, access: new(access)}}
+	p := piece{address(r), address(r) + uintptr(g.mapped), sharedMemory{size: roundUp(r.Size, g.unit) - g.mapped, access: new(access)}}
 	if p.size <= 0 {
 		return none, nil
 	}
@@ -78,7 +80,7 @@ func (d *device) grow(_ context.Context, c *sdk.Call, none struct{}) (struct{}, 
 
 // appendLocked maps p at the end of g's pieces. It takes over p's physical memory.
 func (d *device) appendLocked(g *growing, p piece) error {
-	if err := d.mapAt(p.address, p.sharedMemory); err != nil {
+	if err := d.mapAt(p); err != nil {
 		return err
 	}
 	g.pieces, g.mapped = append(g.pieces, p), g.mapped+p.size
@@ -99,9 +101,39 @@ func (d *device) grantGrowing(addr uintptr, peer *device) (err error) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	for _, p := range g.pieces {
-		err = errors.Join(err, d.grant(p.address, p.sharedMemory, peer))
+		err = errors.Join(err, d.grant(p, peer.handle))
 	}
 	return err
+}
+
+// inPieces calls queue for parts of a copy or a fill that together cover its regions, which have one size. That is
+// one part, unless the driver needs each part to lie in one piece of growing memory.
+func (d *device) inPieces(queue func(offset, size int64) error, regions ...sdk.Region) error {
+	for offset, total := int64(0), regions[0].Size; offset < total; {
+		size := total - offset
+		for _, r := range regions {
+			if d.backend.traits.CopiesStayInPieces && r.Memory&kindMask == growingMemory {
+				size = min(size, d.restOfPiece(r.Slice(offset, size)))
+			}
+		}
+		if err := queue(offset, size); err != nil {
+			return err
+		}
+		offset += size
+	}
+	return nil
+}
+
+// restOfPiece returns how many bytes lie between the start of r and the end of the piece that has it.
+func (d *device) restOfPiece(r sdk.Region) int64 {
+	g, _ := d.growing.Get(base(r.Memory))
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	end := func(i int) uintptr { return g.pieces[i].address + uintptr(g.pieces[i].size) }
+	if i := sort.Search(len(g.pieces), func(i int) bool { return end(i) > address(r) }); i < len(g.pieces) {
+		return int64(end(i) - address(r))
+	}
+	return r.Size
 }
 
 func (*device) address(_ context.Context, c *sdk.Call, _ struct{}) (uint64, error) {

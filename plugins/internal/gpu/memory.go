@@ -84,35 +84,43 @@ func (*device) Borrow(addr uintptr, _ int64, _ sdk.AllocOptions) (sdk.Memory, er
 	return sdk.Memory(addr) | borrowedMemory, nil
 }
 
-func (d *device) memcpy(s sdk.Stream, dst, src uintptr, size int64) error {
+func (d *device) memcpy(s sdk.Stream, dst, src sdk.Region) error {
 	f, stream := &d.api.Memcpy, native(s)
-	if f.arity == 4 {
-		return d.enqueue(f, stream, dst, src, uintptr(size), stream)
-	}
-	return d.enqueue(f, stream, dst, src, uintptr(size), copyAnyDirection, stream)
+	return d.inPieces(func(offset, size int64) error {
+		to, from := address(dst)+uintptr(offset), address(src)+uintptr(offset)
+		if f.arity == 4 {
+			return d.enqueue(f, stream, to, from, uintptr(size), stream)
+		}
+		return d.enqueue(f, stream, to, from, uintptr(size), copyAnyDirection, stream)
+	}, dst, src)
+}
+
+// pageable returns a Go slice as a region. The caller keeps the slice alive.
+func pageable(b []byte) sdk.Region {
+	return sdk.Region{Memory: sdk.Memory(ffi.Address(b)), Size: int64(len(b))}
 }
 
 func (d *device) Copy(s sdk.Stream, dst, src sdk.Region) error {
 	if d.readOnly(dst.Memory) {
 		return d.copyByKernel(s, dst, src)
 	}
-	return d.memcpy(s, address(dst), address(src), dst.Size)
+	return d.memcpy(s, dst, src)
 }
 
 func (d *device) Write(ctx context.Context, s sdk.Stream, dst sdk.Region, src []byte) error {
 	defer runtime.KeepAlive(src)
-	return d.copyPageable(ctx, s, address(dst), ffi.Address(src), dst.Size)
+	return d.copyPageable(ctx, s, dst, pageable(src))
 }
 
 func (d *device) Read(ctx context.Context, s sdk.Stream, dst []byte, src sdk.Region) error {
 	defer runtime.KeepAlive(dst)
-	return d.copyPageable(ctx, s, ffi.Address(dst), address(src), src.Size)
+	return d.copyPageable(ctx, s, pageable(dst), src)
 }
 
 // copyPageable waits for the stream first: the copy itself cannot be interrupted.
 // It stays on s, since the blocking copies run on the legacy stream, which does
 // not wait for ours.
-func (d *device) copyPageable(ctx context.Context, s sdk.Stream, dst, src uintptr, size int64) error {
+func (d *device) copyPageable(ctx context.Context, s sdk.Stream, dst, src sdk.Region) error {
 	// Another thread may have queued a gate meanwhile. The driver would wait for that inside the
 	// copy, holding a lock that every other call needs.
 	for idle := false; !idle; {
@@ -124,7 +132,7 @@ func (d *device) copyPageable(ctx context.Context, s sdk.Stream, dst, src uintpt
 			return err
 		}
 	}
-	if err := d.memcpy(s, dst, src, size); err != nil {
+	if err := d.memcpy(s, dst, src); err != nil {
 		return err
 	}
 	return d.SyncStream(context.WithoutCancel(ctx), s)
@@ -141,5 +149,7 @@ func (d *device) Fill(s sdk.Stream, dst sdk.Region, pattern uint32, width int) e
 	case 2:
 		f, pattern = &d.api.Memset16, pattern&0xFFFF
 	}
-	return d.enqueue(f, native(s), address(dst), uintptr(pattern), uintptr(dst.Size)/uintptr(width), native(s))
+	return d.inPieces(func(offset, size int64) error {
+		return d.enqueue(f, native(s), address(dst)+uintptr(offset), uintptr(pattern), uintptr(size)/uintptr(width), native(s))
+	}, dst)
 }

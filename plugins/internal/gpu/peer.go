@@ -42,7 +42,12 @@ func (d *device) CopyPeer(s sdk.Stream, dst sdk.Region, ordinal int, src sdk.Reg
 	if err := cmp.Or(d.reach(peer, src.Memory), peer.reach(d, dst.Memory)); err != nil {
 		return err
 	}
-	return d.call(&d.api.MemcpyPeer, address(dst), d.context, address(src), peer.context, uintptr(dst.Size), native(s))
+	return d.inPieces(func(outer, size int64) error {
+		dst, src := dst.Slice(outer, size), src.Slice(outer, size)
+		return peer.inPieces(func(at, size int64) error {
+			return d.call(&d.api.MemcpyPeer, address(dst)+uintptr(at), d.context, address(src)+uintptr(at), peer.context, uintptr(size), native(s))
+		}, src)
+	}, dst)
 }
 
 // reach lets d access m, which belongs to owner, if the hardware allows it.
@@ -57,7 +62,7 @@ func (d *device) reach(owner *device, m sdk.Memory) error {
 		if !ok {
 			return sdk.Errorf(sdk.ErrInvalidArgument, "no memory has the handle %d", m)
 		}
-		return owner.grant(base(m), shared, d)
+		return owner.grant(piece{base(m), base(m), shared}, d.handle)
 	}
 	return err
 }

@@ -19,51 +19,65 @@ type access struct {
 	peers map[int32]bool
 }
 
-func (d *device) setAccess(addr uintptr, size int64, device int32, p sdk.Protection) error {
+// setAccess tells the driver what a device may do with a piece. All pieces of one range have the same protection.
+func (d *device) setAccess(piece piece, device int32, p sdk.Protection) error {
 	desc := &AccessDesc{Location{locationDevice, device}, accessRead}
 	if p == sdk.ReadWrite {
 		desc.Flags = accessReadWrite
 	}
-	return d.call(&d.api.MemSetAccess, addr, uintptr(size), uintptr(unsafe.Pointer(desc)), 1)
+	from, end := piece.address, piece.address+uintptr(piece.size)
+	if d.backend.traits.AccessFromStart {
+		from = piece.start
+	}
+	return d.call(&d.api.MemSetAccess, from, end-from, uintptr(unsafe.Pointer(desc)), 1)
 }
 
-// grant lets peer access m, which d has mapped at addr.
-func (d *device) grant(addr uintptr, m sharedMemory, peer *device) error {
-	a := m.access
+// grant lets the device with that handle access a piece that d has mapped.
+func (d *device) grant(piece piece, peer int32) error {
+	a := piece.access
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	if _, asked := a.peers[peer.handle]; asked {
+	if _, asked := a.peers[peer]; asked {
 		return nil // If it was refused, asking again would not help.
 	}
-	err := d.setAccess(addr, m.size, peer.handle, a.protection)
+	err := d.setAccess(piece, peer, a.protection)
 	if errors.Is(err, sdk.ErrDeviceLost) {
 		return err
 	}
 	if a.peers == nil {
 		a.peers = map[int32]bool{}
 	}
-	a.peers[peer.handle] = err == nil
+	a.peers[peer] = err == nil
 	return nil
 }
 
-func (d *device) protectPiece(piece piece, p sdk.Protection) error {
-	a := piece.access
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	a.protection = p
-	err := d.setAccess(piece.address, piece.size, d.handle, p)
-	for peer, granted := range a.peers {
-		if granted {
-			err = cmp.Or(err, d.setAccess(piece.address, piece.size, peer, p))
+// grantEarly grants all other devices a new piece, on a driver where the first peer copy would be too late for that.
+func (d *device) grantEarly(p piece) (err error) {
+	for _, peer := range d.backend.handles {
+		if d.backend.traits.PeersFirst && peer != d.handle {
+			err = cmp.Or(err, d.grant(p, peer))
 		}
 	}
 	return err
 }
 
+func (d *device) protectPiece(piece piece, p sdk.Protection) (err error) {
+	a := piece.access
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.protection = p
+	for peer, granted := range a.peers {
+		if granted {
+			err = cmp.Or(err, d.setAccess(piece, peer, p))
+		}
+	}
+	return cmp.Or(err, d.setAccess(piece, d.handle, p)) // The owner comes last: see Traits.PeersFirst.
+}
+
 func (d *device) protect(_ context.Context, c *sdk.Call, p sdk.Protection) (none struct{}, err error) {
 	addr := base(c.Regions[0].Memory)
 	if m, ok := d.shared.Get(addr); ok && m.physical != 0 {
-		return none, d.protectPiece(piece{addr, m}, p)
+		return none, d.protectPiece(piece{addr, addr, m}, p)
 	}
 	g, ok := d.growing.Get(addr)
 	if !ok {
@@ -104,5 +118,5 @@ func (d *device) place(_ context.Context, c *sdk.Call, p sdk.Protection) (none s
 	if p == sdk.ReadOnly {
 		g.readOnly.Store(true)
 	}
-	return none, d.appendLocked(g, piece{address(at), m})
+	return none, d.appendLocked(g, piece{base(at.Memory), address(at), m})
 }

@@ -30,6 +30,11 @@ func (b *backend) properties(device int32, memory int64) sdk.Properties {
 	if have(&b.api.LaunchEx) && b.attribute(device, v.Attributes.ClusterLaunch, 0) != 0 {
 		p[sdk.PropClusterLaunch], p[sdk.PropDependentLaunch] = int64(1), int64(1)
 	}
+	var unit int64
+	prop := &AllocationProp{Type: allocationPinned, Location: Location{locationDevice, device}}
+	if b.canGrow(device) && b.api.MemGranularity.Call(uintptr(unsafe.Pointer(&unit)), uintptr(unsafe.Pointer(prop)), granularityMinimum) == 0 {
+		p[sdk.PropMappingUnit] = unit
+	}
 	if b.traits.FaultStopsWork {
 		p[sdk.PropFaultStopsWork] = int64(1)
 	}

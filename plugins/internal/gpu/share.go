@@ -5,6 +5,7 @@ import (
 	"os"
 	"runtime"
 	"syscall"
+	"time"
 	"unsafe"
 
 	"github.com/ebitengine/purego"
@@ -29,7 +30,7 @@ type ipcHandle struct {
 func (h *ipcHandle) bytes() []byte { return unsafe.Slice((*byte)(unsafe.Pointer(h)), ipcHandleSize) }
 
 func (b *backend) hasDurableMemory(device int32) bool {
-	return b.canGrow(device) && have(&b.api.MemExport, &b.api.MemImport) && b.supports(device, b.vendor.Attributes.FileHandles)
+	return b.canGrow(device) && !b.traits.NoFileHandles && have(&b.api.MemExport, &b.api.MemImport) && b.supports(device, b.vendor.Attributes.FileHandles)
 }
 
 func (d *device) location() Location { return Location{locationDevice, d.handle} }
@@ -63,20 +64,24 @@ func (d *device) mapVirtual(m sharedMemory) (sdk.Memory, error) {
 		return 0, cmp.Or(err, d.call(&d.api.MemRelease, m.physical))
 	}
 	m.access = new(access)
-	if err := d.mapAt(addr, m); err != nil {
+	if err := d.mapAt(piece{addr, addr, m}); err != nil {
 		return 0, cmp.Or(err, d.call(&d.api.AddressFree, addr, size))
 	}
 	d.shared.Put(addr, m)
 	return sdk.Memory(addr) | virtualMemory, nil
 }
 
-// mapAt puts m at addresses that are reserved. If it fails, it releases m's physical memory.
-func (d *device) mapAt(addr uintptr, m sharedMemory) error {
-	if err := d.call(&d.api.MemMap, addr, uintptr(m.size), 0, m.physical, 0); err != nil {
-		return cmp.Or(err, d.call(&d.api.MemRelease, m.physical))
+// mapAt puts p at its addresses, which are reserved. If it fails, it releases p's physical memory.
+func (d *device) mapAt(p piece) error {
+	if err := d.call(&d.api.MemMap, p.address, uintptr(p.size), 0, p.physical, 0); err != nil {
+		return cmp.Or(err, d.call(&d.api.MemRelease, p.physical))
 	}
-	if err := d.setAccess(addr, m.size, d.handle, m.access.protection); err != nil {
-		return cmp.Or(err, d.unmapAt(addr, m))
+	if err := cmp.Or(d.grantEarly(p), d.setAccess(p, d.handle, p.access.protection)); err != nil {
+		return cmp.Or(err, d.unmapAt(p.address, p.sharedMemory))
+	}
+	if delay := d.backend.vendor.MappingDelay; delay != nil {
+		architecture, _ := d.properties.Text(sdk.PropArchitecture)
+		time.Sleep(delay(architecture))
 	}
 	return nil
 }

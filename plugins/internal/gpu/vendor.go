@@ -3,6 +3,8 @@
 package gpu
 
 import (
+	"time"
+
 	"github.com/backplane/backplane/dlpack"
 	"github.com/backplane/backplane/internal/driver"
 	"github.com/backplane/backplane/sdk"
@@ -39,6 +41,8 @@ type Vendor struct {
 	ArchitecturePrefix string
 	// MaxParameterBytes returns the room for a kernel's parameters, with that version of the driver.
 	MaxParameterBytes func(api *API, device int32, version int) int64
+	// MappingDelay, if set, returns how long work on a device of that architecture may miss a new mapping.
+	MappingDelay func(architecture string) time.Duration
 	// HardwareQueues returns how many queues the streams of one priority share.
 	HardwareQueues func() int
 	// Wrap, if set, puts a layer over each device that is opened.
@@ -71,6 +75,14 @@ type Traits struct {
 	// VirtualMemory says that the structs for descriptor-backed memory have the
 	// layout that this package uses.
 	VirtualMemory bool
+	// NoFileHandles says that the calls which export and import such memory are there, and always fail.
+	NoFileHandles bool
+	// CopiesStayInPieces says that a copy or a fill must not span two pieces of growing memory.
+	CopiesStayInPieces bool
+	// AccessFromStart says that access to a piece can only be set together with that of all the pieces before it.
+	AccessFromStart bool
+	// PeersFirst says that granting a peer access after the owner can corrupt a mapping.
+	PeersFirst bool
 	// FileByPointer says that importing memory takes the descriptor's address.
 	FileByPointer bool
 	// RefusesAsFailure says that a launch above a kernel's bounds gives the code of a crashed kernel.
