@@ -15,7 +15,7 @@ type Cause string
 const (
 	CauseFault        = Cause(driver.Fault)        // The driver reported an error that it cannot go on from.
 	CauseCrash        = Cause(driver.Crash)        // The plugin exited, was killed, or broke its connection.
-	CauseUnresponsive = Cause(driver.Unresponsive) // It outlasted [Timeouts.Heartbeat] or [Timeouts.Stall].
+	CauseUnresponsive = Cause(driver.Unresponsive) // It outlasted [Timeouts.Heartbeat], [Timeouts.Stall] or [Timeouts.Prepare].
 	CauseHang         = Cause(driver.Hang)         // Queued work outlasted [Timeouts.Progress].
 	CauseReset        = Cause(driver.Reset)        // The program called [Device.Reset].
 )
@@ -28,7 +28,7 @@ type Health struct {
 	// Restarts counts the times that the backend came back, and WarmStarts those at which a spare took over.
 	Restarts, WarmStarts int
 	// LastRecovery is the time from noticing the latest loss to having a device again, prepared if it has a
-	// [Failover]. That includes any time for which the program did not ask for one.
+	// [Failover]. Without one, that includes any time for which the program did not ask for a device.
 	LastRecovery time.Duration
 	// LastFallback says why the latest restart was cold although a spare was asked for. Otherwise it is nil.
 	LastFallback error

@@ -27,7 +27,7 @@ type limitKey struct {
 
 // open returns a device of inst, and blocks if it is not open yet.
 func (r *Runtime) open(ctx context.Context, inst *supervise.Instance, ordinal int) (*Device, error) {
-	d, err := inst.Open(ctx, ordinal, func() (supervise.Device, error) { return r.newDevice(ctx, inst, ordinal) })
+	d, err := inst.Open(ctx, ordinal, func(ctx context.Context) (supervise.Device, error) { return r.newDevice(ctx, inst, ordinal) })
 	if err != nil {
 		return nil, err
 	}

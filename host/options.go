@@ -105,7 +105,7 @@ func WithLogger(logger *slog.Logger) Option {
 
 // Timeouts tunes how plugins are supervised. A zero field keeps its default.
 type Timeouts struct {
-	// Start bounds starting a plugin and listing its devices. The default is 12 s.
+	// Start bounds starting a plugin and listing its devices, and also a spare's taking over. The default is 12 s.
 	Start time.Duration
 	// Heartbeat is how long a plugin may fail to answer. The default is 5 s.
 	Heartbeat time.Duration
@@ -122,6 +122,9 @@ type Timeouts struct {
 	// device, which is then lost with [CauseHang]. Time behind a gate, a callback or another stream does
 	// not count. It costs an event for each operation. By default there is no limit.
 	Progress time.Duration
+	// Prepare bounds the function of a [Failover], for a spare or after a loss. An isolated device that
+	// outlasts it is lost with [CauseUnresponsive], and the next is tried. The default is ten minutes.
+	Prepare time.Duration
 }
 
 // WithTimeouts changes the timeouts of supervision.

@@ -168,8 +168,7 @@ func TestASpareThatIsBeingPreparedDoesNotHoldUpAColdStart(t *testing.T) {
 	defer f.Close()
 	<-preparing
 	OK(t, device(t, r).Reset())
-	d := device(t, r) // The restart is not the failover's, so the next spare comes first.
-	<-preparing
+	d := device(t, r)
 	patient, cancel := context.WithTimeout(ctx, long)
 	defer cancel()
 	if got, err := f.Current(patient); got != d {

@@ -50,7 +50,7 @@ func New(options ...Option) (*Runtime, error) {
 		}
 		option(&r.config)
 	}
-	if t := r.timeouts; min(t.Start, t.Heartbeat, t.Stall, t.Backoff, t.Close, t.Progress) < 0 {
+	if t := r.timeouts; min(t.Start, t.Heartbeat, t.Stall, t.Backoff, t.Close, t.Progress, t.Prepare) < 0 {
 		return nil, sdk.Errorf(sdk.ErrInvalidArgument, "a timeout is negative: %+v", t)
 	}
 	if r.logger == nil {

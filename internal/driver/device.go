@@ -10,6 +10,9 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
+// DefaultStart is how long a plugin may take to start and list its devices.
+const DefaultStart = 12 * time.Second
+
 // DefaultStall is how long a call that should not wait may take in a plugin process.
 const DefaultStall = time.Minute
 

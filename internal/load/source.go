@@ -35,8 +35,6 @@ const (
 	GPU  = "gpu"
 )
 
-const defaultStart = 12 * time.Second
-
 var namePattern = regexp.MustCompile(`^[a-z][a-z0-9_-]{0,62}$`)
 
 // CheckName reports a name that a backend cannot have.
@@ -116,7 +114,7 @@ type Options struct {
 // Start loads the backend and has it describe its devices, of which it has at
 // least one. The caller closes it.
 func (s Source) Start(ctx context.Context, opts Options) (sdk.Backend, sdk.Info, error) {
-	limit := cmp.Or(opts.Start, defaultStart)
+	limit := cmp.Or(opts.Start, driver.DefaultStart)
 	ctx, cancel := awake.WithTimeout(ctx, limit, fmt.Errorf("no answer in %v", limit))
 	defer cancel()
 	backend, err := s.open(ctx, opts)

@@ -17,6 +17,8 @@ const (
 	// A backend that did not load is not tried again for this long, so that one
 	// selection does not wait for the same hung plugin twice.
 	failureMemory = 2 * time.Second
+	// MaxTries bounds how often in a row one recovery starts a plugin, or prepares one, that then dies or hangs.
+	MaxTries = 4
 )
 
 // Backend is a name in a runtime. It starts one instance after another.
@@ -24,20 +26,20 @@ type Backend struct {
 	Source     load.Source
 	supervisor *Supervisor
 
-	// starting guards the fields below, and is held while an instance starts.
-	starting semaphore
-	current  *Instance
+	// The fields below belong to the start that is under way, of which there is one at a time.
+
 	// crashes counts the instances in a row that died young.
 	crashes int
-	// failure is why the latest start failed, if it did.
-	failure  error
-	failedAt time.Time
 	// fallback is why the restart that is under way has no spare. It outlasts a try that fails.
 	fallback error
 
 	// mu guards the fields below, and the roles and the ends of the instances. No lock is taken under it
 	// but that of a plugin's process.
-	mu        sync.Mutex
+	mu sync.Mutex
+	// current is the instance that serves, or did so last. Only a start changes it.
+	current *Instance
+	// latest is the start that is under way, or else the last one. It is nil before the first.
+	latest    *startup
 	health    Health
 	preparers []*Preparer
 	// sparePauses counts the callers for whom no spare may be started.
@@ -48,30 +50,62 @@ type Backend struct {
 	spareChanged chan struct{}
 }
 
-// Running returns the live instance. It blocks while one starts.
-func (b *Backend) Running(ctx context.Context) (*Instance, error) {
-	if err := b.starting.acquire(ctx); err != nil {
-		return nil, err
-	}
-	defer b.starting.release()
-	switch {
-	case b.supervisor.Closed():
-		return nil, ErrClosed
-	case b.current != nil && b.current.Alive():
-		return b.current, nil
-	case b.failure != nil && time.Since(b.failedAt) < failureMemory:
-		return nil, b.failure
-	}
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	defer context.AfterFunc(b.supervisor.closing, cancel)()
-	return b.restartLocked(ctx)
+// startup is the effort to get a backend an instance. It belongs to the backend, so no caller's context can end it.
+type startup struct {
+	// done is closed once the fields below are set.
+	done     chan struct{}
+	instance *Instance
+	failure  error
+	ended    time.Time
 }
 
-// restartLocked puts the spare in the place of the lost instance, or else starts a new one.
-func (b *Backend) restartLocked(ctx context.Context) (*Instance, error) {
-	crashes, pause := b.backoffLocked()
-	inst, dismissed, fallback, err := b.promoteLocked(ctx)
+// Running returns the live instance. It blocks while one starts. If ctx ends first, the start goes on.
+func (b *Backend) Running(ctx context.Context) (*Instance, error) {
+	if err := ctx.Err(); err != nil {
+		return nil, sdk.AsError(err)
+	}
+	b.mu.Lock()
+	current := b.current
+	b.mu.Unlock()
+	if current != nil && current.Alive() && !b.supervisor.Closed() {
+		return current, nil
+	}
+	s, err := b.startAfter(current)
+	if err != nil {
+		return nil, err
+	}
+	if err := wait(ctx, s.done); err != nil {
+		return nil, err
+	}
+	return s.instance, s.failure
+}
+
+// startAfter returns the start that replaces the instance lost, which is nil before the first. It begins one if need be.
+func (b *Backend) startAfter(lost *Instance) (*startup, error) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.supervisor.Closed() {
+		return nil, ErrClosed
+	}
+	if s := b.latest; s != nil && (s.ended.IsZero() || b.current != lost || (s.failure != nil && time.Since(s.ended) < failureMemory)) {
+		return s, nil
+	}
+	s := &startup{done: make(chan struct{})}
+	b.latest = s
+	go func() {
+		defer close(s.done)
+		instance, err := b.restart(b.supervisor.closing)
+		b.mu.Lock()
+		defer b.mu.Unlock()
+		s.instance, s.failure, s.ended = instance, err, time.Now()
+	}()
+	return s, nil
+}
+
+// restart puts the spare in the place of the lost instance, or else starts a new one.
+func (b *Backend) restart(ctx context.Context) (*Instance, error) {
+	crashes, pause := b.backoff()
+	inst, dismissed, fallback, err := b.promote(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -83,7 +117,7 @@ func (b *Backend) restartLocked(ctx context.Context) (*Instance, error) {
 			b.fallback = fallback
 			b.supervisor.logger.Warn("falling back to a cold start", "backend", b.Source.Name, "reason", fallback)
 		}
-		if inst, err = b.startColdLocked(ctx, pause); err != nil {
+		if inst, err = b.startCold(ctx, pause); err != nil {
 			return nil, err
 		}
 		inst.predecessors = append(inst.predecessors, b.current.exited(), dismissed.exited())
@@ -101,12 +135,12 @@ func (b *Backend) restartLocked(ctx context.Context) (*Instance, error) {
 		b.health.countLoss(inst.Err()) // It was lost in the last moment of being a spare.
 	}
 	b.renewSpareLocked(b.current)
-	b.current, b.crashes, b.failure, b.fallback = inst, crashes, nil, nil
+	b.current, b.crashes, b.fallback = inst, crashes, nil
 	return inst, nil
 }
 
-// promoteLocked returns the spare, once that owns the durable memory. The next two results are those of claimSpare.
-func (b *Backend) promoteLocked(ctx context.Context) (inst, dismissed *Instance, fallback, err error) {
+// promote returns the spare, once that owns the durable memory. The next two results are those of claimSpare.
+func (b *Backend) promote(ctx context.Context) (inst, dismissed *Instance, fallback, err error) {
 	b.mu.Lock()
 	wanted := b.standby != nil
 	b.mu.Unlock()
@@ -126,27 +160,36 @@ func (b *Backend) promoteLocked(ctx context.Context) (inst, dismissed *Instance,
 	return inst, dismissed, fallback, nil
 }
 
-func (b *Backend) startColdLocked(ctx context.Context, pause time.Duration) (*Instance, error) {
-	if pause > 0 {
-		if err := wait(ctx, time.After(pause)); err != nil {
-			return nil, err
-		}
+// startCold starts an instance after the pause. A plugin that has worked before is tried several times, since what
+// killed the last one may not be over yet. One that has never worked is not, or every selection would wait for it.
+func (b *Backend) startCold(ctx context.Context, pause time.Duration) (*Instance, error) {
+	tries := 1
+	if b.current != nil && b.current.Isolated() {
+		tries = MaxTries
 	}
-	inst, err := startInstance(ctx, b, serving)
-	if err != nil {
-		e := sdk.AsError(err)
-		e.Device = b.Source.Name
-		if ctx.Err() == nil { // A caller's impatience says nothing about the backend.
-			b.failure, b.failedAt = e, time.Now()
+	for try := 1; ; try++ {
+		if pause > 0 {
+			if err := wait(ctx, time.After(pause)); err != nil {
+				return nil, err
+			}
 		}
-		return nil, e
+		inst, err := startInstance(ctx, b, serving)
+		if err == nil {
+			return inst, nil
+		}
+		if try == tries || ctx.Err() != nil {
+			e := sdk.AsError(err)
+			e.Device = b.Source.Name
+			return nil, e
+		}
+		b.supervisor.logger.Warn("plugin did not start", "backend", b.Source.Name, "cause", err)
+		pause = min(firstBackoff<<(2*(try-1)), b.supervisor.timeouts.Backoff)
 	}
-	return inst, nil
 }
 
-// backoffLocked counts the crash of the current instance, if there is one, and returns how much
+// backoff counts the crash of the current instance, if there is one, and returns how much
 // longer to wait before the next. That is nothing after one crash, and then doubles.
-func (b *Backend) backoffLocked() (crashes int, pause time.Duration) {
+func (b *Backend) backoff() (crashes int, pause time.Duration) {
 	if b.current == nil {
 		return 0, 0
 	}
@@ -159,12 +202,14 @@ func (b *Backend) backoffLocked() (crashes int, pause time.Duration) {
 }
 
 func (b *Backend) close() error {
-	if err := b.starting.acquire(context.Background()); err != nil {
-		return err
-	}
-	inst := b.current
-	b.starting.release()
 	b.mu.Lock()
+	s := b.latest
+	b.mu.Unlock()
+	if s != nil {
+		<-s.done // Closing has ended its context.
+	}
+	b.mu.Lock()
+	inst := b.current
 	b.renewSpareLocked(nil)
 	b.mu.Unlock()
 	if inst == nil || !inst.finish(ErrClosed) {

@@ -1,6 +1,7 @@
 package supervise
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -38,7 +39,8 @@ type Instance struct {
 	opening semaphore
 	devices []Device
 	// opened counts those that are open, or about to be.
-	opened atomic.Int32
+	opened    atomic.Int32
+	firstOpen sync.Once
 	// refs has one for each device that is not yet closed in the backend, and the instance's own.
 	refs      ref.Count
 	closeImpl func() error
@@ -114,28 +116,32 @@ func (inst *Instance) Context() context.Context { return inst.ctx }
 // Isolated reports whether the backend runs in a plugin process.
 func (inst *Instance) Isolated() bool { return inst.process != nil }
 
-// Open returns the device with that ordinal. The first time it calls open, and blocks meanwhile.
-func (inst *Instance) Open(ctx context.Context, ordinal int, open func() (Device, error)) (Device, error) {
+// Open returns the device with that ordinal. The first time it calls open, with the instance's own context, and
+// blocks meanwhile. If ctx ends first, the opening goes on.
+func (inst *Instance) Open(ctx context.Context, ordinal int, open func(context.Context) (Device, error)) (Device, error) {
 	if err := inst.Err(); err != nil {
 		return nil, err // Its teardown may hold the semaphore for long.
 	}
 	if err := inst.opening.acquire(ctx); err != nil {
 		return nil, err
 	}
-	defer inst.opening.release()
-	if err := inst.Err(); err != nil {
-		return nil, err
+	opened := make(chan error, 1)
+	if inst.devices[ordinal] != nil {
+		opened <- inst.Err()
+		inst.opening.release()
+	} else {
+		go func() {
+			defer inst.opening.release()
+			opened <- inst.openLocked(ordinal, open)
+		}()
 	}
-	if inst.devices[ordinal] == nil {
-		first := inst.opened.Add(1) == 1
-		d, err := open()
+	select {
+	case err := <-opened:
 		if err != nil {
-			inst.opened.Add(-1)
 			return nil, err
 		}
-		if inst.devices[ordinal] = d; first {
-			defer inst.Recovered()
-		}
+	case <-ctx.Done():
+		return nil, sdk.AsError(ctx.Err())
 	}
 	// Until the plugin before has exited, it holds memory and may write to durable buffers.
 	for _, exited := range inst.predecessors {
@@ -145,7 +151,23 @@ func (inst *Instance) Open(ctx context.Context, ordinal int, open func() (Device
 			return nil, ctx.Err()
 		}
 	}
+	inst.firstOpen.Do(inst.Recovered)
 	return inst.devices[ordinal], nil
+}
+
+// openLocked needs the semaphore opening.
+func (inst *Instance) openLocked(ordinal int, open func(context.Context) (Device, error)) error {
+	if err := inst.Err(); err != nil {
+		return err
+	}
+	inst.opened.Add(1)
+	d, err := open(inst.ctx)
+	if err != nil {
+		inst.opened.Add(-1)
+		return cmp.Or(inst.Err(), err)
+	}
+	inst.devices[ordinal] = d
+	return nil
 }
 
 var closed = func() chan struct{} {

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/backplane/backplane/internal/base/awake"
 	"github.com/backplane/backplane/internal/driver"
 	"github.com/backplane/backplane/sdk"
 )
@@ -29,10 +30,12 @@ const (
 // A Preparer sets up a spare, and blocks meanwhile. ctx ends if the spare is lost or no longer wanted.
 type Preparer func(ctx context.Context, inst *Instance) error
 
-// standby is the effort to keep one spare ready, until the serving instance or the preparers change.
+// standby is the effort to keep one spare ready, until the serving instance changes or a preparer goes.
 // The backend's mutex guards its fields.
 type standby struct {
 	cancel context.CancelFunc
+	// added gets a value when the backend has a preparer more.
+	added chan struct{}
 	// latest is the spare that was started last, and ready is set once it is prepared.
 	latest *Instance
 	ready  bool
@@ -50,17 +53,24 @@ func (s *standby) readyLocked() *Instance {
 
 // KeepSpare has a spare stand by, which p prepares along with any others, until stop is called. It does not block.
 func (b *Backend) KeepSpare(p Preparer) (stop func()) {
-	change := func(edit func([]*Preparer) []*Preparer) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.preparers = append(b.preparers, &p)
+	if s := b.standby; s == nil {
+		b.renewSpareLocked(nil)
+	} else {
+		// The spare keeps what the others have prepared, or a server that adds models one by one would prepare them all each time.
+		s.ready = false
+		select {
+		case s.added <- struct{}{}:
+		default:
+		}
+	}
+	return func() {
 		b.mu.Lock()
 		defer b.mu.Unlock()
-		b.preparers = edit(slices.Clone(b.preparers))
-		b.renewSpareLocked(nil)
-	}
-	change(func(all []*Preparer) []*Preparer { return append(all, &p) })
-	return func() {
-		change(func(all []*Preparer) []*Preparer {
-			return slices.DeleteFunc(all, func(other *Preparer) bool { return other == &p })
-		})
+		b.preparers = slices.DeleteFunc(slices.Clone(b.preparers), func(other *Preparer) bool { return other == &p })
+		b.renewSpareLocked(nil) // Only a new spare is sure to be rid of all that p has allocated.
 	}
 }
 
@@ -87,14 +97,14 @@ func (b *Backend) renewSpareLocked(after *Instance) {
 		return
 	}
 	ctx, cancel := context.WithCancel(b.supervisor.closing)
-	s, preparers := &standby{cancel: cancel}, b.preparers
+	s := &standby{cancel: cancel, added: make(chan struct{}, 1)}
 	b.standby = s
 	b.supervisor.retiring.Go(func() {
 		// A plugin that is exiting still has its memory, and keeps the driver busy.
 		if after != nil && wait(ctx, after.exited()) != nil {
 			return
 		}
-		b.standBy(ctx, s, preparers)
+		b.standBy(ctx, s)
 	})
 }
 
@@ -106,10 +116,10 @@ func (b *Backend) announceLocked() {
 }
 
 // standBy starts one spare after another, until ctx ends.
-func (b *Backend) standBy(ctx context.Context, s *standby, preparers []*Preparer) {
+func (b *Backend) standBy(ctx context.Context, s *standby) {
 	for pause := firstBackoff; ; pause = min(2*pause, maxSparePause) {
 		began := time.Now()
-		err := b.runSpare(ctx, s, preparers)
+		err := b.runSpare(ctx, s)
 		if ctx.Err() != nil {
 			return
 		}
@@ -129,7 +139,7 @@ func (b *Backend) standBy(ctx context.Context, s *standby, preparers []*Preparer
 }
 
 // runSpare starts and prepares a spare, and blocks until that is lost or ctx ends.
-func (b *Backend) runSpare(ctx context.Context, s *standby, preparers []*Preparer) error {
+func (b *Backend) runSpare(ctx context.Context, s *standby) error {
 	inst, err := startInstance(ctx, b, spare)
 	if err != nil {
 		return fmt.Errorf("the spare did not start: %w", err)
@@ -140,17 +150,37 @@ func (b *Backend) runSpare(ctx context.Context, s *standby, preparers []*Prepare
 	b.mu.Lock()
 	s.latest = inst
 	b.mu.Unlock()
-	for _, prepare := range preparers {
-		if err := (*prepare)(inst.ctx, inst); err != nil {
-			return fmt.Errorf("the spare was not prepared: %w", cmp.Or(inst.Err(), err))
+	for done := 0; ; {
+		if prepare := b.nextPreparer(s, done); prepare != nil {
+			if err := (*prepare)(inst.ctx, inst); err != nil {
+				return fmt.Errorf("the spare was not prepared: %w", cmp.Or(inst.Err(), err))
+			}
+			done++
+			continue
+		}
+		select {
+		case <-s.added:
+		case <-ctx.Done():
+			return ctx.Err()
+		case <-inst.ctx.Done():
+			return fmt.Errorf("the spare was lost: %w", inst.Err())
 		}
 	}
+}
+
+// nextPreparer returns the one after those that are done. If there is none, the spare is ready.
+func (b *Backend) nextPreparer(s *standby, done int) *Preparer {
 	b.mu.Lock()
-	s.ready, s.failure = true, nil
-	b.announceLocked()
-	b.mu.Unlock()
-	_ = wait(ctx, inst.ctx.Done()) // The caller looks at ctx itself.
-	return fmt.Errorf("the spare was lost: %w", inst.Err())
+	defer b.mu.Unlock()
+	switch {
+	case b.standby != s: // The standby has ended, and the list may have changed under it.
+	case done < len(b.preparers):
+		return b.preparers[done]
+	default:
+		s.ready, s.failure = true, nil
+		b.announceLocked()
+	}
+	return nil
 }
 
 // dismiss kills the instance if it is still a spare.
@@ -227,8 +257,12 @@ func (b *Backend) claimSpare() (claimed, dismissed *Instance, why error) {
 
 var errNotReady = errors.New("the spare was not ready yet")
 
-// takeOver gives a claimed spare the durable memory. If that fails, or ctx ends first, it kills the spare.
+// takeOver gives a claimed spare the durable memory. If that fails, or takes as long as a start may, or ctx
+// ends first, it kills the spare.
 func (inst *Instance) takeOver(ctx context.Context) error {
+	limit := inst.Backend.supervisor.timeouts.Start
+	ctx, cancel := awake.WithTimeout(ctx, limit, fmt.Errorf("it did not answer in %v", limit))
+	defer cancel()
 	kill := func() { inst.Kill(driver.Reset, "it did not take over") }
 	stop := context.AfterFunc(ctx, kill)
 	err := inst.opening.acquire(inst.ctx)
@@ -239,7 +273,7 @@ func (inst *Instance) takeOver(ctx context.Context) error {
 	if stop() && inst.Alive() && err == nil {
 		return nil
 	}
-	err = fmt.Errorf("the spare could not take over: %w", cmp.Or(ctx.Err(), inst.Err(), err))
+	err = fmt.Errorf("the spare could not take over: %w", cmp.Or(context.Cause(ctx), inst.Err(), err))
 	kill()
 	return err
 }

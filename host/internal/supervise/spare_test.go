@@ -65,7 +65,7 @@ func startSlow(t *testing.T, stopsWork int64) *Backend {
 }
 
 func (h heir) open(ctx context.Context, inst *Instance) error {
-	return ErrOf(inst.Open(ctx, 0, func() (Device, error) { return h, nil }))
+	return ErrOf(inst.Open(ctx, 0, func(context.Context) (Device, error) { return h, nil }))
 }
 
 func TestASpareWritesOnlyOnceTheOldPluginCannot(t *testing.T) {
@@ -86,7 +86,7 @@ func TestASpareWritesOnlyOnceTheOldPluginCannot(t *testing.T) {
 			ctx, b, h := t.Context(), startSlow(t, c.stopsWork), heir{at: new(time.Time)}
 			old := Must(b.Running(ctx))
 			for ordinal := range c.devices {
-				Must(old.Open(ctx, ordinal, func() (Device, error) { return h, nil }))
+				Must(old.Open(ctx, ordinal, func(context.Context) (Device, error) { return h, nil }))
 			}
 			b.KeepSpare(h.open)
 			OK(t, b.WaitSpare(ctx))

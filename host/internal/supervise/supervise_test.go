@@ -52,7 +52,9 @@ func TestDevicesShutDownInPhases(t *testing.T) {
 			s, b := start(&calls)
 			inst := Must(b.Running(t.Context()))
 			for i := range 2 {
-				Must(inst.Open(t.Context(), i, func() (Device, error) { return fake{name: fmt.Sprint(i), calls: &calls, busy: busy}, nil }))
+				Must(inst.Open(t.Context(), i, func(context.Context) (Device, error) {
+					return fake{name: fmt.Sprint(i), calls: &calls, busy: busy}, nil
+				}))
 			}
 			if err := s.Close([]*Backend{b}, nil); strings.Join(calls, " ") != want || (err != nil) != busy {
 				t.Errorf("got %v and %v", calls, err)

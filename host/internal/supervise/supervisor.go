@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/backplane/backplane/internal/base/awake"
+	"github.com/backplane/backplane/internal/driver"
 	"github.com/backplane/backplane/internal/load"
 	"github.com/backplane/backplane/sdk"
 )
@@ -24,7 +25,7 @@ const closeGrace = time.Second
 
 // Timeouts are those of host.Timeouts. A zero field keeps its default.
 type Timeouts struct {
-	Start, Heartbeat, Stall, Backoff, Close, Progress time.Duration
+	Start, Heartbeat, Stall, Backoff, Close, Progress, Prepare time.Duration
 }
 
 // Supervisor owns the backends of one runtime.
@@ -43,6 +44,7 @@ var ErrClosed = sdk.Errorf(sdk.ErrClosed, "the runtime was closed")
 
 // New returns a supervisor with no backends.
 func New(logger *slog.Logger, t Timeouts) *Supervisor {
+	t.Start = cmp.Or(t.Start, driver.DefaultStart)
 	t.Backoff, t.Close = cmp.Or(t.Backoff, 5*time.Second), cmp.Or(t.Close, 10*time.Second)
 	s := &Supervisor{logger: logger, timeouts: t}
 	s.closing, s.beginClosing = context.WithCancel(context.Background())
@@ -51,7 +53,7 @@ func New(logger *slog.Logger, t Timeouts) *Supervisor {
 
 // Add returns a backend that is not started yet.
 func (s *Supervisor) Add(source load.Source) *Backend {
-	return &Backend{Source: source, supervisor: s, starting: make(semaphore, 1)}
+	return &Backend{Source: source, supervisor: s}
 }
 
 // Closed reports whether Close has been called.
@@ -88,8 +90,7 @@ func closeAll(backends []*Backend) error {
 	return errors.Join(errs...)
 }
 
-// semaphore is a mutex whose waiters honour a context. Both of them are taken before any lock
-// of package lock, a backend's before its instance's.
+// semaphore is a mutex whose waiters honour a context. It is taken before any lock of package lock.
 type semaphore chan struct{}
 
 func (s semaphore) acquire(ctx context.Context) error {

@@ -2,6 +2,7 @@
 package coretest
 
 import (
+	"context"
 	"log/slog"
 	"testing"
 
@@ -21,7 +22,7 @@ func Open(t *testing.T, p sdk.Provider, change func(*sdk.DeviceInfo)) (d *core.D
 	b := supervisor.Add(load.Linked(p))
 	inst := testenv.Must(b.Running(t.Context()))
 	change(&inst.Info.Devices[0])
-	testenv.Must(inst.Open(t.Context(), 0, func() (_ supervise.Device, err error) {
+	testenv.Must(inst.Open(t.Context(), 0, func(context.Context) (_ supervise.Device, err error) {
 		d, err = core.Open(t.Context(), core.Config{Instance: inst, Name: p.Name, Logger: logger})
 		return d, err
 	}))

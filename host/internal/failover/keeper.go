@@ -1,0 +1,165 @@
+// Package failover prepares each instance of a backend for a program, in the background.
+//
+// Package supervise gets a backend its next instance. This package runs the program's function on that instance,
+// tries again if the plugin dies meanwhile, and hands the function's result to whoever asks.
+package failover
+
+import (
+	"cmp"
+	"context"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/backplane/backplane/host/internal/supervise"
+	"github.com/backplane/backplane/sdk"
+)
+
+const defaultLimit = 10 * time.Minute
+
+// Config says how to make a T for an instance.
+type Config[T any] struct {
+	// Prepare makes the T. It must return when its context ends.
+	Prepare func(context.Context, *supervise.Instance) (T, error)
+	// Settle blocks until the work that Prepare has queued on a spare has finished.
+	Settle func(context.Context, *supervise.Instance) error
+	// Limit bounds the two together. Zero means the default.
+	Limit time.Duration
+	Spare bool
+}
+
+// Keeper keeps a T for the live instance of one backend.
+type Keeper[T any] struct {
+	Config[T]
+	backend *supervise.Backend
+	// life ends when the Keeper is closed.
+	life      context.Context
+	end       context.CancelFunc
+	stopSpare func()
+	closed    atomic.Bool
+
+	// current is the T of the instance that serves, or did so last.
+	current atomic.Pointer[prepared[T]]
+	// preparing is a mutex whose waiters honour a context. It is held across Prepare.
+	preparing chan struct{}
+
+	// mu guards the fields below.
+	mu sync.Mutex
+	// spares has the T of each spare, until that takes over or is lost.
+	spares map[*supervise.Instance]*prepared[T]
+	// recovery is the one that is under way, or one that failed and that no caller has heard of. Otherwise it is nil.
+	recovery *recovery
+	// unwanted counts the instances in a row that were lost before anybody asked for their T.
+	unwanted int
+}
+
+// recovery is the effort to get a T after one loss.
+type recovery struct {
+	// done is closed once failure is set, or the Keeper has the next T.
+	done    chan struct{}
+	failure error
+}
+
+var errClosed = sdk.Errorf(sdk.ErrClosed, "the failover was closed")
+
+// Keep returns a Keeper whose first T is value, which belongs to inst. The caller closes it. Every call of
+// Prepare gets the values of ctx.
+func Keep[T any](ctx context.Context, inst *supervise.Instance, value T, config Config[T]) *Keeper[T] {
+	config.Limit = cmp.Or(config.Limit, defaultLimit)
+	k := &Keeper[T]{Config: config, backend: inst.Backend, preparing: make(chan struct{}, 1), spares: map[*supervise.Instance]*prepared[T]{}}
+	k.life, k.end = context.WithCancel(context.WithoutCancel(ctx))
+	if k.Spare {
+		k.stopSpare = k.backend.KeepSpare(k.prepareSpare)
+	}
+	first := &prepared[T]{instance: inst, value: value}
+	first.take() // The program has made this one itself.
+	k.current.Store(first)
+	k.watch(first)
+	return k
+}
+
+// Current returns the T of the live instance. It blocks while there is none.
+func (k *Keeper[T]) Current(ctx context.Context) (none T, _ error) {
+	p := k.current.Load()
+	if k.closed.Load() {
+		return none, errClosed
+	}
+	if !p.instance.Alive() {
+		if err := k.await(ctx, k.recoverFrom(p)); err != nil {
+			return none, err
+		}
+		p = k.current.Load()
+	}
+	if !p.take() {
+		return none, cmp.Or(p.instance.Err(), errClosed)
+	}
+	return p.value, nil
+}
+
+// await blocks until r, which may be nil, is over.
+func (k *Keeper[T]) await(ctx context.Context, r *recovery) error {
+	if r == nil {
+		return nil
+	}
+	select {
+	case <-r.done:
+	case <-ctx.Done():
+		return sdk.AsError(ctx.Err())
+	}
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if k.recovery == r {
+		k.recovery = nil // Somebody has heard of its failure, so the next caller begins anew.
+	}
+	return r.failure
+}
+
+// recoverFrom returns the recovery from the loss of lost's instance, and begins it if need be. It returns nil if that is over.
+func (k *Keeper[T]) recoverFrom(lost *prepared[T]) *recovery {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if k.recovery == nil && k.current.Load() == lost {
+		k.recovery = &recovery{done: make(chan struct{})}
+		go k.run(k.recovery)
+	}
+	return k.recovery
+}
+
+func (k *Keeper[T]) run(r *recovery) {
+	defer close(r.done)
+	next, err := k.recover()
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if r.failure = err; err != nil {
+		return
+	}
+	next.instance.Recovered()
+	k.current.Store(next)
+	k.recovery = nil
+	k.watch(next)
+}
+
+// WaitSpare blocks until a spare is ready, or returns why the latest could not be made ready.
+func (k *Keeper[T]) WaitSpare(ctx context.Context) error {
+	switch {
+	case k.closed.Load():
+		return errClosed
+	case !k.Spare:
+		return sdk.Errorf(sdk.ErrInvalidArgument, "no spare was asked for")
+	}
+	return k.backend.WaitSpare(ctx)
+}
+
+// Close stops the spare and any recovery, and blocks until a call of Prepare has returned.
+func (k *Keeper[T]) Close() error {
+	if k.closed.Swap(true) {
+		return errClosed
+	}
+	if k.Spare {
+		k.stopSpare()
+	}
+	k.end()
+	k.preparing <- struct{}{}
+	<-k.preparing
+	return nil
+}

@@ -1,0 +1,182 @@
+package failover
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"sync/atomic"
+
+	"github.com/backplane/backplane/host/internal/supervise"
+	"github.com/backplane/backplane/internal/base/awake"
+	"github.com/backplane/backplane/internal/driver"
+	"github.com/backplane/backplane/sdk"
+)
+
+// prepared is the T of one instance. It is either taken by the program, or discarded.
+type prepared[T any] struct {
+	instance *supervise.Instance
+	value    T
+	fate     atomic.Int32
+}
+
+const (
+	undecided int32 = iota
+	taken
+	discarded
+)
+
+// take gives the value to the program, unless it has been discarded.
+func (p *prepared[T]) take() bool {
+	return p.fate.Load() == taken || p.fate.CompareAndSwap(undecided, taken) || p.fate.Load() == taken
+}
+
+// discard closes the value, unless the program has it.
+func (p *prepared[T]) discard() {
+	if p.fate.CompareAndSwap(undecided, discarded) {
+		if closer, ok := any(p.value).(io.Closer); ok {
+			_ = closer.Close() // Nobody is left who could be told.
+		}
+	}
+}
+
+// lifeOf returns a context that ends with the instance or with the Keeper. The caller cancels it.
+func (k *Keeper[T]) lifeOf(inst *supervise.Instance) (context.Context, func()) {
+	ctx, cancel := context.WithCancel(k.life)
+	stop := context.AfterFunc(inst.Context(), cancel)
+	return ctx, func() {
+		stop()
+		cancel()
+	}
+}
+
+// afterLife calls fn once the instance has ended or the Keeper is closed.
+func (k *Keeper[T]) afterLife(inst *supervise.Instance, fn func()) {
+	ctx, cancel := k.lifeOf(inst)
+	context.AfterFunc(ctx, func() {
+		cancel()
+		fn()
+	})
+}
+
+// watch begins a recovery as soon as the instance of p is lost. If instance after instance dies with nobody asking
+// for it, the next recovery is left to the next caller.
+func (k *Keeper[T]) watch(p *prepared[T]) {
+	k.afterLife(p.instance, func() {
+		p.discard()
+		k.mu.Lock()
+		k.unwanted++
+		if p.fate.Load() == taken {
+			k.unwanted = 0
+		}
+		wanted := k.unwanted < supervise.MaxTries
+		k.mu.Unlock()
+		if wanted && !k.closed.Load() && errors.Is(p.instance.Err(), sdk.ErrDeviceLost) {
+			k.recoverFrom(p)
+		}
+	})
+}
+
+// recover returns the T of the backend's next instance.
+func (k *Keeper[T]) recover() (*prepared[T], error) {
+	for try := 1; ; try++ {
+		inst, err := k.backend.Running(k.life)
+		if k.closed.Load() {
+			return nil, errClosed
+		} else if err != nil {
+			return nil, err
+		}
+		if p := k.takeSpare(inst); p != nil {
+			return p, nil
+		}
+		p, err := k.prepareCold(inst)
+		switch {
+		case err == nil:
+			return p, nil
+		case k.closed.Load():
+			return nil, errClosed
+		case inst.Alive() || !errors.Is(inst.Err(), sdk.ErrDeviceLost):
+			return nil, err
+		case try == supervise.MaxTries:
+			// A lost device would send the program's loop straight back here, for good.
+			return nil, sdk.Errorf(sdk.ErrUnavailable, "the device was lost while it was prepared, %d times in a row: %s", try, inst.Err())
+		}
+	}
+}
+
+func (k *Keeper[T]) prepareCold(inst *supervise.Instance) (p *prepared[T], err error) {
+	if k.Spare {
+		// Pause the spare during a cold start. Otherwise the new spare could take the turn to be prepared, or the
+		// memory, that the serving device is waiting for.
+		resume := k.backend.PauseSpare()
+		defer resume()
+	}
+	err = k.bounded(inst, func(ctx context.Context) (err error) {
+		p, err = k.prepare(ctx, inst)
+		return err
+	})
+	return p, err
+}
+
+// prepareSpare is a [supervise.Preparer].
+func (k *Keeper[T]) prepareSpare(_ context.Context, inst *supervise.Instance) error {
+	return k.bounded(inst, func(ctx context.Context) error {
+		p, err := k.prepare(ctx, inst)
+		if err != nil {
+			return err
+		}
+		k.mu.Lock()
+		k.spares[inst] = p
+		k.mu.Unlock()
+		k.afterLife(inst, func() {
+			if k.takeSpare(inst) != nil {
+				p.discard()
+			}
+		})
+		// A fault in the work that Prepare has left running must show now, and not at the loss.
+		return k.Settle(ctx, inst)
+	})
+}
+
+func (k *Keeper[T]) takeSpare(inst *supervise.Instance) *prepared[T] {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	p := k.spares[inst]
+	delete(k.spares, inst)
+	return p
+}
+
+// bounded calls fn with a context for preparing the instance. If fn outlasts the limit, that context ends, and
+// the instance's plugin is killed.
+func (k *Keeper[T]) bounded(inst *supervise.Instance, fn func(context.Context) error) error {
+	life, cancel := k.lifeOf(inst)
+	context.AfterFunc(life, cancel) // What Prepare has started with the context may go on for as long as the instance.
+	ctx, expire := context.WithCancelCause(life)
+	overdue := fmt.Errorf("preparing it took more than %v", k.Limit)
+	clock, stop := awake.WithTimeout(life, k.Limit, overdue)
+	defer stop()
+	defer context.AfterFunc(clock, func() {
+		if errors.Is(context.Cause(clock), overdue) && inst.Isolated() {
+			inst.Kill(driver.Unresponsive, overdue.Error())
+		}
+		expire(context.Cause(clock))
+	})()
+	return fn(ctx)
+}
+
+func (k *Keeper[T]) prepare(ctx context.Context, inst *supervise.Instance) (*prepared[T], error) {
+	select {
+	case k.preparing <- struct{}{}:
+		defer func() { <-k.preparing }()
+	case <-ctx.Done():
+		return nil, sdk.AsError(ctx.Err())
+	}
+	if k.closed.Load() {
+		return nil, errClosed
+	}
+	value, err := k.Prepare(ctx, inst)
+	if err != nil {
+		return nil, err
+	}
+	return &prepared[T]{instance: inst, value: value}, nil
+}
