@@ -36,8 +36,8 @@ const (
 	Trans   Transpose = true
 )
 
-// Gemm queues c = alpha·a·b + beta·c on s. If beta is zero, c is not read. It does not block, except that on
-// a GPU the first product of a shape may load a kernel, which may wait for all queued work.
+// Gemm queues c = alpha·a·b + beta·c on s. If beta is zero, c is not read, and if alpha is zero, a and b are not.
+// It does not block, except that on a GPU the first product of a shape may load a kernel, which may wait for all queued work.
 //
 // Each tensor is a matrix, or has a batch as its first of three dimensions. An a or a b with no batch, or
 // a batch of one, serves every matrix of c. Their strides may be any in which rows or columns are
@@ -60,6 +60,10 @@ func (l *Library) Gemm(s *host.Stream, transA, transB Transpose, alpha float32, 
 	op := sdk.OpGemm
 	if beta == 0 && c.Layout().IsContiguous() {
 		op = sdk.OpGemmInto
+	}
+	if alpha == 0 { // A product with no terms reads neither a nor b on any backend.
+		g.K = 0
+		return host.Enqueue(s, op, g, bytesOf(c), host.NoMemory(), host.NoMemory())
 	}
 	return host.Enqueue(s, op, g, bytesOf(c), bytesOf(a), bytesOf(b))
 }

@@ -1,4 +1,4 @@
-// Package blas is one matrix product for every backend: cuBLAS on CUDA, gonum on the CPU, dot_general
+// Package blas is one matrix product for every backend: cuBLAS on CUDA, the machine's BLAS on the CPU, dot_general
 // on XLA, and a tiled kernel on HIP and where cuBLAS is absent. A vendor's plugin supplies its own as
 // [sdk.ExtBLAS].
 //

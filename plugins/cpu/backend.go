@@ -7,11 +7,13 @@ import (
 	"runtime"
 	"strconv"
 	"strings"
+	"sync/atomic"
 
 	"github.com/backplane/backplane/dlpack"
 	"github.com/backplane/backplane/internal/base/handle"
 	"github.com/backplane/backplane/internal/sys/shm"
 	"github.com/backplane/backplane/plugins/internal/hostcode"
+	"github.com/backplane/backplane/plugins/internal/sgemm"
 	"github.com/backplane/backplane/sdk"
 	"github.com/backplane/backplane/sdk/soft"
 )
@@ -43,7 +45,8 @@ func WithHostModule(name string, module sdk.HostModule) Option {
 func Provider(options ...Option) sdk.Provider {
 	return sdk.Provider{Name: "cpu", New: func() sdk.Backend {
 		b := &backend{
-			count: os.Getenv(envDevices), builtins: map[string]map[string]sdk.KernelFunc{probeModule: probes}, hostModules: hostcode.WithProbes(nil, fillProbe),
+			count: os.Getenv(envDevices), blasPath: os.Getenv(envBLAS),
+			builtins: map[string]map[string]sdk.KernelFunc{probeModule: probes}, hostModules: hostcode.WithProbes(nil, fillProbe),
 		}
 		for _, option := range options {
 			option(b)
@@ -54,6 +57,8 @@ func Provider(options ...Option) sdk.Provider {
 
 type backend struct {
 	count       string
+	blasPath    string
+	blas        atomic.Pointer[sgemm.Library]
 	builtins    map[string]map[string]sdk.KernelFunc
 	hostModules map[string]sdk.HostModule
 	open        handle.Table[uint64, *device]
@@ -62,10 +67,14 @@ type backend struct {
 // Configure implements [sdk.Configurer].
 func (b *backend) Configure(options map[string]string) error {
 	for name, value := range options {
-		if name != "devices" {
-			return sdk.Errorf(sdk.ErrInvalidArgument, `it has no option %q; there is only "devices"`, name)
+		switch name {
+		case "devices":
+			b.count = value
+		case "blas":
+			b.blasPath = value
+		default:
+			return sdk.Errorf(sdk.ErrInvalidArgument, `it has no option %q; there are only "devices" and "blas"`, name)
 		}
-		b.count = value
 	}
 	return nil
 }

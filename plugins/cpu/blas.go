@@ -6,20 +6,42 @@ import (
 	"context"
 	"unsafe"
 
-	"gonum.org/v1/gonum/blas"
-	"gonum.org/v1/gonum/blas/gonum"
-
 	"github.com/backplane/backplane/dlpack"
 	"github.com/backplane/backplane/internal/base/half"
+	"github.com/backplane/backplane/plugins/internal/sgemm"
 	"github.com/backplane/backplane/sdk"
 )
 
 var halves = map[dlpack.DType]half.Format{dlpack.Float16: half.Float16, dlpack.Bfloat16: half.Bfloat16}
 
-func (*device) prepareBLAS(context.Context, *sdk.Call, struct{}) (string, error) { return "gonum", nil }
+const envBLAS = "BACKPLANE_BLAS_LIBRARY"
+
+// loadBLAS remembers only success, so that a program can try again once the library is installed.
+func (b *backend) loadBLAS() (*sgemm.Library, error) {
+	if b.blas.Load() == nil {
+		library, err := sgemm.Load(b.blasPath)
+		if err != nil {
+			return nil, sdk.Errorf(sdk.ErrUnavailable, `the BLAS that %s or the option "blas" names does not work: %w`, envBLAS, err)
+		}
+		b.blas.Store(library)
+	}
+	return b.blas.Load(), nil
+}
+
+func (d *device) prepareBLAS(context.Context, *sdk.Call, struct{}) (string, error) {
+	library, err := d.backend.loadBLAS()
+	if err != nil {
+		return "", err
+	}
+	return library.Name(), nil
+}
 
 func (d *device) gemm(call *sdk.Call, g sdk.Gemm) (err error) {
 	if err := g.Check(call.Regions[0], call.Regions[1], call.Regions[2]); err != nil {
+		return err
+	}
+	library, err := d.backend.loadBLAS()
+	if err != nil {
 		return err
 	}
 	var data [3][]byte
@@ -34,32 +56,32 @@ func (d *device) gemm(call *sdk.Call, g sdk.Gemm) (err error) {
 	return d.EnqueueFor(call.Ticket, call.Stream, func() error {
 		c, a, b := newMatrices(g.C, data[0], g.M, g.N), newMatrices(g.A, data[1], g.M, g.K), newMatrices(g.B, data[2], g.K, g.N)
 		for i := range g.Batch {
-			x, y, z := a.floats(i), b.floats(i), c.floats(i)
-			gonum.Implementation{}.Sgemm(a.transpose, b.transpose, int(g.M), int(g.N), int(g.K), g.Alpha, x, a.stride, y, b.stride, g.Beta, z, c.stride)
+			library.Multiply(&sgemm.Product{
+				M: int(g.M), N: int(g.N), K: int(g.K), Alpha: g.Alpha, Beta: g.Beta, A: a.operand(i), B: b.operand(i), C: c.operand(i),
+			})
 			c.store(i)
 		}
 		return nil
 	})
 }
 
-// matrices gives gonum, which has only float32, one matrix of a batch at a time.
+// matrices gives package sgemm, which has only float32, one matrix of a batch at a time.
 type matrices struct {
 	sdk.Matrix
 	data          []byte
 	lines, length int64
-	// transpose and stride describe what floats returns.
-	transpose blas.Transpose
-	stride    int
+	// stride is that of what floats returns.
+	stride int
 	// wide is a dense copy of the latest matrix of halves. It is nil for float32.
 	wide []float32
 }
 
 func newMatrices(m sdk.Matrix, data []byte, rows, columns int64) *matrices {
-	all := &matrices{Matrix: m, data: data, lines: rows, length: columns, transpose: blas.NoTrans, stride: int(m.Stride)}
+	all := &matrices{Matrix: m, data: data, lines: rows, length: columns, stride: int(m.Stride)}
 	if m.ColumnMajor != 0 {
-		all.lines, all.length, all.transpose = columns, rows, blas.Trans
+		all.lines, all.length = columns, rows
 	}
-	if m.DType != dlpack.Float32 || rows*columns == 0 { // Gonum wants a slice for the lines of an empty one too.
+	if m.DType != dlpack.Float32 || rows*columns == 0 { // An empty matrix has no data to take a slice of.
 		all.stride = int(max(all.length, 1))
 		all.wide = make([]float32, all.lines*int64(all.stride))
 	}
@@ -75,6 +97,10 @@ func (m *matrices) eachLine(index int64, fn func(narrow []uint16, wide []float32
 	for line := int64(0); line < m.lines && m.length > 0; line++ {
 		fn(elements[uint16](m.data)[index*m.BatchStride+line*m.Stride:][:m.length], m.wide[line*m.length:])
 	}
+}
+
+func (m *matrices) operand(index int64) sgemm.Matrix {
+	return sgemm.Matrix{Data: m.floats(index), Stride: m.stride, Transposed: m.ColumnMajor != 0}
 }
 
 func (m *matrices) floats(index int64) []float32 {

@@ -1,0 +1,92 @@
+package sgemm
+
+import (
+	"fmt"
+	"math"
+	"path/filepath"
+	"slices"
+	"sync"
+
+	"github.com/ebitengine/purego"
+
+	"github.com/backplane/backplane/internal/sys/ffi"
+	"github.com/backplane/backplane/plugins/internal/install"
+)
+
+// None is the path that asks for no library, so that Go computes the products.
+const None = "none"
+
+// tuned has the files of the libraries that are faster than Go. A plain libblas may be the reference, which is not.
+var tuned = []string{"libopenblas.so.0", "libmkl_rt.so.2", "libblis.so.4", "libflexiblas.so.3"}
+
+// symbols has the names of the product. The wheels of SciPy and NumPy add a prefix, and a suffix for wide integers.
+var symbols = []string{"cblas_sgemm", "scipy_cblas_sgemm", "scipy_cblas_sgemm64_", "cblas_sgemm64_"}
+
+// cblasSgemm takes each integer in 64 bits. A library whose integers have 32 reads the lower half.
+type cblasSgemm func(order, transA, transB, m, n, k int, alpha float32, a *float32, lda int, b *float32, ldb int, beta float32, c *float32, ldc int)
+
+func (sgemm cblasSgemm) multiply(p *Product) {
+	const rowMajor, plain, transposed = 101, 111, 112
+	layout := func(m Matrix) int {
+		if m.Transposed {
+			return transposed
+		}
+		return plain
+	}
+	sgemm(rowMajor, layout(p.A), layout(p.B), p.M, p.N, p.K, p.Alpha, &p.A.Data[0], p.A.Stride, &p.B.Data[0], p.B.Stride, p.Beta, &p.C.Data[0], p.C.Stride)
+}
+
+// Load returns the library at path. With no path it returns the machine's, or else the one in Go. A library stays
+// loaded for the life of the process.
+func Load(path string) (*Library, error) {
+	switch path {
+	case "":
+		return machines(), nil
+	case None:
+		return new(Library), nil
+	}
+	return open(path)
+}
+
+var machines = sync.OnceValue(func() *Library {
+	var inPrefixes []string
+	for _, file := range tuned {
+		inPrefixes = append(inPrefixes, "lib/"+file)
+	}
+	inWheels := install.Glob(install.SitePackages(), "numpy.libs/lib*openblas*.so", "scipy.libs/lib*openblas*.so")
+	for _, path := range slices.Concat(install.Glob(install.Prefixes(), inPrefixes...), tuned, inWheels) {
+		if l, err := open(path); err == nil {
+			return l
+		}
+	}
+	return new(Library)
+})
+
+func open(path string) (*Library, error) {
+	lib, err := ffi.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	i := slices.IndexFunc(symbols, func(name string) bool { return lib.Lookup(name) != 0 })
+	if i < 0 {
+		return nil, fmt.Errorf("%s lacks %s", lib.Path(), symbols[0])
+	}
+	l := &Library{file: filepath.Base(lib.Path())}
+	if purego.RegisterFunc(&l.sgemm, uintptr(lib.Lookup(symbols[i]))); !l.keepsNaN() {
+		return nil, fmt.Errorf("%s takes 0 × NaN for 0", lib.Path())
+	}
+	return l, nil
+}
+
+// keepsNaN reports whether the library computes the terms that have a zero. Some old ones leave them out.
+func (l *Library) keepsNaN() bool {
+	nan := float32(math.NaN())
+	for _, terms := range [][2]float32{{0, nan}, {nan, 0}} {
+		c := []float32{0}
+		l.Multiply(&Product{M: 1, N: 1, K: 1, Alpha: 1, A: Matrix{Data: terms[:1], Stride: 1}, B: Matrix{Data: terms[1:], Stride: 1}, C: Matrix{Data: c, Stride: 1}})
+		if !math.IsNaN(float64(c[0])) {
+			return false
+		}
+	}
+	return true
+}
