@@ -2,21 +2,19 @@
 //
 // An entry is a file that starts with a checksum, and is renamed into place. So a crash or a second
 // writer leaves either a whole entry or one that is ignored, and no lock is needed. The cache only
-// saves time: where it cannot be read or written, it has nothing.
+// saves time: where it cannot be read or written, or another user could write it, it has nothing.
 package codecache
 
 import (
 	"bytes"
 	"cmp"
+	"crypto/rand"
 	"crypto/sha256"
 	"encoding/hex"
-	"errors"
-	"io/fs"
 	"os"
 	"path/filepath"
-	"regexp"
-	"slices"
 	"strconv"
+	"syscall"
 	"time"
 
 	"github.com/backplane/backplane/sdk"
@@ -57,12 +55,23 @@ func Open(folder, mib string) (*Cache, error) {
 	return &Cache{folder, int64(limit) << 20}, nil
 }
 
-func (c *Cache) path(key Key) string {
-	return filepath.Join(c.folder, hex.EncodeToString(key[:])+".code")
-}
+func (k Key) fileName() string { return hex.EncodeToString(k[:]) + ".code" }
 
-// ours matches entries, and those that a writer has not finished. The folder may hold other files.
-var ours = regexp.MustCompile(`^[0-9a-f]{64}\.code(\.\d+)?$`)
+// open returns the cache's folder, which the caller closes. It returns nil if another user could put code there.
+func (c *Cache) open() *os.Root {
+	if c == nil {
+		return nil
+	}
+	folder, err := os.OpenRoot(c.folder)
+	if err != nil {
+		return nil
+	}
+	if info, err := folder.Stat("."); err == nil && info.Mode().Perm()&0o022 == 0 && int(info.Sys().(*syscall.Stat_t).Uid) == os.Geteuid() {
+		return folder
+	}
+	_ = folder.Close() // Nothing was written.
+	return nil
+}
 
 // checksum covers the key too, so that an entry under another's name is ignored.
 func checksum(key Key, data []byte) []byte {
@@ -74,46 +83,32 @@ func checksum(key Key, data []byte) []byte {
 
 // Get returns what was put under key, or nil.
 func (c *Cache) Get(key Key) []byte {
-	if c == nil {
+	folder := c.open()
+	if folder == nil {
 		return nil
 	}
-	file, err := os.ReadFile(c.path(key))
+	defer folder.Close()
+	file, err := folder.ReadFile(key.fileName())
 	if err != nil || len(file) < sha256.Size || !bytes.Equal(file[:sha256.Size], checksum(key, file[sha256.Size:])) {
 		return nil
 	}
-	_ = os.Chtimes(c.path(key), time.Time{}, time.Now()) // Without this it is only dropped sooner.
+	_ = folder.Chtimes(key.fileName(), time.Time{}, time.Now()) // Without this it is only dropped sooner.
 	return file[sha256.Size:]
 }
 
-// Put stores data, and then drops the entries that were used longest ago until the cache fits its limit.
+// Put stores data. If the cache is then over its limit, Put drops the entries that were used longest ago.
 func (c *Cache) Put(key Key, data []byte) {
 	if c == nil || int64(sha256.Size+len(data)) > c.limit || os.MkdirAll(c.folder, 0o700) != nil {
 		return
 	}
-	f, err := os.CreateTemp(c.folder, filepath.Base(c.path(key))+".*")
-	if err != nil {
+	folder := c.open()
+	if folder == nil {
 		return
 	}
-	_, err = f.Write(append(checksum(key, data), data...))
-	if errors.Join(err, f.Close()) != nil || os.Rename(f.Name(), c.path(key)) != nil {
-		_ = os.Remove(f.Name()) // One that stays is trimmed in its turn.
+	defer folder.Close()
+	unfinished := key.fileName() + "." + rand.Text()
+	if folder.WriteFile(unfinished, append(checksum(key, data), data...), 0o600) != nil || folder.Rename(unfinished, key.fileName()) != nil {
+		_ = folder.Remove(unfinished) // One that stays is trimmed in its turn.
 	}
-	c.trim()
-}
-
-func (c *Cache) trim() {
-	entries, _ := os.ReadDir(c.folder) // It returns those that it could read.
-	var files []fs.FileInfo
-	for _, entry := range entries {
-		if info, err := entry.Info(); err == nil && ours.MatchString(entry.Name()) {
-			files = append(files, info)
-		}
-	}
-	slices.SortFunc(files, func(a, b fs.FileInfo) int { return b.ModTime().Compare(a.ModTime()) })
-	var total int64
-	for _, file := range files {
-		if total += file.Size(); total > c.limit {
-			_ = os.Remove(filepath.Join(c.folder, file.Name())) // Another process may have been first.
-		}
-	}
+	c.count(folder, int64(sha256.Size+len(data)))
 }

@@ -12,8 +12,41 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
+// private returns a folder that only its user can write, whatever the umask is.
+func private(t *testing.T) string {
+	folder := t.TempDir()
+	OK(t, os.Chmod(folder, 0o700))
+	return folder
+}
+
+func (c *Cache) path(key Key) string { return filepath.Join(c.folder, key.fileName()) }
+
+func TestAFolderThatOthersCanWriteIsNotUsed(t *testing.T) {
+	c := Must(Open(private(t), "1"))
+	c.Put(Key{1}, []byte("code"))
+	for mode, used := range map[os.FileMode]bool{0o755: true, 0o775: false, 0o757: false} {
+		if OK(t, os.Chmod(c.folder, mode)); (c.Get(Key{1}) != nil) != used {
+			t.Errorf("with the mode %o, the folder is used: %v", mode, !used)
+		}
+	}
+}
+
+func TestAWriterReadsALargeFolderOnlyWhenItHasAddedMuch(t *testing.T) {
+	c := Must(Open(private(t), "1"))
+	for i := range 2 * fewEntries {
+		OK(t, os.WriteFile(c.path(Key{byte(i), byte(i >> 8), 1}), []byte("x"), 0o600))
+	}
+	entries := func() int { return len(Must(filepath.Glob(c.folder + "/*.code"))) }
+	if c.Put(Key{1}, nil); entries() != 2*fewEntries+1 {
+		t.Errorf("after one small entry, %d are left", entries())
+	}
+	if c.Put(Key{2}, make([]byte, 100<<10)); entries() >= 1<<20/tallyUnit {
+		t.Errorf("after a large one, %d are left", entries())
+	}
+}
+
 func TestTheLeastRecentlyUsedGoFirst(t *testing.T) {
-	c, data := Must(Open(t.TempDir(), "1")), make([]byte, 300<<10)
+	c, data := Must(Open(private(t), "1")), make([]byte, 300<<10)
 	bystander, leftover := filepath.Join(c.folder, "notes.code"), c.path(Key{9})+".123" // A writer that crashed left the second.
 	OK(t, os.WriteFile(bystander, make([]byte, 2<<20), 0o666), os.WriteFile(leftover, data, 0o666), os.Chtimes(leftover, time.Time{}, time.Unix(1, 0)))
 	for i := range byte(3) {
@@ -33,7 +66,7 @@ func TestTheLeastRecentlyUsedGoFirst(t *testing.T) {
 }
 
 func TestAReaderSeesOneWritersWholeEntry(t *testing.T) {
-	folder := t.TempDir()
+	folder := private(t)
 	var writers sync.WaitGroup
 	for writer := range byte(4) {
 		writers.Go(func() {
@@ -50,7 +83,7 @@ func TestAReaderSeesOneWritersWholeEntry(t *testing.T) {
 }
 
 func TestAnEntryUnderAnothersNameIsIgnored(t *testing.T) {
-	c := Must(Open(t.TempDir(), "1"))
+	c := Must(Open(private(t), "1"))
 	c.Put(Key{1}, []byte("code"))
 	if OK(t, os.Rename(c.path(Key{1}), c.path(Key{2}))); c.Get(Key{2}) != nil {
 		t.Error("it was taken")
@@ -59,7 +92,7 @@ func TestAnEntryUnderAnothersNameIsIgnored(t *testing.T) {
 
 func TestSettings(t *testing.T) {
 	Fails(t, ErrOf(Open("", "1G")), sdk.ErrInvalidArgument, envLimit)
-	if Must(Open(off, "")) != nil || Must(Open(t.TempDir(), "0")) != nil {
+	if Must(Open(off, "")) != nil || Must(Open(private(t), "0")) != nil {
 		t.Error("a cache that is turned off keeps things")
 	}
 }
@@ -67,14 +100,18 @@ func TestSettings(t *testing.T) {
 func TestAKeyCoversAllThatTheOutputDependsOn(t *testing.T) {
 	folder := t.TempDir()
 	write := func(name, text string) { OK(t, os.WriteFile(filepath.Join(folder, name), []byte(text), 0o666)) }
-	write("outer.h", "#include \"outer.h\"\n# include <inner.h>")
-	kit, src := Toolkit{Library: Write(t, "compiler", "1")}, sdk.Source{Code: []byte(`#include "outer.h"`), Options: []string{"-I", folder}}
+	OK(t, os.Mkdir(folder+"/deep", 0o777))
+	write("outer.h", "#include INNER")
+	kit, src := Toolkit{Library: Write(t, "compiler", "1"), Includes: []string{folder}}, sdk.Source{Code: []byte("# include <outer.h> // We include it.\nvoid embed();")}
 	seen := map[Key]bool{}
 	for i, change := range []func(){
-		func() {}, func() { write("inner.h", "1") }, func() { write("inner.h", "2") }, func() { kit.Target = "sm_90" },
-		func() { OK(t, os.WriteFile(kit.Library, []byte("22"), 0o666)) }, func() { src.Code = append(src.Code, '\n') },
-		func() { src.Options = append(src.Options, "-DA") }, func() { src.Names = []string{"f<1>"} },
-		func() { src.Headers = map[string][]byte{"a.h": {'1'}} }, func() { src.Headers["a.h"][0]++ }, func() { t.Setenv("NVRTC_FLAGS", "-G") },
+		func() {}, func() { write("deep/inner.h", "1") }, func() { write("deep/inner.h", "22") }, func() { kit.Target = "sm_90" },
+		func() { OK(t, os.WriteFile(kit.Library, []byte("22"), 0o666)) }, func() {
+			src.Code = append(src.Code, "\n#include \"a.h\""...)
+			src.Headers = map[string][]byte{"a.h": {'1'}}
+		},
+		func() { src.Options = append(src.Options, "-DA", "--std", "c++17") }, func() { src.Names = []string{"f<1>"} },
+		func() { src.Headers["a.h"][0]++ }, func() { t.Setenv("NVRTC_FLAGS", "-G") },
 	} {
 		change()
 		key, known := KeyOf(kit, src)
@@ -83,7 +120,24 @@ func TestAKeyCoversAllThatTheOutputDependsOn(t *testing.T) {
 		}
 		seen[key] = true
 	}
-	for _, src := range []sdk.Source{{Code: []byte("#include NAME")}, {Code: []byte("__TIME__")}, {Options: []string{"--pre-include=a.h"}}} {
+}
+
+func TestASourceThatMayReadAnythingElseHasNoKey(t *testing.T) {
+	header := Write(t, "kit.h", "")
+	kit := Toolkit{Library: header, Includes: []string{filepath.Dir(header)}}
+	sources := []sdk.Source{
+		{Options: []string{"--pre-include=a.h"}}, {Options: []string{"-DA -include a.h"}}, {Options: []string{"@options"}}, {Options: []string{"-DNOW=__TIME__"}},
+		{Code: []byte("#include <kit.h>"), Options: []string{"-I", "mine"}},
+		{Code: []byte(`#include "a.h"`), Headers: map[string][]byte{"a.h": []byte("#include NAME")}},
+	}
+	for _, code := range []string{
+		"#include NAME", "/* a */ #include H(v.h)", `#include/**/"kit.h"`, "#/*\n*/include NAME", "#inc\\ \r\nlude NAME", "%:include NAME", "??=include NAME",
+		`#include "absent.h"`, `#include "` + header + `"`, "#include <../" + filepath.Base(kit.Includes[0]) + "/kit.h>", `#include "key.go"`,
+		`#import "kit.h"`, `#embed "kit.h"`, "#if __has_include(<kit.h>)", "__TI\\\nME__",
+	} {
+		sources = append(sources, sdk.Source{Code: []byte(code)})
+	}
+	for _, src := range sources {
 		if _, known := KeyOf(kit, src); known {
 			t.Errorf("%q with %q would be cached", src.Code, src.Options)
 		}

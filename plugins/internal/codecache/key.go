@@ -1,102 +1,113 @@
 package codecache
 
 import (
-	"cmp"
 	"crypto/sha256"
 	"fmt"
-	"hash"
+	"io"
 	"maps"
 	"os"
 	"path/filepath"
-	"regexp"
 	"slices"
 	"strings"
+	"syscall"
 
-	"github.com/backplane/backplane/plugins/internal/image"
 	"github.com/backplane/backplane/sdk"
 )
 
 // Toolkit is what a compiler's output depends on, besides the source.
 type Toolkit struct {
-	// Library is the compiler's file, and Includes are the folders of its own headers. An upgrade
-	// changes their times, so they are not read.
+	// Library is the compiler's file, and Includes are the folders of its own headers.
 	Library  string
 	Includes []string
 	Target   string
 }
 
-var (
-	includeOption = regexp.MustCompile(`^\s*(?:-I|--include-path)[=\s]*(.*)`)
-	// Any other option that names a file makes the output depend on something that is not followed.
-	fileOption = regexp.MustCompile(`^\s*(@|-[-a-z]*(include|isystem|iquote|imacros|pch|file|dir|path))`)
-	// Comments and conditions are not heeded, so these find more than the compiler does.
-	namedInclude = regexp.MustCompile(`(?:#\s*include\w*|__has_include\w*\s*\()\s*["<]([^">\n]+)[">]`)
-	// A header that a macro names cannot be followed, and the time is never the same.
-	unknowable      = regexp.MustCompile(`(?m)^\s*#\s*include\w*[ \t]+[^"<\s]|__has_include\w*\s*\(\s*[^"<\s]|__(DATE|TIME|TIMESTAMP)__`)
-	compilerSetting = regexp.MustCompile(`^(NVRTC|HIPRTC|AMD_COMGR)_`)
-)
+// mostToolkitFiles is how many files the toolkit's folders may have. Looking at more would cost what a hit saves.
+const mostToolkitFiles = 30_000
 
-// KeyOf returns the key of compiling src, which covers the contents of every header on disk that it
-// may include. It returns false if it cannot tell what those are.
+// closedOptions are the starts of the options that make a compiler read nothing. An option that is not here may.
+var closedOptions = strings.Fields(`D U O W w G g std arch gpu-architecture offload-arch define-macro undefine-macro
+	use_fast_math ffast-math ffp-contract ftz fmad prec- dopt lineinfo generate-line-info device-debug default-device
+	device-as-default device-int128 maxrregcount restrict rdc relocatable-device-code extra-device-vectorization diag-
+	disable-warnings munsafe-fp-atomics`)
+
+// KeyOf returns the key of compiling src. It returns false unless all that the compiler will read is known.
+//
+// No compiler here says which files it has read, and only a compiler can follow C's includes. So the key never
+// follows them. It covers the source, its headers in memory, and, if they name a header of the toolkit, the state
+// of every file in the toolkit's folders. A source that may read anything else has no key.
 func KeyOf(t Toolkit, src sdk.Source) (key Key, known bool) {
-	k := keyer{hash: sha256.New(), folders: []string{"."}, seen: map[string]bool{}}
-	for i, option := range src.Options {
-		if match := includeOption.FindStringSubmatch(option); match != nil {
-			k.folders = append(k.folders, strings.TrimSpace(cmp.Or(match[1], src.Options[min(i+1, len(src.Options)-1)])))
-		} else if fileOption.MatchString(option) {
-			return key, false
-		}
-	}
-	for _, path := range append([]string{t.Library}, t.Includes...) {
-		info, err := os.Stat(path)
-		if err != nil {
-			return key, false
-		}
-		fmt.Fprintf(k.hash, "%q %d %d\n", path, info.Size(), info.ModTime().UnixNano())
-	}
-	settings := slices.DeleteFunc(os.Environ(), func(v string) bool { return !compilerSetting.MatchString(v) })
-	fmt.Fprintf(k.hash, "%q %q %q %q\n", t.Target, src.Options, src.Names, slices.Sorted(slices.Values(settings)))
-	known = k.add("module.cu", src.Code)
+	h := sha256.New()
+	settings := slices.DeleteFunc(os.Environ(), func(v string) bool { return !hasAnyPrefix(v, "NVRTC_", "HIPRTC_", "AMD_COMGR_") })
+	fmt.Fprintf(h, "%q %q %q %q\n%d %s", t.Target, src.Options, src.Names, slices.Sorted(slices.Values(settings)), len(src.Code), src.Code)
+	texts := [][]byte{src.Code, []byte(strings.Join(src.Options, "\n"))}
 	for _, name := range slices.Sorted(maps.Keys(src.Headers)) {
-		known = known && k.add(name, src.Headers[name])
+		fmt.Fprintf(h, "%q %d %s", name, len(src.Headers[name]), src.Headers[name])
+		texts = append(texts, src.Headers[name])
 	}
-	return Key(k.hash.Sum(nil)), known
-}
 
-type keyer struct {
-	hash    hash.Hash
-	folders []string
-	seen    map[string]bool
-}
-
-// add hashes a file and all that it may include, in whichever folder, and reports whether that is known.
-func (k *keyer) add(path string, text []byte) bool {
-	text = image.Text(text)
-	fmt.Fprintf(k.hash, "%q %d\n%s", path, len(text), text)
-	known := !unknowable.Match(text)
-	for _, match := range namedInclude.FindAllSubmatch(text, -1) {
-		for _, folder := range append([]string{filepath.Dir(path)}, k.folders...) {
-			candidate := string(match[1])
-			if !filepath.IsAbs(candidate) {
-				candidate = folder + "/" + candidate
+	searchesElsewhere, known := readOptions(src.Options)
+	files := []string{t.Library}
+	for _, text := range texts {
+		names, plain := includedNames(text)
+		known = known && plain
+		for _, name := range names {
+			_, inMemory := src.Headers[name]
+			// A file of that name in the working folder, or in one of the program's, may be taken first.
+			known = known && filepath.IsLocal(name) && !exists(name) && !searchesElsewhere
+			if !inMemory {
+				known = known && slices.ContainsFunc(t.Includes, func(folder string) bool { return exists(filepath.Join(folder, name)) })
+				files = append(files[:1], t.Includes...)
 			}
-			known = known && k.addFile(candidate)
 		}
 	}
-	return known
+	known = known && addStates(h, files)
+	return Key(h.Sum(nil)), known
 }
 
-func (k *keyer) addFile(path string) bool {
-	// Resolving links makes a header that includes itself end, however it spells its name.
-	resolved, err := filepath.EvalSymlinks(path)
-	if err != nil {
-		return true // A file that appears there later changes the key by being added.
+// readOptions reports whether the compiler is given more folders to search, and whether it reads nothing else for them.
+func readOptions(options []string) (searchesElsewhere, known bool) {
+	searchesElsewhere = os.Getenv("CPATH")+os.Getenv("CPLUS_INCLUDE_PATH") != ""
+	for _, option := range strings.Fields(strings.Join(options, " ")) {
+		switch name := strings.TrimLeft(option, "-"); {
+		case name == option && !strings.HasPrefix(option, "@"): // It is the value of the option before it.
+		case hasAnyPrefix(name, "I", "include-path"):
+			searchesElsewhere = true
+		case !hasAnyPrefix(name, closedOptions...) || strings.HasPrefix(name, "Wp,"):
+			return false, false
+		}
 	}
-	fmt.Fprintf(k.hash, "%q is %q\n", path, resolved)
-	if info, err := os.Stat(resolved); err != nil || !info.Mode().IsRegular() || k.seen[resolved] {
-		return true
+	return searchesElsewhere, true
+}
+
+func hasAnyPrefix(text string, prefixes ...string) bool {
+	return slices.ContainsFunc(prefixes, func(prefix string) bool { return strings.HasPrefix(text, prefix) })
+}
+
+func exists(path string) bool {
+	_, err := os.Stat(path)
+	return err == nil
+}
+
+// addStates writes the state of files, and of all that is under those which are folders. It reports false if there
+// are too many. The time of the last change is one that no program can set back.
+func addStates(w io.Writer, files []string) bool {
+	for i := 0; i < len(files); i++ {
+		var state syscall.Stat_t
+		err := syscall.Stat(files[i], &state)
+		if err != nil && i == 0 {
+			return false
+		}
+		fmt.Fprintln(w, files[i], err, state.Ino, state.Size, state.Mtim, state.Ctim)
+		if state.Mode&syscall.S_IFMT == syscall.S_IFDIR {
+			entries, err := os.ReadDir(files[i])
+			if err != nil || len(files)+len(entries) > mostToolkitFiles {
+				return false
+			}
+			for _, entry := range entries {
+				files = append(files, files[i]+"/"+entry.Name())
+			}
+		}
 	}
-	k.seen[resolved] = true
-	text, err := os.ReadFile(resolved)
-	return err == nil && k.add(path, text)
+	return true
 }

@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sysconfig
 import tempfile
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +55,17 @@ def _import(path: Path) -> Any:
     return module
 
 
+def _is_private(cache: Path) -> bool:
+    """Makes the folder if need be, and reports whether no other user can put code in it."""
+    for folder in (cache.parent, cache):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        status = folder.stat()
+        if status.st_uid != os.geteuid() or status.st_mode & 0o022:
+            warnings.warn(f"another user can write {folder}, so the device is built anew. Set BACKPLANE_CACHE to a folder of your own", stacklevel=2)
+            return False
+    return True
+
+
 def load() -> Any:
     """Returns the module. Loading it registers the device's operators with PyTorch."""
     sources = [HERE / "backplane.h", *sorted(Path(__file__).with_name("csrc").iterdir())]
@@ -65,12 +77,11 @@ def load() -> Any:
     setting = os.environ.get("BACKPLANE_CACHE")
     cache = Path(setting or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "backplane"), "torch")
     kept = cache / f"{key.hexdigest()[:32]}.so"
-    if setting != "off" and kept.exists():
+    caches = setting != "off" and _is_private(cache)
+    if caches and kept.exists():
         return _import(kept)
-    if setting != "off":
-        cache.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=None if setting == "off" else cache) as folder:
+    with tempfile.TemporaryDirectory(dir=cache if caches else None) as folder:
         built = Path(folder, kept.name)
         _compile(sources, built)
         # Another process may be building it too, so it appears whole or not at all.
-        return _import(built if setting == "off" else built.replace(kept))
+        return _import(built.replace(kept) if caches else built)
