@@ -50,8 +50,7 @@ type engine struct {
 // newEngine sets up the first device, a restarted one, or a spare. It runs nothing that writes the cache.
 func newEngine(ctx context.Context, d *host.Device, m *model, cache memory) (*engine, error) {
 	s := d.DefaultStream()
-	dependent, _ := d.Info().Properties.Int(sdk.PropDependentLaunch)
-	e := &engine{model: m, stream: s, attributes: sdk.LaunchAttributes{Dependent: dependent != 0}}
+	e := &engine{model: m, stream: s}
 	var errs [8]error
 	e.blas, errs[0] = blas.Open(ctx, d)
 	e.kernels, errs[1] = loadKernels(ctx, d, m)
@@ -61,6 +60,8 @@ func newEngine(ctx context.Context, d *host.Device, m *model, cache memory) (*en
 	e.logits, errs[5] = s.NewTensor(dlpack.Float32, 1, int64(m.Vocabulary))
 	e.token, errs[6] = d.AllocPinned(4)
 	e.weights, errs[7] = m.on(d)
+	dependent, _ := d.Info().Properties.Int(sdk.PropDependentLaunch)
+	e.attributes.Dependent = dependent != 0 && e.kernels["takes_turns"] != nil
 	err := cmp.Or(errs[:]...)
 	if err == nil {
 		// The cache may still be empty. As it grows in place, the graph will reach all of it.

@@ -78,6 +78,12 @@ static __device__ void take_turn() {
 #endif
 }
 
+// The host makes dependent launches only if it finds this kernel. An old compiler builds for an older device than
+// the real one, and then take_turn does not wait.
+#if __CUDA_ARCH__ >= 900
+extern "C" __global__ void takes_turns() {}
+#endif
+
 // Returns the sum or the maximum of a value from each thread of the team.
 template <bool maximum> static __device__ float over_team(float v) {
   for (int distance = TEAM / 2; distance > 0; distance /= 2) {

@@ -4,6 +4,7 @@ import (
 	"context"
 	_ "embed" // For the kernels.
 	"encoding/binary"
+	"errors"
 	"fmt"
 
 	"github.com/backplane/backplane/dlpack"
@@ -70,6 +71,9 @@ func loadKernels(ctx context.Context, d *host.Device, m *model) (map[string]*hos
 		if kernels[name], err = module.Kernel(name, params...); err != nil {
 			return nil, err
 		}
+	}
+	if kernels["takes_turns"], err = module.Kernel("takes_turns"); err != nil && !errors.Is(err, sdk.ErrNotFound) {
+		return nil, err
 	}
 	return kernels, nil
 }

@@ -9,6 +9,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -76,7 +77,7 @@ func run(ctx context.Context, backends host.Option) error {
 		return err
 	}
 	prompt, err := parseIDs(*ids, c.Vocabulary)
-	if err != nil {
+	if err = cmp.Or(err, c.checkLength(len(prompt)+*count)); err != nil {
 		return err
 	}
 	runtime, err := host.New(backends)

@@ -33,6 +33,8 @@ type layer struct {
 
 var dtypes = map[safetensors.DType]dlpack.DType{safetensors.F32: dlpack.Float32, safetensors.F16: dlpack.Float16, safetensors.BF16: dlpack.Bfloat16}
 
+const embeddingName, headName = "model.embed_tokens", "lm_head"
+
 // part names a weight, and the shape that the config gives it.
 type part struct {
 	name  string
@@ -66,9 +68,9 @@ func (m *model) walk(visit func(offset int64, stack dlpack.Layout, parts []part)
 		return t
 	}
 	c := m.config
-	w.embedding, w.norm = load(weight("model.embed_tokens", c.Vocabulary, c.Hidden)), load(weight("model.norm", c.Hidden))
+	w.embedding, w.norm = load(weight(embeddingName, c.Vocabulary, c.Hidden)), load(weight("model.norm", c.Hidden))
 	if w.head = w.embedding; !c.Tied {
-		w.head = load(weight("lm_head", c.Vocabulary, c.Hidden))
+		w.head = load(weight(headName, c.Vocabulary, c.Hidden))
 	}
 	queries, keys := c.Heads*c.HeadSize, c.KVHeads*c.HeadSize
 	for i := int32(0); i < c.Layers && err == nil; i++ {
@@ -90,10 +92,11 @@ func (m *model) walk(visit func(offset int64, stack dlpack.Layout, parts []part)
 func loadModel(ctx context.Context, d *host.Device, folder string, c *config) (*model, error) {
 	var file checkpoint
 	defer file.close() // An upload has finished with its source when it returns.
-	if err := file.open(folder); err != nil {
+	if err := file.open(folder, c.Weights); err != nil {
 		return nil, err
 	}
-	m := &model{config: c, dtype: dtypes[file.tensors["model.embed_tokens.weight"].DType()]}
+	c.Tied = c.Tied && file.tie()
+	m := &model{config: c, dtype: dtypes[file.tensors[embeddingName+".weight"].DType()]}
 	_, size, err := m.walk(func(_ int64, _ dlpack.Layout, parts []part) (_ *host.Tensor, err error) {
 		for _, p := range parts {
 			err = cmp.Or(err, m.check(&file, p))

@@ -2,6 +2,8 @@ package main
 
 import (
 	"cmp"
+	"encoding/json"
+	"errors"
 	"fmt"
 	"math"
 	"slices"
@@ -18,21 +20,43 @@ type rope struct {
 	Trained float64 `json:"original_max_position_embeddings"`
 	// Amplitude multiplies what is turned.
 	Amplitude float64 `json:"attention_factor"`
+	// Share is the part of a head that is turned.
+	Share float64 `json:"partial_rotary_factor"`
 
 	// These are for llama3, yarn and longrope, in that order.
 	LowTurns     float64   `json:"low_freq_factor"`
 	HighTurns    float64   `json:"high_freq_factor"`
 	SlowTurns    float64   `json:"beta_slow"`
 	FastTurns    float64   `json:"beta_fast"`
-	Truncate     *bool     `json:"truncate"`
+	Truncate     any       `json:"truncate"`
 	Scale        float64   `json:"mscale"`
 	ScaleAll     float64   `json:"mscale_all_dim"`
 	ShortFactors []float64 `json:"short_factor"`
 	LongFactors  []float64 `json:"long_factor"`
 }
 
+// readRope takes each value from the place that transformers prefers.
+func (c *config) readRope() error {
+	keys := c.Scaling
+	if len(keys) == 0 {
+		keys = c.Parameters
+	}
+	if keys["full_attention"] != nil {
+		return errors.New("rope_parameters for each kind of layer are not supported")
+	}
+	c.Rope = &rope{Theta: c.Theta, Share: c.RotaryShare, Amplitude: math.NaN(), Truncate: true}
+	text, _ := json.Marshal(keys) // They came from JSON.
+	if err := json.Unmarshal(text, c.Rope); err != nil {
+		return fmt.Errorf("rope_parameters: %w", err)
+	}
+	return c.Rope.complete(c)
+}
+
 func (r *rope) complete(c *config) error {
-	r.Kind, r.Theta, r.Trained = cmp.Or(r.Kind, r.OldKind, "default"), cmp.Or(r.Theta, c.Theta), cmp.Or(r.Trained, c.MaxPositions)
+	r.Kind, r.Trained = cmp.Or(r.Kind, r.OldKind, "default"), cmp.Or(c.Trained, r.Trained, c.MaxPositions)
+	if r.Kind != "default" && cmp.Or(r.Share, 1) != 1 { // Transformers ignores it for the default kind.
+		return fmt.Errorf("a partial_rotary_factor of %v is not supported", r.Share)
+	}
 	pairs, amplitude := int(c.HeadSize/2), 1.0
 	switch r.Kind {
 	case "default", "linear", "dynamic", "llama3":
@@ -51,7 +75,9 @@ func (r *rope) complete(c *config) error {
 	default:
 		return fmt.Errorf("the rope_type %q is not supported", r.Kind)
 	}
-	r.Amplitude = cmp.Or(r.Amplitude, amplitude)
+	if math.IsNaN(r.Amplitude) { // The file has none.
+		r.Amplitude = amplitude
+	}
 	needsFactor := r.Kind != "default" && r.Kind != "longrope"
 	unusable := func(angle float32) bool { return !(angle >= 0 && angle <= math.MaxFloat32) }
 	if (needsFactor && r.Factor <= 0) || (r.Kind == "llama3" && r.HighTurns <= r.LowTurns) || slices.ContainsFunc(c.angles(1), unusable) {
@@ -96,7 +122,7 @@ func (r *rope) yarnRange(size float64) (first, last float64) {
 		return size / 2 * math.Log(r.Trained/(2*math.Pi*turns)) / math.Log(r.Theta)
 	}
 	first, last = pairWith(cmp.Or(r.FastTurns, 32)), pairWith(cmp.Or(r.SlowTurns, 1))
-	if r.Truncate == nil || *r.Truncate {
+	if !slices.Contains([]any{nil, false, 0.0}, r.Truncate) { // Python takes those for false.
 		first, last = math.Floor(first), math.Ceil(last)
 	}
 	return max(first, 0), min(last, size-1)

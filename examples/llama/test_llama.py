@@ -190,6 +190,33 @@ def test_shards_and_an_older_config(llama, tmp_path):
     agree(tmp_path, llama(), want)
 
 
+LONG = {"type": "longrope", "short_factor": [1, 1.5, 2, 3], "long_factor": [2, 3, 5, 9]}
+HONOURED = {
+    "the trained length at the top": {"rope_parameters": ..., "rope_scaling": LONG, "original_max_position_embeddings": 9},
+    "the trained length in both places": {**LLAMA3, "original_max_position_embeddings": 16},
+    "an empty rope_scaling": {"rope_scaling": {}, **rope("default")},
+    "a null truncate": rope("yarn", factor=8.0, original_max_position_embeddings=64, truncate=None),
+    "tied, with a head of its own": {"tie_word_embeddings": True},
+    "keys that change nothing": {"sliding_window": 15, "partial_rotary_factor": 0.5, "is_causal": True, "pretraining_tp": 2},
+}
+
+
+@pytest.mark.parametrize("case", HONOURED)
+def test_a_key_means_what_it_does_to_transformers(llama, tmp_path, case):
+    save(tmp_path)
+    edit(tmp_path, **HONOURED[case])
+    agree(tmp_path, llama(), expected(tmp_path))
+
+
+def test_a_tied_model_that_has_only_its_head_in_a_file_of_another_name(llama, tmp_path):
+    save(tmp_path)
+    weights = load_file(tmp_path / "model.safetensors")
+    del weights["model.embed_tokens.weight"]
+    save_file(weights, tmp_path / "other.safetensors", {"format": "pt"})
+    edit(tmp_path, tie_word_embeddings=True, transformers_weights="other.safetensors")
+    agree(tmp_path, llama(), expected(tmp_path))
+
+
 def test_the_race_checker_finds_nothing(llama, tmp_path):
     save(tmp_path)
     agree(tmp_path, llama(BACKPLANE_SANITIZE="1"), expected(tmp_path))
@@ -218,6 +245,14 @@ DAMAGE = {
     'is "gpt2"': lambda folder: edit(folder, model_type="gpt2"),
     '"gelu"': lambda folder: edit(folder, hidden_act="gelu"),
     "attention_bias": lambda folder: edit(folder, attention_bias=True),
+    "is_causal": lambda folder: edit(folder, is_causal=False),
+    "sliding_window of 14": lambda folder: edit(folder, sliding_window=14),
+    "layer_types": lambda folder: edit(folder, layer_types=["full_attention", "sliding_attention"]),
+    "partial_rotary_factor": lambda folder: edit(folder, **rope("linear", factor=2, partial_rotary_factor=0.5)),
+    "repetition_penalty": lambda folder: (folder / "generation_config.json").write_text('{"repetition_penalty": 1.2}'),
+    "adapter_config.json": lambda folder: (folder / "adapter_config.json").write_text("{}"),
+    "head_dim of 2000000000": lambda folder: edit(folder, head_dim=2_000_000_000),
+    "config.json is over the limit": cut("config.json", lambda _: 4 << 30),
     "must all be positive": lambda folder: edit(folder, num_attention_heads=0),
     'rope_type "other"': lambda folder: edit(folder, **rope("other")),
     "llama3 rotary positions are missing": lambda folder: edit(folder, **rope("llama3", factor=2)),
