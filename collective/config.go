@@ -10,6 +10,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/backplane/backplane/collective/internal/meeting"
 	"github.com/backplane/backplane/host"
 	"github.com/backplane/backplane/sdk"
 )
@@ -26,7 +27,8 @@ type Config struct {
 	Rank, Size int
 	// LocalRank counts the ranks of one machine. Only [Config.Selector] uses it.
 	LocalRank int
-	// Address is the host and the port where the ranks meet, on rank 0's machine.
+	// Address is the host and the port where the ranks meet, on rank 0's machine. Beyond loopback they need the
+	// same secret in BACKPLANE_JOB_SECRET, unless torchrun has started them.
 	Address string
 	// ID takes the place of Address, for a program that passes the result of [NewID] to all ranks itself.
 	ID ID
@@ -75,6 +77,25 @@ func FromEnvironment() (Config, error) {
 	return c, nil
 }
 
+// place returns where the ranks meet, and who may come. The job is read from the environment, so that no secret is
+// in a Config that a program logs.
+func (c *Config) place() meeting.Place {
+	p := meeting.Place{Address: c.Address, Listen: variable("BACKPLANE_LISTEN_ADDRESS"), Store: c.Address == c.store}
+	p.Job = meeting.Job{ID: variable("BACKPLANE_JOB_ID"), Secret: variable("BACKPLANE_JOB_SECRET")}
+	if id := variable("TORCHELASTIC_RUN_ID"); id != "none" { // That is torchrun's default.
+		p.Job.ID = cmp.Or(p.Job.ID, id)
+	}
+	if !p.Store { // One store makes one job, even of ranks that a scheduler has started as several.
+		p.Job.ID = cmp.Or(p.Job.ID, variable("SLURM_JOB_ID"), variable("PBS_JOBID"), variable("LSB_JOBID"))
+		if p.Job == (meeting.Job{}) {
+			p.Job.ID = fmt.Sprint("that of user ", os.Getuid())
+		}
+	}
+	local, err := strconv.Atoi(variable("LOCAL_WORLD_SIZE"))
+	p.SeveralMachines = err == nil && local < c.Size
+	return p
+}
+
 func variable(name string) string { return strings.TrimSpace(os.Getenv(name)) }
 
 func errUnset(name string) error {
@@ -94,13 +115,14 @@ func number(name string, least, most int) (int, error) {
 }
 
 // Selector returns the selector of this rank's device, for host.Runtime.Device. A name without a number,
-// such as "cuda", gets the local rank, or else the first device, as where each rank sees only its own.
+// such as "cuda", gets the local rank. Where each rank sees just one device it gets that, and where it sees several
+// but none with that number, it gets none.
 // An empty selector stands for BACKPLANE_DEVICE, or else "auto".
 func (c Config) Selector(selector string) string {
 	var terms []string
 	for term := range strings.SplitSeq(cmp.Or(strings.TrimSpace(selector), variable("BACKPLANE_DEVICE"), "auto"), ",") {
 		if c.LocalRank > 0 && strings.TrimSpace(term) != "" && !strings.Contains(term, ":") {
-			terms = append(terms, fmt.Sprintf("%s:%d", term, c.LocalRank))
+			term = fmt.Sprintf("%s:%d,%[1]s:only", term, c.LocalRank)
 		}
 		terms = append(terms, term)
 	}

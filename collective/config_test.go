@@ -54,7 +54,7 @@ func TestTheGroupOfAFailedJoinRefusesEveryCall(t *testing.T) {
 
 func TestSelector(t *testing.T) {
 	t.Setenv("BACKPLANE_DEVICE", "hip")
-	for selector, want := range map[string]string{"cuda": "cuda:2,cuda", "cuda:0": "cuda:0", "": "hip:2,hip", "cuda:1,gpu,": "cuda:1,gpu:2,gpu,"} {
+	for selector, want := range map[string]string{"cuda": "cuda:2,cuda:only", "cuda:0": "cuda:0", "": "hip:2,hip:only", "cuda:1,gpu,": "cuda:1,gpu:2,gpu:only,"} {
 		if got := (collective.Config{LocalRank: 2}).Selector(selector); got != want {
 			t.Errorf("%q gives %q", selector, got)
 		}

@@ -18,7 +18,8 @@ import (
 )
 
 // Group is one device's part in a group. It is safe for concurrent use, but all ranks must make the same
-// operations in the same order, with the same sizes and types.
+// operations in the same order, with the same sizes and types. Where they do not, the group fails with an error
+// that names the difference.
 type Group struct {
 	device     *host.Device
 	handle     sdk.Group
@@ -96,9 +97,8 @@ func join(ctx context.Context, d *host.Device, c Config) (*Group, error) {
 		return m.Timeout
 	}
 	if m.ID == (ID{}) {
-		place := meeting.Place{Address: c.Address, Store: c.Address == c.store}
 		newID := func() (ID, error) { return host.Call(ctx, d, sdk.OpNewGroupID, struct{}{}) }
-		m.ID, err = place.Attend(ctx, meeting.Guest{Rank: c.Rank, Size: c.Size, Patience: patience()}, newID)
+		m.ID, err = c.place().Attend(ctx, meeting.Guest{Rank: c.Rank, Size: c.Size, Patience: patience()}, newID)
 		if err != nil {
 			return nil, err
 		}
@@ -206,8 +206,8 @@ func (g *Group) checkOpen() error {
 }
 
 // Close leaves the group. It blocks until the group's queued work has finished or failed, so that a rank
-// which exits takes no data with it. A graph that has the group's work keeps it alive. A group that has
-// failed, or whose device is lost, closes at once and without an error.
+// which exits takes no data with it. It returns the failure of that work, unless another call had reported
+// it before. The group is closed either way. A graph that has the group's work keeps it alive.
 func (g *Group) Close() error {
 	if g == nil {
 		return errNoGroup

@@ -116,7 +116,7 @@ func (r *Runtime) candidates(ctx context.Context, b *supervise.Backend, needs []
 	candidates := make([]candidate, len(inst.Info.Devices))
 	for i := range candidates {
 		info := r.describe(inst, i)
-		candidates[i] = candidate{DeviceInfo: info.DeviceInfo, Ordinal: i, Open: func(ctx context.Context) (*Device, error) {
+		candidates[i] = candidate{DeviceInfo: info.DeviceInfo, Ordinal: i, Alone: len(candidates) == 1, Open: func(ctx context.Context) (*Device, error) {
 			var freeMemory int64
 			for _, need := range needs {
 				if err := need.check(info); err != nil {

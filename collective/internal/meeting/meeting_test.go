@@ -1,11 +1,14 @@
 package meeting
 
 import (
+	"bytes"
 	"context"
+	"io"
 	"net"
 	"net/http"
 	"net/http/httptest"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -64,10 +67,6 @@ func TestARankThatLeftCanComeAgainAndLearnsWhoIsMissing(t *testing.T) {
 		Fails(t, err, sdk.ErrUnavailable)
 		return strings.Contains(err.Error(), "rank 2 did not come")
 	})
-	stray := Must(http.Post("http://"+p.Address+path, "", strings.NewReader(`{"Rank": 5, "Size": 3}`)))
-	if OK(t, stray.Body.Close()); stray.StatusCode != http.StatusBadRequest {
-		t.Errorf("a rank out of range got %s", stray.Status)
-	}
 	second := attend(ctx, t, p, Guest{1, 3, patient})
 	OK(t, attend(ctx, t, p, Guest{2, 3, patient})(), second(), first())
 }
@@ -75,6 +74,7 @@ func TestARankThatLeftCanComeAgainAndLearnsWhoIsMissing(t *testing.T) {
 func TestARankThatTiredOfWaitingIsNotBlamed(t *testing.T) {
 	r := &room{size: 3, present: map[int]bool{0: true}, left: map[int]bool{}}
 	first, second := Guest{Rank: 1, Size: 3}, Guest{Rank: 2, Size: 3}
+	r.over = make(chan struct{})
 	r.enter(first)
 	r.leave(first)
 	Contains(t, r.missing("within", time.Second).Message, "rank 2 did not come")
@@ -110,7 +110,7 @@ func TestNobodyWaitsForGood(t *testing.T) {
 	defer mute.Close()
 	for _, store := range []bool{false, true} {
 		for rank := range 2 {
-			Fails(t, attend(ctx, t, Place{mute.Addr().String(), store}, Guest{rank, 2, hasty})(), sdk.ErrUnavailable, mute.Addr().String())
+			Fails(t, attend(ctx, t, Place{Address: mute.Addr().String(), Store: store}, Guest{rank, 2, hasty})(), sdk.ErrUnavailable, mute.Addr().String())
 		}
 	}
 	other := httptest.NewServer(http.NotFoundHandler())
@@ -132,4 +132,88 @@ func TestAllHearWhyRankZeroHasNoID(t *testing.T) {
 	_, err := p.Attend(t.Context(), Guest{0, 2, patient}, func() (sdk.GroupID, error) { return id, sdk.Errorf(sdk.ErrUnavailable, "no network") })
 	Fails(t, err, sdk.ErrUnavailable, "no network")
 	Fails(t, guest(), sdk.ErrUnavailable, "rank 0", "no network")
+}
+
+func TestStrangersAreTurnedAwayAndDisturbNobody(t *testing.T) {
+	ctx, p := t.Context(), newPlace(t)
+	p.Job = Job{ID: "1001", Secret: "the secret"}
+	first := attend(ctx, t, p, Guest{0, 2, patient})
+	Eventually(t, patient, "a listener", func() bool { return listens(p) })
+
+	silent, noisy := Must(net.Dial("tcp", p.Address)), Must(net.Dial("tcp", p.Address))
+	defer silent.Close()
+	defer noisy.Close()
+	Must(noisy.Write([]byte(`{"Rank": 1, "Size": 2, "Patience": 60000000000}` + "\n")))
+	for job, want := range map[Job]string{
+		{"2002", "the secret"}: `its job's id is "1001", and this rank's is "2002"`,
+		{"1001", "a guess"}:    "another BACKPLANE_JOB_SECRET", {"1001", ""}: "another BACKPLANE_JOB_SECRET",
+	} {
+		other := Place{Address: p.Address, Job: job}
+		for _, g := range []Guest{{1, 2, patient}, {1, 3, patient}} {
+			Fails(t, attend(ctx, t, other, g)(), sdk.ErrUnavailable, want)
+		}
+		Fails(t, attend(ctx, t, other, Guest{0, 2, patient})(), sdk.ErrUnavailable, "already in use")
+
+		trusting := Must(job.credentials())
+		trusting.VerifyConnection = nil // Now rank 0's own check must do it.
+		limit, cancel := context.WithTimeout(ctx, patient)
+		if o, err := knock(limit, p.Address, trusting, Guest{1, 2, patient}); err == nil {
+			t.Errorf("a client of the job %v got %+v", job, o)
+		}
+		cancel()
+	}
+	OK(t, attend(ctx, t, p, Guest{1, 2, patient})(), first())
+}
+
+func TestNeitherTheSecretNorTheIDIsSentInTheClear(t *testing.T) {
+	ctx, p, relay := t.Context(), newPlace(t), Must(net.Listen("tcp", "127.0.0.1:0"))
+	defer relay.Close()
+	p.Job.Secret = "a secret that is easy to spot"
+	first := attend(ctx, t, p, Guest{0, 2, patient})
+	Eventually(t, patient, "a listener", func() bool { return listens(p) })
+	second := attend(ctx, t, Place{Address: relay.Addr().String(), Job: p.Job}, Guest{1, 2, patient})
+
+	guest, host := Must(relay.Accept()), Must(net.Dial("tcp", p.Address))
+	var up, down bytes.Buffer
+	var copying sync.WaitGroup
+	copying.Go(func() { _, _ = io.Copy(host, io.TeeReader(guest, &up)) })
+	copying.Go(func() { _, _ = io.Copy(guest, io.TeeReader(host, &down)) })
+	OK(t, first(), second())
+	copying.Wait()
+	OK(t, guest.Close(), host.Close())
+	for _, text := range []string{p.Job.Secret, `"Rank"`, `"ID"`} {
+		if down.Len() == 0 || strings.Contains(up.String()+down.String(), text) {
+			t.Errorf("%s is among the %d bytes that were sent", text, up.Len()+down.Len())
+		}
+	}
+}
+
+func TestBeyondLoopbackTheRanksNeedASecret(t *testing.T) {
+	for rank := range 2 {
+		// The refusal comes before anything is sent to this address, which is reserved for documentation.
+		Fails(t, attend(t.Context(), t, Place{Address: "192.0.2.1:29500"}, Guest{rank, 2, patient})(), sdk.ErrInvalidArgument, "export BACKPLANE_JOB_SECRET")
+	}
+	Fails(t, attend(t.Context(), t, Place{Address: FreeAddress(t), Listen: "192.0.2.1"}, Guest{0, 2, patient})(), sdk.ErrInvalidArgument, "BACKPLANE_JOB_SECRET")
+}
+
+func TestRankZeroListensOnOneAddress(t *testing.T) {
+	for _, host := range []string{"127.0.0.2", "0.0.0.0", "", "localhost"} {
+		listener := Must(listenAt(t.Context(), host+":0", Job{Secret: "s"}))
+		if got := hostOf(listener.Addr()); !isLoopback(got) || (host == "127.0.0.2" && got != host) {
+			t.Errorf("for %q it listens on %s", host, got)
+		}
+		OK(t, listener.Close())
+	}
+}
+
+func TestAStoreThatHangsUpIsExplained(t *testing.T) {
+	old := Must(net.Listen("tcp", "127.0.0.1:0"))
+	defer old.Close()
+	go func() {
+		for conn, err := old.Accept(); err == nil; conn, err = old.Accept() {
+			_, _ = conn.Read(make([]byte, 1<<10))
+			_ = conn.Close()
+		}
+	}()
+	Fails(t, attend(t.Context(), t, Place{Address: old.Addr().String(), Store: true}, Guest{0, 2, patient})(), sdk.ErrUnavailable, "PyTorch 2.2")
 }

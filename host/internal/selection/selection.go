@@ -27,6 +27,8 @@ func (b Backend[D]) String() string { return b.Name }
 type Candidate[D any] struct {
 	sdk.DeviceInfo
 	Ordinal int
+	// Alone is set for the only device of its backend.
+	Alone bool
 	// Open opens it, or says why it will not do.
 	Open func(ctx context.Context) (D, error)
 }
@@ -35,6 +37,8 @@ type Candidate[D any] struct {
 type Term struct {
 	name    string
 	ordinal int // Negative for any.
+	// only is set if the term asks for a device that is the only one of its backend.
+	only bool
 }
 
 // Parse takes a selector in any letter case, and with stray spaces and commas.
@@ -43,7 +47,7 @@ func Parse(selector string) ([]Term, error) {
 	for text := range strings.SplitSeq(strings.ToLower(selector), ",") {
 		name, number, numbered := strings.Cut(text, ":")
 		t := Term{name: strings.TrimSpace(name), ordinal: -1}
-		if numbered {
+		if t.only = strings.TrimSpace(number) == "only"; numbered && !t.only {
 			n, err := strconv.ParseUint(strings.TrimSpace(number), 10, 16)
 			if err != nil {
 				return nil, sdk.Errorf(sdk.ErrInvalidArgument, "device %q: %q is not a device number", selector, number)
@@ -76,7 +80,7 @@ type Search[D any] struct {
 // Select opens the first device that one of terms names.
 func (s *Search[D]) Select(ctx context.Context, terms []Term) (d D, ok bool) {
 	for _, t := range terms {
-		numbered := func(c *Candidate[D]) bool { return t.ordinal < 0 || c.Ordinal == t.ordinal }
+		numbered := func(c *Candidate[D]) bool { return (t.ordinal < 0 || c.Ordinal == t.ordinal) && (c.Alone || !t.only) }
 		if t.name == load.Auto || t.name == load.GPU {
 			d, ok = s.byKind(ctx, t, numbered)
 		} else {
@@ -91,16 +95,27 @@ func (s *Search[D]) Select(ctx context.Context, terms []Term) (d D, ok bool) {
 
 func (s *Search[D]) byKind(ctx context.Context, t Term, numbered func(*Candidate[D]) bool) (D, bool) {
 	d, ok := s.First(ctx, func(c *Candidate[D]) bool { return c.Accelerator && numbered(c) })
-	if !ok && t.name == load.Auto {
+	// A rank whose accelerator is missing must not fall back to the CPU beside ranks that have one.
+	if !ok && t.name == load.Auto && !(t.only && s.hasAccelerator(ctx)) {
 		return s.First(ctx, func(c *Candidate[D]) bool { return !c.Accelerator && numbered(c) })
 	}
 	s.reject(errors.New("no suitable accelerator was found"))
 	return d, ok
 }
 
+func (s *Search[D]) hasAccelerator(ctx context.Context) bool {
+	return slices.ContainsFunc(s.Backends, func(b Backend[D]) bool {
+		candidates, _ := b.Devices(ctx) // The search has noted why a backend does not load.
+		return slices.ContainsFunc(candidates, func(c Candidate[D]) bool { return c.Accelerator })
+	})
+}
+
 func (s *Search[D]) byName(ctx context.Context, t Term, numbered func(*Candidate[D]) bool) (d D, ok bool) {
 	candidates, err := s.named(ctx, t.name)
 	if err == nil {
+		if t.only && len(candidates) > 1 {
+			s.reject(fmt.Errorf("%s:only: the backend has %d devices, and any of them may be another's", t.name, len(candidates)))
+		}
 		if t.ordinal >= len(candidates) {
 			s.reject(fmt.Errorf("%s:%d: the backend has %d device(s)", t.name, t.ordinal, len(candidates)))
 		}

@@ -19,7 +19,7 @@ func machine(loaded *[]string) *Search[string] {
 				return nil, errors.New("no driver for " + name)
 			}
 			for i := range devices {
-				all = append(all, Candidate[string]{sdk.DeviceInfo{Type: kind, Accelerator: kind != "cpu"}, i, func(context.Context) (string, error) {
+				all = append(all, Candidate[string]{sdk.DeviceInfo{Type: kind, Accelerator: kind != "cpu"}, i, devices == 1, func(context.Context) (string, error) {
 					if name == "hip" && i == 0 {
 						return "", errors.New("hip:0 is busy")
 					}
@@ -34,10 +34,11 @@ func machine(loaded *[]string) *Search[string] {
 
 func TestWhatASelectorFindsAndLoads(t *testing.T) {
 	for selector, want := range map[string]string{
-		"auto":          "hip:1 after cpu cuda hip",
-		" CPU ,, gpu":   "cpu:0 after cpu",
-		"cuda":          "hip:1 after cuda cpu cuda hip",
-		"hip:0, xla: 0": "xla:0 after hip xla",
+		"auto":              "hip:1 after cpu cuda hip",
+		" CPU ,, gpu":       "cpu:0 after cpu",
+		"cuda":              "hip:1 after cuda cpu cuda hip",
+		"hip:only,xla:only": "xla:0 after hip xla",
+		"hip:0, xla: 0":     "xla:0 after hip xla",
 	} {
 		var loaded []string
 		d, _ := machine(&loaded).Select(t.Context(), Must(Parse(selector)))
