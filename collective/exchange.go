@@ -39,22 +39,30 @@ func (g *Group) Exchange(s *host.Stream, transfers ...Transfer) error {
 		e := sdk.Exchange{Group: g.handle, Routes: make([]sdk.Route, max(len(receives), len(sends)))}
 		operands := slices.Repeat([]host.Operand{host.NoMemory()}, 2*len(e.Routes))
 		for i, t := range receives {
-			e.Routes[i].From, operands[2*i] = int32(t.peer), t.tensor
+			e.Routes[i].From, operands[2*i] = t.route()
 		}
 		for i, t := range sends {
-			e.Routes[i].To, operands[2*i+1] = int32(t.peer), t.tensor
+			e.Routes[i].To, operands[2*i+1] = t.route()
 		}
 		return host.Enqueue(s, sdk.OpExchange, e.Encode(), operands...)
 	})
 }
 
-// split checks transfers, and returns those that are not empty.
+// route returns the peer and the operand as [sdk.OpExchange] takes them.
+func (t Transfer) route() (peer int32, operand host.Operand) {
+	if bytesOf(t.tensor) == 0 {
+		return ^int32(t.peer), host.NoMemory()
+	}
+	return int32(t.peer), t.tensor
+}
+
+// split checks transfers, and leaves out the empty ones that no peer would compare.
 func (g *Group) split(transfers []Transfer) (receives, sends []Transfer, err error) {
 	for _, t := range transfers {
 		switch err := checkRank(t.peer, g.size); {
 		case err != nil:
 			return nil, nil, err
-		case bytesOf(t.tensor) == 0:
+		case bytesOf(t.tensor) == 0 && (t.peer == g.rank || !g.comparesEmpty()):
 		case t.sends:
 			sends = append(sends, t)
 		default:

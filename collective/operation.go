@@ -27,7 +27,7 @@ const (
 // Like all operations, it takes contiguous tensors of one type, whose shapes matter only for their number
 // of elements. They may be closed as soon as it returns. It does not block, except as [Config.Eager] says.
 func (g *Group) AllReduce(s *host.Stream, out, in *host.Tensor, r Reduction) error {
-	return g.reduce("all-reduce", sdk.OpAllReduce, s, out, in, 1, r)
+	return g.reduce("all-reduce", sdk.KindAllReduce, sdk.OpAllReduce, s, out, in, 1, r)
 }
 
 // ReduceScatter queues combining the ranks' in, which has Size parts, and leaves part i in rank i's out.
@@ -36,10 +36,10 @@ func (g *Group) ReduceScatter(s *host.Stream, out, in *host.Tensor, r Reduction)
 	if g == nil {
 		return errNoGroup
 	}
-	return g.reduce("reduce-scatter", sdk.OpReduceScatter, s, out, in, g.size, r)
+	return g.reduce("reduce-scatter", sdk.KindReduceScatter, sdk.OpReduceScatter, s, out, in, g.size, r)
 }
 
-func (g *Group) reduce(name string, op sdk.QueuedOp[sdk.Collective], s *host.Stream, out, in *host.Tensor, parts int, r Reduction) error {
+func (g *Group) reduce(name string, kind sdk.CollectiveKind, op sdk.QueuedOp[sdk.Collective], s *host.Stream, out, in *host.Tensor, parts int, r Reduction) error {
 	return g.queue(name, s, []*host.Tensor{out, in}, func() error {
 		dtype := in.Layout().DType
 		switch err := checkParts("in", in, "out", out, parts); {
@@ -50,7 +50,7 @@ func (g *Group) reduce(name string, op sdk.QueuedOp[sdk.Collective], s *host.Str
 		case r > Average:
 			return sdk.Errorf(sdk.ErrInvalidArgument, "no reduction has the number %d", r)
 		}
-		return enqueue(s, op, sdk.Collective{Group: g.handle, DType: dtype, Reduction: r}, out, in)
+		return g.enqueue(s, kind, op, sdk.Collective{Reduction: r}, out, in)
 	})
 }
 
@@ -61,7 +61,7 @@ func (g *Group) AllGather(s *host.Stream, out, in *host.Tensor) error {
 		if err := checkParts("out", out, "in", in, g.size); err != nil {
 			return err
 		}
-		return enqueue(s, sdk.OpAllGather, sdk.Collective{Group: g.handle}, out, in)
+		return g.enqueue(s, sdk.KindAllGather, sdk.OpAllGather, sdk.Collective{}, out, in)
 	})
 }
 
@@ -75,7 +75,7 @@ func (g *Group) Broadcast(s *host.Stream, t *host.Tensor, root int) error {
 		if root == g.rank {
 			op = sdk.OpBroadcast
 		}
-		return enqueue(s, op, sdk.Collective{Group: g.handle, Root: int32(root)}, t)
+		return g.enqueue(s, sdk.KindBroadcast, op, sdk.Collective{Root: int32(root)}, t)
 	})
 }
 
@@ -133,10 +133,19 @@ func bytesOf(t *host.Tensor) int64 {
 	return b.Size()
 }
 
-// enqueue leaves out an operation on nothing, as all ranks do.
-func enqueue(s *host.Stream, op sdk.QueuedOp[sdk.Collective], c sdk.Collective, first *host.Tensor, others ...host.Operand) error {
-	if bytesOf(first) == 0 {
-		return nil
+// enqueue completes c and queues op. An operation on nothing moves no data, and is queued only so that the ranks can
+// compare their calls.
+func (g *Group) enqueue(s *host.Stream, kind sdk.CollectiveKind, op sdk.QueuedOp[sdk.Collective], c sdk.Collective, first *host.Tensor, others ...host.Operand) error {
+	c.Group, c.DType = g.handle, first.Layout().DType
+	switch {
+	case bytesOf(first) > 0:
+		return host.Enqueue(s, op, c, append([]host.Operand{first}, others...)...)
+	case g.comparesEmpty():
+		c.Kind = kind
+		return host.Enqueue(s, sdk.OpEmptyCollective, c)
 	}
-	return host.Enqueue(s, op, c, append([]host.Operand{first}, others...)...)
+	return nil
 }
+
+// comparesEmpty reports whether the backend takes operations and transfers that have no data.
+func (g *Group) comparesEmpty() bool { return g.device.Supports(sdk.OpEmptyCollective.Operation) }

@@ -88,6 +88,9 @@ func (d *Device) String() string { return d.info.Name }
 // Has reports whether the device has all of c.
 func (d *Device) Has(c sdk.Capabilities) bool { return d.info.Capabilities.Has(c) }
 
+// Runtime returns the runtime that opened the device.
+func (d *Device) Runtime() *Runtime { return d.runtime }
+
 // Err returns why the device can no longer be used, or nil. It calls no driver.
 func (d *Device) Err() error { return d.fail("", d.core.Instance.Err()) }
 

@@ -2,6 +2,7 @@ package sdk
 
 import (
 	"encoding/binary"
+	"fmt"
 	"time"
 
 	"github.com/backplane/backplane/dlpack"
@@ -13,7 +14,7 @@ import (
 // A group fails when its library reports an error, when it is aborted, or when one of its operations has
 // run for longer than its timeout. All its work then ends, and what had not finished counts as failed:
 // waits for it give [ErrWorkFailed], as do later calls and replays. The device stays usable. Work that may
-// have had wrong data from a failed rank must fail too.
+// have had wrong data from a failed rank must fail too, and so should work on which the ranks disagree.
 var ExtCollective = Extension{Name: "backplane.collective", Version: 1}
 
 var (
@@ -27,7 +28,8 @@ var (
 	OpCheckGroup = NewBlockingOp[Group, struct{}](ExtCollective, "check")
 	// OpAbortGroup makes a group fail.
 	OpAbortGroup = NewBlockingOp[Group, struct{}](ExtCollective, "abort")
-	// OpLeaveGroup waits for a group's work, and ends the handle. A graph keeps its groups alive.
+	// OpLeaveGroup waits for a group's work, and ends the handle. It gives the failure of work that no other call
+	// has reported. A graph keeps its groups alive.
 	OpLeaveGroup = NewBlockingOp[Group, struct{}](ExtCollective, "leave")
 	// OpCloseGroups is how the host closes a device whose work may be waiting for a peer. From then on a group
 	// fails once an operation has run for the given time. It waits for the work of all the device's groups, and
@@ -43,8 +45,12 @@ var (
 	// OpBroadcast is the root's side of a broadcast, and OpReceiveBroadcast that of each other rank.
 	OpBroadcast        = NewQueuedOp[Collective](ExtCollective, "broadcast", OperandIn)
 	OpReceiveBroadcast = NewQueuedOp[Collective](ExtCollective, "receive-broadcast", OperandOut)
+	// OpEmptyCollective stands for one of the operations above whose tensors are empty, so that the ranks can still
+	// compare their calls. A device need not have it.
+	OpEmptyCollective = NewQueuedOp[Collective](ExtCollective, "empty")
 	// OpExchange makes receives and sends progress together. Its payload is an [Exchange], with a
-	// route for each pair of regions. An empty region stands for no transfer.
+	// route for each pair of regions. An empty region stands for no transfer. On a device that has
+	// [OpEmptyCollective], an empty region whose peer is given as ^rank stands for a transfer of no bytes.
 	OpExchange = NewQueuedOp[[]byte](ExtCollective, "exchange", OperandOut, OperandIn, OperandRepeat)
 )
 
@@ -87,15 +93,45 @@ const (
 	ReduceAverage
 )
 
+// String returns the reduction's name, such as "sum".
+func (r Reduction) String() string {
+	return nameOf(uint32(r), "sum", "product", "max", "min", "average")
+}
+
+// CollectiveKind names an operation that all ranks take part in. The values are part of the C ABI.
+type CollectiveKind uint32
+
+// Both sides of a broadcast have one kind.
+const (
+	KindAllReduce CollectiveKind = iota + 1
+	KindAllGather
+	KindReduceScatter
+	KindBroadcast
+)
+
+// String returns the kind's name with its article, such as "an all-reduce".
+func (k CollectiveKind) String() string {
+	return nameOf(uint32(k), "no operation", "an all-reduce", "an all-gather", "a reduce-scatter", "a broadcast")
+}
+
+func nameOf(number uint32, names ...string) string {
+	if int(number) < len(names) {
+		return names[number]
+	}
+	return fmt.Sprint("number ", number)
+}
+
 // Collective is the payload of an operation that all ranks take part in. Its regions are not empty.
 type Collective struct {
 	Group Group
-	// DType and Reduction are for the operations that reduce. The others move bytes.
+	// DType is the tensors' type. An operation that does not reduce moves bytes, and only compares it among the ranks.
+	// Reduction is zero there.
 	DType     dlpack.DType
 	Reduction Reduction
 	// Root is for a broadcast.
 	Root int32
-	_    uint32
+	// Kind is for [OpEmptyCollective], and is zero otherwise.
+	Kind CollectiveKind
 }
 
 // Exchange is the payload of [OpExchange].

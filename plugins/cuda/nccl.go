@@ -2,13 +2,19 @@ package cuda
 
 import (
 	"slices"
+	"strconv"
+	"strings"
 
 	"github.com/backplane/backplane/plugins/internal/gpu"
 	"github.com/backplane/backplane/plugins/internal/install"
 )
 
 var nccl = gpu.Collectives{
-	Name: "NCCL", EnvLibrary: "BACKPLANE_NCCL_LIBRARY", Float8Since: 22400,
+	Name: "NCCL", EnvLibrary: "BACKPLANE_NCCL_LIBRARY",
+	HasFloat8: func(version int32, architecture string) bool {
+		generation, _ := strconv.Atoi(strings.TrimPrefix(architecture, "sm_"))
+		return version >= 22400 && generation >= 90
+	},
 	Advice: "Install libnccl2 from NVIDIA, nccl from conda-forge, or pip's nvidia-nccl-cu12 or -cu13",
 	Libraries: func(folder string) []string {
 		roots := slices.Concat(install.Glob(install.SitePackages(), "nvidia/nccl"), toolkits())

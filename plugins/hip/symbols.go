@@ -48,6 +48,7 @@ func symbols(api *gpu.API) []gpu.Symbol {
 		gpu.Optional(&api.ModuleGlobal, "hipModuleGetGlobal", "pppp"),
 		gpu.Optional(&api.Occupancy, "hipModuleOccupancyMaxActiveBlocksPerMultiprocessor", "ppip"),
 		gpu.Optional(&api.MemInfo, "hipMemGetInfo", "pp"),
+		gpu.Optional(&api.HostDevicePointer, "hipHostGetDevicePointer", "ppi"),
 		gpu.Optional(&api.HostRegister, "hipHostRegister", "ppi"),
 		gpu.Optional(&api.HostUnregister, "hipHostUnregister", "p"),
 		gpu.Optional(&api.MemcpyPeer, "hipMemcpyPeerAsync", "pipipp"),

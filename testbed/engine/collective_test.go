@@ -112,8 +112,9 @@ func TestAFailureReachesEveryWaitAfterIt(t *testing.T) {
 		// A stream reports it once.
 		OK(t, r.s.Synchronize(ctx), follower.Synchronize(ctx), bystander.Synchronize(ctx), before.Synchronize(ctx))
 		aborted(r.Check(ctx))
-		aborted(cmp.Or(r.sum(x), r.s.Synchronize(ctx)))
-		aborted(cmp.Or(r.s.Replay(graph), r.s.Synchronize(ctx)))
+		aborted(ErrOf(x.ToBytes(ctx))) // The data keeps it.
+		aborted(cmp.Or(r.s.Fill(x, 0), r.sum(x), r.s.Synchronize(ctx)))
+		aborted(cmp.Or(r.s.Fill(x, 0), r.s.Replay(graph), r.s.Synchronize(ctx)))
 
 		OK(t, r.Close(), ranks[1].Close())
 		everyOperation(t, ranksOf(t, []*host.Stream{r.s, ranks[1].s}, patient))
@@ -149,13 +150,6 @@ func TestATimeoutMustEndBeforeThePluginIsKilled(t *testing.T) {
 		OK(t, Must(collective.JoinAll(t.Context(), 0, d))[0].Close())
 	}
 	ranksOf(t, devicesOf(t, "cuda", 1, host.WithTimeouts(host.Timeouts{Stall: time.Second})), time.Hour)
-}
-
-func TestRanksThatDisagreeOnASizeFail(t *testing.T) {
-	ranks := ranksOf(t, devicesOf(t, "cuda", 2), patient)
-	OK(t, ranks[0].Exchange(ranks[0].s, collective.Send(floats(t, ranks[0].s, []float32{1, 2}, 2), 1)))
-	err := ranks[1].Exchange(ranks[1].s, collective.Receive(floats(t, ranks[1].s, []float32{0}, 1), 0))
-	Fails(t, cmp.Or(err, ranks[1].s.Synchronize(t.Context())), sdk.ErrWorkFailed, "invalid usage")
 }
 
 func TestAGraphKeepsItsGroupAndNothingLeaks(t *testing.T) {
@@ -236,7 +230,9 @@ func TestBadCollectivesFailAtTheCall(t *testing.T) {
 		Fails(t, r.Exchange(s, collective.Send(two, 0)), invalid, "sends itself")
 		Fails(t, r.Exchange(s, collective.Send(four, 1), collective.Receive(part(four, 1, 2), 1)), invalid, "overlaps")
 		Fails(t, r.Exchange(s, slices.Repeat([]collective.Transfer{collective.Send(two, 1)}, collective.MaxTransfers+1)...), invalid, "the most")
-		OK(t, r.sum(empty), r.Exchange(s), r.Exchange(s, collective.Send(empty, 1)), s.Synchronize(t.Context()))
+		peer, peersEmpty := ranks[1], Must(ranks[1].s.NewTensor(dlpack.Float32, 0))
+		OK(t, r.sum(empty), r.Exchange(s), r.Exchange(s, collective.Send(empty, 1)))
+		OK(t, peer.sum(peersEmpty), peer.Exchange(peer.s, collective.Receive(peersEmpty, 0)), s.Synchronize(t.Context()))
 		// Only the backend knows where a view lies.
 		Fails(t, cmp.Or(r.AllGather(s, four, part(four, 1, 2)), s.Synchronize(t.Context())), invalid, "not in place")
 

@@ -4,6 +4,7 @@ package engine_test
 
 import (
 	"encoding/binary"
+	"errors"
 	"os"
 	"slices"
 	"strings"
@@ -51,7 +52,11 @@ func newRuntime(t testing.TB, target string, options ...host.Option) (r *host.Ru
 	}
 	own := providers[slices.IndexFunc(providers, func(p sdk.Provider) bool { return p.Name == backend })]
 	r = Must(host.New(append(options, mode(own), host.WithSearchPath())...))
-	t.Cleanup(func() { OK(t, r.Close()) })
+	t.Cleanup(func() {
+		if err := r.Close(); !errors.Is(err, sdk.ErrClosed) {
+			OK(t, err)
+		}
+	})
 	return r, backend
 }
 

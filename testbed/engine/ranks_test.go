@@ -48,7 +48,7 @@ func TestTwoRanksUnderTorchrun(t *testing.T) {
 	for _, test := range []struct {
 		name string
 		run  func(*testing.T, string, collective.Config)
-	}{{"operations", everyOperationOfOneRank}, {"fault", aFaultOfTheOtherRank}, {"absence", theOtherRankStaysAway}} {
+	}{{"operations", everyOperationOfOneRank}, {"fault", aFaultOfTheOtherRank}, {"absence", theOtherRankStaysAway}, {"disagreement", everyDisagreementOfOneRank}} {
 		for _, target := range rankTargets {
 			if !t.Run(test.name+"/"+target, func(t *testing.T) { test.run(t, target, c) }) {
 				return // The ranks are out of step.
@@ -70,6 +70,14 @@ func everyOperationOfOneRank(t *testing.T, target string, c collective.Config) {
 	g := join(t, s.Device(), c, patient)
 	t.Log(g, g.Library())
 	everyOperation(t, []rank{{g, s}})
+}
+
+func everyDisagreementOfOneRank(t *testing.T, target string, c collective.Config) {
+	s := open(t, target)
+	everyDisagreement(t, func(eager bool) []rank {
+		c.Eager = eager
+		return []rank{{Must(collective.Join(t.Context(), s.Device(), c)), s}}
+	})
 }
 
 type rank struct {
@@ -344,20 +352,25 @@ func BenchmarkAllReduce(b *testing.B) {
 		g := join(b, s.Device(), c, patient)
 		for _, size := range []int64{4 << 10, 64 << 20} {
 			x := Must(s.NewTensor(dlpack.Float32, size/4))
-			once := func() time.Duration {
-				start := time.Now()
-				OK(b, g.AllReduce(s, x, x, collective.Sum), s.Synchronize(context.Background()))
-				return time.Since(start)
+			sum := func() error { return g.AllReduce(s, x, x, collective.Sum) }
+			OK(b, s.Fill(x, 0), sum())
+			graph := Must(s.Capture(sum))
+			for _, form := range []struct {
+				suffix string
+				queue  func() error
+			}{{"", sum}, {"_graph", func() error { return s.Replay(graph) }}} {
+				b.Run(fmt.Sprintf("%s%s/%d", target, form.suffix, size), func(b *testing.B) {
+					var times []time.Duration
+					for b.Loop() {
+						start := time.Now()
+						OK(b, form.queue(), s.Synchronize(context.Background()))
+						times = append(times, time.Since(start))
+					}
+					slices.Sort(times)
+					b.ReportMetric(float64(times[len(times)/2]), "ns/op")
+				})
 			}
-			OK(b, s.Fill(x, 0))
-			b.Run(fmt.Sprintf("%s/%d", target, size), func(b *testing.B) {
-				var times []time.Duration
-				for b.Loop() {
-					times = append(times, once())
-				}
-				slices.Sort(times)
-				b.ReportMetric(float64(times[len(times)/2]), "ns/op")
-			})
+			OK(b, graph.Close())
 		}
 	}
 }

@@ -89,6 +89,7 @@ hipError_t hipExtMallocWithFlags(void **p, size_t size, unsigned flags) {
 hipError_t hipFree(void *p) { ON_DEVICE(cuMemFree(P(p))); }
 hipError_t hipMemGetInfo(size_t *free_bytes, size_t *total) { ON_DEVICE(cuMemGetInfo(free_bytes, total)); }
 hipError_t hipHostRegister(void *p, size_t size, unsigned flags) { ON_DEVICE(cuMemHostRegister(p, size, flags)); }
+hipError_t hipHostGetDevicePointer(void **mapped, void *p, unsigned flags) { ON_DEVICE(cuMemHostGetDevicePointer((CUdeviceptr *)mapped, p, flags)); }
 hipError_t hipHostUnregister(void *p) { ON_DEVICE(cuMemHostUnregister(p)); }
 hipError_t hipMemcpyAsync(void *dst, const void *src, size_t size, hipMemcpyKind kind, hipStream_t s) {
   ON_DEVICE(kind == hipMemcpyDefault ? cuMemcpyAsync(P(dst), P(src), size, S(s)) : CUDA_ERROR_INVALID_VALUE);

@@ -8,7 +8,7 @@
 #include "sim.h"
 
 #define MAX_RANKS 8
-#define MAX_TRANSFERS 1024
+#define MAX_TRANSFERS 3072
 #define CHUNK (1 << 20)
 
 /* A rank has a bit for each of its connections: those of two algorithms, and one each way for each peer. */

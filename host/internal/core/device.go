@@ -1,6 +1,7 @@
 package core
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"log/slog"
@@ -13,6 +14,7 @@ import (
 	"github.com/backplane/backplane/host/internal/supervise"
 	"github.com/backplane/backplane/internal/base/handle"
 	"github.com/backplane/backplane/internal/base/lock"
+	"github.com/backplane/backplane/internal/base/plain"
 	"github.com/backplane/backplane/internal/base/ref"
 	"github.com/backplane/backplane/internal/driver"
 	"github.com/backplane/backplane/internal/layer/race"
@@ -65,6 +67,8 @@ type Device struct {
 	// closed when the last has returned, after Stop.
 	calls ref.Count
 	idle  chan struct{}
+	// groupsFinished is set by Stop, for Drain.
+	groupsFinished <-chan error
 
 	reclaimer reclaimer
 	disposer  disposer
@@ -163,7 +167,30 @@ func (d *Device) Stop() error {
 	if _, last := d.calls.Close(); last {
 		close(d.idle)
 	}
+	d.groupsFinished = d.finishGroups()
 	return d.Fail("close", d.openGates())
+}
+
+// closingPatience is how long a collective may wait for a peer once its device is closing.
+const closingPatience = 3 * time.Second
+
+// finishGroups has the backend give up collectives that wait for a peer which may never come, since those would
+// keep the device from draining. It does not block, and the channel receives the failure of any such work.
+func (d *Device) finishGroups() <-chan error {
+	done := make(chan error, 1)
+	number, err := driver.Find(d.Info.Operations, &sdk.OpCloseGroups.Operation)
+	if err != nil || errors.Is(d.Instance.Err(), sdk.ErrDeviceLost) {
+		close(done)
+		return done
+	}
+	go func() {
+		defer close(done)
+		patience := closingPatience
+		if err := d.Driver.Invoke(context.Background(), &sdk.Call{Op: &d.Info.Operations[number], Payload: plain.Bytes(&patience)}); errors.Is(err, sdk.ErrWorkFailed) {
+			done <- d.Fail("close", err)
+		}
+	}()
+	return done
 }
 
 // Drain implements [supervise.Device].
@@ -183,7 +210,12 @@ func (d *Device) Drain(ctx context.Context) error {
 	for _, s := range streams {
 		s.drain(ctx)
 	}
-	return ctx.Err()
+	select {
+	case err := <-d.groupsFinished:
+		return cmp.Or(ctx.Err(), err)
+	case <-ctx.Done():
+		return ctx.Err()
+	}
 }
 
 // drain ignores failures. They do not make closing fail, and other streams may still be running.

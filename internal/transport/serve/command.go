@@ -129,7 +129,7 @@ func (s *server) enqueue(stream *object, c *wire.Command) error {
 		if err != nil {
 			return err
 		}
-		return d.LaunchGraph(stream.stream(), sdk.Graph(g.handle))
+		return sdk.Blame(d.LaunchGraph(stream.stream(), sdk.Graph(g.handle)), 0) // None of the replay was queued.
 	}
 	return sdk.Errorf(sdk.ErrInvalidArgument, "op %d is no command", c.Op)
 }

@@ -34,13 +34,13 @@ func (d *device) EndCapture(s sdk.Stream) (exec sdk.Graph, err error) {
 }
 
 func (d *device) LaunchGraph(s sdk.Stream, g sdk.Graph) error {
-	groups, _ := d.captured.graphs.Get(g)
-	return d.watched(s, groups, func() error { return d.enqueue(&d.api.GraphLaunch, native(s), uintptr(g), native(s)) })
+	batches, _ := d.captured.graphs.Get(g)
+	return d.watched(s, batches, func() error { return d.enqueue(&d.api.GraphLaunch, native(s), uintptr(g), native(s)) })
 }
 
 func (d *device) DestroyGraph(g sdk.Graph) error {
-	groups, _ := d.captured.graphs.Remove(g)
-	defer releaseGroups(groups)
+	batches, _ := d.captured.graphs.Remove(g)
+	defer releaseBatches(batches)
 	return d.call(&d.api.GraphExecDestroy, uintptr(g))
 }
 

@@ -1,6 +1,7 @@
 package gpu
 
 import (
+	"slices"
 	"sync"
 
 	"github.com/backplane/backplane/internal/base/handle"
@@ -9,7 +10,7 @@ import (
 
 // capturedGroups knows whose collectives are in a device's own captures and graphs. Each is a user of its groups.
 type capturedGroups struct {
-	graphs handle.Table[sdk.Graph, []*group]
+	graphs handle.Table[sdk.Graph, []*batch]
 
 	// mu guards captures, which is by the stream that began each.
 	mu       sync.Mutex
@@ -17,8 +18,9 @@ type capturedGroups struct {
 }
 
 type groupCapture struct {
-	id     uint64
-	groups []*group
+	id uint64
+	// batches has one batch for each group.
+	batches []*batch
 }
 
 func (c *capturedGroups) begin(s sdk.Stream, id uint64) {
@@ -30,36 +32,43 @@ func (c *capturedGroups) begin(s sdk.Stream, id uint64) {
 	c.captures[s] = &groupCapture{id: id}
 }
 
-// add reports false for a capture that did not begin here.
-func (c *capturedGroups) add(id uint64, g *group) bool {
+// batchOf returns the batch of g in a capture, or nil for a capture that did not begin here.
+func (c *capturedGroups) batchOf(id uint64, g *group) *batch {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for _, capture := range c.captures {
-		if capture.id == id {
-			capture.groups = g.with(capture.groups)
-			return true
+		if capture.id != id {
+			continue
 		}
+		if i := slices.IndexFunc(capture.batches, func(b *batch) bool { return b.group == g }); i >= 0 {
+			return capture.batches[i]
+		}
+		g.users.Add(1)
+		b := newBatch(g, true)
+		capture.batches = append(capture.batches, b)
+		return b
 	}
-	return false
+	return nil
 }
 
-// end gives the groups of the capture on s to graph, which is zero if the capture has failed.
+// end gives the batches of the capture on s to graph, which is zero if the capture has failed.
 func (c *capturedGroups) end(s sdk.Stream, graph sdk.Graph) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	capture := c.captures[s]
 	delete(c.captures, s)
 	switch {
-	case capture == nil || len(capture.groups) == 0:
+	case capture == nil || len(capture.batches) == 0:
 	case graph == 0:
-		releaseGroups(capture.groups)
+		releaseBatches(capture.batches)
 	default:
-		c.graphs.Put(graph, capture.groups)
+		c.graphs.Put(graph, capture.batches)
 	}
 }
 
-func releaseGroups(groups []*group) {
-	for _, g := range groups {
-		g.release()
+func releaseBatches(batches []*batch) {
+	for _, b := range batches {
+		b.release()
+		b.group.release()
 	}
 }

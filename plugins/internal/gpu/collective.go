@@ -5,17 +5,18 @@ import (
 	"slices"
 
 	"github.com/backplane/backplane/dlpack"
+	"github.com/backplane/backplane/plugins/internal/agreement"
 	"github.com/backplane/backplane/sdk"
 )
 
 // onGroup returns the handler of an operation with an output and an input.
-func onGroup(queue func(g *group, s sdk.Stream, c sdk.Collective, out, in sdk.Region) error) func(*device, *sdk.Call, sdk.Collective) error {
+func onGroup(queue func(g *group, call *sdk.Call, c sdk.Collective, out, in sdk.Region) error) func(*device, *sdk.Call, sdk.Collective) error {
 	return func(d *device, call *sdk.Call, c sdk.Collective) error {
 		g, err := d.group(c.Group)
 		if err != nil {
 			return err
 		}
-		return queue(g, call.Stream, c, call.Regions[0], call.Regions[1])
+		return queue(g, call, c, call.Regions[0], call.Regions[1])
 	}
 }
 
@@ -46,20 +47,22 @@ func checkRank(rank, size int32) error {
 	return nil
 }
 
-func (g *group) allReduce(s sdk.Stream, c sdk.Collective, out, in sdk.Region) error {
-	return g.reduce(s, &g.lib.AllReduce, c, out, in, 0, 1)
+func (g *group) allReduce(call *sdk.Call, c sdk.Collective, out, in sdk.Region) error {
+	c.Kind = sdk.KindAllReduce
+	return g.reduce(call, &g.lib.AllReduce, c, out, in, 0, 1)
 }
 
-func (g *group) reduceScatter(s sdk.Stream, c sdk.Collective, out, in sdk.Region) error {
-	return g.reduce(s, &g.lib.ReduceScatter, c, out, in, g.member.Rank, g.member.Size)
+func (g *group) reduceScatter(call *sdk.Call, c sdk.Collective, out, in sdk.Region) error {
+	c.Kind = sdk.KindReduceScatter
+	return g.reduce(call, &g.lib.ReduceScatter, c, out, in, g.member.Rank, g.member.Size)
 }
 
 // reduce calls f, which leaves part number i of the n parts of the result in out.
-func (g *group) reduce(s sdk.Stream, f *Fn, c sdk.Collective, out, in sdk.Region, i, n int32) error {
-	dtype := slices.Index(g.lib.types, c.DType) // It is NCCL's number.
+func (g *group) reduce(call *sdk.Call, f *Fn, c sdk.Collective, out, in sdk.Region, i, n int32) error {
+	dtype := slices.Index(g.device.reducibleTypes(g.lib), c.DType) // It is NCCL's number.
 	switch {
 	case dtype < 0:
-		return sdk.Errorf(sdk.ErrUnsupported, "%s cannot reduce %v", g.lib.name, c.DType)
+		return sdk.Errorf(sdk.ErrUnsupported, "%s cannot reduce %v on this device", g.lib.name, c.DType)
 	case c.Reduction > sdk.ReduceAverage:
 		return sdk.Errorf(sdk.ErrInvalidArgument, "no reduction has the number %d", c.Reduction)
 	}
@@ -67,18 +70,24 @@ func (g *group) reduce(s sdk.Stream, f *Fn, c sdk.Collective, out, in sdk.Region
 		return err
 	}
 	count := out.Size / c.DType.Size()
-	return g.submit(s, func() error {
-		return g.lib.call(f, address(in), address(out), uintptr(count), uintptr(dtype), uintptr(c.Reduction), g.handle, native(s))
+	return g.together(call, c, out.Size, func() error {
+		return g.lib.call(f, address(in), address(out), uintptr(count), uintptr(dtype), uintptr(c.Reduction), g.handle, native(call.Stream))
 	})
 }
 
-func (g *group) allGather(s sdk.Stream, _ sdk.Collective, out, in sdk.Region) error {
+func (g *group) allGather(call *sdk.Call, c sdk.Collective, out, in sdk.Region) error {
 	if err := checkPart(out, in, g.member.Rank, g.member.Size); err != nil {
 		return err
 	}
-	return g.submit(s, func() error {
-		return g.lib.call(&g.lib.AllGather, address(in), address(out), uintptr(in.Size), ncclBytes, g.handle, native(s))
-	})
+	c.Kind = sdk.KindAllGather
+	return g.together(call, c, in.Size, g.gather(call.Stream, address(out), address(in), in.Size))
+}
+
+// gather returns the library's call for an all-gather of size bytes from each rank.
+func (g *group) gather(s sdk.Stream, out, in uintptr, size int64) func() error {
+	return func() error {
+		return g.lib.call(&g.lib.AllGather, in, out, uintptr(size), ncclBytes, g.handle, native(s))
+	}
 }
 
 func (d *device) broadcast(call *sdk.Call, c sdk.Collective) error {
@@ -90,63 +99,76 @@ func (d *device) broadcast(call *sdk.Call, c sdk.Collective) error {
 	if reads := call.Op.Operands[0] == sdk.OperandIn; reads != (c.Root == g.member.Rank) {
 		return sdk.Errorf(sdk.ErrInvalidArgument, "it is the wrong side of a broadcast from rank %d for rank %d", c.Root, g.member.Rank)
 	}
-	return g.broadcast(call.Stream, c.Root, call.Regions[0])
+	return g.broadcast(call, c, call.Regions[0])
 }
 
-func (g *group) broadcast(s sdk.Stream, root int32, r sdk.Region) error {
-	if err := checkRank(root, g.member.Size); err != nil {
+func (g *group) broadcast(call *sdk.Call, c sdk.Collective, r sdk.Region) error {
+	if err := checkRank(c.Root, g.member.Size); err != nil {
 		return err
 	}
-	return g.submit(s, func() error {
-		return g.lib.call(&g.lib.Broadcast, address(r), address(r), uintptr(r.Size), ncclBytes, uintptr(root), g.handle, native(s))
+	c.Kind = sdk.KindBroadcast
+	return g.together(call, c, r.Size, func() error {
+		return g.lib.call(&g.lib.Broadcast, address(r), address(r), uintptr(r.Size), ncclBytes, uintptr(c.Root), g.handle, native(call.Stream))
 	})
 }
 
-func (d *device) exchange(call *sdk.Call, _ []byte) error {
-	e, err := sdk.DecodeExchange(call)
+func (d *device) emptyCollective(call *sdk.Call, c sdk.Collective) error {
+	g, err := d.group(c.Group)
 	if err != nil {
 		return err
 	}
-	g, err := d.group(e.Group)
-	if err != nil {
-		return err
-	}
-	return g.exchange(call.Stream, e.Routes, call.Regions)
+	return g.together(call, c, 0, func() error { return nil })
 }
 
-func (g *group) exchange(s sdk.Stream, routes []sdk.Route, regions []sdk.Region) error {
-	for _, route := range routes {
-		if err := cmp.Or(checkRank(route.From, g.member.Size), checkRank(route.To, g.member.Size)); err != nil {
-			return err
+// together queues an operation that all ranks take part in, each with size bytes. It stands between two all-gathers
+// of the ranks' notes.
+func (g *group) together(call *sdk.Call, c sdk.Collective, size int64, operation func() error) error {
+	own := agreement.Call{Bytes: size, DType: c.DType, Root: c.Root, Kind: uint16(c.Kind), Reduction: uint16(c.Reduction), Rank: g.member.Rank}
+	return g.submit(call, func(b *batch) ([]func() error, error) {
+		if g.member.Size == 1 {
+			return []func() error{operation}, nil
 		}
-	}
-	lib := g.lib
-	transfer := func(f *Fn, r sdk.Region, peer int32) error {
-		if r.Size == 0 {
-			return nil
+		sheet, err := b.room(1, 2*int(g.member.Size))
+		if err != nil {
+			return nil, err
 		}
-		return lib.call(f, address(r), uintptr(r.Size), ncclBytes, uintptr(peer), g.handle, native(s))
-	}
-	return g.submit(s, func() error {
-		err := lib.call(&lib.GroupStart)
-		for i := 0; i < len(routes) && err == nil; i++ {
-			err = cmp.Or(transfer(&lib.Recv, regions[2*i], routes[i].From), transfer(&lib.Send, regions[2*i+1], routes[i].To))
+		note := sheet.tell(own)
+		shareNotes := func() func() error {
+			first := sheet.expect(0, own)
+			for rank := int32(1); rank < g.member.Size; rank++ {
+				sheet.expect(rank, own)
+			}
+			return g.gather(call.Stream, first, note, int64(agreement.NoteSize))
 		}
-		return cmp.Or(err, lib.call(&lib.GroupEnd))
+		return []func() error{shareNotes(), operation, shareNotes()}, nil
 	})
 }
 
-// submit has the library queue work on s. In a capture it is the replays that are watched.
-func (g *group) submit(s sdk.Stream, calls func() error) error {
+// submit has the library queue work on the call's stream. plan adds the work's notes to a batch, and returns the
+// library's calls. In a capture it is the replays that are watched.
+func (g *group) submit(call *sdk.Call, plan func(*batch) ([]func() error, error)) error {
 	d := g.device
-	capture, err := d.CaptureID(s)
-	switch {
-	case err != nil:
+	capture, err := d.CaptureID(call.Stream)
+	if err != nil {
 		return err
-	case capture == 0:
-		return d.watched(s, []*group{g}, func() error { return g.call(calls) })
-	case !d.captured.add(capture, g):
-		return sdk.Errorf(sdk.ErrCapture, "a collective cannot go into another library's graph, whose replays no timeout could bound")
 	}
-	return g.call(calls)
+	var b *batch
+	if capture == 0 {
+		b = newBatch(g, false)
+		defer b.release()
+	} else {
+		if b = d.captured.batchOf(capture, g); b == nil {
+			return sdk.Errorf(sdk.ErrCapture, "a collective cannot go into another library's graph, whose replays no timeout could bound")
+		}
+		g.capturing.Lock()
+		defer g.capturing.Unlock()
+	}
+	calls, err := plan(b)
+	if err != nil {
+		return err
+	}
+	if b.tickets = append(b.tickets, call.Ticket); b.replayed {
+		return g.call(calls...)
+	}
+	return d.watched(call.Stream, []*batch{b}, func() error { return g.call(calls...) })
 }

@@ -46,19 +46,19 @@ func newCommunicator(alive context.Context, d *device, lib *nccl) *communicator 
 	return c
 }
 
-// do makes calls to the library, and blocks until it has carried them out or ctx ends. For an operation
+// do makes calls to the library one after the other, and blocks until it has carried them out or ctx ends. For an operation
 // that means that its kernel is queued, which the first time takes a connection to each peer.
-func (c *communicator) do(ctx context.Context, calls func() error) error {
+func (c *communicator) do(ctx context.Context, calls ...func() error) error {
 	done := make(chan error, 1)
 	run := func() {
 		done <- c.device.current(func() error {
-			if err := context.Cause(c.alive); err != nil {
-				return err
+			err := context.Cause(c.alive)
+			for i := 0; i < len(calls) && err == nil; i++ {
+				if err = calls[i](); err == nil {
+					err = Poll(ctx, c.ready)
+				}
 			}
-			if err := calls(); err != nil {
-				return err
-			}
-			return Poll(ctx, c.ready)
+			return err
 		})
 	}
 	select {

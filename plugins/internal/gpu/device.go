@@ -30,6 +30,7 @@ type device struct {
 	compiled handle.Table[sdk.Module, compiled]
 	peers    peers
 	gates    gates
+	paper    paper
 	copier   copier
 	products products
 	host     hostCalls
@@ -79,7 +80,7 @@ func (d *device) open() error {
 func (d *device) Close() error {
 	d.backend.open.Remove(uint64(d.ordinal))
 	d.closeGroups()
-	err := cmp.Or(d.freeGates(), d.unloadCopier(), d.closeProducts())
+	err := cmp.Or(d.freeGates(), d.paper.close(), d.unloadCopier(), d.closeProducts())
 	if have(&d.api.ReleaseContext) {
 		err = cmp.Or(err, d.backend.call(&d.api.ReleaseContext, uintptr(d.handle)))
 	}

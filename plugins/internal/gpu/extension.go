@@ -32,6 +32,8 @@ var handlers = sdk.Handlers[*device]{
 	sdk.HandleBlocking(sdk.OpCheckGroup, (*device).checkGroup),
 	sdk.HandleBlocking(sdk.OpAbortGroup, (*device).abortGroup),
 	sdk.HandleBlocking(sdk.OpLeaveGroup, (*device).leaveGroup),
+	sdk.HandleBlocking(sdk.OpCloseGroups, (*device).finishGroups),
+	sdk.HandleQueued(sdk.OpEmptyCollective, (*device).emptyCollective),
 	sdk.HandleQueued(sdk.OpAllReduce, onGroup((*group).allReduce)),
 	sdk.HandleQueued(sdk.OpAllGather, onGroup((*group).allGather)),
 	sdk.HandleQueued(sdk.OpReduceScatter, onGroup((*group).reduceScatter)),

@@ -1,9 +1,9 @@
 package gpu
 
 import (
+	"cmp"
 	"context"
 	"errors"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -22,12 +22,15 @@ type group struct {
 	// end ends the communicator's alive.
 	end context.CancelCauseFunc
 
-	// mu guards the fields below, and is held while the group fails. It is never held across a call to a library.
+	// lostWork is set if the group failed with work unfinished, and told once a call has returned the failure.
+	lostWork, told atomic.Bool
+	// capturing guards the group's batches in captures that are in progress, which several streams may share.
+	capturing sync.Mutex
+
+	// mu guards queued, and is held while the group fails. It is never held across a call to a library.
 	mu sync.Mutex
 	// queued has the work that was not yet seen to finish, in the order in which the library runs it.
 	queued []*groupWork
-	// alarm is nil until the rank has joined.
-	alarm *alarm
 }
 
 // groups has what a backend knows of collectives.
@@ -115,7 +118,7 @@ func (d *device) checkGroup(_ context.Context, _ *sdk.Call, h sdk.Group) (none s
 	if err != nil {
 		return none, err
 	}
-	g.heedAlarm()
+	g.reap()
 	return none, g.call(func() error { return nil })
 }
 
@@ -123,6 +126,7 @@ func (d *device) abortGroup(_ context.Context, _ *sdk.Call, h sdk.Group) (none s
 	g, err := d.group(h)
 	if err == nil {
 		g.fail(errors.New("it was aborted"))
+		g.told.Store(true)
 	}
 	return none, err
 }
@@ -135,14 +139,38 @@ func (d *device) leaveGroup(ctx context.Context, _ *sdk.Call, h sdk.Group) (none
 	if _, first := d.backend.groups.handles.Remove(h); !first {
 		return none, errLeft
 	}
-	if err = Poll(ctx, g.idle); err != nil {
-		g.fail(errors.New("it was left before its work had finished"))
-	}
+	err = g.finish(ctx)
 	g.release()
 	// A kernel ends before the network has its last bytes, and freeing waits for those. The library may
 	// free the ranks of one process only together.
 	if g.users.Load() == 0 && !g.hasEnded() && len(d.backend.groups.localRanks(g.member.ID)) == 0 {
 		g.awaitFreed(g.member.Timeout)
+	}
+	return none, err
+}
+
+// finish blocks until the group has no work that could still succeed. It returns the failure of work that it has
+// waited for, or that the program has not heard of.
+func (g *group) finish(ctx context.Context) error {
+	alreadyFailed := g.hasEnded()
+	if err := Poll(ctx, g.idle); err != nil {
+		g.fail(errors.New("it was left before its work had finished"))
+		return err
+	}
+	if !g.hasEnded() || !g.lostWork.Load() || (alreadyFailed && g.told.Load()) {
+		return nil
+	}
+	return g.tellFailure()
+}
+
+// finishGroups shortens the timeouts of all the device's groups to patience, and waits for their work.
+func (d *device) finishGroups(ctx context.Context, _ *sdk.Call, patience time.Duration) (none struct{}, err error) {
+	groups := matching(&d.backend.groups.alive, func(g *group) bool { return g.device == d && !g.hasEnded() })
+	for _, g := range groups {
+		g.timeout.Store(min(g.timeout.Load(), int64(patience)))
+	}
+	for _, g := range groups {
+		err = cmp.Or(err, g.finish(ctx))
 	}
 	return none, err
 }
@@ -161,7 +189,7 @@ func (g *group) idle() (bool, error) {
 	return false, nil
 }
 
-// closeGroups ends the device's groups. Afterwards none looks at the device's gate words.
+// closeGroups ends the device's groups. Afterwards none looks at the device's gate words or notes.
 func (d *device) closeGroups() {
 	all := &d.backend.groups
 	for _, h := range all.handles.Handles() {
@@ -187,14 +215,14 @@ func (d *device) closeGroups() {
 
 // call makes calls to the library, and fails the group unless they are carried out in time. After an
 // error the library takes no more.
-func (g *group) call(calls func() error) error {
-	if err := context.Cause(g.alive); err != nil {
+func (g *group) call(calls ...func() error) error {
+	if err := g.tellFailure(); err != nil {
 		return err
 	}
 	timeout := time.Duration(g.timeout.Load())
 	ctx, cancel := context.WithTimeout(context.Background(), timeout)
 	defer cancel()
-	err := g.do(ctx, calls)
+	err := g.do(ctx, calls...)
 	if err == nil {
 		return nil
 	}
@@ -203,14 +231,5 @@ func (g *group) call(calls func() error) error {
 	}
 	g.fail(err)
 	g.awaitFreed(abortGrace) // Until it is aborted, the library may still queue the kernel.
-	return context.Cause(g.alive)
-}
-
-// with returns groups and g, which gets a user unless it is among them.
-func (g *group) with(groups []*group) []*group {
-	if slices.Contains(groups, g) {
-		return groups
-	}
-	g.users.Add(1)
-	return append(groups, g)
+	return g.tellFailure()
 }

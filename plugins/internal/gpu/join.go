@@ -14,9 +14,19 @@ func (d *device) prepareCollectives(context.Context, *sdk.Call, struct{}) (info 
 	lib, err := d.loadNCCL()
 	if err == nil {
 		copy(info.Name[:], lib.name)
-		copy(info.Types[:], lib.types)
+		copy(info.Types[:], d.reducibleTypes(lib))
 	}
 	return info, err
+}
+
+// reducibleTypes returns the start of ncclTypes that lib can reduce on the device. The library would answer any
+// other type by failing the whole group.
+func (d *device) reducibleTypes(lib *nccl) []dlpack.DType {
+	architecture, _ := d.properties[sdk.PropArchitecture].(string)
+	if has := d.backend.vendor.Collectives.HasFloat8; has != nil && has(lib.version, architecture) {
+		return ncclTypes
+	}
+	return ncclTypes[:len(ncclTypes)-2]
 }
 
 func (d *device) newGroupID(context.Context, *sdk.Call, struct{}) (id sdk.GroupID, err error) {
@@ -59,16 +69,15 @@ func (d *device) joinGroup(ctx context.Context, _ *sdk.Call, m sdk.GroupMember) 
 	if err != nil {
 		return none, err
 	}
-	shared, err := openAlarm(m.ID)
-	if err != nil {
-		return none, err
+	if m.Size > 1 {
+		if err := d.prepareNotes(); err != nil {
+			return none, err
+		}
 	}
 	g, err := d.addGroup(lib, m)
 	if err != nil {
-		shared.close()
 		return none, err
 	}
-	defer shared.unlink()
 	limit, cancel := context.WithTimeout(ctx, m.JoinTimeout)
 	defer cancel()
 	stop := context.AfterFunc(limit, func() { g.fail(limit.Err()) })
@@ -80,27 +89,25 @@ func (d *device) joinGroup(ctx context.Context, _ *sdk.Call, m sdk.GroupMember) 
 	}
 	if err != nil {
 		g.fail(err)
-		shared.close()
 		if _, first := d.backend.groups.handles.Remove(m.Group); first {
 			g.release()
 		}
 		return none, unavailable(err)
 	}
-	g.start(shared)
+	g.timeout.Store(int64(m.Timeout))
 	return none, nil
 }
 
-// start is for a group that has joined. It takes over shared.
-func (g *group) start(shared *alarm) {
-	g.timeout.Store(int64(g.member.Timeout))
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	if !g.hasEnded() {
-		g.alarm = shared
-		return
+// prepareNotes pins memory and loads kernels before any of the group's work runs. Later the driver might make either
+// wait for an operation whose peer this same goroutine has yet to queue.
+func (d *device) prepareNotes() error {
+	first, err := d.takeStrip(1)
+	if err != nil {
+		return err
 	}
-	shared.raise(g.member.Rank)
-	shared.close()
+	d.paper.put(first)
+	_ = d.compileCopier() // A device that has no compiler moves the notes with the driver's copies.
+	return nil
 }
 
 // warmUp has the ranks agree whether to connect now, and does so.
@@ -122,7 +129,7 @@ func (g *group) warmUp() (err error) {
 		if err := d.Fill(s, vote, uint32(eager[0]), 1); err != nil {
 			return err
 		}
-		if err := g.allReduce(s, sdk.Collective{DType: dlpack.Uint8, Reduction: sdk.ReduceMax}, vote, vote); err != nil {
+		if err := g.allReduce(&sdk.Call{Stream: s}, sdk.Collective{DType: dlpack.Uint8, Reduction: sdk.ReduceMax}, vote, vote); err != nil {
 			return err
 		}
 		return d.Read(context.Background(), s, eager[:], vote)
@@ -131,7 +138,7 @@ func (g *group) warmUp() (err error) {
 		return err
 	}
 	const largest = 32 << 20
-	return g.withScratch(s, largest, func(scratch sdk.Region) error { return g.useEveryConnection(s, scratch) })
+	return g.withScratch(s, largest, func(scratch sdk.Region) error { return g.useEveryConnection(&sdk.Call{Stream: s}, scratch) })
 }
 
 // withScratch lends memory to work on s. The group's watchdog bounds the wait for that work.
@@ -144,7 +151,7 @@ func (g *group) withScratch(s sdk.Stream, size int64, use func(sdk.Region) error
 }
 
 // useEveryConnection runs each operation in a range of sizes, since NCCL chooses its algorithm by size.
-func (g *group) useEveryConnection(s sdk.Stream, scratch sdk.Region) error {
+func (g *group) useEveryConnection(call *sdk.Call, scratch sdk.Region) error {
 	const width, growth = 4, 16
 	rank, size := int64(g.member.Rank), int64(g.member.Size)
 	sum := sdk.Collective{DType: dlpack.Float32, Reduction: sdk.ReduceSum}
@@ -152,8 +159,8 @@ func (g *group) useEveryConnection(s sdk.Stream, scratch sdk.Region) error {
 	product := sdk.Collective{DType: dlpack.Float32, Reduction: sdk.ReduceProduct}
 	for count := scratch.Size / size / width; count > 0; count /= growth {
 		whole, part := scratch.Slice(0, size*count*width), scratch.Slice(rank*count*width, count*width)
-		err := cmp.Or(g.allReduce(s, sum, whole, whole), g.allReduce(s, product, whole, whole),
-			g.allGather(s, sum, whole, part), g.reduceScatter(s, sum, part, whole), g.broadcast(s, 0, whole))
+		err := cmp.Or(g.allReduce(call, sum, whole, whole), g.allReduce(call, product, whole, whole),
+			g.allGather(call, sum, whole, part), g.reduceScatter(call, sum, part, whole), g.broadcast(call, sum, whole))
 		if err != nil {
 			return err
 		}
@@ -164,5 +171,5 @@ func (g *group) useEveryConnection(s sdk.Stream, scratch sdk.Region) error {
 		routes = append(routes, sdk.Route{From: peer, To: peer})
 		regions = append(regions, scratch.Slice(1+int64(peer), 1), scratch.Slice(0, 1))
 	}
-	return g.exchange(s, routes, regions)
+	return g.exchange(call, routes, regions)
 }

@@ -24,8 +24,9 @@ type Collectives struct {
 	Libraries  func(folder string) []string
 	// Advice says how to get the library.
 	Advice string
-	// Float8Since is the first version with DLPack's two common types of 8 bits, or zero if none has them.
-	Float8Since int32
+	// HasFloat8 reports whether a version of the library reduces DLPack's two common types of 8 bits on devices
+	// of an architecture. It is nil if no version does.
+	HasFloat8 func(version int32, architecture string) bool
 }
 
 // NCCLAPI holds the library's calls.
@@ -103,10 +104,9 @@ type ncclID struct {
 // nccl is a library that has been loaded.
 type nccl struct {
 	NCCLAPI
-	name string
-	// types is the part of ncclTypes that this version has.
-	types []dlpack.DType
-	init  func(comm *uintptr, size int32, id ncclID, rank int32, config *NCCLConfig) int32
+	name    string
+	version int32
+	init    func(comm *uintptr, size int32, id ncclID, rank int32, config *NCCLConfig) int32
 }
 
 // findNCCL looks in the driver's own library first, as for the compiler.
@@ -114,6 +114,10 @@ func (b *backend) findNCCL() (*nccl, error) {
 	v := &b.vendor.Collectives
 	if os.Getenv("NCCL_COMM_BLOCKING") == "1" {
 		return nil, sdk.Errorf(sdk.ErrUnavailable, "NCCL_COMM_BLOCKING=1 makes %s's calls block, and no timeout could end them. Unset it", v.Name)
+	}
+	// NCCL 2.23 to 2.27 registers only the first piece of a captured buffer, so a peer faults on memory that has grown.
+	if os.Getenv("NCCL_GRAPH_REGISTER") == "" {
+		_ = os.Setenv("NCCL_GRAPH_REGISTER", "0") // The name is valid.
 	}
 	if path := cmp.Or(b.nccl, os.Getenv(v.EnvLibrary)); path != "" {
 		lib, err := openNCCL(v, path)
@@ -141,16 +145,12 @@ func openNCCL(v *Collectives, path string) (*nccl, error) {
 	if err != nil {
 		return nil, err
 	}
-	n := &nccl{types: ncclTypes}
+	n := new(nccl)
 	if missing := resolve(lib, n.Symbols()); len(missing) > 0 {
 		return nil, fmt.Errorf("%s lacks %s; it is older than 2.14, or another library", lib.Path(), missing[0])
 	}
-	var version int32
-	n.Version.Call(uintptr(unsafe.Pointer(&version)))
-	n.name = fmt.Sprintf("%s %d.%d.%d", v.Name, version/10000, version/100%100, version%100)
-	if v.Float8Since == 0 || version < v.Float8Since {
-		n.types = ncclTypes[:len(ncclTypes)-2]
-	}
+	n.Version.Call(uintptr(unsafe.Pointer(&n.version)))
+	n.name = fmt.Sprintf("%s %d.%d.%d", v.Name, n.version/10000, n.version/100%100, n.version%100)
 	purego.RegisterFunc(&n.init, uintptr(n.Init.addr))
 	return n, nil
 }

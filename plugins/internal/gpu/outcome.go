@@ -31,7 +31,7 @@ func (d *device) key(s sdk.Stream) streamKey { return streamKey{d, native(s)} }
 
 // keep stores the works that have not succeeded.
 func keep[K comparable](in *map[K][]*groupWork, key K, works []*groupWork) {
-	works = slices.DeleteFunc(slices.Clone(works), func(w *groupWork) bool { return w.finished.Load() && w.failure.Load() == nil })
+	works = slices.DeleteFunc(slices.Clone(works), func(w *groupWork) bool { return w.succeeded.Load() })
 	switch {
 	case len(works) == 0:
 		delete(*in, key)
@@ -46,13 +46,11 @@ func without(works, others []*groupWork) []*groupWork {
 	return slices.DeleteFunc(slices.Clone(works), func(w *groupWork) bool { return slices.Contains(others, w) })
 }
 
-func firstFailure(works []*groupWork) error {
+func failureOf(works []*groupWork) (err error) {
 	for _, w := range works {
-		if err := w.outcome(); err != nil {
-			return err
-		}
+		err = sdk.JoinFailures(err, w.outcome())
 	}
-	return nil
+	return err
 }
 
 // add puts w in the place of its group's earlier work on s. If that fails, so does w.
@@ -84,7 +82,7 @@ func (o *outcomes) ofEvent(e sdk.Event) error {
 	}
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	return firstFailure(o.events[e])
+	return failureOf(o.events[e])
 }
 
 // before returns the work that a wait for s covers if it begins now.
@@ -105,11 +103,17 @@ func (o *outcomes) take(s streamKey, ended []*groupWork) error {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	keep(&o.streams, s, without(o.streams[s], ended))
-	return firstFailure(ended)
+	return failureOf(ended)
 }
 
 // forgetStream and forgetEvent come before the driver can give the handle to another.
-func (o *outcomes) forgetStream(s streamKey) { _ = o.take(s, o.before(s)) }
+func (o *outcomes) forgetStream(s streamKey) {
+	if o.needed.Load() {
+		o.mu.Lock()
+		defer o.mu.Unlock()
+		delete(o.streams, s)
+	}
+}
 
 func (o *outcomes) forgetEvent(e sdk.Event) {
 	if o.needed.Load() {

@@ -1,0 +1,92 @@
+package gpu
+
+import (
+	"cmp"
+
+	"github.com/backplane/backplane/plugins/internal/agreement"
+	"github.com/backplane/backplane/sdk"
+)
+
+// transfer is a send or a receive of size bytes at an address on the device.
+type transfer struct {
+	sends   bool
+	peer    int32
+	address uintptr
+	size    int64
+}
+
+func (d *device) exchange(call *sdk.Call, _ []byte) error {
+	e, err := sdk.DecodeExchange(call)
+	if err != nil {
+		return err
+	}
+	g, err := d.group(e.Group)
+	if err != nil {
+		return err
+	}
+	return g.exchange(call, e.Routes, call.Regions)
+}
+
+func (g *group) exchange(call *sdk.Call, routes []sdk.Route, regions []sdk.Region) error {
+	var transfers []transfer
+	for i, r := range regions {
+		t := transfer{sends: i%2 == 1, peer: routes[i/2].From, address: address(r), size: r.Size}
+		if t.sends {
+			t.peer = routes[i/2].To
+		}
+		announced := t.size == 0 && t.peer < 0
+		if announced {
+			t.peer = ^t.peer
+		}
+		if err := checkRank(t.peer, g.member.Size); err != nil {
+			return err
+		}
+		if announced || t.size > 0 {
+			transfers = append(transfers, t)
+		}
+	}
+	return g.submit(call, func(b *batch) ([]func() error, error) {
+		framed, err := g.frame(b, transfers)
+		return []func() error{func() error { return g.transferAll(call.Stream, framed) }}, err
+	})
+}
+
+// frame puts each transfer with another rank between two copies of its sender's note. The library keeps the order of
+// the transfers between two ranks, so the notes arrive before and after the data.
+func (g *group) frame(b *batch, transfers []transfer) ([]transfer, error) {
+	sheet, err := b.room(len(transfers), 2*len(transfers))
+	if err != nil {
+		return nil, err
+	}
+	var framed []transfer
+	for _, t := range transfers {
+		own := agreement.Call{Bytes: t.size, Kind: agreement.Transfer, Rank: g.member.Rank}
+		note := func(address uintptr) transfer { return transfer{t.sends, t.peer, address, int64(agreement.NoteSize)} }
+		switch {
+		case t.peer == g.member.Rank:
+			framed = append(framed, t)
+		case t.sends:
+			sent := note(sheet.tell(own))
+			framed = append(framed, sent, t, sent)
+		default:
+			framed = append(framed, note(sheet.expect(t.peer, own)), t, note(sheet.expect(t.peer, own)))
+		}
+	}
+	return framed, nil
+}
+
+// transferAll makes the library's calls for transfers that progress together.
+func (g *group) transferAll(s sdk.Stream, transfers []transfer) error {
+	lib := g.lib
+	err := lib.call(&lib.GroupStart)
+	for _, t := range transfers {
+		f := &lib.Recv
+		if t.sends {
+			f = &lib.Send
+		}
+		if err == nil && t.size > 0 {
+			err = lib.call(f, t.address, uintptr(t.size), ncclBytes, uintptr(t.peer), g.handle, native(s))
+		}
+	}
+	return cmp.Or(err, lib.call(&lib.GroupEnd))
+}

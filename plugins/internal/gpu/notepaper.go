@@ -1,0 +1,104 @@
+package gpu
+
+import (
+	"cmp"
+	"math/bits"
+	"sync"
+	"unsafe"
+
+	"github.com/backplane/backplane/internal/sys/ffi"
+	"github.com/backplane/backplane/plugins/internal/agreement"
+	"github.com/backplane/backplane/sdk"
+)
+
+// paperBytes is how much host memory is pinned for notes at a time. Two ranks can queue 6,000 operations in it.
+const paperBytes = 1 << 20
+
+// paper is a device's pool of pinned host memory for the notes of its groups. Notes are in host memory so that
+// the watchdog can read and withdraw them while the driver is stuck.
+type paper struct {
+	// mu guards the fields below. It is never held across a call to the driver.
+	mu sync.Mutex
+	// free has the strips that were given back, by the logarithm of their length, and uncut the rest of the memory.
+	free    [bits.UintSize][]strip
+	uncut   strip
+	cleanup []func() error
+}
+
+// strip is room for notes that both the host and the device can reach. Its length is a power of two.
+type strip struct {
+	notes  []agreement.Note
+	device uintptr
+}
+
+// at returns the device's address of note i.
+func (s strip) at(i int) uintptr { return s.device + uintptr(i*agreement.NoteSize) }
+
+// region returns the first n notes.
+func (s strip) region(n int) sdk.Region {
+	return sdk.Region{Memory: sdk.Memory(s.device), Size: int64(n * agreement.NoteSize)}
+}
+
+func stripClass(notes int) int { return bits.Len(uint(max(notes, 1) - 1)) }
+
+// takeStrip returns zeroed room for at least n notes. The driver may wait for the device before it pins more
+// memory, so a group takes its first strip as it joins.
+func (d *device) takeStrip(n int) (strip, error) {
+	class := stripClass(n)
+	for {
+		if s, ok := d.paper.take(class); ok {
+			clear(s.notes)
+			return s, nil
+		}
+		if err := d.pinPaper(max(paperBytes, agreement.NoteSize<<class)); err != nil {
+			return strip{}, err
+		}
+	}
+}
+
+func (d *device) pinPaper(size int) error {
+	host, free, err := d.pinnedPages(int64(size))
+	if err != nil {
+		return err
+	}
+	fresh := strip{notes: unsafe.Slice(ffi.Pointer[agreement.Note](host), size/agreement.NoteSize), device: host}
+	if have(&d.api.HostDevicePointer) { // Otherwise the device has the host's addresses.
+		if err := d.call(&d.api.HostDevicePointer, uintptr(unsafe.Pointer(&fresh.device)), host, 0); err != nil {
+			return cmp.Or(err, free())
+		}
+	}
+	p := &d.paper
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.uncut, p.cleanup = fresh, append(p.cleanup, free)
+	return nil
+}
+
+func (p *paper) take(class int) (s strip, ok bool) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	switch last, n := len(p.free[class])-1, 1<<class; {
+	case last >= 0:
+		s, p.free[class] = p.free[class][last], p.free[class][:last]
+	case len(p.uncut.notes) >= n:
+		s, p.uncut = strip{p.uncut.notes[:n], p.uncut.device}, strip{p.uncut.notes[n:], p.uncut.at(n)}
+	}
+	return s, s.notes != nil
+}
+
+func (p *paper) put(strips ...strip) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for _, s := range strips {
+		class := stripClass(len(s.notes))
+		p.free[class] = append(p.free[class], s)
+	}
+}
+
+// close comes after the device's groups have ended.
+func (p *paper) close() (err error) {
+	for _, cleanup := range p.cleanup {
+		err = cmp.Or(err, cleanup())
+	}
+	return err
+}
