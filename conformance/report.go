@@ -87,8 +87,8 @@ type Result struct {
 	Seconds float64 `json:"seconds"`
 }
 
-// maxRuns is more than fit into maxReportSize, if they have their cases.
-const maxRuns = 10_000
+// Each of these is more than fit into maxReportSize, if the runs have their cases and the cases their fields.
+const maxRuns, maxResults = 10_000, 400_000
 
 // WriteJSON writes the report in the form that [ReadReport] reads.
 func (r *Report) WriteJSON(w io.Writer) error {
@@ -115,8 +115,8 @@ func ReadReport(r io.Reader) (*Report, error) {
 	var head struct {
 		Format       *int    `json:"format"`
 		SuiteVersion *string `json:"suite_version"`
-		// Empty elements take three bytes as text, and hundreds as a Run. These take none.
-		Runs []struct{} `json:"runs"`
+		// Empty elements take three bytes as text, and hundreds as a Run. These take four.
+		Runs []resultCount `json:"runs"`
 	}
 	if err := json.Unmarshal(data, &head); err != nil {
 		return nil, explainJSON(data, err)
@@ -130,11 +130,28 @@ func ReadReport(r io.Reader) (*Report, error) {
 	if len(head.Runs) > maxRuns {
 		return nil, fmt.Errorf("it has %d runs, and no report has more than %d", len(head.Runs), maxRuns)
 	}
+	var results int
+	for _, run := range head.Runs {
+		results += int(run)
+	}
+	if results > maxResults {
+		return nil, fmt.Errorf("it has %d results, and no report has more than %d", results, maxResults)
+	}
 	report := new(Report)
 	if err := json.Unmarshal(data, report); err != nil {
 		return nil, explainJSON(data, err)
 	}
 	return report, nil
+}
+
+// resultCount is read from a run, and is the number of its results.
+type resultCount int32
+
+func (c *resultCount) UnmarshalJSON(data []byte) error {
+	var run struct{ Cases []struct{} }
+	err := json.Unmarshal(data, &run)
+	*c = resultCount(len(run.Cases))
+	return err
 }
 
 func explainJSON(data []byte, err error) error {

@@ -6,6 +6,7 @@ import (
 	"os"
 	"os/exec"
 	"slices"
+	"strconv"
 	"strings"
 	"testing"
 
@@ -174,4 +175,29 @@ func TestWeCheckOpenSSHsSignatures(t *testing.T) {
 	OK(t, os.WriteFile(path, bytes.Replace(Must(os.ReadFile(path)), []byte(`"library"`), []byte(`"Library"`), 1), 0o666))
 	Contains(t, command(t, 1, "verify", path, "--trust", key+".pub"), "edited")
 	Contains(t, command(t, 1, "verify", path), "edited")
+}
+
+func TestFilesPastALimitAreRefusedByName(t *testing.T) {
+	out := t.TempDir() + "/page.html"
+	for want, edit := range map[string]func(*conformance.Report){
+		"limit of 500000 cells": func(r *conformance.Report) {
+			r.Runs = make([]conformance.Run, 800)
+			for i := range r.Runs {
+				r.Runs[i].Cases = []conformance.Result{{ID: strconv.Itoa(i)}}
+			}
+		},
+		"descriptions of the runs": func(r *conformance.Report) {
+			r.Product, r.Runs = strings.Repeat("x", 1<<20), make([]conformance.Run, 40)
+		},
+	} {
+		Contains(t, command(t, 2, "report", "html", released(t, edit), "--out", out), want)
+	}
+	crowded := Write(t, "crowded.json", `{"format": 1, "suite_version": "1.0", "runs": [{"cases": [{}`+strings.Repeat(",{}", 400_000)+`]}]}`)
+	Contains(t, command(t, 1, "verify", crowded), "400001 results")
+
+	report, huge := released(t, unchanged), Write(t, "huge", "")
+	OK(t, os.Truncate(huge, 4<<30))
+	Contains(t, command(t, 1, "verify", report, "--trust", huge), "over the limit of 4 MiB")
+	OK(t, os.Rename(huge, report+".sig"))
+	Contains(t, command(t, 1, "verify", report), "over the limit of 4 MiB")
 }

@@ -3,6 +3,7 @@ package report
 import (
 	"cmp"
 	_ "embed" // For the page.
+	"fmt"
 	"html/template"
 	"io"
 	"slices"
@@ -35,6 +36,10 @@ type caseRow struct {
 	Results []conformance.Result
 }
 
+// A page has a cell for each case in each run, and repeats what a report says of itself for each of its runs. These
+// limits keep a small report from making a huge page. A page of 1,000 runs of the whole suite is within them.
+const mostCells, mostFactBytes = 500_000, 32 << 20
+
 // HTML writes one page, which loads nothing else, with the runs of all the reports side by side.
 func HTML(w io.Writer, reports ...Saved) error {
 	page, err := template.New("").Funcs(template.FuncMap{"line": Line, "lines": Lines, "hardware": Hardware}).Parse(pageSource)
@@ -45,14 +50,27 @@ func HTML(w io.Writer, reports ...Saved) error {
 	var columns []column
 	all := new(conformance.Report)
 	for _, r := range reports {
+		all.Runs = append(all.Runs, r.Runs...)
+	}
+	if cases := len(caseIDs(all.Runs...)); cases*len(all.Runs) > mostCells {
+		return fmt.Errorf("%d runs of %d different cases are over the limit of %d cells on one page", len(all.Runs), cases, mostCells)
+	}
+	factBytes := 0
+	for _, r := range reports {
 		s := source{Saved: r}
 		verdicts, err := r.Verify()
 		if err != nil {
 			s.Problem, verdicts = err.Error(), make([]conformance.Verdict, len(r.Runs))
 		}
-		sources, all.Runs = append(sources, s), append(all.Runs, r.Runs...)
+		sources = append(sources, s)
 		for i, run := range r.Runs {
 			c := column{Run: run, earned: verdicts[i].Profiles, Facts: facts(r.Report, run)}
+			for _, f := range c.Facts {
+				factBytes += len(f.Value)
+			}
+			if factBytes > mostFactBytes {
+				return fmt.Errorf("the descriptions of the runs are over the limit of %d MiB on one page", mostFactBytes>>20)
+			}
 			if len(reports) > 1 {
 				c.Source = r.Name
 			}

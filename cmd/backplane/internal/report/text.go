@@ -4,7 +4,6 @@ package report
 import (
 	"fmt"
 	"io"
-	"slices"
 	"strconv"
 	"strings"
 	"text/tabwriter"
@@ -80,12 +79,14 @@ type group struct {
 }
 
 func groupBy(r *conformance.Report, key func(id string) string) (groups []group) {
+	places := map[string]int{}
 	for column, run := range r.Runs {
 		for _, result := range run.Cases {
 			name := key(result.ID)
-			i := slices.IndexFunc(groups, func(g group) bool { return g.Name == name })
-			if i < 0 {
+			i, found := places[name]
+			if !found {
 				i, groups = len(groups), append(groups, group{name, make([]tally, len(r.Runs))})
+				places[name] = i
 			}
 			groups[i].Tallies[column].add(result.Status)
 		}

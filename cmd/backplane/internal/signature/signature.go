@@ -5,6 +5,7 @@ import (
 	"bytes"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"slices"
 
@@ -21,11 +22,19 @@ const (
 	Suffix = ".sig"
 )
 
+// mostBytes bounds a signature or a file of keys. It has room for thousands of keys.
+const mostBytes = 4 << 20
+
 // readText returns a text file as UTF-8 with plain line ends, however it was saved.
 func readText(path string) ([]byte, error) {
-	data, err := os.ReadFile(path)
-	if err == nil {
-		data, _, err = transform.Bytes(unicode.BOMOverride(transform.Nop), data)
+	f, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	defer f.Close()
+	data, err := io.ReadAll(io.LimitReader(transform.NewReader(f, unicode.BOMOverride(transform.Nop)), mostBytes+1))
+	if len(data) > mostBytes {
+		return nil, fmt.Errorf("%s is over the limit of %d MiB for a signature or a file of keys", path, mostBytes>>20)
 	}
 	return bytes.ReplaceAll(data, []byte("\r\n"), []byte("\n")), err
 }
