@@ -144,7 +144,7 @@ int32_t backplane_runtime_new_with(const char *plugins, const backplane_option *
 /* Blocks. Sets *json to a list of {name, backend, ordinal, count, type, model, mode, memory, formats, capabilities,
  * import_alignment, properties, extensions}, for free(). The count is of its backend's devices. */
 int32_t backplane_runtime_devices(backplane_handle runtime, char **json);
-/* These block. A device's handle belongs to its runtime, and is always the same. */
+/* These block. A device's handle belongs to its runtime, is always the same, and ends with the runtime. */
 int32_t backplane_runtime_device(backplane_handle runtime, const char *selector, backplane_handle *device);
 int32_t backplane_runtime_device_of(backplane_handle runtime, int32_t type, int32_t id, backplane_handle *device);
 

@@ -6,6 +6,7 @@ import "C"
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"sync"
 	"time"
 
@@ -21,6 +22,7 @@ import (
 
 var device = object[*host.Device]
 
+// devices gives each device one handle, until its runtime is closed. Its mutex guards the map.
 var devices = struct {
 	sync.Mutex
 	handles map[*host.Device]C.backplane_handle
@@ -33,6 +35,18 @@ func deviceHandle(d *host.Device) C.backplane_handle {
 		devices.handles[d] = objects.Add(d)
 	}
 	return devices.handles[d]
+}
+
+// dropDevices ends the handles of a closed runtime's devices, and any that were made for another's after its close.
+func dropDevices(closed *host.Runtime) {
+	devices.Lock()
+	defer devices.Unlock()
+	for d, h := range devices.handles {
+		if d.Runtime() == closed || errors.Is(d.Err(), sdk.ErrClosed) {
+			delete(devices.handles, d)
+			drop(h)
+		}
+	}
 }
 
 func describe(info host.DeviceInfo) map[string]any {

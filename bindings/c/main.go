@@ -131,6 +131,15 @@ func frequent[T any](h C.backplane_handle) T {
 	return as[T](h, e.value)
 }
 
+// drop ends a handle, and returns what it stood for.
+func drop(h C.backplane_handle) any {
+	v, _ := objects.Remove(h)
+	if e := recentOf(h).Load(); e != nil && e.handle == h {
+		recentOf(h).CompareAndSwap(e, nil)
+	}
+	return v
+}
+
 func as[T any](h C.backplane_handle, v any) T {
 	typed, ok := v.(T)
 	if !ok {
@@ -152,11 +161,10 @@ func backplane_close(h C.backplane_handle) C.int32_t {
 		if _, owned := object[any](h).(*host.Device); owned {
 			return
 		}
-		v, _ := objects.Remove(h)
-		if e := recentOf(h).Load(); e != nil && e.handle == h {
-			recentOf(h).CompareAndSwap(e, nil)
-		}
-		switch v := v.(type) {
+		switch v := drop(h).(type) {
+		case *host.Runtime:
+			defer dropDevices(v)
+			check(v.Close())
 		case io.Closer:
 			check(v.Close())
 		case host.Guard:

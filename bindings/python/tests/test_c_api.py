@@ -62,3 +62,13 @@ def test_an_engine_in_c(tmp_path, plugins):
     subprocess.run(["cc", tests / "engine.c", "-o", program, *flags], check=True)
     result = subprocess.run([program, *plugins], capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_a_closed_runtime_keeps_none_of_its_devices():
+    runtimes = [Owned(get("runtime_new", None)) for _ in range(2)]
+    gone, kept = (Handle(get("runtime_device", runtime, b"cpu")) for runtime in runtimes)
+    runtimes[0].close()
+    with pytest.raises(bp.Error, match="was closed, or never made"):
+        get_json("device_info", gone)
+    assert get_json("device_info", kept)["name"] == "cpu:0"
+    runtimes[1].close()

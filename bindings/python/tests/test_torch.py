@@ -109,6 +109,13 @@ def test_an_import_that_cannot_work_names_the_cause(run, cause):
     run(f"{prelude}\nimport pytest, backplane as bp\n{attempt}", **env)
 
 
+def test_a_cache_that_others_can_write_is_not_used(run, tmp_path):
+    tmp_path.chmod(0o777)
+    program = "import pytest\nwith pytest.warns(match='another user'), pytest.raises(ImportError): import backplane.torch"
+    run(program, BACKPLANE_CACHE=tmp_path, CXX="absent")
+    assert not list(tmp_path.iterdir())
+
+
 def test_the_vendors_guide(run, tmp_path):
     guide = (Path(__file__).parents[3] / "docs/vendors.md").read_text().split("## Into PyTorch")[1]
     script, program, printed = (guide.split(f"```{kind}\n")[1].split("```")[0] for kind in ("sh", "python", "text"))
