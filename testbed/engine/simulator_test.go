@@ -81,7 +81,7 @@ func TestWithoutCuBLASTheTiledKernelServes(t *testing.T) {
 }
 
 func TestCompiledCodeIsCachedUntilItOrItsSourceChanges(t *testing.T) {
-	cache, include := t.TempDir(), t.TempDir()
+	cache, include := t.TempDir()+"/cache", t.TempDir()
 	t.Setenv("BACKPLANE_CACHE", cache)
 	s := open(t, "cuda")
 	src := source("#include \"value.h\"\n#warning careful\ntemplate <int> __global__ void store(int *out) { *out = VALUE; }")

@@ -103,7 +103,7 @@ func TestAKeyCoversAllThatTheOutputDependsOn(t *testing.T) {
 	OK(t, os.Mkdir(folder+"/deep", 0o777))
 	write("outer.h", "#include INNER")
 	kit, src := Toolkit{Library: Write(t, "compiler", "1"), Includes: []string{folder}}, sdk.Source{Code: []byte("# include <outer.h> // We include it.\nvoid embed();")}
-	seen := map[Key]bool{}
+	seen, own := map[Key]bool{}, Write(t, "a.h", "")
 	for i, change := range []func(){
 		func() {}, func() { write("deep/inner.h", "1") }, func() { write("deep/inner.h", "22") }, func() { kit.Target = "sm_90" },
 		func() { OK(t, os.WriteFile(kit.Library, []byte("22"), 0o666)) }, func() {
@@ -112,6 +112,8 @@ func TestAKeyCoversAllThatTheOutputDependsOn(t *testing.T) {
 		},
 		func() { src.Options = append(src.Options, "-DA", "--std", "c++17") }, func() { src.Names = []string{"f<1>"} },
 		func() { src.Headers["a.h"][0]++ }, func() { t.Setenv("NVRTC_FLAGS", "-G") },
+		func() { src.Options = append(src.Options, "-I", filepath.Dir(own)) }, func() { OK(t, os.WriteFile(own, []byte("#include \"a.h\""), 0o666)) },
+		func() { src.Code = []byte(`#include "a.h"`) }, func() { OK(t, os.WriteFile(own, nil, 0o666)) },
 	} {
 		change()
 		key, known := KeyOf(kit, src)
@@ -127,12 +129,12 @@ func TestASourceThatMayReadAnythingElseHasNoKey(t *testing.T) {
 	kit := Toolkit{Library: header, Includes: []string{filepath.Dir(header)}}
 	sources := []sdk.Source{
 		{Options: []string{"--pre-include=a.h"}}, {Options: []string{"-DA -include a.h"}}, {Options: []string{"@options"}}, {Options: []string{"-DNOW=__TIME__"}},
-		{Code: []byte("#include <kit.h>"), Options: []string{"-I", "mine"}},
+		{Code: []byte("#include <open.h>"), Options: []string{"-I", filepath.Dir(Write(t, "open.h", "#include NAME"))}},
 		{Code: []byte(`#include "a.h"`), Headers: map[string][]byte{"a.h": []byte("#include NAME")}},
 	}
 	for _, code := range []string{
 		"#include NAME", "/* a */ #include H(v.h)", `#include/**/"kit.h"`, "#/*\n*/include NAME", "#inc\\ \r\nlude NAME", "%:include NAME", "??=include NAME",
-		`#include "absent.h"`, `#include "` + header + `"`, "#include <../" + filepath.Base(kit.Includes[0]) + "/kit.h>", `#include "key.go"`,
+		`#include "absent.h"`, "#include <../" + filepath.Base(kit.Includes[0]) + "/kit.h>",
 		`#import "kit.h"`, `#embed "kit.h"`, "#if __has_include(<kit.h>)", "__TI\\\nME__",
 	} {
 		sources = append(sources, sdk.Source{Code: []byte(code)})

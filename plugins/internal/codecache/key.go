@@ -3,6 +3,7 @@ package codecache
 import (
 	"crypto/sha256"
 	"fmt"
+	"hash"
 	"io"
 	"maps"
 	"os"
@@ -25,6 +26,8 @@ type Toolkit struct {
 // mostToolkitFiles is how many files the toolkit's folders may have. Looking at more would cost what a hit saves.
 const mostToolkitFiles = 30_000
 
+var folderOptions = []string{"-I", "--include-path"}
+
 // closedOptions are the starts of the options that make a compiler read nothing. An option that is not here may.
 var closedOptions = strings.Fields(`D U O W w G g std arch gpu-architecture offload-arch define-macro undefine-macro
 	use_fast_math ffast-math ffp-contract ftz fmad prec- dopt lineinfo generate-line-info device-debug default-device
@@ -33,51 +36,95 @@ var closedOptions = strings.Fields(`D U O W w G g std arch gpu-architecture offl
 
 // KeyOf returns the key of compiling src. It returns false unless all that the compiler will read is known.
 //
-// No compiler here says which files it has read, and only a compiler can follow C's includes. So the key never
-// follows them. It covers the source, its headers in memory, and, if they name a header of the toolkit, the state
-// of every file in the toolkit's folders. A source that may read anything else has no key.
+// No compiler here says which files it has read. So the key covers the program's own headers only if each is plain,
+// as includedNames defines it. The toolkit's headers are not, so one that is named brings in the state of every file
+// in every folder that the compiler searches.
 func KeyOf(t Toolkit, src sdk.Source) (key Key, known bool) {
-	h := sha256.New()
+	k := keyer{hash: sha256.New(), toolkit: t.Includes, inMemory: src.Headers, seen: map[string]bool{}}
 	settings := slices.DeleteFunc(os.Environ(), func(v string) bool { return !hasAnyPrefix(v, "NVRTC_", "HIPRTC_", "AMD_COMGR_") })
-	fmt.Fprintf(h, "%q %q %q %q\n%d %s", t.Target, src.Options, src.Names, slices.Sorted(slices.Values(settings)), len(src.Code), src.Code)
-	texts := [][]byte{src.Code, []byte(strings.Join(src.Options, "\n"))}
+	fmt.Fprintf(k.hash, "%q %q %q\n", t.Target, src.Names, slices.Sorted(slices.Values(settings)))
+	k.folders, known = searchedFolders(src.Options)
+	known = known && k.add("options", fmt.Appendf(nil, "%q", src.Options)) && k.add("module.cu", src.Code)
 	for _, name := range slices.Sorted(maps.Keys(src.Headers)) {
-		fmt.Fprintf(h, "%q %d %s", name, len(src.Headers[name]), src.Headers[name])
-		texts = append(texts, src.Headers[name])
+		known = known && k.add(name, src.Headers[name])
 	}
-
-	searchesElsewhere, known := readOptions(src.Options)
 	files := []string{t.Library}
-	for _, text := range texts {
-		names, plain := includedNames(text)
-		known = known && plain
-		for _, name := range names {
-			_, inMemory := src.Headers[name]
-			// A file of that name in the working folder, or in one of the program's, may be taken first.
-			known = known && filepath.IsLocal(name) && !exists(name) && !searchesElsewhere
-			if !inMemory {
-				known = known && slices.ContainsFunc(t.Includes, func(folder string) bool { return exists(filepath.Join(folder, name)) })
-				files = append(files[:1], t.Includes...)
+	if k.usesToolkit {
+		files = slices.Concat(files, t.Includes, k.folders)
+	}
+	known = known && addStates(k.hash, files)
+	return Key(k.hash.Sum(nil)), known
+}
+
+// searchedFolders returns the folders that options name for headers. It reports false if they may make the compiler
+// read anything else.
+func searchedFolders(options []string) (folders []string, known bool) {
+	for i := 0; i < len(options); i++ {
+		option := strings.TrimSpace(options[i])
+		if start := slices.IndexFunc(folderOptions, func(o string) bool { return strings.HasPrefix(option, o) }); start >= 0 {
+			folder := strings.TrimLeft(option[len(folderOptions[start]):], "= ")
+			if folder == "" && i+1 < len(options) {
+				i++
+				folder = options[i]
+			}
+			if folders = append(folders, folder); !exists(folder) { // The compiler may read such an option in another way.
+				return nil, false
+			}
+			continue
+		}
+		for word := range strings.FieldsSeq(option) {
+			name, isOption := strings.CutPrefix(word, "-") // Any other word is the value of an option.
+			if word[0] == '@' || strings.HasPrefix(word, "-Wp,") || (isOption && !hasAnyPrefix(strings.TrimPrefix(name, "-"), closedOptions...)) {
+				return nil, false
 			}
 		}
 	}
-	known = known && addStates(h, files)
-	return Key(h.Sum(nil)), known
+	return folders, os.Getenv("CPATH")+os.Getenv("CPLUS_INCLUDE_PATH") == ""
 }
 
-// readOptions reports whether the compiler is given more folders to search, and whether it reads nothing else for them.
-func readOptions(options []string) (searchesElsewhere, known bool) {
-	searchesElsewhere = os.Getenv("CPATH")+os.Getenv("CPLUS_INCLUDE_PATH") != ""
-	for _, option := range strings.Fields(strings.Join(options, " ")) {
-		switch name := strings.TrimLeft(option, "-"); {
-		case name == option && !strings.HasPrefix(option, "@"): // It is the value of the option before it.
-		case hasAnyPrefix(name, "I", "include-path"):
-			searchesElsewhere = true
-		case !hasAnyPrefix(name, closedOptions...) || strings.HasPrefix(name, "Wp,"):
-			return false, false
+type keyer struct {
+	hash hash.Hash
+	// folders are the program's own, and toolkit those that the backend adds.
+	folders, toolkit []string
+	inMemory         map[string][]byte
+	seen             map[string]bool
+	usesToolkit      bool
+}
+
+// add hashes a text and every file that an include of it could mean. It reports whether those are all known.
+func (k *keyer) add(path string, text []byte) bool {
+	fmt.Fprintf(k.hash, "%q %d\n%s", path, len(text), text)
+	names, known := includedNames(text)
+	for _, name := range names {
+		inToolkit := slices.ContainsFunc(k.toolkit, func(folder string) bool { return exists(folder + "/" + name) })
+		_, found := k.inMemory[name]
+		for _, folder := range append([]string{filepath.Dir(path), "."}, k.folders...) {
+			candidate := folder + "/" + name
+			if filepath.IsAbs(name) {
+				candidate = name
+			}
+			if exists(candidate) {
+				found, known = true, known && k.addFile(candidate)
+			}
 		}
+		k.usesToolkit = k.usesToolkit || inToolkit
+		known = known && (found || inToolkit) && (!inToolkit || filepath.IsLocal(name))
 	}
-	return searchesElsewhere, true
+	return known
+}
+
+func (k *keyer) addFile(path string) bool {
+	// Resolving links makes a header that includes itself end, however it spells its name.
+	folder, err := filepath.EvalSymlinks(path[:strings.LastIndex(path, "/")+1])
+	if path = filepath.Join(folder, filepath.Base(path)); err != nil || k.seen[path] {
+		return err == nil
+	}
+	k.seen[path] = true
+	if info, err := os.Stat(path); err != nil || !info.Mode().IsRegular() {
+		return err == nil && info.IsDir() // A compiler passes over a folder.
+	}
+	text, err := os.ReadFile(path)
+	return err == nil && k.add(path, text)
 }
 
 func hasAnyPrefix(text string, prefixes ...string) bool {
