@@ -131,6 +131,7 @@ func (s *Stream) BeginCapture(pool *GraphPool) error {
 
 func (s *Stream) beginCapture(c *capture) error {
 	d := s.Device
+	defer s.excludeClaims()()
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	current, err := s.checkOpenLocked()

@@ -48,7 +48,10 @@ func (s *Stream) claim(ctx context.Context, call func() error) (seq uint64, err 
 		}
 		own, began = s.beginClaim(f == nil)
 	}
-	if err = call(); IsWorkFailure(err) {
+	if err = s.refuseClaim(); err == nil {
+		err = call()
+	}
+	if IsWorkFailure(err) {
 		// The backend's wait may have covered operations that were submitted while it began.
 		s.judge(damage.Failure{After: own.after, Seen: own.seq, UpTo: unbounded, Backend: err})
 	}
@@ -58,6 +61,26 @@ func (s *Stream) claim(ctx context.Context, call func() error) (seq uint64, err 
 		witness.Release()
 	}
 	return own.seq, err
+}
+
+// refuseClaim keeps a claim away from a capture that another goroutine has begun since the caller looked. A driver
+// would end the capture with an error, or take a copy into it.
+func (s *Stream) refuseClaim() error {
+	beginning := s.beginningCaptures.Load() > 0 // It is read first, since it falls only once the capture is set.
+	if c := s.capture.Load(); beginning || (c != nil && c.foreign == 0) {
+		return errCapturing("waiting for the stream")
+	}
+	return nil
+}
+
+// excludeClaims is the other side of refuseClaim. It blocks until the stream's open claims have ended, or have had time
+// to reach the backend, and refuses new ones until the caller calls done.
+func (s *Stream) excludeClaims() (done func()) {
+	s.beginningCaptures.Add(1)
+	for waited := time.Duration(0); s.claims.Load() > 0 && waited < briefPatience; waited += time.Millisecond {
+		time.Sleep(time.Millisecond)
+	}
+	return func() { s.beginningCaptures.Add(-1) }
 }
 
 // beginClaim begins none while another claim on the stream lacks a witness, unless the stream is idle.
@@ -128,12 +151,15 @@ func (d *Device) awaitClaims(ctx context.Context, only *Stream) (err error) {
 	return err
 }
 
+// briefPatience bounds a wait for a claim that may itself be waiting for work behind a gate.
+const briefPatience = 250 * time.Millisecond
+
 // patience bounds the wait for a claim whose witness has passed. A claim that reached the backend late waits for
 // the work after its witness too, which a gate can hold for good. If there is no such work, only a busy machine or a
 // stuck backend can delay the claim.
 func (c claim) patience() time.Duration {
 	if c.stream.submitted.Load() > c.witness.seq {
-		return 250 * time.Millisecond
+		return briefPatience
 	}
 	return 2 * time.Second
 }

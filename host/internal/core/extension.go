@@ -14,14 +14,14 @@ import (
 // Invoke queues an operation of an extension. c has everything but the stream and the ticket. uncapturable is as
 // for [Stream.Submit].
 func (s *Stream) Invoke(ctx context.Context, c *sdk.Call, accesses []Access, uncapturable string) error {
-	op := operation{accesses: accesses, uncapturable: uncapturable, mayRun: graphsOf(accesses)}
+	op := operation{uncapturable: uncapturable, mayRun: graphsOf(accesses)}
 	if c.Op.Mode == sdk.QueuedOutsideCapture {
 		op.uncapturable = c.Op.String()
 	}
 	if slices.Contains(c.Op.Operands, sdk.OperandKernel) || len(op.mayRun) > 0 {
 		op.kind = damage.Kernel
 	}
-	return s.submit(ctx, &op, func() error {
+	return s.submit(ctx, &op, accesses, func() error {
 		c.Stream, c.Ticket = s.Handle, s.ticket
 		return s.queuer().Invoke(ctx, c)
 	})
@@ -83,7 +83,7 @@ func (d *Device) invokeOnIdle(ctx context.Context, c *sdk.Call, accesses []Acces
 			defer a.Storage.writing.Add(-1)
 		}
 	}
-	uses, movedErr := (&operation{accesses: accesses, mayRun: graphsOf(accesses)}).appendUses(nil)
+	uses, movedErr := (&operation{mayRun: graphsOf(accesses)}).appendUses(nil, accesses)
 	if err := cmp.Or(err, movedErr, refuseWrites(accesses, false)); err != nil { // A seal may have come during the wait.
 		return err
 	}

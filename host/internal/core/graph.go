@@ -56,8 +56,8 @@ func (s *Stream) Replay(ctx context.Context, g *Graph) error {
 	if err := s.followReplay(ctx, g.turns.latest); err != nil {
 		return err
 	}
-	op := operation{accesses: g.accesses, uncapturable: aReplay, script: g.script}
-	return s.submit(ctx, &op, func() error {
+	op := operation{uncapturable: aReplay, script: g.script}
+	return s.submit(ctx, &op, g.accesses, func() error {
 		g.turns.latest = position{s, s.submitted.Load() + 1}
 		return s.Device.Driver.LaunchGraph(s.Handle, g.Handle)
 	})

@@ -91,22 +91,22 @@ func (s *Stream) Launch(ctx context.Context, m *Module, l *sdk.Launch, accesses 
 	if !m.refs.Open() {
 		return errModuleClosed
 	}
-	op := operation{accesses: accesses, kind: damage.Kernel}
-	c, err := s.begin(ctx, &op)
+	op := operation{kind: damage.Kernel}
+	c, err := s.begin(ctx, &op, accesses)
 	if err != nil {
 		return err
 	}
 	defer s.mu.Unlock()
 	if !s.useModuleLocked(c, m) {
-		return s.endLocked(c, &op, errModuleClosed)
+		return s.endLocked(c, &op, accesses, errModuleClosed)
 	}
 	own := &s.launch
 	own.Kernel, own.Grid, own.Block, own.SharedBytes = l.Kernel, l.Grid, l.Block, l.SharedBytes
 	own.Args, own.Ticket = append(own.Args[:0], l.Args...), s.ticket
 	if c != nil {
-		return s.endLocked(c, &op, s.queuer().Launch(s.Handle, own))
+		return s.endLocked(c, &op, accesses, s.queuer().Launch(s.Handle, own))
 	}
-	return s.endLocked(nil, &op, s.Device.Driver.Launch(s.Handle, own))
+	return s.endLocked(nil, &op, accesses, s.Device.Driver.Launch(s.Handle, own))
 }
 
 var errModuleClosed = ErrClosed("kernel's module")

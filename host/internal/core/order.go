@@ -143,6 +143,9 @@ func (f *Fence) requirePassed() error {
 	if !done && err == nil {
 		return sdk.Errorf(sdk.ErrCapture, "a capturing stream cannot wait for unfinished work outside its capture")
 	}
+	if IsWorkFailure(err) {
+		return nil // It stays with its data, and with its own stream. The capture may have nothing to do with either.
+	}
 	return f.dev.Fail("wait", err)
 }
 

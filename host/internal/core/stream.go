@@ -49,6 +49,8 @@ type Stream struct {
 	lane damage.Lane
 	// claims counts those that are open.
 	claims atomic.Int32
+	// beginningCaptures counts the calls of BeginCapture that are under way.
+	beginningCaptures atomic.Int32
 	// reported is set once the program has heard of a failure that the stream had when it was closed.
 	reported atomic.Bool
 	// aside is set if the program does not know the stream. What fails there is reported with its data alone.

@@ -12,9 +12,9 @@ import (
 
 type ticket = sdk.Ticket
 
-// operation describes work that is being submitted. Its submitter holds a reference to each access.
+// operation describes work that is being submitted. Its accesses travel beside it, since the journal keeps its script,
+// and the compiler would then move the caller's accesses to the heap with it.
 type operation struct {
-	accesses []Access
 	// uncapturable is the name under which a capture refuses the work, or Capturable.
 	uncapturable string
 	kind         damage.Kind
@@ -33,29 +33,29 @@ const Capturable = ""
 // If the stream is capturing, the capture keeps the accesses, or else the operation is refused
 // under the name in uncapturable. Submit blocks only while the stream's queue is full.
 func (s *Stream) Submit(ctx context.Context, accesses []Access, uncapturable string, call func() error) error {
-	return s.submit(ctx, &operation{accesses: accesses, uncapturable: uncapturable}, call)
+	return s.submit(ctx, &operation{uncapturable: uncapturable}, accesses, call)
 }
 
-func (s *Stream) submit(ctx context.Context, op *operation, call func() error) error {
-	c, err := s.begin(ctx, op)
+func (s *Stream) submit(ctx context.Context, op *operation, accesses []Access, call func() error) error {
+	c, err := s.begin(ctx, op, accesses)
 	if err != nil {
 		return err
 	}
 	defer s.mu.Unlock()
-	return s.endLocked(c, op, call())
+	return s.endLocked(c, op, accesses, call())
 }
 
 // begin is the first half of Submit. Unless it fails, it returns with the lock held, with the operation's ticket
 // in the stream, and with the capture that the operation goes to, if any.
-func (s *Stream) begin(ctx context.Context, op *operation) (*capture, error) {
-	if err := s.followPreviousOwners(ctx, op.accesses); err != nil {
+func (s *Stream) begin(ctx context.Context, op *operation, accesses []Access) (*capture, error) {
+	if err := s.followPreviousOwners(ctx, accesses); err != nil {
 		return nil, err
 	}
 	c, err := s.lock(ctx)
 	if err != nil {
 		return nil, err
 	}
-	if err := s.admitLocked(c, op); err != nil {
+	if err := s.admitLocked(c, op, accesses); err != nil {
 		s.mu.Unlock()
 		return nil, err
 	}
@@ -64,14 +64,14 @@ func (s *Stream) begin(ctx context.Context, op *operation) (*capture, error) {
 
 // admitLocked is the one place that decides whether queued work may use its memory now. The memory must not
 // be sealed if it is written, damaged if it is read, or moved if a graph has its address.
-func (s *Stream) admitLocked(c *capture, op *operation) (err error) {
+func (s *Stream) admitLocked(c *capture, op *operation, accesses []Access) (err error) {
 	if c != nil && op.uncapturable != Capturable {
 		return errCapturing(op.uncapturable)
 	}
-	if err := refuseWrites(op.accesses, c != nil); err != nil {
+	if err := refuseWrites(accesses, c != nil); err != nil {
 		return err
 	}
-	if s.uses, err = op.appendUses(s.uses[:0]); err != nil {
+	if s.uses, err = op.appendUses(s.uses[:0], accesses); err != nil {
 		return err
 	}
 	journal := &s.Device.journal
@@ -88,20 +88,20 @@ func (s *Stream) admitLocked(c *capture, op *operation) (err error) {
 		return cmp.Or(s.Device.Instance.Err(), err)
 	}
 	// The uses are noted before the call, since one that fails may have begun its work.
-	for i := range op.accesses {
-		op.accesses[i].resource.note(next, op.accesses[i].writes())
+	for i := range accesses {
+		accesses[i].resource.note(next, accesses[i].writes())
 	}
 	return nil
 }
 
-func (op *operation) appendUses(uses []damage.Use) ([]damage.Use, error) {
+func (op *operation) appendUses(uses []damage.Use, accesses []Access) ([]damage.Use, error) {
 	for _, g := range op.mayRun {
 		if err := g.script.CheckMoved(); err != nil {
 			return uses, err
 		}
 		uses = g.script.AppendUses(uses)
 	}
-	return appendUses(uses, op.accesses), nil
+	return appendUses(uses, accesses), nil
 }
 
 // lock takes the stream's lock once an operation can be queued, and returns the capture that the stream is in.
@@ -153,7 +153,7 @@ func (s *Stream) queuer() tape.Queuer {
 }
 
 // endLocked is the second half of Submit. err is that of the backend's call, and is passed on.
-func (s *Stream) endLocked(c *capture, op *operation, err error) error {
+func (s *Stream) endLocked(c *capture, op *operation, accesses []Access, err error) error {
 	switch {
 	case c == nil:
 		if err != nil {
@@ -161,7 +161,7 @@ func (s *Stream) endLocked(c *capture, op *operation, err error) error {
 		}
 		s.countLocked()
 	case err == nil:
-		c.keep(s, op.accesses)
+		c.keep(s, accesses)
 		c.script.Add(s.ticket, op.kind, s.uses)
 	}
 	return err

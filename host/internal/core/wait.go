@@ -219,7 +219,10 @@ func (s *Stream) takeFailure(ctx context.Context, end *Fence, failure error) err
 	if s.RefuseCapture("synchronizing") != nil {
 		return failure
 	}
-	return s.reportUpTo(ctx, end, end.waitInBackend(ctx, program))
+	if err := s.reportUpTo(ctx, end, end.waitInBackend(ctx, program)); !errors.Is(err, sdk.ErrCapture) {
+		return err
+	}
+	return failure
 }
 
 // report ends a wait for the stream itself, which began when seq operations had been submitted,

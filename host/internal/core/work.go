@@ -23,8 +23,8 @@ func (s *Stream) Copy(ctx context.Context, dst, src Span, uncapturable string) e
 
 // CopyPeer queues a copy from another device of the same instance.
 func (s *Stream) CopyPeer(ctx context.Context, dst, src Span) error {
-	op := operation{accesses: []Access{dst.Access(damage.Overwrites), src.Access(damage.Reads)}, uncapturable: "a peer copy", kind: damage.Peer}
-	return s.submit(ctx, &op, func() error {
+	op := operation{uncapturable: "a peer copy", kind: damage.Peer}
+	return s.submit(ctx, &op, []Access{dst.Access(damage.Overwrites), src.Access(damage.Reads)}, func() error {
 		return s.Device.Driver.CopyPeer(s.Handle, dst.Region(), src.Storage.Device().Ordinal, src.Region())
 	})
 }
@@ -58,7 +58,7 @@ func (s *Stream) Callback(ctx context.Context, fn func()) error {
 // MarkUsed says that work which the host cannot see will use a on s, at any time from now on.
 func (s *Stream) MarkUsed(ctx context.Context, a Access) error {
 	a.assumed = true
-	return s.submit(ctx, &operation{accesses: []Access{a}, kind: damage.Mark}, func() error {
+	return s.submit(ctx, &operation{kind: damage.Mark}, []Access{a}, func() error {
 		if s.capture.Load() == nil {
 			a.resource.note(position{s, unbounded}, false)
 		}
