@@ -69,6 +69,12 @@ var testHandlers = sdk.Handlers[testDevice]{
 }
 
 func (d testDevice) Invoke(ctx context.Context, c *sdk.Call) error {
+	// A test makes one growth fail by creating a file whose name ends in the id of the backend's process.
+	if marker := os.Getenv("TEST_REFUSE_PLACING"); marker != "" && (c.Op.Name == sdk.OpPlace.Name || c.Op.Name == sdk.OpGrow.Name) {
+		if os.Remove(fmt.Sprint(marker, os.Getpid())) == nil {
+			return sdk.Errorf(sdk.ErrInvalidArgument, "the driver objects")
+		}
+	}
 	if c.Op.Extension != extTest {
 		return d.Device.Invoke(ctx, c)
 	}

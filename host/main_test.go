@@ -20,11 +20,14 @@ import (
 )
 
 var kernels = map[string]sdk.KernelFunc{
-	"fail":  func(*sdk.Work) error { return errors.New("boom") },
-	"fault": func(*sdk.Work) error { return sdk.Errorf(sdk.ErrDeviceLost, "sticky") },
-	"crash": func(*sdk.Work) error { fmt.Fprintln(os.Stderr, "last words"); os.Exit(3); return nil },
-	"nap":   func(*sdk.Work) error { time.Sleep(nap); return nil },
-	"hang":  func(*sdk.Work) error { time.Sleep(time.Hour); return nil },
+	"fail":      func(*sdk.Work) error { return errors.New("boom") },
+	"fault":     func(*sdk.Work) error { return sdk.Errorf(sdk.ErrDeviceLost, "sticky") },
+	"crash":     func(*sdk.Work) error { fmt.Fprintln(os.Stderr, "last words"); os.Exit(3); return nil },
+	"nap":       func(*sdk.Work) error { time.Sleep(nap); return nil },
+	"hang":      func(*sdk.Work) error { time.Sleep(time.Hour); return nil },
+	"first":     func(w *sdk.Work) error { w.Buffers[0][0] = 1; return nil },
+	"last":      func(w *sdk.Work) error { w.Buffers[0][len(w.Buffers[0])-1] = 1; return nil },
+	"increment": func(w *sdk.Work) error { w.Buffers[0][0]++; return nil },
 }
 
 const nap = 50 * time.Millisecond
@@ -40,6 +43,7 @@ func (b testBackend) Describe(ctx context.Context) (sdk.Info, error) {
 	info.Driver = strconv.Itoa(os.Getpid())
 	for i := range info.Devices {
 		info.Devices[i].Operations = append(info.Devices[i].Operations, testHandlers.Operations()...)
+		info.Devices[i].UUID += os.Getenv("TEST_UUID")
 	}
 	return info, err
 }

@@ -7,6 +7,7 @@ import (
 	"sync"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/backplane/backplane/host"
 	"github.com/backplane/backplane/internal/driver"
@@ -66,7 +67,7 @@ func TestASealWaitsForAnUploadThatTheBackendHasBegun(t *testing.T) {
 	OK(t, m.Seal(ctx), <-uploaded)
 }
 
-// beforeWrite is a backend that calls hook at the start of each Write.
+// beforeWrite is a backend that calls hook at the start of each Write and Fill.
 type beforeWrite struct {
 	sdk.Backend
 	hook func()
@@ -85,6 +86,11 @@ func (b beforeWrite) Open(ctx context.Context, ordinal int) (sdk.Device, error) 
 func (d hookedDevice) Write(ctx context.Context, s sdk.Stream, dst sdk.Region, src []byte) error {
 	d.hook()
 	return d.Device.Write(ctx, s, dst, src)
+}
+
+func (d hookedDevice) Fill(s sdk.Stream, dst sdk.Region, pattern uint32, width int) error {
+	d.hook()
+	return d.Device.Fill(s, dst, pattern, width)
 }
 
 // watched is a context that calls onWait whenever something begins to wait on it.
@@ -143,4 +149,26 @@ func TestMarkingMemoryAsUsedIsNoKnownWrite(t *testing.T) {
 	fills := Must(s.Capture(func() error { return cmp.Or(s.MarkUsed(b), s.Fill(b, 1), s.MarkUsed(b)) }))
 	OK(t, m.Seal(ctx), s.Replay(marks))
 	Fails(t, s.Replay(fills), sdk.ErrReadOnly)
+}
+
+func TestASealWaitsForAWriteThatHasPassedItsCheck(t *testing.T) {
+	begun, goOn := make(chan struct{}), make(chan struct{})
+	slow := sdk.Provider{Name: "cpu", New: func() sdk.Backend {
+		return beforeWrite{testCPU.New(), func() { close(begun); <-goOn }}
+	}}
+	ctx, d, written, sealed := t.Context(), device(t, newRuntime(t, host.WithLinked(slow))), make(chan error), make(chan error, 1)
+	m := Must(d.AllocDurable(4))
+	defer m.Close()
+	b := Must(m.Attach(d))
+	go func() { written <- d.DefaultStream().Fill(b, 7) }()
+	<-begun
+	go func() { sealed <- m.Seal(ctx) }()
+	select {
+	case err := <-sealed:
+		t.Fatalf("the seal ended before the write, with %v", err)
+	case <-time.After(4 * patience):
+	}
+	close(goOn)
+	OK(t, <-written, <-sealed)
+	wantContents(t, d.DefaultStream(), b, 7, 7, 7, 7)
 }

@@ -159,3 +159,14 @@ func TestARuntimeThatLacksALibraryIsNotCalledAbsent(t *testing.T) {
 		Fails(t, ErrOf(Provider().New().Describe(t.Context())), sdk.ErrUnavailable, "libamdhip64.so.7 needs libhsa-gone.so")
 	}
 }
+
+func TestMemoryFollowsTheRulesOfEachROCm(t *testing.T) {
+	for version, want := range map[int][4]bool{60140091: {true, true, false, false}, 60342134: {}, 70226015: {false, false, true, true}} {
+		if got := traits(version); [4]bool{got.NoFileHandles, got.CopiesStayInPieces, got.AccessFromStart, got.PeersFirst} != want {
+			t.Errorf("%d has %+v", version, got)
+		}
+	}
+	if mappingDelay("gfx1201") == 0 || mappingDelay("gfx942") != 0 {
+		t.Error("only RDNA 4 needs a delay after a mapping")
+	}
+}

@@ -2,6 +2,8 @@ package engine_test
 
 import (
 	"cmp"
+	"encoding/binary"
+	"math"
 	"slices"
 	"testing"
 
@@ -82,5 +84,25 @@ func TestAMissingCuBLASThatWasAskedFor(t *testing.T) {
 	on(t, []string{"cuda", "cuda isolated"}, func(t *testing.T, s *host.Stream) {
 		Fails(t, ErrOf(blas.Open(t.Context(), s.Device())), sdk.ErrUnavailable, "/nonexistent/libcublas.so", "BACKPLANE_CUBLAS_LIBRARY")
 		usable(t, s)
+	})
+}
+
+func TestProductsWithNaNAgreeOnEveryBackend(t *testing.T) {
+	nan, inf := float32(math.NaN()), float32(math.Inf(1))
+	on(t, slices.Concat(cpuAndGPUs, []string{"xla"}), func(t *testing.T, s *host.Stream) {
+		library := Must(blas.Open(t.Context(), s.Device()))
+		all := func(value float32) *host.Tensor { return floats(t, s, slices.Repeat([]float32{value}, 16), 4, 4) }
+		for _, c := range []struct{ alpha, a, b, beta, c, want float32 }{
+			{1, 0, nan, 0, 7, nan}, {1, 0, inf, 0, 7, nan}, {1, inf, 0, 1, 7, nan}, {0, nan, inf, 2, 2, 4}, {0, nan, nan, 0, nan, 0},
+		} {
+			for layout := range 4 {
+				out := all(c.c)
+				OK(t, library.Gemm(s, layout&1 != 0, layout&2 != 0, c.alpha, all(c.a), all(c.b), c.beta, out))
+				got := math.Float32frombits(binary.NativeEndian.Uint32(Must(out.ToBytes(t.Context()))))
+				if got != c.want && (got == got || c.want == c.want) {
+					t.Errorf("%+v in the layout %d gives %v", c, layout, got)
+				}
+			}
+		}
 	})
 }

@@ -55,8 +55,6 @@ func onRanks(t *testing.T, n int, test func(t *testing.T, ranks []rank)) {
 	}
 }
 
-func (r rank) sum(x *host.Tensor) error { return r.AllReduce(r.s, x, x, collective.Sum) }
-
 func TestDevicesOfOneProcess(t *testing.T) {
 	onRanks(t, 3, everyOperation)
 	t.Run("alone", func(t *testing.T) {

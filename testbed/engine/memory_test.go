@@ -81,7 +81,7 @@ func TestATemporaryIsNotReusedWhileItMatters(t *testing.T) {
 				}
 				return nil
 			}))
-			OK(t, g.Close(), pool.Close())
+			OK(t, g.Close(), pool.Close(), d.Synchronize(t.Context())) // Memory that came back later would upset the next count.
 		}
 	})
 }

@@ -85,6 +85,8 @@ type rank struct {
 	s *host.Stream
 }
 
+func (r rank) sum(x *host.Tensor) error { return r.AllReduce(r.s, x, x, collective.Sum) }
+
 // step is an operation on one rank, whose tensors have been filled.
 type step struct {
 	queue func() error
@@ -327,6 +329,7 @@ func theOtherRankStaysAway(t *testing.T, target string, c collective.Config) {
 			return err
 		}},
 	} {
+		OK(t, s.Fill(x, 0)) // The last round has left it damaged.
 		c.Eager = test.eager
 		g := join(t, s.Device(), c, hasty)
 		if c.Rank == 0 {
@@ -337,7 +340,7 @@ func theOtherRankStaysAway(t *testing.T, target string, c collective.Config) {
 		}
 	}
 	g := join(t, s.Device(), c, patient)
-	OK(t, s.Upload(ctx, part(x, 0, 1), bytesOf([]float32{3})), g.AllReduce(s, x, x, collective.Sum))
+	OK(t, s.Fill(x, 0), s.Upload(ctx, part(x, 0, 1), bytesOf([]float32{3})), g.AllReduce(s, x, x, collective.Sum))
 	holds(t, s, part(x, 0, 1), float32(6))
 }
 

@@ -1,0 +1,77 @@
+//go:build !gpu
+
+package engine_test
+
+import (
+	"testing"
+	"time"
+
+	"github.com/backplane/backplane/collective"
+	"github.com/backplane/backplane/dlpack"
+	"github.com/backplane/backplane/host"
+	. "github.com/backplane/backplane/internal/testenv"
+	"github.com/backplane/backplane/sdk"
+)
+
+func TestRanksThatDisagreeAreToldOnWhat(t *testing.T) {
+	for _, target := range gpus {
+		t.Run(target, func(t *testing.T) {
+			streams := devicesOf(t, target, 2)
+			everyDisagreement(t, func(bool) []rank { return ranksOf(t, streams, patient) })
+		})
+	}
+}
+
+func TestEachReplayIsCheckedThoughTheNextOverwritesItsNotes(t *testing.T) {
+	onRanks(t, 2, func(t *testing.T, ranks []rank) {
+		var gates []*host.Gate
+		for _, r := range ranks {
+			x := r.tensor(t, dlpack.Int32, 4, r.own)
+			graphs := map[collective.Reduction]*host.Graph{}
+			for _, how := range []collective.Reduction{collective.Sum, collective.Max} {
+				graphs[how] = Must(r.s.Capture(func() error { return r.AllReduce(r.s, x, x, how) }))
+			}
+			gates = append(gates, Must(r.s.Hold()))
+			OK(t, r.s.Replay(graphs[[]collective.Reduction{collective.Sum, collective.Max}[r.Rank()]]), r.s.Replay(graphs[collective.Sum]))
+		}
+		OK(t, gates[0].Release(), gates[1].Release())
+		for _, r := range ranks {
+			Fails(t, r.s.Synchronize(t.Context()), sdk.ErrWorkFailed, "rank 0 has sum", "rank 1 has max")
+		}
+	})
+}
+
+func TestNoReplayOrReceiveSucceedsOnTheGarbageOfARankThatAborts(t *testing.T) {
+	for name, call := range map[string]func(r rank, x *host.Tensor) error{
+		"sum": rank.sum,
+		"transfer": func(r rank, x *host.Tensor) error {
+			return r.Exchange(r.s, []collective.Transfer{collective.Receive(x, 1), collective.Send(x, 0)}[r.Rank()])
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			ranks, ctx := ranksOf(t, devicesOf(t, "cuda", 2), patient), t.Context()
+			x, y := floats(t, ranks[0].s, []float32{1}, 1), floats(t, ranks[1].s, []float32{2}, 1)
+			graph := Must(ranks[0].s.Capture(func() error { return call(ranks[0], x) }))
+			OK(t, ranks[0].s.Replay(graph), call(ranks[1], y), ranks[0].s.Synchronize(ctx), ranks[1].s.Synchronize(ctx))
+			OK(t, ranks[1].Abort(ctx), ranks[0].s.Replay(graph))
+			Fails(t, ErrOf(x.ToBytes(ctx)), sdk.ErrWorkFailed, "rank 1 has given it up")
+		})
+	}
+}
+
+func TestClosingReportsACollectiveThatItGaveUp(t *testing.T) {
+	NotShort(t)
+	for _, target := range []string{"cuda", "cuda isolated"} {
+		t.Run(target, func(t *testing.T) {
+			streams := devicesOf(t, target, 2)
+			r := ranksOf(t, streams, 2*time.Second)[0]
+			OK(t, r.sum(floats(t, r.s, []float32{1}, 1)))
+			Fails(t, r.Close(), sdk.ErrWorkFailed, "has waited for 2s")
+			Fails(t, r.s.Synchronize(t.Context()), sdk.ErrWorkFailed)
+
+			r = ranksOf(t, streams, patient)[0]
+			OK(t, r.sum(floats(t, r.s, []float32{1}, 1)))
+			Fails(t, r.Device().Runtime().Close(), sdk.ErrWorkFailed, "has waited for 3s")
+		})
+	}
+}
