@@ -100,6 +100,7 @@ func (m *Module) Global(ctx context.Context, name string) (*Global, error) {
 	if err != nil {
 		return nil, err
 	}
+	m.core.AddVariable(name)
 	return &Global{info, m, name}, nil
 }
 

@@ -3,6 +3,7 @@
 package engine_test
 
 import (
+	"cmp"
 	"testing"
 	"time"
 
@@ -74,4 +75,21 @@ func TestClosingReportsACollectiveThatItGaveUp(t *testing.T) {
 			Fails(t, r.Device().Runtime().Close(), sdk.ErrWorkFailed, "has waited for 3s")
 		})
 	}
+}
+
+func TestAFailureIsFollowedThroughAModulesVariable(t *testing.T) {
+	r, ctx := ranksOf(t, devicesOf(t, "cuda", 2), patient)[0], t.Context()
+	m := Must(r.Device().LoadModule(ctx, source(`__constant__ float c; extern "C" __global__ void get(float *out) { *out = c; }`)))
+	variable, get := Must(m.Global(ctx, "c")), Must(m.Kernel("get", sdk.Out(dlpack.Float32)))
+	x, launched, copied := floats(t, r.s, []float32{1}, 1), floats(t, r.s, []float32{0}, 1), floats(t, r.s, []float32{0}, 1)
+	pass := func() error {
+		return cmp.Or(r.s.CopyToGlobal(variable, x), r.s.Launch(get, grid(1, 1), launched.Arg()), r.s.CopyFromGlobal(copied, variable))
+	}
+	OK(t, r.sum(x), pass(), r.Abort(ctx))
+	Fails(t, r.s.Synchronize(ctx), sdk.ErrWorkFailed)
+	Fails(t, ErrOf(launched.ToBytes(ctx)), sdk.ErrWorkFailed, "aborted")
+	Fails(t, ErrOf(copied.ToBytes(ctx)), sdk.ErrWorkFailed, "aborted")
+	OK(t, r.s.Upload(ctx, x, bytesOf([]float32{5})), pass())
+	holds(t, r.s, launched, float32(5))
+	holds(t, r.s, copied, float32(5))
 }

@@ -14,7 +14,7 @@ import (
 // Invoke queues an operation of an extension. c has everything but the stream and the ticket. uncapturable is as
 // for [Stream.Submit].
 func (s *Stream) Invoke(ctx context.Context, c *sdk.Call, accesses []Access, uncapturable string) error {
-	op := operation{uncapturable: uncapturable, mayRun: graphsOf(accesses)}
+	op := operation{uncapturable: uncapturable, mayRun: graphsOf(accesses), variables: variablesOf(c, accesses)}
 	if c.Op.Mode == sdk.QueuedOutsideCapture {
 		op.uncapturable = c.Op.String()
 	}

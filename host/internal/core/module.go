@@ -12,9 +12,10 @@ import (
 // other than launches.
 type Module struct {
 	resource
-	Device *Device
-	Handle sdk.Module
-	object *ref.Object
+	Device    *Device
+	Handle    sdk.Module
+	object    *ref.Object
+	variables variables
 }
 
 // LoadModule blocks while src compiles. The caller closes the result, and has entered the device.
@@ -91,7 +92,7 @@ func (s *Stream) Launch(ctx context.Context, m *Module, l *sdk.Launch, accesses 
 	if !m.refs.Open() {
 		return errModuleClosed
 	}
-	op := operation{kind: damage.Kernel}
+	op := operation{kind: damage.Kernel, variables: m.variables.readByKernel()}
 	c, err := s.begin(ctx, &op, accesses)
 	if err != nil {
 		return err

@@ -21,6 +21,8 @@ type operation struct {
 	// script is nil unless the work is a replay. mayRun has the graphs that an extension's operation was given.
 	script *damage.Script
 	mayRun []*Graph
+	// variables is its use of a module's variables, or zero.
+	variables damage.Use
 }
 
 // Capturable is the argument of Submit for work that a capture can take.
@@ -100,6 +102,9 @@ func (op *operation) appendUses(uses []damage.Use, accesses []Access) ([]damage.
 			return uses, err
 		}
 		uses = g.script.AppendUses(uses)
+	}
+	if op.variables.From < op.variables.To {
+		uses = append(uses, op.variables)
 	}
 	return appendUses(uses, accesses), nil
 }
