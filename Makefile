@@ -16,7 +16,7 @@ DIST_ARCHES ?= amd64 arm64
 # Tests keep their compiled code out of the user's own cache.
 export BACKPLANE_CACHE ?= $(CURDIR)/.deps/cache
 
-.PHONY: all deps test test-go test-python lint generate wheel dist gpu-kit bench clean
+.PHONY: all deps test test-go test-python lint generate wheel site dist gpu-kit bench clean
 
 all:
 	$(BUILD) -o bin/ ./cmd/... ./plugins/...
@@ -39,8 +39,7 @@ test-go:
 # JAX has an environment of its own, so that PyTorch's does not hold its version back.
 test-python:
 	@if [ -x $(PYTHON) ] && [ -x $(JAX) ] && [ -x $(WHEEL)/hatchling ] && [ -f $(PJRT) ]; then \
-		$(MAKE) wheel && \
-		$(PYTHON) -m pip install --quiet --no-index --upgrade --root-user-action ignore --target .deps/site dist/backplane-*.whl && \
+		$(MAKE) site && \
 		PYTHONPATH=$(CURDIR)/.deps/site $(PYTHON) $(PYTEST) bindings/python/tests examples/llama $$(ls .deps/release-*/bindings/python/tests/test_cpu.py) && \
 		PYTHONPATH=.deps/site BACKPLANE_PJRT_LIBRARY=$(PJRT) $(JAX) $(PYTEST) testbed/producers/test_jax.py; \
 	else \
@@ -70,6 +69,10 @@ wheel:
 	PATH="$$PATH:$(WHEEL)" auditwheel repair --wheel-dir dist dist/linux/*.whl
 	rm -r dist/linux
 
+# The Python tests and benchmarks take the package from .deps/site.
+site: wheel
+	$(PYTHON) -m pip install --quiet --no-index --upgrade --root-user-action ignore --target .deps/site dist/backplane-*.whl
+
 dist:
 	set -e; for arch in $(DIST_ARCHES); do \
 		name=backplane-$(VERSION)-linux-$$arch; \
@@ -84,10 +87,11 @@ dist:
 	cd dist && sha256sum backplane-$(VERSION)-linux-*.tar.gz >SHA256SUMS
 
 # The benchmarks that need no GPU.
-bench: all deps
+bench: all deps site
 	$(BUILD) -o bin/bench ./bench
 	cd bench/goxla && go build -o ../../bin/goxla .
 	BACKPLANE_PJRT_LIBRARY=$(PJRT) bin/bench cpu bin
+	for library in "" none; do BACKPLANE_BLAS_LIBRARY=$$library PYTHONPATH=.deps/site $(PYTHON) bench/product.py || exit; done
 
 gpu-kit: wheel
 	scripts/deps.sh cuda cuda13 cuda-tools hip5

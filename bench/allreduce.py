@@ -51,7 +51,7 @@ def main(program: str) -> None:
         print(f"{torch.cuda.get_device_name()}, NCCL {'.'.join(map(str, torch.cuda.nccl.version()))}\n")
         print("| all-reduce | mode | Backplane | torch.distributed | ratio | target | |\n|---|---|---|---|---|---|---|")
         for size, name in ((LARGE, "64 MiB"), (SMALL, "4 KiB")):
-            for target, mode in (("cuda", "linked"), ("cuda_isolated", "process")):
+            for target, mode in (("cuda", "linked"), ("cuda_isolated", "process"), ("cuda_graph", "linked, in a graph")):
                 ours, theirs = (statistics.median(times[who, size]) / 1e6 for who in (target, "peer"))
                 verdict = f"{TARGET} | {'met' if ours <= TARGET * theirs else '**missed**'}" if size == LARGE else " | "
                 print(f"| {name} | {mode} | {ours:.2f} ms | {theirs:.2f} ms | {ours / theirs:.2f} | {verdict} |")
