@@ -63,7 +63,7 @@ func (l *Library) Gemm(s *host.Stream, transA, transB Transpose, alpha float32, 
 	}
 	if alpha == 0 { // A product with no terms reads neither a nor b on any backend.
 		g.K = 0
-		return host.Enqueue(s, op, g, bytesOf(c), host.NoMemory(), host.NoMemory())
+		return host.Enqueue(s, op, g, bytesOf(c), bytesOf(a).Span(0, 0), bytesOf(b).Span(0, 0))
 	}
 	return host.Enqueue(s, op, g, bytesOf(c), bytesOf(a), bytesOf(b))
 }

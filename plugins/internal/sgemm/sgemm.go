@@ -53,14 +53,38 @@ func (l *Library) Multiply(p *Product) {
 	case l.sgemm != nil && max(p.M, p.N, p.K, p.A.Stride, p.B.Stride, p.C.Stride) <= math.MaxInt32:
 		l.sgemm.multiply(p)
 	default:
-		transposes := map[bool]blas.Transpose{false: blas.NoTrans, true: blas.Trans}
-		gonum.Implementation{}.Sgemm(transposes[p.A.Transposed], transposes[p.B.Transposed], p.M, p.N, p.K,
-			p.Alpha, p.A.Data, p.A.Stride, p.B.Data, p.B.Stride, p.Beta, p.C.Data, p.C.Stride)
-		p.addSkippedTerms()
+		p.inGo()
 	}
 }
 
-// scale computes a product that has no terms.
+// inGo computes the product with gonum. That would multiply A by Alpha first, which can overflow where the result
+// does not, so any other Alpha than one is applied afterwards.
+func (p *Product) inGo() {
+	sums := *p
+	if p.Alpha != 1 {
+		sums.Beta, sums.C = 0, Matrix{Data: make([]float32, p.M*p.N), Stride: p.N}
+	}
+	gonum.Implementation{}.Sgemm(p.A.layout(), p.B.layout(), p.M, p.N, p.K, 1, p.A.Data, p.A.Stride, p.B.Data, p.B.Stride, sums.Beta, sums.C.Data, sums.C.Stride)
+	if sums.addSkippedTerms(); p.Alpha == 1 {
+		return
+	}
+	p.scale()
+	for i := range p.M {
+		row := p.C.Data[i*p.C.Stride:]
+		for j, sum := range sums.C.Data[i*p.N:][:p.N] {
+			row[j] += p.Alpha * sum
+		}
+	}
+}
+
+func (m Matrix) layout() blas.Transpose {
+	if m.Transposed {
+		return blas.Trans
+	}
+	return blas.NoTrans
+}
+
+// scale multiplies C by Beta, which is all of a product that has no terms.
 func (p *Product) scale() {
 	for i := range p.M {
 		row := p.C.Data[i*p.C.Stride:][:p.N]
@@ -73,21 +97,24 @@ func (p *Product) scale() {
 	}
 }
 
-// addSkippedTerms completes gonum's result. Gonum leaves out the terms in which Alpha·A is zero, and such a term is
-// not zero if its element of B is infinite or NaN. Only where B alone is transposed does gonum compute every term.
+// addSkippedTerms completes gonum's result. Gonum leaves out the terms whose element of A is zero, and such a term is
+// NaN if its element of B is not finite. Only where B alone is transposed does gonum compute every term.
 func (p *Product) addSkippedTerms() {
 	if p.B.Transposed && !p.A.Transposed {
 		return
 	}
+	var zeros []int // It has the rows in which column l of A is zero.
 	for l := range p.K {
-		for j := range p.N {
-			b := *p.B.at(l, j)
-			if b*0 == 0 {
-				continue
+		zeros = zeros[:0]
+		for i := range p.M {
+			if *p.A.at(i, l) == 0 {
+				zeros = append(zeros, i)
 			}
-			for i := range p.M {
-				if a := *p.A.at(i, l); p.Alpha*a == 0 {
-					*p.C.at(i, j) += p.Alpha * (a * b)
+		}
+		for j := 0; j < p.N && len(zeros) > 0; j++ {
+			if term := 0 * *p.B.at(l, j); term != 0 {
+				for _, i := range zeros {
+					*p.C.at(i, j) = term
 				}
 			}
 		}
