@@ -197,7 +197,7 @@ func TestFilesPastALimitAreRefusedByName(t *testing.T) {
 
 	report, huge := released(t, unchanged), Write(t, "huge", "")
 	OK(t, os.Truncate(huge, 4<<30))
-	Contains(t, command(t, 1, "verify", report, "--trust", huge), "over the limit of 4 MiB")
+	Contains(t, command(t, 2, "verify", report, "--trust", huge), "over the limit of 4 MiB")
 	OK(t, os.Rename(huge, report+".sig"))
 	Contains(t, command(t, 1, "verify", report), "over the limit of 4 MiB")
 }

@@ -15,7 +15,7 @@ var (
 	directives     = []string{"include", "include_next", "import", "embed"}
 	directiveMarks = []string{"#", "%:", "??=", "*/"}
 	// openWords make the output depend on files or on the clock wherever they stand.
-	openWords = []string{"__has_include", "__has_include_next", "__has_embed", "incbin", "__DATE__", "__TIME__", "__TIMESTAMP__"}
+	openWords = []string{"__has_", "__has_include", "__has_include_next", "__has_embed", "incbin", "__DATE__", "__TIME__", "__TIMESTAMP__"}
 )
 
 // includedNames returns the headers that C source names in plain includes. It reports false if the source has a word

@@ -29,7 +29,7 @@ const mostToolkitFiles = 30_000
 var folderOptions = []string{"-I", "--include-path"}
 
 // closedOptions are the starts of the options that make a compiler read nothing. An option that is not here may.
-var closedOptions = strings.Fields(`D U O W w G g std arch gpu-architecture offload-arch define-macro undefine-macro
+var closedOptions = strings.Fields(`D U O W std arch gpu-architecture offload-arch define-macro undefine-macro
 	use_fast_math ffast-math ffp-contract ftz fmad prec- dopt lineinfo generate-line-info device-debug default-device
 	device-as-default device-int128 maxrregcount restrict rdc relocatable-device-code extra-device-vectorization diag-
 	disable-warnings munsafe-fp-atomics`)
@@ -74,12 +74,12 @@ func searchedFolders(options []string) (folders []string, known bool) {
 		}
 		for word := range strings.FieldsSeq(option) {
 			name, isOption := strings.CutPrefix(word, "-") // Any other word is the value of an option.
-			if word[0] == '@' || strings.HasPrefix(word, "-Wp,") || (isOption && !hasAnyPrefix(strings.TrimPrefix(name, "-"), closedOptions...)) {
+			if word[0] == '@' || strings.HasPrefix(word, "-Wp,") || (isOption && !slices.Contains([]string{"w", "g", "G"}, name) && !hasAnyPrefix(strings.TrimPrefix(name, "-"), closedOptions...)) {
 				return nil, false
 			}
 		}
 	}
-	return folders, os.Getenv("CPATH")+os.Getenv("CPLUS_INCLUDE_PATH") == ""
+	return folders, os.Getenv("CPATH")+os.Getenv("CPLUS_INCLUDE_PATH")+os.Getenv("HIPRTC_COMPILE_OPTIONS_APPEND") == ""
 }
 
 type keyer struct {
