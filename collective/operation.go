@@ -141,8 +141,7 @@ func (g *Group) enqueue(s *host.Stream, kind sdk.CollectiveKind, op sdk.QueuedOp
 	case bytesOf(first) > 0:
 		return host.Enqueue(s, op, c, append([]host.Operand{first}, others...)...)
 	case g.comparesEmpty():
-		c.Kind = kind
-		return host.Enqueue(s, sdk.OpEmptyCollective, c)
+		return host.Enqueue(s, sdk.OpEmptyCollective, sdk.EmptyCollective{Collective: c, Kind: kind})
 	}
 	return nil
 }

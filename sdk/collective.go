@@ -47,7 +47,7 @@ var (
 	OpReceiveBroadcast = NewQueuedOp[Collective](ExtCollective, "receive-broadcast", OperandOut)
 	// OpEmptyCollective stands for one of the operations above whose tensors are empty, so that the ranks can still
 	// compare their calls. A device need not have it.
-	OpEmptyCollective = NewQueuedOp[Collective](ExtCollective, "empty")
+	OpEmptyCollective = NewQueuedOp[EmptyCollective](ExtCollective, "empty")
 	// OpExchange makes receives and sends progress together. Its payload is an [Exchange], with a
 	// route for each pair of regions. An empty region stands for no transfer. On a device that has
 	// [OpEmptyCollective], an empty region whose peer is given as ^rank stands for a transfer of no bytes.
@@ -130,8 +130,14 @@ type Collective struct {
 	Reduction Reduction
 	// Root is for a broadcast.
 	Root int32
-	// Kind is for [OpEmptyCollective], and is zero otherwise.
-	Kind CollectiveKind
+	_    uint32
+}
+
+// EmptyCollective is the payload of [OpEmptyCollective].
+type EmptyCollective struct {
+	Collective Collective
+	Kind       CollectiveKind
+	_          uint32
 }
 
 // Exchange is the payload of [OpExchange].

@@ -4,6 +4,7 @@ package engine_test
 
 import (
 	"cmp"
+	"fmt"
 	"testing"
 	"time"
 
@@ -92,4 +93,38 @@ func TestAFailureIsFollowedThroughAModulesVariable(t *testing.T) {
 	OK(t, r.s.Upload(ctx, x, bytesOf([]float32{5})), pass())
 	holds(t, r.s, launched, float32(5))
 	holds(t, r.s, copied, float32(5))
+}
+
+// The middle rank queues both steps at once, so its stream goes on before its host can know of the abort.
+func TestARankPassesOnNoGarbageAsGood(t *testing.T) {
+	for _, inGraph := range []bool{false, true} {
+		for _, groups := range []int{1, 2} {
+			t.Run(fmt.Sprint("graph ", inGraph, ", groups ", groups), func(t *testing.T) {
+				streams, ctx := devicesOf(t, "cuda", 3), t.Context()
+				y, z := floats(t, streams[1], []float32{2}, 1), floats(t, streams[2], []float32{3}, 1)
+				var first, last rank
+				var middle, end func() error
+				if groups == 1 {
+					all := ranksOf(t, streams, patient)
+					first, last = all[0], all[2]
+					middle = func() error {
+						return cmp.Or(all[1].Exchange(streams[1], collective.Receive(y, 0)), all[1].Exchange(streams[1], collective.Send(y, 2)))
+					}
+					end = func() error { return last.Exchange(last.s, collective.Receive(z, 1)) }
+				} else {
+					a, b := ranksOf(t, streams[:2], patient), ranksOf(t, streams[1:], patient)
+					first, last = a[0], b[1]
+					middle, end = func() error { return cmp.Or(a[1].sum(y), b[0].sum(y)) }, func() error { return last.sum(z) }
+				}
+				if inGraph {
+					graph := Must(streams[1].Capture(middle))
+					middle = func() error { return streams[1].Replay(graph) }
+				}
+				gate := Must(streams[1].Hold())
+				OK(t, middle(), end(), first.Abort(ctx), gate.Release())
+				Fails(t, ErrOf(z.ToBytes(ctx)), sdk.ErrWorkFailed)
+				Fails(t, streams[1].Synchronize(ctx), sdk.ErrWorkFailed)
+			})
+		}
+	}
 }

@@ -24,7 +24,7 @@ func TestStructsMatchTheHeader(t *testing.T) {
 		"shared": cShared{}, "plugin": cPlugin{}, "region": sdk.Region{}, "arg": sdk.Arg{},
 		"strided_copy": sdk.StridedCopy{}, "strides": sdk.Strides{}, "block_shape": sdk.BlockShape{}, "kernel_info": sdk.KernelInfo{},
 		"module_page": sdk.ModulePage{}, "global_info": sdk.GlobalInfo{}, "gemm": sdk.Gemm{}, "matrix": sdk.Matrix{},
-		"collective_library": sdk.CollectiveLibrary{}, "group_member": sdk.GroupMember{}, "collective": sdk.Collective{}, "route": sdk.Route{},
+		"collective_library": sdk.CollectiveLibrary{}, "group_member": sdk.GroupMember{}, "collective": sdk.Collective{}, "empty_collective": sdk.EmptyCollective{}, "route": sdk.Route{},
 	} {
 		var pairs string
 		for field := range reflect.TypeOf(v).Fields() {
@@ -46,6 +46,11 @@ func TestStructsMatchTheHeader(t *testing.T) {
 	}
 	for i, name := range strings.Fields("SUM PRODUCT MAX MIN AVERAGE") {
 		c.Equal("BP_REDUCE_"+name, []sdk.Reduction{sdk.ReduceSum, sdk.ReduceProduct, sdk.ReduceMax, sdk.ReduceMin, sdk.ReduceAverage}[i])
+	}
+	for name, kind := range map[string]sdk.CollectiveKind{
+		"ALL_REDUCE": sdk.KindAllReduce, "ALL_GATHER": sdk.KindAllGather, "REDUCE_SCATTER": sdk.KindReduceScatter, "BROADCAST": sdk.KindBroadcast,
+	} {
+		c.Equal("BP_KIND_"+name, uint32(kind))
 	}
 	c.Equal("BP_PART_LOG", sdk.PartLog)
 	c.Equal("BP_PART_FORMAT", sdk.PartFormat)

@@ -54,6 +54,9 @@ func (b *batch) release() {
 
 // room returns a sheet that has room for so many more notes.
 func (b *batch) room(outgoing, incoming int) (*sheet, error) {
+	if b.group.member.Size == 1 {
+		return new(sheet), nil // It has nobody to send a note to.
+	}
 	if n := len(b.sheets); n > 0 {
 		if s := b.sheets[n-1]; s.sent+outgoing <= len(s.outgoing.notes) && len(s.expected)+incoming <= len(s.incoming.notes) {
 			return s, nil
@@ -86,6 +89,13 @@ func (s *sheet) tell(c agreement.Call) uintptr {
 func (s *sheet) expect(sender int32, own agreement.Call) uintptr {
 	s.expected = append(s.expected, expectation{sender, own})
 	return s.incoming.at(len(s.expected) - 1)
+}
+
+// sentSince and expectedSince return the notes that are in use, from the one with that index on.
+func (s *sheet) sentSince(first int) notesAt { return notesAt{s.outgoing.at(first), s.sent - first} }
+
+func (s *sheet) expectedSince(first int) notesAt {
+	return notesAt{s.incoming.at(first), len(s.expected) - first}
 }
 
 // withdraw makes the peers fail in whatever part of the batch has not run yet.
@@ -142,17 +152,14 @@ func (b *batch) receivingStrips() (strips []strip, err error) {
 	return strips, nil
 }
 
-// handOver queues moving a replay's incoming notes to received. It uses kernels where it has them, since the driver
-// may make a copy between two places in host memory wait for the stream.
+// handOver queues moving a replay's incoming notes to received. It uses kernels, since the driver would make a
+// copy between two places in host memory wait for the stream.
 func (b *batch) handOver(stream sdk.Stream, received []strip) error {
 	d := b.group.device
-	move, fill := d.memcpy, d.Fill
-	if d.copier.loaded.Load() {
-		move, fill = d.copyByKernel, d.fillByKernel
-	}
 	for i, s := range b.sheets {
 		if n := len(s.expected); b.replayed && n > 0 {
-			if err := cmp.Or(move(stream, received[i].region(n), s.incoming.region(n)), fill(stream, s.incoming.region(n), 0, 4)); err != nil {
+			err := cmp.Or(d.copyByKernel(stream, received[i].region(n), s.incoming.region(n)), d.fillByKernel(stream, s.incoming.region(n), 0, 4))
+			if err != nil {
 				return err
 			}
 		}

@@ -35,7 +35,9 @@ func (d *device) EndCapture(s sdk.Stream) (exec sdk.Graph, err error) {
 
 func (d *device) LaunchGraph(s sdk.Stream, g sdk.Graph) error {
 	batches, _ := d.captured.graphs.Get(g)
-	return d.watched(s, batches, func() error { return d.enqueue(&d.api.GraphLaunch, native(s), uintptr(g), native(s)) })
+	return d.watched(s, batches, func() error {
+		return d.relayAround(s, batches, func() error { return d.enqueue(&d.api.GraphLaunch, native(s), uintptr(g), native(s)) })
+	})
 }
 
 func (d *device) DestroyGraph(g sdk.Graph) error {

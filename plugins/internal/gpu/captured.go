@@ -32,23 +32,27 @@ func (c *capturedGroups) begin(s sdk.Stream, id uint64) {
 	c.captures[s] = &groupCapture{id: id}
 }
 
-// batchOf returns the batch of g in a capture, or nil for a capture that did not begin here.
-func (c *capturedGroups) batchOf(id uint64, g *group) *batch {
+// batchOf returns the batch of g in a capture, and the groups that have work there already. The batch is nil for a
+// capture that did not begin here.
+func (c *capturedGroups) batchOf(id uint64, g *group) (_ *batch, earlier []*group) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for _, capture := range c.captures {
 		if capture.id != id {
 			continue
 		}
-		if i := slices.IndexFunc(capture.batches, func(b *batch) bool { return b.group == g }); i >= 0 {
-			return capture.batches[i]
+		for _, b := range capture.batches {
+			earlier = append(earlier, b.group)
+		}
+		if i := slices.Index(earlier, g); i >= 0 {
+			return capture.batches[i], earlier
 		}
 		g.users.Add(1)
 		b := newBatch(g, true)
 		capture.batches = append(capture.batches, b)
-		return b
+		return b, earlier
 	}
-	return nil
+	return nil, nil
 }
 
 // end gives the batches of the capture on s to graph, which is zero if the capture has failed.

@@ -48,17 +48,15 @@ func checkRank(rank, size int32) error {
 }
 
 func (g *group) allReduce(call *sdk.Call, c sdk.Collective, out, in sdk.Region) error {
-	c.Kind = sdk.KindAllReduce
-	return g.reduce(call, &g.lib.AllReduce, c, out, in, 0, 1)
+	return g.reduce(call, sdk.KindAllReduce, &g.lib.AllReduce, c, out, in, 0, 1)
 }
 
 func (g *group) reduceScatter(call *sdk.Call, c sdk.Collective, out, in sdk.Region) error {
-	c.Kind = sdk.KindReduceScatter
-	return g.reduce(call, &g.lib.ReduceScatter, c, out, in, g.member.Rank, g.member.Size)
+	return g.reduce(call, sdk.KindReduceScatter, &g.lib.ReduceScatter, c, out, in, g.member.Rank, g.member.Size)
 }
 
 // reduce calls f, which leaves part number i of the n parts of the result in out.
-func (g *group) reduce(call *sdk.Call, f *Fn, c sdk.Collective, out, in sdk.Region, i, n int32) error {
+func (g *group) reduce(call *sdk.Call, kind sdk.CollectiveKind, f *Fn, c sdk.Collective, out, in sdk.Region, i, n int32) error {
 	dtype := slices.Index(g.device.reducibleTypes(g.lib), c.DType) // It is NCCL's number.
 	switch {
 	case dtype < 0:
@@ -70,7 +68,7 @@ func (g *group) reduce(call *sdk.Call, f *Fn, c sdk.Collective, out, in sdk.Regi
 		return err
 	}
 	count := out.Size / c.DType.Size()
-	return g.together(call, c, out.Size, func() error {
+	return g.together(call, kind, c, out.Size, func() error {
 		return g.lib.call(f, address(in), address(out), uintptr(count), uintptr(dtype), uintptr(c.Reduction), g.handle, native(call.Stream))
 	})
 }
@@ -79,8 +77,7 @@ func (g *group) allGather(call *sdk.Call, c sdk.Collective, out, in sdk.Region) 
 	if err := checkPart(out, in, g.member.Rank, g.member.Size); err != nil {
 		return err
 	}
-	c.Kind = sdk.KindAllGather
-	return g.together(call, c, in.Size, g.gather(call.Stream, address(out), address(in), in.Size))
+	return g.together(call, sdk.KindAllGather, c, in.Size, g.gather(call.Stream, address(out), address(in), in.Size))
 }
 
 // gather returns the library's call for an all-gather of size bytes from each rank.
@@ -106,31 +103,26 @@ func (g *group) broadcast(call *sdk.Call, c sdk.Collective, r sdk.Region) error 
 	if err := checkRank(c.Root, g.member.Size); err != nil {
 		return err
 	}
-	c.Kind = sdk.KindBroadcast
-	return g.together(call, c, r.Size, func() error {
+	return g.together(call, sdk.KindBroadcast, c, r.Size, func() error {
 		return g.lib.call(&g.lib.Broadcast, address(r), address(r), uintptr(r.Size), ncclBytes, uintptr(c.Root), g.handle, native(call.Stream))
 	})
 }
 
-func (d *device) emptyCollective(call *sdk.Call, c sdk.Collective) error {
-	g, err := d.group(c.Group)
+func (d *device) emptyCollective(call *sdk.Call, e sdk.EmptyCollective) error {
+	g, err := d.group(e.Collective.Group)
 	if err != nil {
 		return err
 	}
-	return g.together(call, c, 0, func() error { return nil })
+	return g.together(call, e.Kind, e.Collective, 0, func() error { return nil })
 }
 
 // together queues an operation that all ranks take part in, each with size bytes. It stands between two all-gathers
 // of the ranks' notes.
-func (g *group) together(call *sdk.Call, c sdk.Collective, size int64, operation func() error) error {
-	own := agreement.Call{Bytes: size, DType: c.DType, Root: c.Root, Kind: uint16(c.Kind), Reduction: uint16(c.Reduction), Rank: g.member.Rank}
-	return g.submit(call, func(b *batch) ([]func() error, error) {
+func (g *group) together(call *sdk.Call, kind sdk.CollectiveKind, c sdk.Collective, size int64, operation func() error) error {
+	own := agreement.Call{Bytes: size, DType: c.DType, Root: c.Root, Kind: uint16(kind), Reduction: uint16(c.Reduction), Rank: g.member.Rank}
+	return g.submit(call, 1, 2*int(g.member.Size), func(sheet *sheet) []func() error {
 		if g.member.Size == 1 {
-			return []func() error{operation}, nil
-		}
-		sheet, err := b.room(1, 2*int(g.member.Size))
-		if err != nil {
-			return nil, err
+			return []func() error{operation}
 		}
 		note := sheet.tell(own)
 		shareNotes := func() func() error {
@@ -140,35 +132,47 @@ func (g *group) together(call *sdk.Call, c sdk.Collective, size int64, operation
 			}
 			return g.gather(call.Stream, first, note, int64(agreement.NoteSize))
 		}
-		return []func() error{shareNotes(), operation, shareNotes()}, nil
+		return []func() error{shareNotes(), operation, shareNotes()}
 	})
 }
 
-// submit has the library queue work on the call's stream. plan adds the work's notes to a batch, and returns the
-// library's calls. In a capture it is the replays that are watched.
-func (g *group) submit(call *sdk.Call, plan func(*batch) ([]func() error, error)) error {
-	d := g.device
-	capture, err := d.CaptureID(call.Stream)
+// submit has the library queue work on the call's stream. plan puts up to so many outgoing and incoming notes on a
+// sheet, and returns the library's calls. In a capture it is the replays that are watched.
+func (g *group) submit(call *sdk.Call, outgoing, incoming int, plan func(*sheet) []func() error) error {
+	d, s := g.device, call.Stream
+	capture, err := d.CaptureID(s)
 	if err != nil {
 		return err
 	}
 	var b *batch
+	var earlier []*group
 	if capture == 0 {
-		b = newBatch(g, false)
+		b, earlier = newBatch(g, false), d.groupsBefore(s)
 		defer b.release()
 	} else {
-		if b = d.captured.batchOf(capture, g); b == nil {
+		if b, earlier = d.captured.batchOf(capture, g); b == nil {
 			return sdk.Errorf(sdk.ErrCapture, "a collective cannot go into another library's graph, whose replays no timeout could bound")
 		}
 		g.capturing.Lock()
 		defer g.capturing.Unlock()
 	}
-	calls, err := plan(b)
+	sheet, err := b.room(outgoing, incoming)
 	if err != nil {
 		return err
 	}
-	if b.tickets = append(b.tickets, call.Ticket); b.replayed {
-		return g.call(calls...)
+	sent, expected := sheet.sent, len(sheet.expected)
+	calls := plan(sheet)
+	queue := func() error {
+		if err := g.heed(s, sheet.sentSince(sent), earlier); err != nil {
+			return err
+		}
+		if err := g.call(calls...); err != nil {
+			return err
+		}
+		return g.record(s, sheet.expectedSince(expected))
 	}
-	return d.watched(call.Stream, []*batch{b}, func() error { return g.call(calls...) })
+	if b.tickets = append(b.tickets, call.Ticket); b.replayed {
+		return queue()
+	}
+	return d.watched(s, []*batch{b}, queue)
 }

@@ -8,6 +8,7 @@ import (
 	"errors"
 	"runtime"
 	"sync"
+	"sync/atomic"
 	"unsafe"
 
 	"github.com/backplane/backplane/internal/base/handle"
@@ -31,10 +32,12 @@ type device struct {
 	peers    peers
 	gates    gates
 	paper    paper
-	copier   copier
-	products products
-	host     hostCalls
-	captured capturedGroups
+	// liveGroups counts the device's groups that the library still has.
+	liveGroups atomic.Int32
+	copier     copier
+	products   products
+	host       hostCalls
+	captured   capturedGroups
 	// shared describes the memory that other processes can open, by address.
 	shared handle.Table[uintptr, sharedMemory]
 	// growing has the memory that can grow, by address.

@@ -45,20 +45,15 @@ func (g *group) exchange(call *sdk.Call, routes []sdk.Route, regions []sdk.Regio
 			transfers = append(transfers, t)
 		}
 	}
-	return g.submit(call, func(b *batch) ([]func() error, error) {
-		framed, err := g.frame(b, transfers)
-		return []func() error{func() error { return g.transferAll(call.Stream, framed) }}, err
+	return g.submit(call, len(transfers), 2*len(transfers), func(sheet *sheet) []func() error {
+		framed := g.frame(sheet, transfers)
+		return []func() error{func() error { return g.transferAll(call.Stream, framed) }}
 	})
 }
 
 // frame puts each transfer with another rank between two copies of its sender's note. The library keeps the order of
 // the transfers between two ranks, so the notes arrive before and after the data.
-func (g *group) frame(b *batch, transfers []transfer) ([]transfer, error) {
-	sheet, err := b.room(len(transfers), 2*len(transfers))
-	if err != nil {
-		return nil, err
-	}
-	var framed []transfer
+func (g *group) frame(sheet *sheet, transfers []transfer) (framed []transfer) {
 	for _, t := range transfers {
 		own := agreement.Call{Bytes: t.size, Kind: agreement.Transfer, Rank: g.member.Rank}
 		note := func(address uintptr) transfer { return transfer{t.sends, t.peer, address, int64(agreement.NoteSize)} }
@@ -69,10 +64,11 @@ func (g *group) frame(b *batch, transfers []transfer) ([]transfer, error) {
 			sent := note(sheet.tell(own))
 			framed = append(framed, sent, t, sent)
 		default:
+			g.receives.Store(true)
 			framed = append(framed, note(sheet.expect(t.peer, own)), t, note(sheet.expect(t.peer, own)))
 		}
 	}
-	return framed, nil
+	return framed
 }
 
 // transferAll makes the library's calls for transfers that progress together.

@@ -24,6 +24,10 @@ type group struct {
 
 	// lostWork is set if the group failed with work unfinished, and told once a call has returned the failure.
 	lostWork, told atomic.Bool
+	// health is one note, or none in a group of one, and receives is set once the rank has queued a receive. See relay.go.
+	// The note is never given back, since another group's kernel may still read it.
+	health   strip
+	receives atomic.Bool
 	// capturing guards the group's batches in captures that are in progress, which several streams may share.
 	capturing sync.Mutex
 
@@ -82,7 +86,7 @@ func (all *groups) localRanks(id sdk.GroupID) []*group {
 }
 
 // addGroup returns a group that has not met its peers yet.
-func (d *device) addGroup(lib *nccl, m sdk.GroupMember) (*group, error) {
+func (d *device) addGroup(lib *nccl, m sdk.GroupMember, health strip) (*group, error) {
 	all := &d.backend.groups
 	all.joining.Lock()
 	defer all.joining.Unlock()
@@ -98,12 +102,14 @@ func (d *device) addGroup(lib *nccl, m sdk.GroupMember) (*group, error) {
 		}
 	}
 	alive, end := context.WithCancelCause(context.Background())
-	g := &group{communicator: newCommunicator(alive, d, lib), member: m, end: end}
+	g := &group{communicator: newCommunicator(alive, d, lib), member: m, end: end, health: health}
 	g.users.Store(1)
 	g.timeout.Store(int64(m.JoinTimeout))
 	key := all.alive.Add(g)
+	d.liveGroups.Add(1)
 	go func() {
 		g.watch()
+		d.liveGroups.Add(-1)
 		all.alive.Remove(key)
 	}()
 	all.handles.Put(m.Group, g)

@@ -178,6 +178,9 @@ func (g *group) failLocked(cause error) {
 	e := sdk.AsError(cause)
 	e.Code, e.Err = sdk.ErrWorkFailed, fmt.Errorf("the group has failed at rank %d of %d: %w", g.member.Rank, g.member.Size, cmp.Or(e.Err, cause))
 
+	if len(lost) > 0 && len(g.health.notes) > 0 {
+		g.health.notes[0].Withdraw()
+	}
 	var blaming error
 	withdrawn := map[*batch]bool{}
 	for _, w := range lost {

@@ -7,6 +7,7 @@ import (
 	"unsafe"
 
 	"github.com/backplane/backplane/dlpack"
+	"github.com/backplane/backplane/plugins/internal/agreement"
 	"github.com/backplane/backplane/sdk"
 )
 
@@ -69,12 +70,13 @@ func (d *device) joinGroup(ctx context.Context, _ *sdk.Call, m sdk.GroupMember) 
 	if err != nil {
 		return none, err
 	}
+	var health strip
 	if m.Size > 1 {
-		if err := d.prepareNotes(); err != nil {
+		if health, err = d.prepareNotes(); err != nil {
 			return none, err
 		}
 	}
-	g, err := d.addGroup(lib, m)
+	g, err := d.addGroup(lib, m, health)
 	if err != nil {
 		return none, err
 	}
@@ -94,20 +96,19 @@ func (d *device) joinGroup(ctx context.Context, _ *sdk.Call, m sdk.GroupMember) 
 		}
 		return none, unavailable(err)
 	}
+	g.receives.Store(false) // The transfers that connect the ranks have no data to pass on.
 	g.timeout.Store(int64(m.Timeout))
 	return none, nil
 }
 
-// prepareNotes pins memory and loads kernels before any of the group's work runs. Later the driver might make either
-// wait for an operation whose peer this same goroutine has yet to queue.
-func (d *device) prepareNotes() error {
-	first, err := d.takeStrip(1)
-	if err != nil {
-		return err
+// prepareNotes returns the health of a new group. It pins memory and loads kernels before any of the group's work runs.
+// Later the driver might make either wait for an operation whose peer this same goroutine has yet to queue.
+func (d *device) prepareNotes() (health strip, err error) {
+	if health, err = d.takeStrip(1); err != nil {
+		return health, err
 	}
-	d.paper.put(first)
-	_ = d.compileCopier() // A device that has no compiler moves the notes with the driver's copies.
-	return nil
+	health.notes[0] = agreement.NewNote(agreement.Call{})
+	return health, d.compileCopier()
 }
 
 // warmUp has the ranks agree whether to connect now, and does so.

@@ -11,7 +11,7 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// paperBytes is how much host memory is pinned for notes at a time. Two ranks can queue 6,000 operations in it.
+// paperBytes is how much host memory is pinned for notes at a time.
 const paperBytes = 1 << 20
 
 // paper is a device's pool of pinned host memory for the notes of its groups. Notes are in host memory so that

@@ -12,7 +12,7 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// StridedSource has the kernels of strided copies and of fills in CUDA C, for both vendors.
+// StridedSource has the kernels of strided copies, of fills and of the relay between groups in CUDA C, for both vendors.
 //
 //go:embed strided.cu
 var StridedSource []byte
@@ -22,9 +22,9 @@ type copier struct {
 	// Once loaded is set, the fields below do not change.
 	loaded atomic.Bool
 	// mu guards them until then, and is held while the module is compiled.
-	mu         sync.Mutex
-	module     sdk.Module
-	copy, fill sdk.Kernel
+	mu                sync.Mutex
+	module            sdk.Module
+	copy, fill, relay sdk.Kernel
 }
 
 // preloadCopier runs as the device opens, since loading code later may wait for running kernels.
@@ -55,7 +55,7 @@ func (d *device) loadCopier(code []byte) error {
 	if err != nil {
 		return err
 	}
-	for name, k := range map[string]*sdk.Kernel{"bp_copy_strided": &d.copier.copy, "bp_fill": &d.copier.fill} {
+	for name, k := range map[string]*sdk.Kernel{"bp_copy_strided": &d.copier.copy, "bp_fill": &d.copier.fill, "bp_relay": &d.copier.relay} {
 		if err := d.call(&d.api.ModuleFunction, uintptr(unsafe.Pointer(k)), uintptr(m), uintptr(unsafe.Pointer(ffi.CString(name)))); err != nil {
 			return cmp.Or(err, d.UnloadModule(m))
 		}

@@ -1,0 +1,86 @@
+package gpu
+
+import (
+	"cmp"
+	"slices"
+
+	"github.com/backplane/backplane/plugins/internal/agreement"
+	"github.com/backplane/backplane/sdk"
+)
+
+// A rank may pass on what it has received, to ranks that never hear from the one that failed. That takes a receive, or
+// a second group. The host sees the withdrawn note too late, since the stream goes straight on. So each group has a
+// note of its own, its health. A small kernel withdraws the health after an operation that got a withdrawn note, and
+// withdraws the notes of each later operation that comes after such a group's work.
+
+// notesAt is some notes that lie side by side.
+type notesAt struct {
+	address uintptr
+	count   int
+}
+
+// relay queues withdrawing all of dst if any of src does not stand.
+func (d *device) relay(s sdk.Stream, dst, src notesAt) error {
+	if dst.count == 0 || src.count == 0 {
+		return nil
+	}
+	standing := func(n notesAt) sdk.Arg {
+		return sdk.Arg{Region: sdk.Region{Memory: sdk.Memory(n.address + agreement.StandingOffset), Size: 4}}
+	}
+	return d.launchOver(s, d.copier.relay, int64(src.count), []sdk.Arg{
+		standing(dst), {Bits: uint64(dst.count)}, standing(src), {Bits: uint64(src.count)}, {Bits: uint64(agreement.NoteSize / 4)}, {Bits: agreement.Stands},
+	})
+}
+
+func (g *group) healthAt() notesAt { return notesAt{g.health.device, len(g.health.notes)} }
+
+// heed queues withdrawing outgoing, which are notes of g, if any of the groups whose work comes before has failed.
+func (g *group) heed(s sdk.Stream, outgoing notesAt, earlier []*group) (err error) {
+	for _, other := range earlier {
+		if other.device == g.device && (other != g || g.receives.Load()) {
+			err = cmp.Or(err, g.device.relay(s, outgoing, other.healthAt()))
+		}
+	}
+	return err
+}
+
+// record queues withdrawing the group's health if any of incoming does not stand. A device's only group can do
+// without, as long as all its ranks hear from each other in every operation.
+func (g *group) record(s sdk.Stream, incoming notesAt) error {
+	if g.receives.Load() || g.device.liveGroups.Load() > 1 {
+		return g.device.relay(s, g.healthAt(), incoming)
+	}
+	return nil
+}
+
+// groupsBefore returns the groups that have work before the next on s, which may have failed without the program knowing.
+func (d *device) groupsBefore(s sdk.Stream) (groups []*group) {
+	for _, w := range d.backend.outcomes.before(d.key(s)) {
+		if !w.succeeded.Load() && !slices.Contains(groups, w.group) {
+			groups = append(groups, w.group)
+		}
+	}
+	return groups
+}
+
+// relayAround calls replay, which queues a graph with those batches, between heed and record for all their notes.
+func (d *device) relayAround(s sdk.Stream, batches []*batch, replay func() error) (err error) {
+	if len(batches) == 0 {
+		return replay()
+	}
+	earlier := d.groupsBefore(s)
+	each := func(do func(g *group, sheet *sheet) error) {
+		for _, b := range batches {
+			for _, sheet := range b.sheets {
+				err = cmp.Or(err, do(b.group, sheet))
+			}
+		}
+	}
+	if each(func(g *group, sheet *sheet) error { return g.heed(s, sheet.sentSince(0), earlier) }); err != nil {
+		return err
+	}
+	if err = replay(); err == nil {
+		each(func(g *group, sheet *sheet) error { return g.record(s, sheet.expectedSince(0)) })
+	}
+	return err
+}
