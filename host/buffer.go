@@ -120,7 +120,7 @@ func (b *Buffer) Bytes() (bytes []byte, err error) {
 		if !b.pinned {
 			return sdk.Errorf(sdk.ErrInvalidArgument, "only a pinned buffer has bytes on the host")
 		}
-		if err := memory.Check(); err != nil {
+		if err := memory.Verify(b.dev.lifetime); err != nil {
 			return err
 		}
 		memory.Storage.Expose()
@@ -143,7 +143,10 @@ func (b *Buffer) Address(ctx context.Context) (address uintptr, err error) {
 		if kind := b.dev.info.DLPack.Type; kind.HasHandles() && !b.pinned {
 			return sdk.Errorf(sdk.ErrUnsupported, "memory of %v has a handle and no address; export a tensor of it", kind)
 		}
-		if err := memory.Check(); err != nil {
+		if err = memory.Check(); err == nil && (b.pinned || b.dev.info.DLPack.Type.IsHost()) {
+			err = memory.Verify(ctx) // The program can read it with no further call.
+		}
+		if err != nil {
 			return err
 		}
 		if address, err = b.dev.port.Locate(ctx, memory.Storage); err == nil {

@@ -148,3 +148,49 @@ func TestALaunchAllocatesNothing(t *testing.T) {
 		t.Errorf("%d launches and a wait allocate %v times", batch, n)
 	}
 }
+
+func TestAProgramThatOrdersItsWorkByACallbackStillHearsOfAFailure(t *testing.T) {
+	inBothModes(t, func(t *testing.T, d *host.Device) {
+		for name, read := range readers {
+			s, other, pinned := Must(d.NewStream(nil)), Must(d.NewStream(nil)), Must(d.AllocPinned(4))
+			b, called := filled(t, s, 4, 1), make(chan struct{})
+			OK(t, s.Synchronize(t.Context()), s.Launch(kernel(t, d, "fail", sdk.Out), host.Threads(1), b.Arg()), s.Copy(pinned, b))
+			OK(t, s.Callback(func() { close(called) }))
+			gate := Must(s.Hold()) // No fence that is recorded from now on can pass.
+			<-called
+			if name == "Download" {
+				Fails(t, ErrOf(pinned.Bytes()), sdk.ErrWorkFailed)
+			}
+			if name != "ToBytes" && name != "DLPack" && name != "CopyTo" { // Those wait for the stream.
+				Fails(t, read(t.Context(), other, b), sdk.ErrWorkFailed)
+			}
+			OK(t, gate.Release())
+			Fails(t, s.Synchronize(t.Context()), sdk.ErrWorkFailed)
+		}
+	})
+}
+
+func TestAFailureOfOneDeviceDamagesOnlyWhatAnotherCopiesFromIt(t *testing.T) {
+	ctx, r := t.Context(), newRuntime(t, host.WithLinked(testCPU), host.WithOptions("cpu", map[string]string{"devices": "2"}))
+	a, b := Must(r.Device(ctx, "cpu:0")).DefaultStream(), Must(r.Device(ctx, "cpu:1")).DefaultStream()
+	x, y, bystander := filled(t, a, 4, 1), filled(t, b, 4, 1), filled(t, b, 4, 7)
+	gate := Must(a.Hold())
+	OK(t, a.Launch(kernel(t, a.Device(), "fail", sdk.Out), host.Threads(1), x.Arg()), b.WaitStream(a), gate.Release())
+	Fails(t, b.Synchronize(ctx), sdk.ErrWorkFailed)
+	Fails(t, cmp.Or(b.CopyPeer(ctx, y, x), b.Download(ctx, make([]byte, 4), y)), sdk.ErrWorkFailed)
+	wantContents(t, b, bystander, 7)
+}
+
+func TestNoKernelRunsWhileMarkedMemoryIsDamaged(t *testing.T) {
+	inBothModes(t, func(t *testing.T, d *host.Device) {
+		s, first := d.DefaultStream(), kernel(t, d, "first", sdk.Out)
+		marked, early, late := filled(t, s, 1, 0), filled(t, s, 1, 0), filled(t, s, 1, 0)
+		gate := Must(s.Hold())
+		OK(t, s.MarkUsed(marked), launch(t, s, "fail"), s.Launch(first, host.Threads(1), early.Arg()), gate.Release())
+		Fails(t, s.Synchronize(t.Context()), sdk.ErrWorkFailed)
+		Fails(t, s.Download(t.Context(), make([]byte, 1), early), sdk.ErrWorkFailed)
+		Fails(t, s.Launch(first, host.Threads(1), late.Arg()), sdk.ErrWorkFailed, "MarkUsed")
+		OK(t, s.Fill(marked, 0), s.Launch(first, host.Threads(1), late.Arg()))
+		wantContents(t, s, late, 1)
+	})
+}

@@ -78,6 +78,20 @@ func TestABufferThatOutlivesItsCaptureSharesNothing(t *testing.T) {
 	})
 }
 
+func TestARefusedCopyDoesNotLeaveABufferOnATemporary(t *testing.T) {
+	s := linkedCPU(t).DefaultStream()
+	small := filled(t, s, 2, 1)
+	var kept *host.Buffer
+	g := Must(s.Capture(func() error {
+		OK(t, filled(t, s, 4, 9).Close())
+		kept = Must(s.Alloc(4))
+		Fails(t, s.Copy(kept, small), sdk.ErrOutOfRange)
+		return nil
+	}))
+	OK(t, s.Fill(kept, 5), s.Replay(g))
+	wantContents(t, s, kept, 5)
+}
+
 func TestReplaysOfOneGraphTakeTurns(t *testing.T) {
 	inBothModes(t, func(t *testing.T, d *host.Device) {
 		s := d.DefaultStream()

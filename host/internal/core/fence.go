@@ -3,6 +3,7 @@ package core
 import (
 	"context"
 	"errors"
+	"sort"
 	"sync/atomic"
 
 	"github.com/backplane/backplane/internal/base/lock"
@@ -203,6 +204,10 @@ func (p position) tryFence() *Fence {
 		return nil
 	}
 	defer s.mu.Unlock()
+	checkpoints := s.window.checkpoints // The earliest fence that will do is the first to pass.
+	if i := sort.Search(len(checkpoints), func(i int) bool { return checkpoints[i].seq >= p.seq }); i < len(checkpoints) {
+		return checkpoints[i].retain()
+	}
 	if s.tail != nil && s.tail.seq >= p.seq {
 		return s.tail.retain()
 	}

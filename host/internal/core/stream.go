@@ -66,6 +66,8 @@ type Stream struct {
 	tail   *Fence
 	frozen bool
 	window window
+	// usedMemory is set if an operation has used memory since the last callback.
+	usedMemory bool
 	// followed has the latest positions of a few other streams that this one waits for.
 	followed [4]position
 	launches launches

@@ -53,6 +53,11 @@ func (s *Stream) begin(ctx context.Context, op *operation, accesses []Access) (*
 	if err := s.followPreviousOwners(ctx, accesses); err != nil {
 		return nil, err
 	}
+	for i := range accesses {
+		if a := &accesses[i]; a.mode&damage.Reads != 0 && a.resource.producer.Load() != s {
+			s.hearOfWriters(a.resource)
+		}
+	}
 	c, err := s.lock(ctx)
 	if err != nil {
 		return nil, err
@@ -62,6 +67,21 @@ func (s *Stream) begin(ctx context.Context, op *operation, accesses []Access) (*
 		return nil, err
 	}
 	return c, nil
+}
+
+// hearOfWriters lets the journal learn how other streams' writes to r have ended, before s reads it. A stream that s
+// follows passes its failure on. The program may have ordered any other by its own means, such as a callback, and the
+// failures of another device go to another journal.
+func (s *Stream) hearOfWriters(r *resource) {
+	if last := r.producer.Load(); last == nil || last.finished.Load() >= last.submitted.Load() || s.capture.Load() != nil {
+		return
+	}
+	var room [4]position
+	for _, p := range r.pendingWrites(room[:0]) {
+		if p.stream != s && (p.stream.Device != s.Device || !s.follows(p)) {
+			p.poll()
+		}
+	}
 }
 
 // admitLocked is the one place that decides whether queued work may use its memory now. The memory must not
@@ -89,6 +109,7 @@ func (s *Stream) admitLocked(c *capture, op *operation, accesses []Access) (err 
 	if err != nil {
 		return cmp.Or(s.Device.Instance.Err(), err)
 	}
+	s.usedMemory = s.usedMemory || len(accesses) > 0
 	// The uses are noted before the call, since one that fails may have begun its work.
 	for i := range accesses {
 		accesses[i].resource.note(next, accesses[i].writes())

@@ -47,8 +47,8 @@ type tentative struct {
 	block *alloc.Block[*Storage]
 	// since is the length of the capture's tape when the buffer got the block.
 	since int
-	// mayStay is set if no replay can change the buffer unasked, so that it need not move when it settles.
-	mayStay bool
+	// fresh is set if no earlier buffer has had the block, and certain if the first call on it was to overwrite it all.
+	fresh, certain bool
 	// forked is set once another stream of the capture has used the buffer. That stream need not be done with it when it is closed.
 	forked bool
 }
@@ -167,7 +167,7 @@ func (t *Temporary) leaseLocked(certain bool) (lacking int64) {
 		block, t.spare = pool.grow(t.spare, t.size), nil
 	}
 	t.dropSpareLocked()
-	t.tentative = tentative{pool: pool, block: block, since: c.tape.Len(), mayStay: !pool.shared() && (fresh || certain)}
+	t.tentative = tentative{pool: pool, block: block, since: c.tape.Len(), fresh: fresh, certain: certain}
 	t.leased = c.dev.Memory.lease(c, block)
 	t.leased.useRecord(t.record)
 	t.storage.Store(t.leased)
@@ -179,7 +179,9 @@ func (t *Temporary) leaseLocked(certain bool) (lacking int64) {
 func (t *Temporary) settleLocked() (lacking int64) {
 	c, was := t.capture, t.tentative
 	final := t.leased
-	if !was.mayStay {
+	// The buffer may stay if no replay can change it unasked. Its first call may have been refused, so the script is asked too.
+	mayStay := was.block != nil && !was.pool.shared() && (was.fresh || (was.certain && c.script.Overwrites(t.record, t.asked)))
+	if !mayStay {
 		if t.spare == nil {
 			return t.size
 		}
@@ -187,7 +189,7 @@ func (t *Temporary) settleLocked() (lacking int64) {
 		final.useRecord(t.record)
 	}
 	if was.block != nil {
-		if !was.mayStay {
+		if !mayStay {
 			from, to := Span{Storage: t.leased, Size: t.size}, Span{Storage: final, Size: t.size}
 			c.moves = append(c.moves, tape.Move{From: from.Region(), To: to.Region(), Since: was.since})
 			c.held = append(c.held, was)

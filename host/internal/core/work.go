@@ -42,6 +42,14 @@ func (s *Stream) Fill(ctx context.Context, dst Span, pattern uint32, width int) 
 // Callback queues fn. A panic in it is a failure of queued work.
 func (s *Stream) Callback(ctx context.Context, fn func()) error {
 	return s.Submit(ctx, nil, "a callback", func() error {
+		// The program may take the callback as its sign that the work before is done. A fence there lets the host find out
+		// at once whether that work failed.
+		if s.usedMemory {
+			if err := s.checkpointLocked(0); err != nil {
+				return err
+			}
+			s.usedMemory = false
+		}
 		callback := s.mayFailLocked()
 		s.willWaitLocked()
 		return s.Device.Driver.Callback(s.Handle, func() {

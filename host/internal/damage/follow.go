@@ -69,7 +69,8 @@ func (j *Journal) Abandon() {
 // followLocked goes through the operations in their order, and finds the bytes that are damaged after the last of them.
 // failed says which of them have failed themselves. Each step of a replay counts as an operation.
 func (j *Journal) followLocked(cause error, failed func(*entry, *step) bool) {
-	t := trail{cause: cause, damaged: map[memory]flaws{}}
+	j.changes++
+	t := trail{cause: cause, damaged: map[memory]flaws{}, marked: map[*Record]bool{}, sets: map[markSet]*markState{}}
 	for i := range j.entries {
 		e := &j.entries[i]
 		switch {
@@ -104,6 +105,46 @@ type memory struct {
 type trail struct {
 	cause   error
 	damaged map[memory]flaws
+
+	// A stream may have many marks and many kernels, so a kernel passes the marks only if they could matter. marked has
+	// the records of all sets that were met, and changes counts the times that another use has damaged or repaired one.
+	sets    map[markSet]*markState
+	marked  map[*Record]bool
+	changes int
+}
+
+// markSet names the marks that the kernels of some operations share.
+type markSet struct {
+	lane   *Lane
+	script *Script
+}
+
+type markState struct {
+	uses []Use
+	// The other fields are true of the trail when it had that count of changes.
+	changes int
+	// reached is set if a mark reads damaged bytes, and spoiled if all the bytes that the marks write are damaged.
+	reached, spoiled bool
+}
+
+func (t *trail) marksOf(e *entry) *markState {
+	set := markSet{e.lane, e.script}
+	m := t.sets[set]
+	if m == nil {
+		m = &markState{uses: e.marks(), changes: -1}
+		for _, u := range m.uses {
+			t.marked[u.Record] = true
+		}
+		t.sets[set] = m
+	}
+	if m.changes != t.changes {
+		m.changes, m.reached, m.spoiled = t.changes, t.readsDamage(m.uses), false
+	}
+	return m
+}
+
+func (t *trail) readsDamage(uses []Use) bool {
+	return slices.ContainsFunc(uses, func(u Use) bool { return u.Mode&Reads != 0 && t.reaches(u) })
 }
 
 func (t *trail) reaches(u Use) bool {
@@ -116,19 +157,34 @@ func (t *trail) pass(e *entry, st *step, failed bool) {
 	if !failed && len(t.damaged) == 0 {
 		return
 	}
-	uses := st.uses
-	if st.kind == Kernel {
-		uses = slices.Concat(uses, e.marks())
+	spoiled := failed || t.readsDamage(st.uses)
+	if st.kind != Kernel {
+		t.write(e, st.uses, spoiled)
+		return
 	}
-	spoiled := failed || slices.ContainsFunc(uses, func(u Use) bool { return u.Mode&Reads != 0 && t.reaches(u) })
+	marks := t.marksOf(e)
+	spoiled = spoiled || marks.reached
+	if t.write(e, st.uses, spoiled); spoiled && !marks.spoiled {
+		t.write(e, marks.uses, true)
+		marks.changes, marks.reached, marks.spoiled = t.changes, t.readsDamage(marks.uses), true
+	}
+}
+
+// write damages what the uses write if their step is spoiled, and otherwise repairs what they overwrite.
+func (t *trail) write(e *entry, uses []Use, spoiled bool) {
 	for _, u := range uses {
 		m := memory{u.Record, u.life}
-		switch {
-		case spoiled && u.Mode&Writes != 0:
+		switch first, _ := t.damaged[m].find(u.From, u.To); {
+		case spoiled && u.Mode&Writes != 0 && (first.from > u.From || first.to < u.To):
 			t.damaged[m] = t.damaged[m].with(flaw{u.From, u.To, t.cause})
-		case u.Mode&replaces != 0 && t.reaches(u):
+		case !spoiled && u.Mode&replaces != 0 && t.reaches(u):
 			t.damaged[m] = t.damaged[m].without(u.From, u.To)
 			e.repaired = cmp.Or(e.repaired, t.cause)
+		default:
+			continue
+		}
+		if t.marked[u.Record] {
+			t.changes++
 		}
 	}
 }

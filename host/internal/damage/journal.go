@@ -37,6 +37,8 @@ type Lane struct {
 	marks  map[*Record]Use
 	// pruneAt is how many marks there must be before those of closed memory are dropped.
 	pruneAt int
+	// marksChecked is the journal's count of changes when the marks were last found whole.
+	marksChecked uint64
 }
 
 // Operation is one that is being submitted.
@@ -89,6 +91,8 @@ type Journal struct {
 	uses    []Use
 	// ticket is the one that was given out last.
 	ticket sdk.Ticket
+	// changes counts the failures that were followed.
+	changes uint64
 	// abandoned is set once the device is gone.
 	abandoned bool
 }
@@ -96,10 +100,15 @@ type Journal struct {
 // harmless is the ticket of every operation that can damage nothing.
 const harmless sdk.Ticket = 1
 
+// Journals take their tickets in rolls from one supply, since a failure reaches the streams of other devices that wait for it.
+const rollSize = 1 << 12
+
+var rollsTaken atomic.Uint32
+
 // Tickets repeat after millions of operations. Two operations with one ticket are blamed together, which errs on the safe side.
 func (j *Journal) newTicketLocked() sdk.Ticket {
-	if j.ticket <= harmless || j.ticket == blame.MaxTicket {
-		j.ticket = harmless
+	if j.ticket == 0 || j.ticket%rollSize == rollSize-1 {
+		j.ticket = max(sdk.Ticket(rollsTaken.Add(1)*rollSize&blame.MaxTicket), harmless)
 	}
 	j.ticket++
 	return j.ticket
@@ -133,6 +142,9 @@ func (j *Journal) addLocked(op *Operation) (_ sdk.Ticket, err error) {
 		op.Uses[i].stamp()
 		damaged = damaged || op.Uses[i].Record.damaged.Load()
 	}
+	if err := j.checkMarksLocked(op); err != nil {
+		return 0, err
+	}
 	var repaired error
 	switch {
 	case op.Script != nil:
@@ -158,6 +170,22 @@ func (j *Journal) addLocked(op *Operation) (_ sdk.Ticket, err error) {
 		ticket: j.newTicketLocked(), first: first, end: uint32(len(j.uses)), kind: op.Kind,
 	})
 	return j.ticket, nil
+}
+
+// checkMarksLocked refuses a kernel or a replay that could reach damaged bytes through a pointer. It looks at a lane's
+// marks only once after each change.
+func (j *Journal) checkMarksLocked(op *Operation) error {
+	l := op.Lane
+	if l == nil || l.marksChecked == j.changes || (op.Kind != Kernel && op.Script == nil) {
+		return nil
+	}
+	for r, u := range l.marks {
+		if err := r.Check(u.From, u.To); err != nil && u.Mode&Reads != 0 && u.life == r.life.Load() {
+			return sdk.Errorf(sdk.ErrWorkFailed, "a kernel on this stream may read memory that MarkUsed has named: %w", sdk.AsError(err).Err)
+		}
+	}
+	l.marksChecked = j.changes
+	return nil
 }
 
 // CheckReads returns an error if any of the uses reads damaged bytes.

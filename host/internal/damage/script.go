@@ -24,6 +24,8 @@ type Script struct {
 	marks []Use
 	// uses has the uses of all steps, by their record.
 	uses map[*Record][]Use
+	// firstKinds has the kind of the step that uses each record first.
+	firstKinds map[*Record]Kind
 	// records has the keys of uses, which a replay can go through faster.
 	records []*Record
 }
@@ -41,13 +43,13 @@ func (s *Script) Add(ticket sdk.Ticket, kind Kind, uses []Use) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.uses == nil {
-		s.uses = map[*Record][]Use{}
+		s.uses, s.firstKinds = map[*Record][]Use{}, map[*Record]Kind{}
 	}
 	for i := range uses {
 		u := &uses[i]
 		u.stamp()
 		if s.uses[u.Record] == nil {
-			s.records = append(s.records, u.Record)
+			s.records, s.firstKinds[u.Record] = append(s.records, u.Record), kind
 			u.Record.addScript(s)
 		}
 		s.uses[u.Record] = append(s.uses[u.Record], *u)
@@ -92,6 +94,15 @@ func (s *Script) Touches(u Use) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return slices.ContainsFunc(s.uses[u.Record], func(own Use) bool { return own.Mode&u.Mode != 0 && own.From < u.To && u.From < own.To })
+}
+
+// Overwrites reports whether the first thing that the script does with a record is a plain operation that overwrites its
+// first size bytes.
+func (s *Script) Overwrites(r *Record, size int64) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	uses := s.uses[r]
+	return len(uses) > 0 && uses[0].Mode&Overwrites == Overwrites && uses[0].From == 0 && uses[0].To >= size && s.firstKinds[r] == Plain
 }
 
 // AppendUses appends all that a finished script uses, for an operation that may or may not run it.
