@@ -21,8 +21,8 @@ type operation struct {
 	// script is nil unless the work is a replay. mayRun has the graphs that an extension's operation was given.
 	script *damage.Script
 	mayRun []*Graph
-	// variables is its use of a module's variables, or zero.
-	variables damage.Use
+	// variables is its use of a module's variables, or nil.
+	variables *damage.Use
 }
 
 // Capturable is the argument of Submit for work that a capture can take.
@@ -87,8 +87,13 @@ func (s *Stream) hearOfWriters(r *resource) {
 // admitLocked is the one place that decides whether queued work may use its memory now. The memory must not
 // be sealed if it is written, damaged if it is read, or moved if a graph has its address.
 func (s *Stream) admitLocked(c *capture, op *operation, accesses []Access) (err error) {
-	if c != nil && op.uncapturable != Capturable {
+	journal := &s.Device.journal
+	switch {
+	case c != nil && op.uncapturable != Capturable:
 		return errCapturing(op.uncapturable)
+	case c == nil && len(accesses) == 0 && op.script == nil && op.variables == nil && !journal.ReachesMarks(op.kind):
+		s.ticket = damage.Harmless
+		return nil
 	}
 	if err := refuseWrites(accesses, c != nil); err != nil {
 		return err
@@ -96,7 +101,6 @@ func (s *Stream) admitLocked(c *capture, op *operation, accesses []Access) (err 
 	if s.uses, err = op.appendUses(s.uses[:0], accesses); err != nil {
 		return err
 	}
-	journal := &s.Device.journal
 	if c != nil {
 		s.ticket = journal.NewTicket()
 		if c.foreign != 0 {
@@ -124,8 +128,8 @@ func (op *operation) appendUses(uses []damage.Use, accesses []Access) ([]damage.
 		}
 		uses = g.script.AppendUses(uses)
 	}
-	if op.variables.From < op.variables.To {
-		uses = append(uses, op.variables)
+	if op.variables != nil {
+		uses = append(uses, *op.variables)
 	}
 	return appendUses(uses, accesses), nil
 }

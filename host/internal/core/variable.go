@@ -14,8 +14,8 @@ import (
 type variables struct {
 	// record has a range of bytes for each variable.
 	record damage.Record
-	// named is set once the program knows of a variable. Until then the module's kernels are not taken to read any.
-	named atomic.Bool
+	// readByKernels is a kernel's use of the variables. It is nil until the program knows of one.
+	readByKernels atomic.Pointer[damage.Use]
 	// mu guards starts, which has the first byte of each variable in the record.
 	mu     lock.Mutex[lock.Leaf]
 	starts map[string]int64
@@ -33,21 +33,13 @@ func (v *variables) start(name string) int64 {
 			v.starts = map[string]int64{}
 		}
 		v.starts[name] = int64(len(v.starts)) * room
-		v.named.Store(true)
+		v.readByKernels.Store(&damage.Use{Record: &v.record, To: math.MaxInt64, Mode: damage.Reads})
 	}
 	return v.starts[name]
 }
 
-// readByKernel returns a kernel's use of the variables. Its Record is nil if there is none.
-func (v *variables) readByKernel() damage.Use {
-	if !v.named.Load() {
-		return damage.Use{}
-	}
-	return damage.Use{Record: &v.record, To: math.MaxInt64, Mode: damage.Reads}
-}
-
-// variablesOf returns an extension's use of the variables of the module among its accesses, as readByKernel does.
-func variablesOf(c *sdk.Call, accesses []Access) damage.Use {
+// variablesOf returns an extension's use of the variables of the module among its accesses, or nil.
+func variablesOf(c *sdk.Call, accesses []Access) *damage.Use {
 	for _, a := range accesses {
 		m, ok := a.owner.(*Module)
 		if !ok {
@@ -55,14 +47,14 @@ func variablesOf(c *sdk.Call, accesses []Access) damage.Use {
 		}
 		writes := c.Op.Name == sdk.OpWriteGlobal.Name
 		if c.Op.Extension != sdk.ExtCompiler || (!writes && c.Op.Name != sdk.OpReadGlobal.Name) {
-			return m.variables.readByKernel()
+			return m.variables.readByKernels.Load()
 		}
 		from := m.variables.start(string(c.Payload))
-		use := damage.Use{Record: &m.variables.record, From: from, To: from + c.Regions[0].Size, Mode: damage.Reads}
+		use := &damage.Use{Record: &m.variables.record, From: from, To: from + c.Regions[0].Size, Mode: damage.Reads}
 		if writes {
 			use.Mode = damage.Overwrites
 		}
 		return use
 	}
-	return damage.Use{}
+	return nil
 }

@@ -97,8 +97,8 @@ type Journal struct {
 	abandoned bool
 }
 
-// harmless is the ticket of every operation that can damage nothing.
-const harmless sdk.Ticket = 1
+// Harmless is the ticket of every operation that can damage nothing.
+const Harmless sdk.Ticket = 1
 
 // Journals take their tickets in rolls from one supply, since a failure reaches the streams of other devices that wait for it.
 const rollSize = 1 << 12
@@ -108,7 +108,7 @@ var rollsTaken atomic.Uint32
 // Tickets repeat after millions of operations. Two operations with one ticket are blamed together, which errs on the safe side.
 func (j *Journal) newTicketLocked() sdk.Ticket {
 	if j.ticket == 0 || j.ticket%rollSize == rollSize-1 {
-		j.ticket = max(sdk.Ticket(rollsTaken.Add(1)*rollSize&blame.MaxTicket), harmless)
+		j.ticket = max(sdk.Ticket(rollsTaken.Add(1)*rollSize&blame.MaxTicket), Harmless)
 	}
 	j.ticket++
 	return j.ticket
@@ -121,11 +121,14 @@ func (j *Journal) NewTicket() sdk.Ticket {
 	return j.newTicketLocked()
 }
 
+// ReachesMarks reports whether an operation of that kind may use memory that is not among its uses.
+func (j *Journal) ReachesMarks(k Kind) bool { return k == Kernel && j.marked.Load() }
+
 // Add refuses an operation that would read damaged bytes. Otherwise it takes the bytes that the operation
 // overwrites for whole, and returns the operation's ticket. It keeps nothing of op.Uses, and allocates only to grow.
 func (j *Journal) Add(op *Operation) (sdk.Ticket, error) {
-	if len(op.Uses) == 0 && op.Script == nil && (op.Kind != Kernel || !j.marked.Load()) {
-		return harmless, nil
+	if len(op.Uses) == 0 && op.Script == nil && !j.ReachesMarks(op.Kind) {
+		return Harmless, nil
 	}
 	j.mu.Lock()
 	ticket, err := j.addLocked(op)
@@ -253,7 +256,7 @@ func (j *Journal) compactLocked() {
 
 // findLocked returns the latest operation with the ticket, or nil.
 func (j *Journal) findLocked(ticket sdk.Ticket) *entry {
-	for i := len(j.entries) - 1; i >= 0 && ticket != harmless; i-- {
+	for i := len(j.entries) - 1; i >= 0 && ticket != Harmless; i-- {
 		if j.entries[i].ticket == ticket {
 			return &j.entries[i]
 		}

@@ -96,7 +96,7 @@ func (s *Search[D]) Select(ctx context.Context, terms []Term) (d D, ok bool) {
 func (s *Search[D]) byKind(ctx context.Context, t Term, numbered func(*Candidate[D]) bool) (D, bool) {
 	d, ok := s.First(ctx, func(c *Candidate[D]) bool { return c.Accelerator && numbered(c) })
 	// A rank whose accelerator is missing must not fall back to the CPU beside ranks that have one.
-	if !ok && t.name == load.Auto && !(t.only && s.hasAccelerator(ctx)) {
+	if !ok && t.name == load.Auto && (!t.only || !s.hasAccelerator(ctx)) {
 		return s.First(ctx, func(c *Candidate[D]) bool { return !c.Accelerator && numbered(c) })
 	}
 	s.reject(errors.New("no suitable accelerator was found"))
