@@ -84,7 +84,7 @@ func prepare(ctx context.Context, d *host.Device, weights, scratch *host.Durable
 	return func(kernel string) ([]byte, error) {
 		return got, cmp.Or(s.Fill(out, 0), s.Launch(kernels[kernel], host.Threads(samples), out.Arg(), in.Arg(), host.Scalar(in.Size()/samples)),
 			s.Download(context.Background(), got, out))
-	}, cmp.Or(err, s.Download(ctx, got, out)) // The first download pins memory, which takes a while.
+	}, cmp.Or(err, s.Download(ctx, got, in.Span(0, samples))) // The first download pins memory, which takes a while.
 }
 
 func run(ctx context.Context, runtime *host.Runtime, bad string) error {

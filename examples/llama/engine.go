@@ -53,15 +53,13 @@ func newEngine(ctx context.Context, d *host.Device, m *model, cache memory) (*en
 	e := &engine{model: m, stream: s}
 	var errs [8]error
 	e.blas, errs[0] = blas.Open(ctx, d)
-	e.kernels, errs[1] = loadKernels(ctx, d, m)
+	e.kernels, e.attributes.Dependent, errs[1] = loadKernels(ctx, d, m)
 	e.cache, errs[2] = cache.Attach(d)
 	e.state, errs[3] = s.Alloc(4 * (1 + chunk))
 	e.angles, errs[4] = s.Alloc(4 * int64(m.HeadSize/2))
 	e.logits, errs[5] = s.NewTensor(dlpack.Float32, 1, int64(m.Vocabulary))
 	e.token, errs[6] = d.AllocPinned(4)
 	e.weights, errs[7] = m.on(d)
-	dependent, _ := d.Info().Properties.Int(sdk.PropDependentLaunch)
-	e.attributes.Dependent = dependent != 0 && e.kernels["takes_turns"] != nil
 	err := cmp.Or(errs[:]...)
 	if err == nil {
 		// The cache may still be empty. As it grows in place, the graph will reach all of it.

@@ -78,10 +78,10 @@ static __device__ void take_turn() {
 #endif
 }
 
-// The host makes dependent launches only if it finds this kernel. An old compiler builds for an older device than
+// The host makes dependent launches only if it finds this variable. An old compiler builds for an older device than
 // the real one, and then take_turn does not wait.
 #if __CUDA_ARCH__ >= 900
-extern "C" __global__ void takes_turns() {}
+__device__ int takes_turns = 1;
 #endif
 
 // Returns the sum or the maximum of a value from each thread of the team.

@@ -42,7 +42,8 @@ const (
 )
 
 // loadKernels offers the kernels in CUDA C, which HIP takes too, and as the Go functions of kernels_cpu.go.
-func loadKernels(ctx context.Context, d *host.Device, m *model) (map[string]*host.Kernel, error) {
+// It also reports whether they can be launched as dependent.
+func loadKernels(ctx context.Context, d *host.Device, m *model) (_ map[string]*host.Kernel, dependent bool, _ error) {
 	// A thread reads 16 bytes of weights at once, unless the rows are no multiple of that.
 	lengths := m.Hidden | m.Intermediate | m.HeadSize
 	pack := min(int64(lengths&-lengths), 16/m.dtype.Size())
@@ -53,7 +54,7 @@ func loadKernels(ctx context.Context, d *host.Device, m *model) (map[string]*hos
 		}},
 		sdk.Source{Format: sdk.FormatBuiltin, Code: []byte(cpuModuleName(m.dtype))})
 	if err != nil {
-		return nil, err
+		return nil, false, err
 	}
 	f32, i32, w := dlpack.Float32, dlpack.Int32, m.dtype
 	shape, heads := sdk.Struct(binary.Size(product{})), sdk.Struct(binary.Size(attention{}))
@@ -69,11 +70,14 @@ func loadKernels(ctx context.Context, d *host.Device, m *model) (map[string]*hos
 		"wild":   {sdk.In(w)},
 	} {
 		if kernels[name], err = module.Kernel(name, params...); err != nil {
-			return nil, err
+			return nil, false, err
 		}
 	}
-	if kernels["takes_turns"], err = module.Kernel("takes_turns"); err != nil && !errors.Is(err, sdk.ErrNotFound) {
-		return nil, err
+	if able, _ := d.Info().Properties.Int(sdk.PropDependentLaunch); able == 0 {
+		return kernels, false, nil
 	}
-	return kernels, nil
+	if _, err = module.Global(ctx, "takes_turns"); errors.Is(err, sdk.ErrNotFound) {
+		return kernels, false, nil
+	}
+	return kernels, true, err
 }
