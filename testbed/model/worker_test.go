@@ -31,10 +31,10 @@ type worker struct {
 	memories     []*memory
 	graphs       []graph
 
-	// The durable memory outlasts losses. unconfirmed is set while a write to it has not been seen to finish.
+	// The durable memory outlasts losses. unconfirmed has the streams whose writes to it have not been seen to finish.
 	durable     *host.Durable
 	lasting     memory
-	unconfirmed bool
+	unconfirmed map[*host.Stream]bool
 }
 
 type graph struct {
@@ -99,9 +99,10 @@ func (w *worker) untilLost(life func()) {
 // open begins a life of the device.
 func (w *worker) open() {
 	w.note("open")
-	for i := 0; w.unconfirmed && i < len(w.lasting.words); i++ {
+	for i := 0; len(w.unconfirmed) > 0 && i < len(w.lasting.words); i++ {
 		w.lasting.words[i].fate = max(w.lasting.words[i].fate, suspect)
 	}
+	w.unconfirmed = map[*host.Stream]bool{}
 	w.device = get(w.runtime.Device(w.t.Context(), "cpu"))(w)
 	w.stream, w.side, w.pool = get(w.device.NewStream(nil))(w), get(w.device.NewStream(nil))(w), w.device.NewGraphPool()
 	module := get(w.device.LoadModule(w.t.Context(), sdk.Source{Format: sdk.FormatBuiltin, Code: []byte("model")}))(w)
@@ -214,7 +215,9 @@ func (w *worker) submit(queue func() error, operations ...operation) {
 	mayBeRefused := slices.ContainsFunc(operations, func(op operation) bool { return op.reads() != sound })
 	err := queue()
 	for _, op := range operations {
-		w.unconfirmed = w.unconfirmed || op.out.memory == &w.lasting
+		if op.out.memory == &w.lasting {
+			w.unconfirmed[w.stream] = true
+		}
 		for i := 0; errors.Is(err, sdk.ErrDeviceLost) && i < op.out.count; i++ {
 			op.out.cells()[i].fate = unknown
 		}
@@ -350,7 +353,7 @@ func (w *worker) replay() {
 func (w *worker) read(s span) {
 	w.note("read %p[%d:+%d]", s.memory, s.first, s.count)
 	if w.IntN(2) == 0 && w.check(w.stream.Synchronize(w.t.Context()), w.fails) {
-		w.unconfirmed = false
+		delete(w.unconfirmed, w.stream)
 	}
 	got := make([]byte, 4*s.count)
 	download := func(excused bool) bool { return w.check(w.stream.Download(w.t.Context(), got, s.bytes()), excused) }

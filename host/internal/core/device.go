@@ -67,7 +67,8 @@ type Device struct {
 	// closed when the last has returned, after Stop.
 	calls ref.Count
 	idle  chan struct{}
-	// groupsFinished is set by Stop, for Drain.
+	// mayHaveGroups is set by the first call of the collectives. groupsFinished is set by Stop, for Drain.
+	mayHaveGroups  atomic.Bool
 	groupsFinished <-chan error
 
 	reclaimer reclaimer
@@ -179,7 +180,7 @@ const closingPatience = 3 * time.Second
 func (d *Device) finishGroups() <-chan error {
 	done := make(chan error, 1)
 	number, err := driver.Find(d.Info.Operations, &sdk.OpCloseGroups.Operation)
-	if err != nil || errors.Is(d.Instance.Err(), sdk.ErrDeviceLost) {
+	if err != nil || !d.mayHaveGroups.Load() || errors.Is(d.Instance.Err(), sdk.ErrDeviceLost) {
 		close(done)
 		return done
 	}

@@ -53,6 +53,9 @@ func (d *Device) Call(ctx context.Context, c *sdk.Call, accesses []Access, relea
 		release()
 		return nil, err
 	}
+	if c.Op.Extension == sdk.ExtCollective {
+		d.mayHaveGroups.Store(true)
+	}
 	done := make(chan error, 1)
 	run := func() {
 		err := d.invokeOnIdle(ctx, c, accesses)
