@@ -30,7 +30,8 @@ func (j *Journal) Judge(f Failure) {
 	if tickets := blame.Of(f.Backend); tickets != nil {
 		j.followLocked(f.Backend, func(e *entry, st *step) bool {
 			// All replays of a graph have the same tickets in their steps, and some are known to have succeeded.
-			inDoubt := covered(e) || !e.settled()
+			// Another wait may have judged the lane past this replay, with a failure that lacked the one taken here.
+			inDoubt := !e.settled() || (e.lane == f.Lane && f.After < e.seq && e.seq <= f.UpTo)
 			return tickets.Has(uint32(e.ticket)) || (inDoubt && tickets.Has(uint32(st.ticket))) || (st.kind == Peer && covered(e))
 		})
 	} else if f.Backend != nil {

@@ -61,7 +61,8 @@ def _is_private(cache: Path) -> bool:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         status = folder.stat()
         if status.st_uid != os.geteuid() or status.st_mode & 0o022:
-            warnings.warn(f"another user can write {folder}, so the device is built anew. Set BACKPLANE_CACHE to a folder of your own", stacklevel=2)
+            advice = "Set BACKPLANE_CACHE to a folder of your own"
+            warnings.warn(f"another user can write {folder}, so the device is built anew. {advice}", stacklevel=2)
             return False
     return True
 
