@@ -79,14 +79,11 @@ func (j *Journal) followLocked(cause error, failed func(*entry, *step) bool) {
 		case e.script != nil:
 			for k := range e.script.steps {
 				st := &e.script.steps[k]
-				t.pass(e, st, failed(e, st))
+				t.pass(e, st, failed(e, st) && e.blame(k))
 			}
 		default:
 			st := step{e.ticket, e.kind, j.uses[e.first:e.end]}
-			// A second wait may report the same failure, after the operations that repaired it have been dropped.
-			fresh := !e.blamed && failed(e, &st)
-			e.blamed = e.blamed || fresh
-			t.pass(e, &st, fresh)
+			t.pass(e, &st, failed(e, &st) && e.blame(0))
 		}
 	}
 	for m, all := range t.damaged {
@@ -94,6 +91,19 @@ func (j *Journal) followLocked(cause error, failed func(*entry, *step) bool) {
 			m.record.spoil(m.life, f)
 		}
 	}
+}
+
+// blame notes that step k of the operation has failed, and reports whether that is news. A second wait may report the
+// same failure, after the operations that repaired it have been dropped.
+func (e *entry) blame(k int) bool {
+	if e.blamed[k] {
+		return false
+	}
+	if e.blamed == nil {
+		e.blamed = map[int]bool{}
+	}
+	e.blamed[k] = true
+	return true
 }
 
 // memory is one life of a record. Damage can pass through memory that has been closed since.

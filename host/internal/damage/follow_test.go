@@ -25,3 +25,22 @@ func TestAFailureThatIsReportedLateStillDamagesItsReplay(t *testing.T) {
 	j.Judge(Failure{Lane: lane, Seen: 1, UpTo: Unfinished, Backend: sdk.Blame(sdk.ErrWorkFailed, step)})
 	Fails(t, replayed.Check(0, 4), sdk.ErrWorkFailed)
 }
+
+func TestAFailureThatIsReportedTwiceDoesNotUndoItsRepair(t *testing.T) {
+	var j Journal
+	var r Record
+	var script Script
+	failing, follower, step := &Lane{Finished: new(atomic.Uint64)}, &Lane{Finished: new(atomic.Uint64)}, j.NewTicket()
+	write := []Use{{Record: &r, To: 4, Mode: Overwrites}}
+	script.Add(step, Kernel, write)
+	script.Finish()
+	Must(j.Add(&Operation{Lane: failing, Seq: 1, Script: &script}))
+	j.Judge(Failure{Lane: follower, Seen: 1, UpTo: 1, Backend: sdk.Blame(sdk.ErrWorkFailed, step)})
+	Fails(t, r.Check(0, 4), sdk.ErrWorkFailed)
+
+	Must(j.Add(&Operation{Lane: follower, Seq: 2, Uses: write}))
+	follower.Finished.Store(2)
+	j.compactLocked()
+	j.Judge(Failure{Lane: failing, Seen: 1, UpTo: 1, Backend: sdk.Blame(sdk.ErrWorkFailed, step)})
+	OK(t, r.Check(0, 4))
+}

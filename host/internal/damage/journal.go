@@ -63,8 +63,9 @@ type entry struct {
 	// first and end are the range of its uses in the journal's list.
 	first, end uint32
 	kind       Kind
-	// blamed is set once its own failure has been followed, and withdrawn if it never ran.
-	blamed, withdrawn bool
+	// withdrawn is set if it never ran, and blamed has the steps whose own failure has been followed.
+	withdrawn bool
+	blamed    map[int]bool
 }
 
 // settled reports whether the outcome of the operation is known, so that the journal no longer needs it.
