@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"math"
 	"path/filepath"
+	"runtime"
 	"slices"
 	"sync"
 
@@ -33,8 +34,33 @@ func (sgemm cblasSgemm) multiply(p *Product) {
 		}
 		return plain
 	}
-	sgemm(rowMajor, layout(p.A), layout(p.B), p.M, p.N, p.K, p.Alpha, &p.A.Data[0], p.A.Stride, &p.B.Data[0], p.B.Stride, p.Beta, &p.C.Data[0], p.C.Stride)
+	call := func() {
+		sgemm(rowMajor, layout(p.A), layout(p.B), p.M, p.N, p.K, p.Alpha, &p.A.Data[0], p.A.Stride, &p.B.Data[0], p.B.Stride, p.Beta, &p.C.Data[0], p.C.Stride)
+	}
+	if float64(p.M)*float64(p.N)*float64(p.K) < largeProduct {
+		call()
+		return
+	}
+	done := make(chan struct{})
+	steadyThread() <- func() { call(); close(done) }
+	<-done
 }
+
+// largeProduct is the number of terms from which a library uses several threads, and a change of thread costs little.
+const largeProduct = 1 << 20
+
+// steadyThread returns the way to one thread for all large products. A library on OpenMP starts a team for each thread
+// that calls it, and idle teams spin. A goroutine changes its thread, and so would pay for several.
+var steadyThread = sync.OnceValue(func() chan<- func() {
+	calls := make(chan func())
+	go func() {
+		runtime.LockOSThread()
+		for call := range calls {
+			call()
+		}
+	}()
+	return calls
+})
 
 // Load returns the library at path. With no path it returns the machine's, or else the one in Go. A library stays
 // loaded for the life of the process.
