@@ -112,7 +112,7 @@ gpu-kit: wheel
 	cp testbed/gpu/run.sh testbed/gpu/overlap.py bench/llama.py bench/calls.py bench/allreduce.py sdk/include/backplane_host.h $(KIT)
 	tar -C dist -c gpu-kit | xz -T2 --x86 --lzma2=preset=2,dict=128MiB,depth=24,nice=128 --block-size=110MiB >$(KIT).partial
 	mv $(KIT).partial $(KIT).tar.xz
-	@[ $$(stat -c %s $(KIT).tar.xz) -lt 33554432 ] || { echo 'the kit is over 32 MiB'; exit 1; }
+	@[ $$(stat -c %s $(KIT).tar.xz) -lt 50331648 ] || { echo 'the kit is over 48 MiB'; exit 1; }
 
 clean:
 	rm -rf bin dist

@@ -117,3 +117,17 @@ func TestCompiledCodeIsCachedUntilItOrItsSourceChanges(t *testing.T) {
 		Contains(t, Must(m.Log(t.Context())), "careful")
 	}
 }
+
+func TestMemoryGrowsUnderEachROCmsTraits(t *testing.T) {
+	for _, version := range []string{"60140093", "70226015"} {
+		t.Setenv("BACKPLANE_SIM_VERSION", version)
+		s := open(t, "hip")
+		b := Must(s.Device().AllocGrowing(2<<20, 1<<30))
+		for _, mib := range []int64{4, 10} {
+			b = Must(b.Resize(mib << 20))
+		}
+		other := Must(s.Alloc(b.Size()))
+		OK(t, s.Fill(b, 7), s.Copy(other, b))
+		holds(t, s, other.Span(b.Size()-1, 1), uint8(7))
+	}
+}

@@ -297,10 +297,7 @@ CUresult cuMemMap(CUdeviceptr address, size_t size, size_t offset, CUmemGenericA
   return add(MAPPED, mmap((void *)address, size, PROT_NONE, MAP_SHARED | MAP_FIXED, ((physical *)handle)->fd, 0), size, -1);
 }
 
-CUresult cuMemSetAccess(CUdeviceptr address, size_t size, const CUmemAccessDesc *access, size_t count) {
-  ENTER_CONTEXT();
-  range *r = find(address);
-  REQUIRE(r && r->kind == MAPPED && (CUdeviceptr)r->start == address && r->size == size, CUDA_ERROR_INVALID_VALUE);
+static CUresult set_access(range *r, const CUmemAccessDesc *access, size_t count) {
   bool writable = access->flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
   REQUIRE(count == 1 && (writable || access->flags == CU_MEM_ACCESS_FLAGS_PROT_READ), CUDA_ERROR_INVALID_VALUE);
   REQUIRE(access->location.type == CU_MEM_LOCATION_TYPE_DEVICE, CUDA_ERROR_INVALID_VALUE);
@@ -308,7 +305,19 @@ CUresult cuMemSetAccess(CUdeviceptr address, size_t size, const CUmemAccessDesc 
   r->granted |= 1u << access->location.id;
   r->writers = (r->writers & ~(1u << access->location.id)) | (unsigned)writable << access->location.id;
   /* All devices share these pages. A write that none of them may make kills the process. */
-  return mprotect((void *)address, size, r->writers ? PROT_READ | PROT_WRITE : PROT_READ) == 0 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+  return mprotect((void *)r->start, r->size, r->writers ? PROT_READ | PROT_WRITE : PROT_READ) == 0 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+/* The addresses are those of one whole mapping, or of several that lie side by side. */
+CUresult cuMemSetAccess(CUdeviceptr address, size_t size, const CUmemAccessDesc *access, size_t count) {
+  ENTER_CONTEXT();
+  CUresult result = CUDA_ERROR_INVALID_VALUE;
+  for (CUdeviceptr end = address + size; address < end; address += find(address)->size) {
+    range *r = find(address);
+    REQUIRE(r && r->kind == MAPPED && (CUdeviceptr)r->start == address && r->size <= end - address, CUDA_ERROR_INVALID_VALUE);
+    if ((result = set_access(r, access, count)) != CUDA_SUCCESS) break;
+  }
+  return result;
 }
 
 CUresult cuMemUnmap(CUdeviceptr address, size_t size) {
