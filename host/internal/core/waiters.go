@@ -142,9 +142,10 @@ type waiter struct {
 }
 
 func (q *waitQueue) join(seq uint64) *waiter {
-	w := &waiter{seq: seq, id: handle.Next(), turn: make(chan struct{}, 1)}
 	q.mu.Lock()
 	defer q.mu.Unlock()
+	// The id is taken under the lock, so that a later waiter for the same fence never gets ahead of the one in the backend.
+	w := &waiter{seq: seq, id: handle.Next(), turn: make(chan struct{}, 1)}
 	if q.queued == nil {
 		q.queued = btree.NewBTreeG(func(a, b *waiter) bool { return cmp.Or(cmp.Compare(a.seq, b.seq), cmp.Compare(a.id, b.id)) < 0 })
 	}
