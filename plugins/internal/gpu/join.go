@@ -23,7 +23,7 @@ func (d *device) prepareCollectives(context.Context, *sdk.Call, struct{}) (info 
 // reducibleTypes returns the start of ncclTypes that lib can reduce on the device. The library would answer any
 // other type by failing the whole group.
 func (d *device) reducibleTypes(lib *nccl) []dlpack.DType {
-	architecture, _ := d.properties[sdk.PropArchitecture].(string)
+	architecture, _ := d.properties.Text(sdk.PropArchitecture)
 	if has := d.backend.vendor.Collectives.HasFloat8; has != nil && has(lib.version, architecture) {
 		return ncclTypes
 	}
