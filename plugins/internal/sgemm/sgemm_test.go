@@ -13,9 +13,9 @@ import (
 func TestEachLibraryGivesTheDefinitionsAnswer(t *testing.T) {
 	inf := float32(math.Inf(1))
 	for name, path := range map[string]func(*testing.T) string{
-		"gonum":       func(*testing.T) string { return None },
-		"libopenblas": func(t *testing.T) string { return Path(t, "python", "lib/libcblas.so.3") },
-		"jax":         func(t *testing.T) string { return Path(t, "jax", "lib/libcblas.so.3") },
+		"gonum":        func(*testing.T) string { return None },
+		"NumPy's BLAS": func(t *testing.T) string { return Path(t, "python", "lib/libcblas.so.3") },
+		"JAX's BLAS":   func(t *testing.T) string { return Path(t, "jax", "lib/libcblas.so.3") },
 	} {
 		t.Run(name, func(t *testing.T) {
 			l, r := Must(Load(path(t))), rand.New(rand.NewPCG(1, 2))
