@@ -28,7 +28,7 @@ type Config struct {
 	// LocalRank counts the ranks of one machine. Only [Config.Selector] uses it.
 	LocalRank int
 	// Address is the host and the port where the ranks meet, on rank 0's machine. Beyond loopback they need the
-	// same secret in BACKPLANE_JOB_SECRET, unless torchrun has started them.
+	// same secret in BACKPLANE_JOB_SECRET, unless they meet through torchrun's store.
 	Address string
 	// ID takes the place of Address, for a program that passes the result of [NewID] to all ranks itself.
 	ID ID

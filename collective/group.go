@@ -19,7 +19,7 @@ import (
 
 // Group is one device's part in a group. It is safe for concurrent use, but all ranks must make the same
 // operations in the same order, with the same sizes and types. Where they do not, the group fails with an error
-// that names the difference.
+// that names the difference. Of a transfer, only the receiver checks, and only the size.
 type Group struct {
 	device     *host.Device
 	handle     sdk.Group
