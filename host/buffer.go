@@ -6,6 +6,7 @@ import (
 	"github.com/backplane/backplane/host/internal/core"
 	"github.com/backplane/backplane/host/internal/damage"
 	"github.com/backplane/backplane/internal/base/ref"
+	"github.com/backplane/backplane/internal/sys/ffi"
 	"github.com/backplane/backplane/sdk"
 )
 
@@ -125,6 +126,9 @@ func (b *Buffer) Bytes() (bytes []byte, err error) {
 		}
 		memory.Storage.Expose()
 		bytes = memory.Bytes()
+		if len(bytes) > 0 {
+			memory.Storage.Publish(ffi.Address(bytes) - uintptr(b.offset))
+		}
 		return nil
 	})
 	return bytes, err
@@ -150,6 +154,7 @@ func (b *Buffer) Address(ctx context.Context) (address uintptr, err error) {
 			return err
 		}
 		if address, err = b.dev.port.Locate(ctx, memory.Storage); err == nil {
+			memory.Storage.Publish(address)
 			address += uintptr(b.offset)
 			memory.Storage.Expose()
 		}

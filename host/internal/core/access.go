@@ -46,18 +46,18 @@ func releaseAll(accesses []Access) {
 func appendUses(uses []damage.Use, accesses []Access) []damage.Use {
 	for i := range accesses {
 		if a := &accesses[i]; a.Size > 0 {
-			uses = append(uses, a.use(a.mode))
+			uses = a.Storage.ledger.AppendUses(uses, a.Offset, a.Offset+a.Size, a.mode)
 		}
 	}
 	return uses
 }
 
-func (s Span) use(mode damage.Mode) damage.Use {
-	return damage.Use{Record: s.Storage.record, From: s.Offset, To: s.Offset + s.Size, Mode: mode}
+func (s Span) uses(mode damage.Mode) []damage.Use {
+	return s.Storage.ledger.AppendUses(nil, s.Offset, s.Offset+s.Size, mode)
 }
 
 // Check returns an error if any byte of the span is known to be damaged. It calls no driver.
-func (s Span) Check() error { return s.Storage.record.Check(s.Offset, s.Offset+s.Size) }
+func (s Span) Check() error { return s.Storage.ledger.Check(s.Offset, s.Offset+s.Size) }
 
 // Verify is Check for a caller that has waited for the span, and is about to hand its bytes to the program. It
 // also finds a failure that no wait has reported yet. It may block briefly. The caller has entered the device.
@@ -70,12 +70,13 @@ func (s Span) Verify(ctx context.Context) error {
 	for _, p := range s.Storage.pendingWrites(room[:0]) {
 		p.poll()
 	}
+	s.Storage.hearOfSignals()
 	return s.Check()
 }
 
-// PrepareMove is [damage.Record.PrepareMove] for the span.
+// PrepareMove is [damage.Ledger.PrepareMove] for the span.
 func (s Span) PrepareMove() (moved func(), _ error) {
-	return s.Storage.record.PrepareMove(s.Offset, s.Offset+s.Size)
+	return s.Storage.ledger.PrepareMove(s.Offset, s.Offset+s.Size)
 }
 
 // Write is a write that is not one queued operation, such as an upload in pieces.
@@ -91,7 +92,7 @@ func (s Span) BeginWrite(mode damage.Mode) (Write, error) {
 	st.writing.Add(1) // A seal that comes after the check below must see this.
 	ticket, err := ticket(0), st.refuseWrite(false)
 	if err == nil {
-		ticket, err = st.Device().addUnfinished(nil, s.use(mode))
+		ticket, err = st.Device().addUnfinished(nil, s.uses(mode)...)
 	}
 	if err != nil {
 		st.writing.Add(-1)

@@ -3,6 +3,7 @@ package core
 import (
 	"context"
 	"errors"
+	"slices"
 
 	"github.com/backplane/backplane/host/internal/damage"
 	"github.com/backplane/backplane/sdk"
@@ -56,7 +57,7 @@ func (s Span) WrittenInCapture() bool {
 	}
 	defer producer.Release()
 	c, _ := producer.capturing() // A failure shows in the next call on the stream.
-	return c != nil && c.script.Touches(s.use(damage.Writes))
+	return c != nil && slices.ContainsFunc(s.uses(damage.Writes), c.script.Touches)
 }
 
 // newAside returns a new stream that the program does not know, which the caller releases. One that all callers

@@ -129,6 +129,7 @@ func Open(ctx context.Context, config Config) (_ *Device, err error) {
 		d.Destroy()
 		return nil, d.Fail("open", err)
 	}
+	inst.BeforeLoss(d.journal.Abandon) // Another device may have imported the memory that this one is writing.
 	if d.Progress > 0 {
 		go d.watchProgress()
 	}
@@ -237,6 +238,9 @@ func (s *Stream) drain(ctx context.Context) {
 func (d *Device) Destroy() {
 	if d.trace != nil {
 		d.trace.Stop()
+	}
+	for _, s := range d.allStreams() {
+		position{s, unbounded}.dropSignalsUpTo()
 	}
 	d.standby.drop()
 	d.releaseForeignGraphs()

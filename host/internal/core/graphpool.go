@@ -28,6 +28,7 @@ type lease struct {
 	backing *Storage
 	// capture is the one that the storage was made for.
 	capture *capture
+	size    int64
 }
 
 // NewGraphPool returns a pool for several graphs, which the caller closes.
@@ -123,6 +124,6 @@ func (h *Heap) lease(c *capture, b *alloc.Block[*Storage]) *Storage {
 	backing := b.Segment.Data
 	backing.Retain()
 	st := h.adopt(c.origin, backing.Segment, 0)
-	st.Offset, st.inherited, st.lease = backing.Offset+b.Offset, backing.inherited, lease{backing, c}
+	st.Offset, st.inherited, st.lease = backing.Offset+b.Offset, backing.inherited, lease{backing, c, b.Size}
 	return st
 }

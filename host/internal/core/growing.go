@@ -45,7 +45,7 @@ func (st *Storage) Grow(size int64) error {
 	}
 	_, err := h.retryWhenScarce(size, func() (*Storage, error) { return nil, st.tryGrow(size) })
 	if err == nil {
-		st.record.Grow(size)
+		st.ledger.Record.Grow(size)
 	}
 	return err
 }

@@ -28,7 +28,7 @@ func (h *Heap) newStorageLocked(s *Stream, seg *Segment, offset, counted int64) 
 		st, h.spare[n-1] = h.spare[n-1], nil
 		h.spare = h.spare[:n-1]
 	} else {
-		st = &Storage{heap: h, record: new(damage.Record)}
+		st = &Storage{heap: h, ledger: damage.Ledger{Record: new(damage.Record)}}
 		runtime.SetFinalizer(st, (*Storage).forgotten)
 	}
 	st.Segment, st.Offset, st.counted = seg, offset, counted

@@ -22,7 +22,7 @@ func (l *Loan) Begin(st *Storage) error {
 	if st.Segment != nil && !st.Segment.object.TryRetain() {
 		return st.heap.dev.Instance.Err()
 	}
-	st.record.Share()
+	st.ledger.Record.Share()
 	st.Retain()
 	l.Storage = st
 	return nil

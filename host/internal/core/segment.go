@@ -58,14 +58,15 @@ func (d *Device) adoptSegment(m sdk.Memory, size int64, afterFree func()) *Segme
 	return seg
 }
 
-// Borrow returns storage for m, which lies at address and belongs to another library. giveBack runs
-// once that is released and the work on it has finished.
-func (s *Stream) Borrow(m sdk.Memory, address uintptr, size int64, giveBack func()) *Storage {
-	seg := s.Device.adoptSegment(m, size, giveBack)
+// Borrow returns a span of m, which lies at address and belongs to another library. The span has size bytes, and
+// starts lead bytes into m. giveBack runs once its storage is released and the work on it has finished.
+func (s *Stream) Borrow(m sdk.Memory, address uintptr, lead, size int64, giveBack func()) Span {
+	d := s.Device
+	seg := d.adoptSegment(m, lead+size, giveBack)
 	seg.borrowedAt, seg.freesAtOnce = address, true
-	st := s.Device.Memory.adopt(s, seg, 0)
-	st.record.Share()
-	return st
+	st := d.Memory.adopt(s, seg, 0)
+	st.ledger.Borrow(addressOn(d.Info.DLPack, address, address+uintptr(lead)), lead, lead+size, &d.journal)
+	return Span{Storage: st, Offset: lead, Size: size}
 }
 
 // newSegment allocates from the backend, within the heap's limit.

@@ -3,6 +3,7 @@ package core
 import (
 	"sync/atomic"
 
+	"github.com/backplane/backplane/dlpack"
 	"github.com/backplane/backplane/host/internal/alloc"
 	"github.com/backplane/backplane/host/internal/damage"
 	"github.com/backplane/backplane/sdk"
@@ -19,8 +20,8 @@ type Storage struct {
 	heap  *Heap
 	block *alloc.Block[*Segment] // Nil unless it is cached.
 	lease lease
-	// record knows the storage's damaged bytes. With sharesRecord, it belongs to a Durable or a Temporary, and outlasts the storage.
-	record       *damage.Record
+	// ledger knows the storage's damaged bytes. With sharesRecord, its record belongs to a Durable or a Temporary, and outlasts the storage.
+	ledger       damage.Ledger
 	sharesRecord bool
 	// counted is the storage's share of the allocated bytes.
 	counted int64
@@ -85,16 +86,50 @@ func (st *Storage) Device() *Device { return st.heap.dev }
 func (st *Storage) Pinned() bool { return st.heap.kind != deviceMemory }
 
 // useRecord gives a new storage the record of the memory that it stands for.
-func (st *Storage) useRecord(r *damage.Record) { st.record, st.sharesRecord = r, true }
+func (st *Storage) useRecord(r *damage.Record) { st.ledger.Record, st.sharesRecord = r, true }
 
 // Expose keeps the memory mapped until the storage is released, whatever happens to the device.
 // The caller has entered the device.
 func (st *Storage) Expose() {
 	if st.Segment != nil && !st.keepsSegment.Swap(true) {
 		st.exposed.Store(true)
-		st.record.Share()
+		st.ledger.Record.Share()
 		st.Segment.object.TryRetain() // It is open, since both the storage and the device are.
 	}
+}
+
+// Publish says that other libraries see the storage at address, so that an import of that address shares its damage.
+// The storage is not empty, and its address is stable.
+func (st *Storage) Publish(address uintptr) {
+	if !st.ledger.Published() {
+		st.publish(address)
+	}
+}
+
+func (st *Storage) publish(address uintptr) {
+	d, size := st.Device(), st.Segment.Size
+	switch {
+	case st.block != nil:
+		size = st.block.Size
+	case st.lease.backing != nil:
+		size = st.lease.size
+	}
+	where := d.Info.DLPack
+	if st.Pinned() {
+		where = dlpack.Device{Type: dlpack.CPU}
+	}
+	st.ledger.Publish(addressOn(where, address-uintptr(st.Offset), address), size, &d.journal)
+}
+
+// addressOn returns the damage package's name for an address on a device. base is where the address's allocation starts.
+func addressOn(where dlpack.Device, base, address uintptr) damage.Address {
+	switch {
+	case where.Type.IsHost():
+		where = dlpack.Device{Type: dlpack.CPU}
+	case where.Type.HasHandles():
+		return damage.Address{Device: where, Handle: base, Offset: address - base}
+	}
+	return damage.Address{Device: where, Offset: address}
 }
 
 // ExposeToKernels is Expose for the address that kernels see. One in a plugin process ends with that process.
@@ -116,6 +151,7 @@ func (st *Storage) Release() {
 		}
 		st.refs.Reset()
 	}
+	st.ledger.Withdraw()
 	if st.lease.backing != nil { // The backing knows nothing of these uses.
 		st.heap.dev.after(st.pending(nil, position.finished), func() { st.recycle(0) })
 		return
@@ -175,9 +211,9 @@ func (st *Storage) recycle(after uint64) {
 	clear(st.uses)
 	st.uses, st.index, st.inherited, st.Segment, st.block = st.uses[:0], nil, position{}, nil, nil
 	if st.sharesRecord {
-		st.record, st.sharesRecord = new(damage.Record), false
+		st.ledger.Record, st.sharesRecord = new(damage.Record), false
 	}
-	st.record.Renew()
+	st.ledger.Record.Renew()
 	h.mu.Lock()
 	if b != nil {
 		if b.Segment.Pool() != h.poolOf(home) {

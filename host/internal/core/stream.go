@@ -259,6 +259,7 @@ func (s *Stream) forget() {
 	if s.progress != nil {
 		s.progress.dropUpTo(unbounded)
 	}
+	position{s, unbounded}.dropSignalsUpTo()
 	d.Memory.inherit(s)
 	d.mu.Lock()
 	defer d.mu.Unlock()

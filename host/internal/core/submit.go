@@ -57,6 +57,9 @@ func (s *Stream) begin(ctx context.Context, op *operation, accesses []Access) (*
 		if a := &accesses[i]; a.mode&damage.Reads != 0 && a.resource.producer.Load() != s {
 			s.hearOfWriters(a.resource)
 		}
+		if a := &accesses[i]; signals.any.Load() && a.mode&damage.Reads != 0 && s.capture.Load() == nil {
+			a.owner.(*Storage).hearOfSignals() // Nothing but memory is ever read.
+		}
 	}
 	c, err := s.lock(ctx)
 	if err != nil {

@@ -44,12 +44,14 @@ func (s *Stream) Callback(ctx context.Context, fn func()) error {
 	return s.Submit(ctx, nil, "a callback", func() error {
 		// The program may take the callback as its sign that the work before is done. A fence there lets the host find out
 		// at once whether that work failed.
-		if s.usedMemory {
+		signals := s.usedMemory
+		if signals {
 			if err := s.checkpointLocked(0); err != nil {
 				return err
 			}
 			s.usedMemory = false
 		}
+		before := position{s, s.submitted.Load()}
 		callback := s.mayFailLocked()
 		s.willWaitLocked()
 		return s.Device.Driver.Callback(s.Handle, func() {
@@ -58,6 +60,9 @@ func (s *Stream) Callback(ctx context.Context, fn func()) error {
 					callback.fail(sdk.Errorf(sdk.ErrWorkFailed, "a callback panicked: %v\n%s", p, debug.Stack()))
 				}
 			}()
+			if signals {
+				before.signal()
+			}
 			fn()
 		})
 	})
@@ -97,7 +102,7 @@ func (s *Stream) Write(ctx context.Context, dst Span, src []byte) error {
 	if err := s.beforeBlockingCopy(ctx, dst.Access(damage.Writes)); err != nil {
 		return err
 	}
-	t, err := d.addUnfinished(&s.lane, dst.use(damage.Overwrites))
+	t, err := d.addUnfinished(&s.lane, dst.uses(damage.Overwrites)...)
 	if err != nil {
 		return err
 	}

@@ -32,7 +32,7 @@ func (j *Journal) Judge(f Failure) {
 			// All replays of a graph have the same tickets in their steps, and some are known to have succeeded.
 			// Another wait may have judged the lane past this replay, with a failure that lacked the one taken here.
 			inDoubt := !e.settled() || (e.lane == f.Lane && f.After < e.seq && e.seq <= f.UpTo)
-			return tickets.Has(uint32(e.ticket)) || (inDoubt && tickets.Has(uint32(st.ticket))) || (st.kind == Peer && covered(e))
+			return tickets.Has(uint32(e.ticket)) || (inDoubt && tickets.Has(uint32(st.ticket))) || (st.readsOtherDevice() && covered(e))
 		})
 	} else if f.Backend != nil {
 		j.followLocked(f.Backend, func(e *entry, _ *step) bool { return covered(e) })
@@ -40,12 +40,19 @@ func (j *Journal) Judge(f Failure) {
 	if f.Host != nil {
 		// Such an operation names no memory. It can only have been meant to write what other code can reach.
 		j.followLocked(f.Host, func(e *entry, st *step) bool {
-			readsExternal := slices.ContainsFunc(st.uses, func(u Use) bool { return u.Mode&(Reads|external) == Reads|external })
-			return e.lane == f.Lane && f.HostSeq < e.seq && e.seq <= f.UpTo && (readsExternal || st.kind == Peer)
+			return e.lane == f.Lane && f.HostSeq < e.seq && e.seq <= f.UpTo && (st.has(Reads|external) || st.readsOtherDevice())
 		})
 	}
 	f.Lane.judged = max(f.Lane.judged, f.Seen)
 }
+
+// has reports whether any of the step's uses has all the bits of mode.
+func (st *step) has(mode Mode) bool {
+	return slices.ContainsFunc(st.uses, func(u Use) bool { return u.Mode&mode == mode })
+}
+
+// readsOtherDevice reports whether the step reads bytes whose writer may be in another device's journal.
+func (st *step) readsOtherDevice() bool { return st.kind == Peer || st.has(Reads|elsewhere) }
 
 // Fail is Judge for an operation that has failed at the call, and may have written a part of its results.
 func (j *Journal) Fail(ticket sdk.Ticket, cause error) {

@@ -21,6 +21,8 @@ const (
 	replaces
 	// external is set by this package if code that the host cannot see may have written the bytes.
 	external
+	// elsewhere is set by this package if another device's work may have written the bytes.
+	elsewhere
 
 	// Overwrites is the mode of an operation that writes all of the bytes, which repairs any damage.
 	Overwrites = Writes | replaces
@@ -44,6 +46,8 @@ type Record struct {
 	used, damaged atomic.Bool
 	// shared is set once code that the host cannot see is able to write the memory.
 	shared atomic.Bool
+	// onSeveralDevices is set once a second device has imported the memory.
+	onSeveralDevices atomic.Bool
 
 	// mu guards the fields below, and each change of life.
 	mu    lock.Mutex[lock.Leaf]
@@ -70,6 +74,7 @@ func (r *Record) Renew() {
 	lower(&r.used)
 	lower(&r.damaged)
 	lower(&r.shared)
+	lower(&r.onSeveralDevices)
 	r.flaws, r.scripts, r.growing, r.torn, r.sealed = nil, nil, false, false, false
 }
 
@@ -116,6 +121,9 @@ func (u *Use) stamp() {
 	u.life = r.life.Load()
 	if r.shared.Load() {
 		u.Mode |= external
+		if r.onSeveralDevices.Load() {
+			u.Mode |= elsewhere
+		}
 	}
 }
 

@@ -125,15 +125,18 @@ func (s *Script) CheckMoved() error {
 	return nil
 }
 
-// PrepareMove is for the bytes between from and to, which are about to be copied elsewhere for good. Once they
-// have been, the caller calls moved, and every graph that uses them is refused from then on. If the host could
+// PrepareMove is for the storage's bytes between from and to, which are about to be copied elsewhere for good. Once
+// they have been, the caller calls moved, and every graph that uses them is refused from then on. If the host could
 // not refuse one of those graphs, PrepareMove refuses the move.
-func (r *Record) PrepareMove(from, to int64) (moved func(), _ error) {
-	users := func() []*Script {
-		r.mu.Lock()
-		all := slices.Collect(maps.Keys(r.scripts))
-		r.mu.Unlock()
-		return slices.DeleteFunc(all, func(s *Script) bool { return !s.Touches(Use{Record: r, From: from, To: to, Mode: Reads | Writes}) })
+func (l *Ledger) PrepareMove(from, to int64) (moved func(), _ error) {
+	users := func() (found []*Script) {
+		for _, u := range l.AppendUses(nil, from, to, Reads|Writes) {
+			u.Record.mu.Lock()
+			all := slices.Collect(maps.Keys(u.Record.scripts))
+			u.Record.mu.Unlock()
+			found = append(found, slices.DeleteFunc(all, func(s *Script) bool { return !s.Touches(u) })...)
+		}
+		return found
 	}
 	if slices.ContainsFunc(users(), func(s *Script) bool { return !s.finished.Load() }) {
 		return nil, sdk.Errorf(sdk.ErrCapture, "the buffer cannot move, because a capture in progress or another library's graph uses it")

@@ -60,6 +60,9 @@ func (p *Port) Export(ctx context.Context, span core.Span, view *dlpack.View, re
 		e.Reclaim = err == nil && !stable
 	}
 	if err == nil {
+		if stable && span.Size > 0 {
+			span.Storage.Publish(e.start)
+		}
 		e.start += uintptr(span.Offset)
 		if view.Device.Type.HasHandles() {
 			view.HandleOffset = view.Data + uintptr(span.Storage.Offset+span.Offset)

@@ -107,7 +107,7 @@ func Borrow(ctx context.Context, s *core.Stream, m *dlpack.Managed, e Extent, op
 		d.Note("free", d.Driver.Free(memory))
 		return core.Span{}, err
 	}
-	span := core.Span{Storage: s.Borrow(memory, start-uintptr(lead), size+lead, kept.Release), Offset: lead, Size: size}
+	span := s.Borrow(memory, start-uintptr(lead), lead, size, kept.Release)
 	if d.Info.DLPack.Type.IsHost() {
 		return span, nil
 	}

@@ -31,6 +31,9 @@ type Instance struct {
 	// replaces is when the instance before was lost, if there was one. The backend's mutex guards it.
 	replaces time.Time
 
+	// beforeLoss has the functions of BeforeLoss. Only the holder of opening replaces the list.
+	beforeLoss atomic.Pointer[[]func()]
+
 	end    atomic.Pointer[ending]
 	ctx    context.Context // It is the instance's lifetime, not a call's.
 	cancel context.CancelFunc
@@ -231,10 +234,26 @@ func (inst *Instance) Kill(cause driver.Cause, why string) {
 	inst.Lose(inst.process.Err())
 }
 
+// BeforeLoss has notice called when the instance is lost, before any caller can learn of the loss. It is for a device that
+// is opening. notice must not block, and may be called more than once.
+func (inst *Instance) BeforeLoss(notice func()) {
+	inst.beforeLoss.Store(new(append(slices.Clip(inst.lossNotices()), notice)))
+}
+
+func (inst *Instance) lossNotices() []func() {
+	if notices := inst.beforeLoss.Load(); notices != nil {
+		return *notices
+	}
+	return nil
+}
+
 // Lose ends the instance because its device or plugin is gone. It does not block.
 func (inst *Instance) Lose(cause error) {
 	if inst.end.Load() != nil {
 		return
+	}
+	for _, notice := range inst.lossNotices() {
+		notice()
 	}
 	s := inst.Backend.supervisor
 	s.retiring.Add(1) // First, so that a Close which sees the instance ended also waits for it.

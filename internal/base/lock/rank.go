@@ -33,6 +33,8 @@ type (
 	Device struct{}
 	// Heap guards an allocator's blocks and statistics.
 	Heap struct{}
+	// Directory guards the list of the addresses that other libraries know.
+	Directory struct{}
 	// Journal guards the operations whose outcome is not known yet.
 	Journal struct{}
 	// Script guards the list of what a capture's operations use.
@@ -41,16 +43,17 @@ type (
 	Leaf struct{}
 )
 
-func (Attach) rank() (int, string)  { return 1, "Attach" }
-func (Durable) rank() (int, string) { return 2, "Durable" }
-func (Mapping) rank() (int, string) { return 3, "Mapping" }
-func (Sweep) rank() (int, string)   { return 4, "Sweep" }
-func (Event) rank() (int, string)   { return 5, "Event" }
-func (Stream) rank() (int, string)  { return 6, "Stream" }
-func (Capture) rank() (int, string) { return 7, "Capture" }
-func (Tape) rank() (int, string)    { return 8, "Tape" }
-func (Device) rank() (int, string)  { return 9, "Device" }
-func (Heap) rank() (int, string)    { return 10, "Heap" }
-func (Journal) rank() (int, string) { return 11, "Journal" }
-func (Script) rank() (int, string)  { return 12, "Script" }
-func (Leaf) rank() (int, string)    { return 13, "Leaf" }
+func (Attach) rank() (int, string)    { return 1, "Attach" }
+func (Durable) rank() (int, string)   { return 2, "Durable" }
+func (Mapping) rank() (int, string)   { return 3, "Mapping" }
+func (Sweep) rank() (int, string)     { return 4, "Sweep" }
+func (Event) rank() (int, string)     { return 5, "Event" }
+func (Stream) rank() (int, string)    { return 6, "Stream" }
+func (Capture) rank() (int, string)   { return 7, "Capture" }
+func (Tape) rank() (int, string)      { return 8, "Tape" }
+func (Device) rank() (int, string)    { return 9, "Device" }
+func (Heap) rank() (int, string)      { return 10, "Heap" }
+func (Directory) rank() (int, string) { return 11, "Directory" }
+func (Journal) rank() (int, string)   { return 12, "Journal" }
+func (Script) rank() (int, string)    { return 13, "Script" }
+func (Leaf) rank() (int, string)      { return 14, "Leaf" }
