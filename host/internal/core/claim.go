@@ -128,7 +128,7 @@ func (s *Stream) witness(f *Fence) {
 }
 
 // awaitClaims blocks until the claims whose witness has passed have ended: those of one stream, or all if that is nil.
-// The caller has entered the device.
+// A wait for one stream hands out no data, and so waits only briefly. The caller has entered the device.
 func (d *Device) awaitClaims(ctx context.Context, only *Stream) (err error) {
 	if d.journal.Doubts.Load() == 0 {
 		return nil
@@ -144,7 +144,7 @@ func (d *Device) awaitClaims(ctx context.Context, only *Stream) (err error) {
 	d.claims.mu.Unlock()
 	for _, c := range witnessed {
 		if err == nil && c.witness.poll() {
-			err = c.await(ctx)
+			err = c.await(ctx, only != nil)
 		}
 		c.witness.Release()
 	}
@@ -154,24 +154,23 @@ func (d *Device) awaitClaims(ctx context.Context, only *Stream) (err error) {
 // briefPatience bounds a wait for a claim that may itself be waiting for work behind a gate.
 const briefPatience = 250 * time.Millisecond
 
-// patience bounds the wait for a claim whose witness has passed. A claim that reached the backend late waits for
-// the work after its witness too, which a gate can hold for good. If there is no such work, only a busy machine or a
-// stuck backend can delay the claim.
-func (c claim) patience() time.Duration {
-	if c.stream.submitted.Load() > c.witness.seq {
-		return briefPatience
-	}
-	return 2 * time.Second
+// mayBeHeld reports whether the claim may be waiting for work after its witness, as it does if it reached the backend late.
+// A gate can hold such work for good. Any other claim whose witness has passed is sure to end.
+func (c claim) mayBeHeld() bool {
+	s := c.stream
+	return !position{s, s.submitted.Load()}.poll()
 }
 
-func (c claim) await(ctx context.Context) error {
+// await blocks until a claim whose witness has passed has ended. It stops waiting for one that seems to be held.
+func (c claim) await(ctx context.Context, briefly bool) error {
 	d := c.stream.Device
 	for start := time.Now(); ; {
-		late := time.Since(start) > c.patience()
+		late := time.Since(start) > briefPatience
+		held := late && c.mayBeHeld()
 		d.claims.mu.Lock()
 		i := d.claims.indexLocked(c.id)
 		over := i < 0 || d.claims.open[i].witness != c.witness
-		if !over && late {
+		if !over && held {
 			d.claims.open[i].witness = nil // The stream's next fence takes its place.
 			d.journal.Doubts.Add(-1)
 		}
@@ -179,8 +178,10 @@ func (c claim) await(ctx context.Context) error {
 		if over {
 			return nil
 		}
-		if late {
+		if held {
 			c.witness.Release()
+		}
+		if held || (late && briefly) {
 			return nil
 		}
 		if err := d.waits.pause(ctx, time.Since(start)); err != nil {

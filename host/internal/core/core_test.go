@@ -150,3 +150,52 @@ func TestAWaitDuringAWriteDoesNotCoverIt(t *testing.T) {
 		t.Error("the wait for the memory ended before the write")
 	}
 }
+
+// stalling is the CPU. Its wait for a stream takes the failure, and then does not return until resume is closed.
+type stalling struct {
+	sdk.Backend
+	taken, resume chan struct{}
+}
+
+type stallingDevice struct {
+	driver.Device
+	*stalling
+}
+
+func (b *stalling) Open(ctx context.Context, ordinal int) (sdk.Device, error) {
+	d, err := driver.Open(ctx, b.Backend, ordinal, sdk.DeviceInfo{})
+	return stallingDevice{d, b}, err
+}
+
+func (d stallingDevice) Close() error { return d.Device.Close() }
+
+func (d stallingDevice) SyncStream(ctx context.Context, s sdk.Stream) error {
+	err := d.Device.SyncStream(ctx, s)
+	if err != nil {
+		close(d.taken)
+		<-d.resume
+	}
+	return err
+}
+
+func TestAReadWaitsForAStalledCallerThatHasTakenTheFailure(t *testing.T) {
+	b := &stalling{Backend: cpu.Provider().New(), taken: make(chan struct{}), resume: make(chan struct{})}
+	d, _ := coretest.Open(t, sdk.Provider{Name: "stalling", New: func() sdk.Backend { return b }}, func(*sdk.DeviceInfo) {})
+	ctx, s, span := t.Context(), d.Default, coretest.Alloc(d.Default, 1)
+	code := sdk.Source{Format: sdk.FormatGo, Funcs: map[string]sdk.KernelFunc{"k": func(*sdk.Work) error { return errors.New("boom") }}}
+	m, one := Must(d.LoadModule(ctx, code)), sdk.Dim{X: 1, Y: 1, Z: 1}
+	launch := sdk.Launch{Kernel: Must(d.Driver.Kernel(m.Handle, "k", nil)), Grid: one, Block: one}
+	OK(t, s.Launch(ctx, m, &launch, []core.Access{span.Access(damage.Writes)}))
+	reported := make(chan error)
+	go func() { reported <- s.Synchronize(ctx) }()
+	<-b.taken
+	OK(t, span.Storage.Wait(ctx), s.Callback(ctx, func() {})) // The backend has forgotten the failure.
+	limited, cancel := context.WithTimeout(ctx, time.Second)
+	defer cancel()
+	if err := span.Verify(limited); err == nil {
+		t.Error("the bytes pass for sound")
+	}
+	close(b.resume)
+	Fails(t, <-reported, sdk.ErrWorkFailed, "boom")
+	Fails(t, span.Verify(ctx), sdk.ErrWorkFailed, "boom")
+}

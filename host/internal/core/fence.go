@@ -204,6 +204,12 @@ func (p position) tryFence() *Fence {
 		return nil
 	}
 	defer s.mu.Unlock()
+	return p.fenceLocked()
+}
+
+// fenceLocked is tryFence for a caller that has the stream's lock.
+func (p position) fenceLocked() *Fence {
+	s := p.stream
 	checkpoints := s.window.checkpoints // The earliest fence that will do is the first to pass.
 	if i := sort.Search(len(checkpoints), func(i int) bool { return checkpoints[i].seq >= p.seq }); i < len(checkpoints) {
 		return checkpoints[i].retain()

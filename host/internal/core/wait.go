@@ -51,17 +51,18 @@ func (f *Fence) poll() bool {
 	return done
 }
 
-// poll lets the journal hear of a failure up to p, if the stream has come that far.
-func (p position) poll() {
+// poll lets the journal hear of a failure up to p, if the stream has come that far, and reports whether it has.
+func (p position) poll() (passed bool) {
 	d := p.stream.Device
 	if d.Enter() != nil {
-		return
+		return false
 	}
 	defer d.Exit()
-	if f := p.tryFence(); f != nil {
-		f.poll()
-		f.Release()
-	}
+	p.stream.mu.Lock()
+	f := p.fenceLocked()
+	p.stream.mu.Unlock()
+	defer f.Release()
+	return f != nil && f.poll()
 }
 
 // Wait blocks until f is complete, and returns the failure of any work before it. That stays
