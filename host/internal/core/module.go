@@ -92,7 +92,7 @@ func (s *Stream) Launch(ctx context.Context, m *Module, l *sdk.Launch, accesses 
 	if !m.refs.Open() {
 		return errModuleClosed
 	}
-	op := operation{kind: damage.Kernel, variables: m.variables.readByKernels.Load()}
+	op := operation{kind: damage.Kernel, variables: m.variables.usesOfKernel()}
 	c, err := s.begin(ctx, &op, accesses)
 	if err != nil {
 		return err

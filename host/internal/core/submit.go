@@ -21,8 +21,8 @@ type operation struct {
 	// script is nil unless the work is a replay. mayRun has the graphs that an extension's operation was given.
 	script *damage.Script
 	mayRun []*Graph
-	// variables is its use of a module's variables, or nil.
-	variables *damage.Use
+	// variables is its uses of a module's variables.
+	variables []damage.Use
 }
 
 // Capturable is the argument of Submit for work that a capture can take.
@@ -131,10 +131,7 @@ func (op *operation) appendUses(uses []damage.Use, accesses []Access) ([]damage.
 		}
 		uses = g.script.AppendUses(uses)
 	}
-	if op.variables != nil {
-		uses = append(uses, *op.variables)
-	}
-	return appendUses(uses, accesses), nil
+	return appendUses(append(uses, op.variables...), accesses), nil
 }
 
 // lock takes the stream's lock once an operation can be queued, and returns the capture that the stream is in.

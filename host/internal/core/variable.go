@@ -1,7 +1,6 @@
 package core
 
 import (
-	"math"
 	"sync/atomic"
 
 	"github.com/backplane/backplane/host/internal/damage"
@@ -9,14 +8,17 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// variables lets the journal follow damaged data that is copied into a module's variables, and from there into the
-// results of its kernels. What a kernel itself writes to a variable is out of the host's sight.
+// variables lets the journal follow damaged data through a module's variables.
+//
+// No signature says which variables a kernel uses. So every kernel counts as reading all that was copied into them, and
+// as writing all that can be copied out. A kernel does not count as reading what other kernels have written, or one
+// failure would stop the module's kernels until the program had uploaded its constant tables again.
 type variables struct {
-	// record has a range of bytes for each variable.
-	record damage.Record
-	// readByKernels is a kernel's use of the variables. It is nil until the program knows of one.
-	readByKernels atomic.Pointer[damage.Use]
-	// mu guards starts, which has the first byte of each variable in the record.
+	// copiedIn and written each have a range of bytes for each variable.
+	copiedIn, written damage.Record
+	// ofKernels is a kernel's uses of the variables. It is nil until the program knows of one.
+	ofKernels atomic.Pointer[[]damage.Use]
+	// mu guards starts, which has the first byte of each variable in the records.
 	mu     lock.Mutex[lock.Leaf]
 	starts map[string]int64
 }
@@ -33,28 +35,36 @@ func (v *variables) start(name string) int64 {
 			v.starts = map[string]int64{}
 		}
 		v.starts[name] = int64(len(v.starts)) * room
-		v.readByKernels.Store(&damage.Use{Record: &v.record, To: math.MaxInt64, Mode: damage.Reads})
+		end := int64(len(v.starts)) * room
+		v.ofKernels.Store(&[]damage.Use{{Record: &v.copiedIn, To: end, Mode: damage.Reads}, {Record: &v.written, To: end, Mode: damage.Writes}})
 	}
 	return v.starts[name]
 }
 
-// variablesOf returns an extension's use of the variables of the module among its accesses, or nil.
-func variablesOf(c *sdk.Call, accesses []Access) *damage.Use {
+func (v *variables) usesOfKernel() []damage.Use {
+	if uses := v.ofKernels.Load(); uses != nil {
+		return *uses
+	}
+	return nil
+}
+
+// variablesOf returns an extension's uses of the variables of the module among its accesses.
+func variablesOf(c *sdk.Call, accesses []Access) []damage.Use {
 	for _, a := range accesses {
 		m, ok := a.owner.(*Module)
 		if !ok {
 			continue
 		}
-		writes := c.Op.Name == sdk.OpWriteGlobal.Name
-		if c.Op.Extension != sdk.ExtCompiler || (!writes && c.Op.Name != sdk.OpReadGlobal.Name) {
-			return m.variables.readByKernels.Load()
+		v, mode := &m.variables, damage.Reads
+		if c.Op.Name == sdk.OpWriteGlobal.Name {
+			mode = damage.Overwrites
 		}
-		from := m.variables.start(string(c.Payload))
-		use := &damage.Use{Record: &m.variables.record, From: from, To: from + c.Regions[0].Size, Mode: damage.Reads}
-		if writes {
-			use.Mode = damage.Overwrites
+		if c.Op.Extension != sdk.ExtCompiler || (mode == damage.Reads && c.Op.Name != sdk.OpReadGlobal.Name) {
+			return v.usesOfKernel()
 		}
-		return use
+		from := v.start(string(c.Payload))
+		to := from + c.Regions[0].Size
+		return []damage.Use{{Record: &v.copiedIn, From: from, To: to, Mode: mode}, {Record: &v.written, From: from, To: to, Mode: mode}}
 	}
 	return nil
 }
