@@ -37,21 +37,20 @@ type Note struct {
 	call Call
 	// checksum tells a whole note from garbage, and from one that has arrived in part.
 	checksum uint32
-	// standing is Stands until the sender withdraws the note.
+	// standing is stands until the sender withdraws the note.
 	standing uint32
 }
 
 // NoteSize is the size of a note in bytes.
 const NoteSize = int(unsafe.Sizeof(Note{}))
 
-// A note stands as long as the word at StandingOffset is Stands. A kernel can test and clear that word too.
-const (
-	Stands         = 0x5AFEC0DE
-	StandingOffset = unsafe.Offsetof(Note{}.standing)
-)
+// StandingOffset is the offset of the word that withdrawing a note clears. A kernel can clear that word too.
+const StandingOffset = unsafe.Offsetof(Note{}.standing)
+
+const stands = 0x5AFEC0DE
 
 // NewNote returns the note for a call.
-func NewNote(c Call) Note { return Note{c, crc32.ChecksumIEEE(plain.Bytes(&c)), Stands} }
+func NewNote(c Call) Note { return Note{c, crc32.ChecksumIEEE(plain.Bytes(&c)), stands} }
 
 // Withdraw marks a note that may not have been sent yet, so that its receiver fails.
 func (n *Note) Withdraw() { atomic.StoreUint32(&n.standing, 0) }
@@ -90,7 +89,7 @@ func (n Note) Confirm(sender int32, own Call) error {
 		return err
 	case !n.isWhole() || n.call.Rank != sender:
 		return fmt.Errorf("rank %d has given it up, or a rank that passes on its data has", sender)
-	case n.standing != Stands:
+	case n.standing != stands:
 		return fmt.Errorf("rank %d has given it up", sender)
 	}
 	return nil

@@ -23,6 +23,8 @@ type batch struct {
 // sheet has the notes of some of a batch's operations.
 type sheet struct {
 	outgoing, incoming strip
+	// wanted has, for the relay, what each incoming note is if all is well.
+	wanted strip
 	// sent is how many outgoing notes are in use.
 	sent int
 	// expected says what each incoming note that is in use must confirm.
@@ -47,7 +49,7 @@ func newBatch(g *group, replayed bool) *batch {
 func (b *batch) release() {
 	if b.users.Add(-1) == 0 {
 		for _, s := range b.sheets {
-			b.group.device.paper.put(s.outgoing, s.incoming)
+			b.group.device.paper.put(s.outgoing, s.incoming, s.wanted)
 		}
 	}
 }
@@ -74,6 +76,10 @@ func (b *batch) room(outgoing, incoming int) (*sheet, error) {
 		d.paper.put(s.outgoing)
 		return nil, err
 	}
+	if s.wanted, err = d.takeStrip(incoming); err != nil {
+		d.paper.put(s.outgoing, s.incoming)
+		return nil, err
+	}
 	b.sheets = append(b.sheets, s)
 	return s, nil
 }
@@ -87,15 +93,20 @@ func (s *sheet) tell(c agreement.Call) uintptr {
 
 // expect returns where the device must put a note from sender. Calls in a row return neighbouring places.
 func (s *sheet) expect(sender int32, own agreement.Call) uintptr {
+	theirs := own
+	theirs.Rank = sender
+	s.wanted.notes[len(s.expected)] = agreement.NewNote(theirs)
 	s.expected = append(s.expected, expectation{sender, own})
 	return s.incoming.at(len(s.expected) - 1)
 }
 
 // sentSince and expectedSince return the notes that are in use, from the one with that index on.
-func (s *sheet) sentSince(first int) notesAt { return notesAt{s.outgoing.at(first), s.sent - first} }
+func (s *sheet) sentSince(first int) notesAt {
+	return notesAt{address: s.outgoing.at(first), count: s.sent - first}
+}
 
 func (s *sheet) expectedSince(first int) notesAt {
-	return notesAt{s.incoming.at(first), len(s.expected) - first}
+	return notesAt{address: s.incoming.at(first), count: len(s.expected) - first, wanted: s.wanted.at(first)}
 }
 
 // withdraw makes the peers fail in whatever part of the batch has not run yet.

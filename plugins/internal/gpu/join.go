@@ -104,10 +104,11 @@ func (d *device) joinGroup(ctx context.Context, _ *sdk.Call, m sdk.GroupMember) 
 // prepareNotes returns the health of a new group. It pins memory and loads kernels before any of the group's work runs.
 // Later the driver might make either wait for an operation whose peer this same goroutine has yet to queue.
 func (d *device) prepareNotes() (health strip, err error) {
-	if health, err = d.takeStrip(1); err != nil {
+	if health, err = d.takeStrip(2); err != nil {
 		return health, err
 	}
 	health.notes[0] = agreement.NewNote(agreement.Call{})
+	health.notes[1] = health.notes[0]
 	return health, d.compileCopier()
 }
 

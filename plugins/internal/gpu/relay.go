@@ -10,29 +10,35 @@ import (
 
 // A rank may pass on what it has received, to ranks that never hear from the one that failed. That takes a receive, or
 // a second group. The host sees the withdrawn note too late, since the stream goes straight on. So each group has a
-// note of its own, its health. A small kernel withdraws the health after an operation that got a withdrawn note, and
+// note of its own, its health. A small kernel withdraws the health after an operation that got a wrong note, and
 // withdraws the notes of each later operation that comes after such a group's work.
 
 // notesAt is some notes that lie side by side.
 type notesAt struct {
 	address uintptr
 	count   int
+	// wanted is the address of what the notes are if all is well. It is zero for outgoing notes.
+	wanted uintptr
 }
 
-// relay queues withdrawing all of dst if any of src does not stand.
+// relay queues withdrawing all of dst if any of src is not as wanted: withdrawn, garbled, or for another call.
 func (d *device) relay(s sdk.Stream, dst, src notesAt) error {
 	if dst.count == 0 || src.count == 0 {
 		return nil
 	}
-	standing := func(n notesAt) sdk.Arg {
-		return sdk.Arg{Region: sdk.Region{Memory: sdk.Memory(n.address + agreement.StandingOffset), Size: 4}}
+	pointer := func(address uintptr) sdk.Arg {
+		return sdk.Arg{Region: sdk.Region{Memory: sdk.Memory(address), Size: 4}}
 	}
 	return d.launchOver(s, d.copier.relay, int64(src.count), []sdk.Arg{
-		standing(dst), {Bits: uint64(dst.count)}, standing(src), {Bits: uint64(src.count)}, {Bits: uint64(agreement.NoteSize / 4)}, {Bits: agreement.Stands},
+		pointer(dst.address + agreement.StandingOffset), {Bits: uint64(dst.count)},
+		pointer(src.address), pointer(src.wanted), {Bits: uint64(src.count)}, {Bits: uint64(agreement.NoteSize / 4)},
 	})
 }
 
-func (g *group) healthAt() notesAt { return notesAt{g.health.device, len(g.health.notes)} }
+// healthAt returns the group's health. Its strip has that note, and then a copy that is never withdrawn.
+func (g *group) healthAt() notesAt {
+	return notesAt{address: g.health.device, count: min(len(g.health.notes), 1), wanted: g.health.at(1)}
+}
 
 // heed queues withdrawing outgoing, which are notes of g, if any of the groups whose work comes before has failed.
 func (g *group) heed(s sdk.Stream, outgoing notesAt, earlier []*group) (err error) {
@@ -44,7 +50,7 @@ func (g *group) heed(s sdk.Stream, outgoing notesAt, earlier []*group) (err erro
 	return err
 }
 
-// record queues withdrawing the group's health if any of incoming does not stand. A device's only group can do
+// record queues withdrawing the group's health if any of incoming is not as wanted. A device's only group can do
 // without, as long as all its ranks hear from each other in every operation.
 func (g *group) record(s sdk.Stream, incoming notesAt) error {
 	if g.receives.Load() || g.device.liveGroups.Load() > 1 {

@@ -69,10 +69,12 @@ extern "C" __global__ void bp_fill(void *dst, long long count, int width, unsign
   }
 }
 
-// Withdraws all the notes at dst if any at src does not stand. Both point at the word that says so in their first
-// note, and a note has that many words. See relay.go.
-extern "C" __global__ void bp_relay(unsigned *dst, long long withdrawn, const unsigned *src, long long count, int words, unsigned stands) {
+// Withdraws all the notes at dst if any at src differs from the one at wanted. dst points at the word that says
+// whether its first note stands, and a note has that many words. See relay.go.
+extern "C" __global__ void bp_relay(unsigned *dst, long long withdrawn, const unsigned *src, const unsigned *wanted, long long count, int words) {
   for (long long i = 1ll * blockIdx.x * blockDim.x + threadIdx.x; i < count; i += 1ll * gridDim.x * blockDim.x) {
-    for (long long j = 0; j < withdrawn && src[i * words] != stands; j++) dst[j * words] = 0;
+    bool good = true;
+    for (int k = 0; k < words; k++) good &= src[i * words + k] == wanted[i * words + k];
+    for (long long j = 0; j < withdrawn && !good; j++) dst[j * words] = 0;
   }
 }
