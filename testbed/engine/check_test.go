@@ -128,3 +128,43 @@ func TestARankPassesOnNoGarbageAsGood(t *testing.T) {
 		}
 	}
 }
+
+func TestWhatASpoiledKernelLeavesInAVariableCannotBeCopiedOut(t *testing.T) {
+	r, ctx := ranksOf(t, devicesOf(t, "cuda", 2), patient)[0], t.Context()
+	m := Must(r.Device().LoadModule(ctx, source(`__device__ float total; extern "C" __global__ void put(const float *in) { total = *in; }`)))
+	variable, put := Must(m.Global(ctx, "total")), Must(m.Kernel("put", sdk.In(dlpack.Float32)))
+	x, copied := floats(t, r.s, []float32{1}, 1), floats(t, r.s, []float32{5}, 1)
+	OK(t, r.sum(x), r.s.Launch(put, grid(1, 1), x.Arg()), r.Abort(ctx))
+	Fails(t, r.s.Synchronize(ctx), sdk.ErrWorkFailed)
+	Fails(t, r.s.CopyFromGlobal(copied, variable), sdk.ErrWorkFailed, "aborted")
+	OK(t, r.s.Launch(put, grid(1, 1), copied.Arg()), r.s.CopyToGlobal(variable, copied), r.s.CopyFromGlobal(x, variable))
+	holds(t, r.s, x, float32(5))
+}
+
+func TestARankPassesOnNoTransferOfTheWrongSize(t *testing.T) {
+	streams, ctx := devicesOf(t, "cuda", 3), t.Context()
+	all := ranksOf(t, streams, patient)
+	x, y, z := floats(t, streams[0], []float32{1}, 1), floats(t, streams[1], []float32{2, 2}, 2), floats(t, streams[2], []float32{3, 3}, 2)
+	gate := Must(streams[1].Hold())
+	OK(t, all[0].Exchange(streams[0], collective.Send(x, 1)), all[1].Exchange(streams[1], collective.Receive(y, 0)))
+	OK(t, all[1].Exchange(streams[1], collective.Send(y, 2)), all[2].Exchange(streams[2], collective.Receive(z, 1)), gate.Release())
+	Fails(t, ErrOf(z.ToBytes(ctx)), sdk.ErrWorkFailed)
+	Fails(t, streams[1].Synchronize(ctx), sdk.ErrWorkFailed, "the size in a transfer")
+}
+
+// An isolated device tells of a failed call only at a later wait, so the host has queued the collective by then.
+func TestNoRankSumsWhatAFailedCallHasLeft(t *testing.T) {
+	for _, inGraph := range []bool{false, true} {
+		ranks, ctx := ranksOf(t, devicesOf(t, "cuda isolated", 2), 2*time.Second), t.Context()
+		a, b := ranks[0], ranks[1]
+		x, y := floats(t, a.s, []float32{1}, 1), floats(t, b.s, []float32{2}, 1)
+		sum := func() error { return a.sum(x) }
+		if inGraph {
+			graph := Must(a.s.Capture(sum))
+			sum = func() error { return a.s.Replay(graph) }
+		}
+		OK(t, a.s.Launch(kernel(t, a.s, echoInGo, "panic", sdk.Out(dlpack.Float32)), host.Geometry{}, x.Arg()), sum())
+		Fails(t, cmp.Or(b.sum(y), ErrOf(y.ToBytes(ctx))), sdk.ErrWorkFailed)
+		Fails(t, a.s.Synchronize(ctx), sdk.ErrWorkFailed, "launch panic")
+	}
+}

@@ -129,6 +129,7 @@ func (s *server) enqueue(stream *object, c *wire.Command) error {
 		if err != nil {
 			return err
 		}
+		d.guardReplay(stream, g)
 		return sdk.Blame(d.LaunchGraph(stream.stream(), sdk.Graph(g.handle)), 0) // None of the replay was queued.
 	}
 	return sdk.Errorf(sdk.ErrInvalidArgument, "op %d is no command", c.Op)

@@ -56,6 +56,7 @@ func (s *server) enqueueCall(stream *object, sent *wire.Call) error {
 		name = "launch " + kernel.name
 	}
 	c.Stream = stream.stream()
+	stream.device.guardCollective(stream, c)
 	return sdk.Blame(during(name, stream.device.Invoke(context.Background(), c)), c.Ticket)
 }
 

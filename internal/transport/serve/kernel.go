@@ -77,6 +77,8 @@ func (s *server) BeginCapture(ctx context.Context, req *proto.Handle) (*proto.Em
 	if err = stream.device.BeginCapture(stream.stream()); err == nil {
 		// A failure from before is not the capture's.
 		stream.earlier.Store(stream.failure.Swap(nil))
+		stream.capturing.Store(true)
+		stream.device.captures.Add(1)
 	}
 	return empty, err
 }
@@ -88,6 +90,10 @@ func (s *server) EndCapture(_ context.Context, req *proto.StreamRequest) (*proto
 	}
 	d := stream.device
 	g, err := d.EndCapture(stream.stream())
+	var groups []sdk.Group
+	if stream.capturing.Swap(false) {
+		groups = d.endCapture()
+	}
 	// A graph that lacks a command is no graph.
 	if failed := stream.failure.Swap(stream.earlier.Swap(nil)); failed != nil {
 		if err == nil {
@@ -98,7 +104,7 @@ func (s *server) EndCapture(_ context.Context, req *proto.StreamRequest) (*proto
 	if err != nil {
 		return nil, err
 	}
-	return empty, s.add(req.GetHandle(), &object{kind: graphKind, device: d, handle: uint64(g), destroy: func() error { return d.DestroyGraph(g) }})
+	return empty, s.add(req.GetHandle(), &object{kind: graphKind, device: d, handle: uint64(g), groups: groups, destroy: func() error { return d.DestroyGraph(g) }})
 }
 
 func (s *server) DestroyGraph(_ context.Context, req *proto.Handle) (*proto.Empty, error) {

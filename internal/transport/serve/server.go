@@ -75,6 +75,9 @@ type device struct {
 	ordinal     int
 	accelerator bool
 	operations  []sdk.Operation
+	// captures counts those in progress, and capturedGroups has the groups whose collectives were queued meanwhile.
+	captures       atomic.Int32
+	capturedGroups groups
 }
 
 var empty = &proto.Empty{}
@@ -134,7 +137,7 @@ func (s *server) Open(ctx context.Context, req *proto.DeviceRequest) (*proto.Emp
 	if err != nil {
 		return nil, err
 	}
-	s.devices.Put(uint64(ordinal), &device{d, ordinal, info.Devices[ordinal].Accelerator, info.Devices[ordinal].Operations})
+	s.devices.Put(uint64(ordinal), &device{Device: d, ordinal: ordinal, accelerator: info.Devices[ordinal].Accelerator, operations: info.Devices[ordinal].Operations})
 	return empty, nil
 }
 
