@@ -15,15 +15,16 @@ type Buffer struct {
 	// refs has the handle's own reference, and one for each call that is using it. So a Close that
 	// races with those releases the storage only when the last has returned.
 	refs ref.Count
-	dev  *Device
+	// The flags share a word with refs, since the size of a Buffer shows in the time of an allocation.
+	readOnly, pinned bool
+	// growing is set on a whole buffer from AllocGrowing, and not on its slices.
+	growing bool
+	dev     *Device
 	// A buffer that was allocated in a capture has a temporary, which knows its storage. Any other has the storage itself.
 	storage   *core.Storage
 	temporary *core.Temporary
 	// offset is into the storage.
-	offset, size     int64
-	readOnly, pinned bool
-	// growing is set on a whole buffer from AllocGrowing, and not on its slices.
-	growing bool
+	offset, size int64
 }
 
 // Device returns the buffer's device.

@@ -10,8 +10,8 @@ import "sync/atomic"
 // how a handle can be closed while calls are using it: each of them holds a reference.
 type Count struct {
 	// state is twice the references beyond the first, plus one once it is closed. It is
-	// negative when none is left.
-	state atomic.Int64
+	// negative when none is left. 32 bits hold a billion references, and let a handle keep its flags in the same word.
+	state atomic.Int32
 }
 
 const (
@@ -26,7 +26,7 @@ func (c *Count) Retain() { c.state.Add(one) }
 func (c *Count) TryRetain() bool { return c.retainUnless(closed) }
 
 // retainUnless adds a reference, unless none is left or one of flags is set.
-func (c *Count) retainUnless(flags int64) bool {
+func (c *Count) retainUnless(flags int32) bool {
 	for {
 		old := c.state.Load()
 		if old < 0 || old&flags != 0 {
