@@ -17,8 +17,6 @@ type manifest struct {
 	Size int64
 	// Pieces has the size of each of the parcel's files.
 	Pieces []int64
-	// Torn is set by an exporter that sealed memory without repairing it.
-	Torn bool
 }
 
 const manifestFormat = "backplane durable memory 1"
@@ -33,7 +31,7 @@ func (m *Durable) Export() (*os.File, error) {
 	case !m.sealed:
 		return nil, sdk.Errorf(sdk.ErrInvalidArgument, "only sealed memory can be exported, so that it never has two writers")
 	}
-	contents := manifest{Format: manifestFormat, layout: m.layout, Size: m.Size(), Torn: m.record.Torn()}
+	contents := manifest{Format: manifestFormat, layout: m.layout, Size: m.Size()}
 	for _, piece := range m.pieces {
 		contents.Pieces = append(contents.Pieces, piece.Size)
 	}
@@ -70,9 +68,7 @@ func (m *Durable) Import(d *Device, f *os.File) error {
 		return errors.Join(err, parcel.CloseAll(files))
 	}
 	m.layout, m.imported, m.sealed, m.record = c.layout, true, true, new(damage.Record)
-	if m.record.Seal(); c.Torn {
-		m.record.Tear(c.Size)
-	}
+	m.record.Seal()
 	m.ownAddress = c.Address != 0 && takeAddresses(c.Address, c.Capacity) != 0
 	m.size.Store(c.Size)
 	for i, size := range c.Pieces {

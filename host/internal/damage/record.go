@@ -191,14 +191,6 @@ func (r *Record) Torn() bool {
 	return r.torn
 }
 
-// Tear marks the first size bytes as torn.
-func (r *Record) Tear(size int64) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	r.flaws, r.torn = r.flaws.with(flaw{0, size, errTorn}), true
-	r.damaged.Store(true)
-}
-
 // ClearTorn takes the torn bytes for whole. Bytes that come from failed work stay damaged.
 func (r *Record) ClearTorn() {
 	r.mu.Lock()

@@ -48,9 +48,7 @@ func Wrap(label []byte, files []*os.File) (*os.File, error) {
 // many others are opening the same parcel.
 func Open(f *os.File) (label []byte, files []*os.File, _ error) {
 	box, err := borrowBox(f)
-	if errors.Is(err, errNoShelf) {
-		return peek(f) // It may be a box by itself.
-	} else if err != nil {
+	if err != nil {
 		return nil, nil, err
 	}
 	defer box.Close()

@@ -58,14 +58,6 @@ func TestManyOpenAParcelAtOnce(t *testing.T) {
 	}
 }
 
-// A service manager may still hold a box that an exporter handed out by itself.
-func TestABoxOpensByItself(t *testing.T) {
-	box := Must(borrowBox(wrapped(t)))
-	defer box.Close()
-	check(t, box)
-	check(t, box)
-}
-
 func TestAnotherListenerKeepsItsConnections(t *testing.T) {
 	listener := Must(net.Listen("tcp", "127.0.0.1:0")).(*net.TCPListener)
 	defer listener.Close()
