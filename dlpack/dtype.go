@@ -2,6 +2,7 @@ package dlpack
 
 import (
 	"fmt"
+	"math"
 	"strconv"
 	"strings"
 	"sync"
@@ -123,15 +124,21 @@ func ParseDType(name string) (DType, error) {
 
 // Validate reports a data type that DLPack 1.3 does not define.
 func (t DType) Validate() error {
-	if int(t.Code) < len(families) && t.Lanes > 0 {
-		for _, bits := range families[t.Code].widths {
-			if bits == t.Bits {
-				return nil
-			}
-		}
+	if !t.valid() {
+		return fmt.Errorf("%w: unknown dtype (code %d, %d bits, %d lanes)", ErrUnsupported, t.Code, t.Bits, t.Lanes)
 	}
-	return fmt.Errorf("%w: unknown dtype (code %d, %d bits, %d lanes)", ErrUnsupported, t.Code, t.Bits, t.Lanes)
+	return nil
 }
+
+// validWidths has a bit for each width of each code. Every exchange of a tensor looks its type up several times.
+var validWidths = func() (widths [math.MaxUint8 + 1][4]uint64) {
+	for _, t := range DTypes() {
+		widths[t.Code][t.Bits/64] |= 1 << (t.Bits % 64)
+	}
+	return widths
+}()
+
+func (t DType) valid() bool { return validWidths[t.Code][t.Bits/64]>>(t.Bits%64)&1 != 0 && t.Lanes > 0 }
 
 // String returns NumPy's name for the type, such as "float32", with "_x2" added
 // for two lanes.

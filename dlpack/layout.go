@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"math"
 	"math/bits"
+	"slices"
 )
 
 // MaxDims is the most dimensions that a tensor may have.
@@ -44,39 +45,39 @@ func (l Layout) Len() int64 {
 func (l Layout) Extent() (lo, hi int64, err error) { return extent(&l) }
 
 func extent(l *Layout) (lo, hi int64, err error) {
-	if err := l.DType.Validate(); err != nil {
-		return 0, 0, err
-	}
-	if len(l.Shape) > MaxDims {
-		return 0, 0, fmt.Errorf("%w: %d dimensions, and the most is %d", ErrInvalid, len(l.Shape), MaxDims)
-	}
-	if l.Strides != nil && len(l.Strides) != len(l.Shape) {
-		return 0, 0, fmt.Errorf("%w: %d strides for %d dimensions", ErrInvalid, len(l.Strides), len(l.Shape))
+	shape, strides := l.Shape, l.Strides
+	if !l.DType.valid() || len(shape) > MaxDims || (strides != nil && len(strides) != len(shape)) {
+		return 0, 0, l.invalid()
 	}
 	// Empty dimensions are left out of the product, so that the row-major
 	// strides of an empty tensor cannot overflow either.
-	width := elementBits(l.DType, l.Padded)
-	product, empty, dense := width, false, true
-	elements := int64(1)
-	for i := len(l.Shape) - 1; i >= 0; i-- {
-		size := l.Shape[i]
-		dense = dense && (l.Strides == nil || l.Strides[i] == elements)
-		elements *= size
-		if size < 0 {
-			return 0, 0, fmt.Errorf("%w: dimension %d has the negative size %d", ErrInvalid, i, size)
+	elements, smallest := int64(1), int64(1)
+	var misfits int64 // It stays zero if the strides are row-major.
+	for i := len(shape) - 1; i >= 0; i-- {
+		if i < len(strides) {
+			misfits |= strides[i] ^ elements
 		}
+		smallest = min(smallest, shape[i])
 		var ok bool
-		if product, ok = multiply(product, max(size, 1)); !ok {
-			return 0, 0, l.overflow()
+		if elements, ok = multiply(elements, max(shape[i], 1)); !ok {
+			return 0, 0, l.invalid()
 		}
-		empty = empty || size == 0
 	}
-	if empty {
+	bitCount, ok := multiply(elements, elementBits(l.DType, l.Padded))
+	switch {
+	case smallest < 0 || !ok:
+		return 0, 0, l.invalid()
+	case smallest == 0:
 		return 0, 0, nil
+	case misfits == 0:
+		return 0, wholeBytes(bitCount), nil
 	}
-	if dense {
-		return 0, wholeBytes(product), nil
-	}
+	return l.stridedExtent()
+}
+
+// stridedExtent is Extent for a layout that has elements, and strides that are not row-major.
+func (l *Layout) stridedExtent() (lo, hi int64, err error) {
+	width := elementBits(l.DType, l.Padded)
 	below, above := int64(0), int64(1)
 	for i, stride := range l.Strides {
 		reach, ok := multiply(l.Shape[i]-1, max(stride, -stride))
@@ -86,16 +87,28 @@ func extent(l *Layout) (lo, hi int64, err error) {
 			above += reach
 		}
 		if !ok || below < 0 || above < 0 {
-			return 0, 0, l.overflow()
+			return 0, 0, l.invalid()
 		}
 	}
 	if _, ok := multiply(below+above, width); !ok {
-		return 0, 0, l.overflow()
+		return 0, 0, l.invalid()
 	}
 	return -wholeBytes(below * width), wholeBytes(above * width), nil
 }
 
-func (l Layout) overflow() error {
+// invalid says what is wrong with a layout that has no extent.
+func (l Layout) invalid() error {
+	negative := slices.IndexFunc(l.Shape, func(size int64) bool { return size < 0 })
+	switch {
+	case !l.DType.valid():
+		return l.DType.Validate()
+	case len(l.Shape) > MaxDims:
+		return fmt.Errorf("%w: %d dimensions, and the most is %d", ErrInvalid, len(l.Shape), MaxDims)
+	case l.Strides != nil && len(l.Strides) != len(l.Shape):
+		return fmt.Errorf("%w: %d strides for %d dimensions", ErrInvalid, len(l.Strides), len(l.Shape))
+	case negative >= 0:
+		return fmt.Errorf("%w: dimension %d has the negative size %d", ErrInvalid, negative, l.Shape[negative])
+	}
 	// Copies keep the caller's slices from escaping to the heap.
 	shape, strides := append([]int64{}, l.Shape...), append([]int64{}, l.Strides...)
 	return fmt.Errorf("%w: the size of %v with shape %v and strides %v overflows", ErrInvalid, l.DType, shape, strides)

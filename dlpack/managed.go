@@ -150,7 +150,7 @@ func (m *Managed) Release() {
 	}
 	switch deleter := m.deleter(addr); {
 	case deleter == 0:
-	case deleter == exportDeleter():
+	case deleter == exportDeleter.Load():
 		releaseExport(addr) // Saves two crossings between Go and C.
 	default:
 		ffi.Func(deleter).Fast(addr)
@@ -168,7 +168,7 @@ func (m *Managed) deleter(addr uintptr) uintptr {
 // from another library. It lets a producer recognize its own tensors.
 func (m *Managed) Owner() Owner {
 	addr := atomic.LoadUintptr(&m.addr)
-	if addr == 0 || m.deleter(addr) != exportDeleter() {
+	if ours := exportDeleter.Load(); addr == 0 || ours == 0 || m.deleter(addr) != ours {
 		return nil
 	}
 	return slotAt(addr).owner

@@ -48,7 +48,8 @@ var slots struct {
 	all          [][]slot
 }
 
-var exportDeleter = sync.OnceValue(func() uintptr { return purego.NewCallback(releaseExport) })
+// exportDeleter is the C function that all exported structs have as their deleter. It is zero until the first slot is made.
+var exportDeleter atomic.Uintptr
 
 func takeSlot(ndim int) (*slot, error) {
 	list, dims := &slots.small, fewDims
@@ -77,6 +78,9 @@ func (l *freeList) grow(dims int) error {
 	if err != nil {
 		return err
 	}
+	if exportDeleter.Load() == 0 {
+		exportDeleter.Store(purego.NewCallback(releaseExport))
+	}
 	fresh := make([]slot, slotsPerMapping)
 	slots.all = append(slots.all, fresh)
 	for i := range fresh {
@@ -96,11 +100,11 @@ func (s *slot) header(legacy bool, flags Flags) *Tensor {
 	r.header = [len(r.header)]uint64{}
 	if legacy {
 		c := ffi.Pointer[ManagedTensor](s.addr)
-		c.ManagerCtx, c.Deleter = s.addr, exportDeleter()
+		c.ManagerCtx, c.Deleter = s.addr, exportDeleter.Load()
 		return &c.Tensor
 	}
 	c := ffi.Pointer[ManagedTensorVersioned](s.addr)
-	c.Version, c.ManagerCtx, c.Deleter, c.Flags = Version{MajorVersion, MinorVersion}, s.addr, exportDeleter(), flags
+	c.Version, c.ManagerCtx, c.Deleter, c.Flags = Version{MajorVersion, MinorVersion}, s.addr, exportDeleter.Load(), flags
 	return &c.Tensor
 }
 
