@@ -39,7 +39,7 @@ func (s *Stream) alloc(b *Buffer, size int64, opts sdk.AllocOptions) (err error)
 		return errStreamClosed
 	}
 	b.dev, b.size = s.dev, size
-	if !s.real {
+	if !s.real && s.core.MayCapture() {
 		if b.temporary, err = s.core.AllocInCapture(size); b.temporary != nil || err != nil {
 			return err
 		}

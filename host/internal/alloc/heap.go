@@ -71,6 +71,8 @@ func (b *Block[T]) whole() bool { return b.Size == b.Segment.size }
 type Pool[T any] struct {
 	small, large *bins[T]
 	segments     map[*Segment[T]]struct{}
+	// parked is the block that Park has left out of the bins, or nil.
+	parked *Block[T]
 }
 
 func (p *Pool[T]) bins(small bool) *bins[T] {
@@ -120,6 +122,11 @@ func (h *Heap[T]) recycle(b *Block[T]) {
 // Take returns a cached block of at least size bytes, or nil.
 func (h *Heap[T]) Take(p *Pool[T], size int64) *Block[T] {
 	size = Round(size)
+	if b := p.parked; b != nil && b.Size == size && b.Segment.small == (size <= maxSmall) {
+		p.parked = nil
+		return b
+	}
+	h.unpark(p)
 	free := p.bins(size <= maxSmall)
 	b := free.find(size)
 	if b == nil || !suits(b, size) {
@@ -194,6 +201,22 @@ func (h *Heap[T]) Put(b *Block[T], after uint64) {
 	free.insert(b)
 }
 
+// Park is Put for a block that is likely to be wanted again at once, as in a loop that allocates and frees one size.
+// It puts off merging the block until the pool's next use, which spares such a loop a merge and a split in each round.
+func (h *Heap[T]) Park(b *Block[T], after uint64) {
+	p := b.Segment.pool
+	h.unpark(p)
+	b.After = max(b.After, after)
+	p.parked = b
+}
+
+func (h *Heap[T]) unpark(p *Pool[T]) {
+	if b := p.parked; b != nil {
+		p.parked = nil
+		h.Put(b, 0)
+	}
+}
+
 func (h *Heap[T]) absorbRight(b *Block[T]) {
 	right := b.right
 	b.Size, b.After, b.right = b.Size+right.Size, max(b.After, right.After), right.right
@@ -205,6 +228,7 @@ func (h *Heap[T]) absorbRight(b *Block[T]) {
 
 // Merge moves every segment of from, whose work has all finished, to p.
 func (h *Heap[T]) Merge(p, from *Pool[T]) {
+	h.unpark(from)
 	for s := range from.segments {
 		p.adopt(s)
 	}
@@ -214,6 +238,7 @@ func (h *Heap[T]) Merge(p, from *Pool[T]) {
 // position finished, and returns their data. latest is the latest position among
 // all the wholly free segments, whether or not they stay.
 func (h *Heap[T]) Evict(p *Pool[T], finished uint64) (evicted []T, latest uint64) {
+	h.unpark(p)
 	for s := range p.segments {
 		b := s.first
 		if !b.free || !b.whole() {

@@ -24,7 +24,7 @@ func TestRandomUse(t *testing.T) {
 			for j := range cells(live[i]) {
 				cells(live[i])[j] = granule{used: clock}
 			}
-			heap.Put(live[i], clock)
+			[]func(*Block[[]granule], uint64){heap.Put, heap.Park}[rng.IntN(2)](live[i], clock)
 			live = slices.Delete(live, i, i+1)
 		}
 		for clock := range uint64(2000) {

@@ -219,7 +219,7 @@ func (st *Storage) recycle(after uint64) {
 		if b.Segment.Pool() != h.poolOf(home) {
 			after = 0 // That stream has finished meanwhile, and its cache was handed on.
 		}
-		h.blocks.Put(b, after)
+		h.blocks.Park(b, after)
 	}
 	h.stats.Allocated -= st.counted
 	if h.dev.trace != nil {

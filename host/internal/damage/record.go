@@ -65,9 +65,12 @@ type Record struct {
 
 // Renew forgets everything, for memory that goes to a new owner.
 func (r *Record) Renew() {
-	if !r.used.Load() {
-		return
+	if r.used.Load() {
+		r.renew()
 	}
+}
+
+func (r *Record) renew() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.life.Add(1)
