@@ -3,6 +3,7 @@ package host
 import (
 	"fmt"
 	"math"
+	"math/bits"
 
 	"github.com/backplane/backplane/host/internal/core"
 	"github.com/backplane/backplane/sdk"
@@ -32,13 +33,16 @@ func Threads(n int) Geometry {
 func (g *Geometry) check(maxBlockThreads int) error {
 	grid, block := &g.Grid, &g.Block
 	grid.Y, grid.Z, block.Y, block.Z = max(grid.Y, 1), max(grid.Z, 1), max(block.Y, 1), max(block.Z, 1)
-	threads := float64(block.X) * float64(block.Y) * float64(block.Z)
+	// Neither count of a plane overflows, since its two factors have 32 bits.
+	blockHigh, threads := bits.Mul64(uint64(block.X)*uint64(block.Y), uint64(block.Z))
+	gridHigh, blocks := bits.Mul64(uint64(grid.X)*uint64(grid.Y), uint64(grid.Z))
+	totalHigh, total := bits.Mul64(threads, blocks)
 	switch {
 	case grid.X == 0 || block.X == 0:
 		return sdk.Errorf(sdk.ErrInvalidArgument, "grid %v and block %v must not be empty; Threads takes a count from 1 to about 2^40", *grid, *block)
-	case maxBlockThreads > 0 && threads > float64(maxBlockThreads):
+	case maxBlockThreads > 0 && (blockHigh != 0 || threads > uint64(maxBlockThreads)):
 		return sdk.Errorf(sdk.ErrInvalidArgument, "block %v has more than the device's %d threads", *block, maxBlockThreads)
-	case threads*float64(grid.X)*float64(grid.Y)*float64(grid.Z) > 1<<62:
+	case blockHigh|gridHigh|totalHigh != 0 || total > 1<<62:
 		return sdk.Errorf(sdk.ErrInvalidArgument, "the threads of grid %v and block %v overflow", *grid, *block)
 	}
 	return nil

@@ -38,7 +38,11 @@ func (e *Event) Record(s *Stream) error {
 func (e *Event) lockWith(s *Stream) (*capture, error) {
 	for {
 		e.mu.Lock()
-		c, locked, err := s.tryLock()
+		s.mu.Lock()
+		if s.takesWorkLocked() {
+			return nil, nil
+		}
+		c, locked, err := s.keepLockIfReady()
 		if locked {
 			return c, nil
 		}

@@ -50,15 +50,9 @@ func (s *Stream) submit(ctx context.Context, op *operation, accesses []Access, c
 // begin is the first half of Submit. Unless it fails, it returns with the lock held, with the operation's ticket
 // in the stream, and with the capture that the operation goes to, if any.
 func (s *Stream) begin(ctx context.Context, op *operation, accesses []Access) (*capture, error) {
-	if err := s.followPreviousOwners(ctx, accesses); err != nil {
-		return nil, err
-	}
-	for i := range accesses {
-		if a := &accesses[i]; a.mode&damage.Reads != 0 && a.resource.producer.Load() != s {
-			s.hearOfWriters(a.resource)
-		}
-		if a := &accesses[i]; signals.any.Load() && a.mode&damage.Reads != 0 && s.capture.Load() == nil {
-			a.owner.(*Storage).hearOfSignals() // Nothing but memory is ever read.
+	if len(accesses) > 0 {
+		if err := s.prepareAccesses(ctx, accesses); err != nil {
+			return nil, err
 		}
 	}
 	c, err := s.lock(ctx)
@@ -70,6 +64,23 @@ func (s *Stream) begin(ctx context.Context, op *operation, accesses []Access) (*
 		return nil, err
 	}
 	return c, nil
+}
+
+// prepareAccesses does what an operation needs before it takes the stream's lock, since that may take other streams' locks.
+func (s *Stream) prepareAccesses(ctx context.Context, accesses []Access) error {
+	if err := s.followPreviousOwners(ctx, accesses); err != nil {
+		return err
+	}
+	for i := range accesses {
+		a := &accesses[i]
+		if a.mode&damage.Reads != 0 && a.resource.producer.Load() != s {
+			s.hearOfWriters(a.resource)
+		}
+		if a.mode&damage.Reads != 0 && signals.any.Load() && s.capture.Load() == nil {
+			a.Storage.hearOfSignals()
+		}
+	}
+	return nil
 }
 
 // hearOfWriters lets the journal learn how other streams' writes to r have ended, before s reads it. A stream that s
@@ -137,7 +148,11 @@ func (op *operation) appendUses(uses []damage.Use, accesses []Access) ([]damage.
 // lock takes the stream's lock once an operation can be queued, and returns the capture that the stream is in.
 func (s *Stream) lock(ctx context.Context) (*capture, error) {
 	for {
-		c, locked, err := s.tryLock()
+		s.mu.Lock()
+		if s.takesWorkLocked() {
+			return nil, nil
+		}
+		c, locked, err := s.keepLockIfReady()
 		if locked {
 			return c, nil
 		}
@@ -150,10 +165,14 @@ func (s *Stream) lock(ctx context.Context) (*capture, error) {
 	}
 }
 
-// tryLock takes the lock if an operation can be queued now. If it does not and there is no
-// error, the queue is full.
-func (s *Stream) tryLock() (c *capture, locked bool, err error) {
-	s.mu.Lock()
+// takesWorkLocked reports the usual case, in which the stream is open, is sure not to be capturing, and has room.
+func (s *Stream) takesWorkLocked() bool {
+	return s.Device.Instance.Err() == nil && !s.retired && !s.MayCapture() && s.placesLocked() < s.window.free
+}
+
+// keepLockIfReady keeps the stream's lock, which the caller holds, if an operation can be queued now. If it gives
+// the lock up and there is no error, the queue is full.
+func (s *Stream) keepLockIfReady() (c *capture, locked bool, err error) {
 	c, err = s.checkOpenLocked()
 	if err == nil && (c != nil || s.hasRoomLocked()) {
 		return c, true, nil
