@@ -4,6 +4,7 @@ import (
 	"errors"
 	"sync/atomic"
 
+	"github.com/backplane/backplane/host/internal/damage"
 	"github.com/backplane/backplane/internal/base/lock"
 	"github.com/backplane/backplane/internal/base/ref"
 	"github.com/backplane/backplane/internal/sys/scarce"
@@ -22,6 +23,8 @@ type Segment struct {
 	Mapping Mapping
 
 	object *ref.Object
+	// listedAt is the address of the segment in the directory of package damage, once any part of it is there.
+	listedAt atomic.Pointer[damage.Address]
 	// borrowedAt is the address of memory that belongs to another library.
 	borrowedAt uintptr
 	// grown is how much of a growing segment is usable, and reserved how much memory that takes. The mutex of Mapping guards both.
@@ -50,6 +53,9 @@ func (d *Device) adoptSegment(m sdk.Memory, size int64, afterFree func()) *Segme
 	seg := &Segment{Memory: m, Size: size}
 	seg.object = d.Objects.Add(func() (err error) {
 		defer afterFree()
+		if start := seg.listedAt.Load(); start != nil {
+			damage.Unlist(*start, seg.Size)
+		}
 		if seg.Mapping.Unmap != nil {
 			err = seg.Mapping.Unmap()
 		}
@@ -62,10 +68,14 @@ func (d *Device) adoptSegment(m sdk.Memory, size int64, afterFree func()) *Segme
 // starts lead bytes into m. giveBack runs once its storage is released and the work on it has finished.
 func (s *Stream) Borrow(m sdk.Memory, address uintptr, lead, size int64, giveBack func()) Span {
 	d := s.Device
-	seg := d.adoptSegment(m, lead+size, giveBack)
+	borrowing := damage.Borrow(addressOn(d.Info.DLPack, address, address+uintptr(lead)), lead, lead+size, &d.journal)
+	seg := d.adoptSegment(m, lead+size, func() {
+		borrowing.End()
+		giveBack()
+	})
 	seg.borrowedAt, seg.freesAtOnce = address, true
 	st := d.Memory.adopt(s, seg, 0)
-	st.ledger.Borrow(addressOn(d.Info.DLPack, address, address+uintptr(lead)), lead, lead+size, &d.journal)
+	st.ledger.Borrowed = borrowing
 	return Span{Storage: st, Offset: lead, Size: size}
 }
 

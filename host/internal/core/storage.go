@@ -118,7 +118,11 @@ func (st *Storage) publish(address uintptr) {
 	if st.Pinned() {
 		where = dlpack.Device{Type: dlpack.CPU}
 	}
-	st.ledger.Publish(addressOn(where, address-uintptr(st.Offset), address), size, &d.journal)
+	base := address - uintptr(st.Offset)
+	if st.Segment.listedAt.Load() == nil {
+		st.Segment.listedAt.Store(new(addressOn(where, base, base)))
+	}
+	st.ledger.Publish(addressOn(where, base, address), size, &d.journal)
 }
 
 // addressOn returns the damage package's name for an address on a device. base is where the address's allocation starts.

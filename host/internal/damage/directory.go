@@ -1,0 +1,158 @@
+package damage
+
+import (
+	"cmp"
+
+	"github.com/tidwall/btree"
+
+	"github.com/backplane/backplane/dlpack"
+	"github.com/backplane/backplane/internal/base/lock"
+)
+
+// Address is where other libraries see some memory.
+type Address struct {
+	// Device is the same for all memory that shares one range of addresses.
+	Device dlpack.Device
+	// Handle is zero, except on a device whose tensors have a handle in place of an address. Offset then counts from it.
+	Handle, Offset uintptr
+}
+
+// listing is a range of addresses in the directory. The directory's mutex guards all fields but record.
+type listing struct {
+	// end is the address after the last byte, and start the offset of the first byte.
+	end   Address
+	start uintptr
+	// origin is the offset that is byte zero of the record.
+	origin uintptr
+	record *Record
+	// journal belongs to the device that made the listing.
+	journal *Journal
+	// borrowers counts the imports that use a listing of foreign memory. It is zero for memory of our own.
+	borrowers int
+}
+
+// directory has the listings of the whole process, since an import may come from any runtime. They never overlap.
+var directory = struct {
+	// The mutex guards the tree and its listings.
+	lock.Mutex[lock.Directory]
+	*btree.BTreeG[*listing]
+}{BTreeG: btree.NewBTreeGOptions(endsBefore, btree.Options{NoLocks: true})}
+
+func endsBefore(a, b *listing) bool {
+	x, y := &a.end, &b.end
+	return cmp.Or(cmp.Compare(x.Device.Type, y.Device.Type), cmp.Compare(x.Device.ID, y.Device.ID),
+		cmp.Compare(x.Handle, y.Handle), cmp.Compare(x.Offset, y.Offset)) < 0
+}
+
+// firstOverlapLocked returns the first listing that has any of the bytes from start up to the offset end, or nil.
+func firstOverlapLocked(start Address, end uintptr) (found *listing) {
+	start.Offset++
+	directory.Ascend(&listing{end: start}, func(l *listing) bool {
+		if l.end.Device == start.Device && l.end.Handle == start.Handle && l.start < end {
+			found = l
+		}
+		return false
+	})
+	return found
+}
+
+func addListingLocked(start Address, end uintptr, r *Record, j *Journal) *listing {
+	l := &listing{end: Address{start.Device, start.Handle, end}, start: start.Offset, origin: start.Offset, record: r, journal: j}
+	directory.Set(l)
+	return l
+}
+
+// Unlist takes our own memory in the size bytes from start out of the directory, since that memory is being freed.
+func Unlist(start Address, size int64) {
+	directory.Lock()
+	defer directory.Unlock()
+	end := start.Offset + uintptr(size)
+	for l := firstOverlapLocked(start, end); l != nil && start.Offset < end; l = firstOverlapLocked(start, end) {
+		if l.borrowers == 0 {
+			directory.Delete(l)
+		}
+		start.Offset = l.end.Offset
+	}
+}
+
+// Borrowing is one import's share in the directory.
+type Borrowing struct {
+	// parts cover the borrowed bytes, in their order. They do not change after Borrow.
+	parts []part
+	// The directory's mutex guards ended.
+	ended bool
+}
+
+// part says that the storage's bytes between from and to are those of a listing's record, shift bytes further on.
+type part struct {
+	listing         *listing
+	from, to, shift int64
+}
+
+// Borrow says that a storage's bytes between from and to are another library's memory at start. j is the journal of
+// the storage's device. The caller ends the result before that library gets its memory back.
+func Borrow(start Address, from, to int64, j *Journal) *Borrowing {
+	b := new(Borrowing)
+	directory.Lock()
+	defer directory.Unlock()
+	base := start.Offset - uintptr(from)
+	end := base + uintptr(to)
+	for next := start; next.Offset < end; {
+		found := b.listingAtLocked(next, end, j)
+		if found.journal != j {
+			raise(&found.record.onSeveralDevices)
+		}
+		partEnd := min(found.end.Offset, end)
+		if n := len(b.parts); n > 0 && b.parts[n-1].listing == found {
+			b.parts[n-1].to = int64(partEnd - base)
+		} else {
+			b.parts = append(b.parts, part{found, int64(next.Offset - base), int64(partEnd - base), int64(base - found.origin)})
+		}
+		next.Offset = partEnd
+	}
+	return b
+}
+
+// listingAtLocked returns a listing that has the byte at next, and counts b among its borrowers. It widens a
+// neighbouring listing of foreign memory rather than add one, so that ever longer views of a tensor keep one record.
+func (b *Borrowing) listingAtLocked(next Address, end uintptr, j *Journal) *listing {
+	found := firstOverlapLocked(next, end)
+	switch {
+	case found == nil:
+	case found.borrowers > 0:
+		found.start = min(found.start, next.Offset)
+		found.borrowers++
+		return found
+	case found.start <= next.Offset:
+		return found
+	default:
+		end = found.start
+	}
+	if n := len(b.parts); n > 0 && b.parts[n-1].listing.borrowers > 0 {
+		previous := b.parts[n-1].listing
+		previous.end.Offset = end // It overlaps no other listing, so the tree stays in order.
+		return previous
+	}
+	found = addListingLocked(next, end, new(Record), j)
+	found.record.Share()
+	found.borrowers = 1
+	return found
+}
+
+// End gives up the share. Only the first call does anything. The damage of foreign memory is forgotten with its last
+// import, because the host cannot see what the owner writes there afterwards.
+func (b *Borrowing) End() {
+	directory.Lock()
+	defer directory.Unlock()
+	if b.ended {
+		return
+	}
+	b.ended = true
+	for _, p := range b.parts {
+		if p.listing.borrowers == 1 {
+			directory.Delete(p.listing)
+			p.listing.record.Renew()
+		}
+		p.listing.borrowers = max(p.listing.borrowers-1, 0)
+	}
+}
