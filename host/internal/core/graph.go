@@ -4,6 +4,7 @@ import (
 	"context"
 
 	"github.com/backplane/backplane/host/internal/damage"
+	"github.com/backplane/backplane/internal/base/lock"
 	"github.com/backplane/backplane/internal/base/ref"
 	"github.com/backplane/backplane/sdk"
 )
@@ -22,17 +23,15 @@ type Graph struct {
 
 // turns orders the replays that write the same temporaries: those of one graph, or of all graphs in one pool.
 type turns struct {
-	// held is a mutex whose waiters honour a context. It guards latest, and is held while a replay is submitted.
-	held   chan struct{}
+	// mu guards latest, and is held while a replay is submitted.
+	mu     lock.Cancelable[lock.Replay]
 	latest position
 }
-
-func newTurns() *turns { return &turns{held: make(chan struct{}, 1)} }
 
 // newGraph returns the graph of c, which has ended. It takes over the references that c holds.
 func (c *capture) newGraph(h sdk.Graph) *Graph {
 	d := c.dev
-	g := &Graph{Device: d, Handle: h, script: c.script, turns: newTurns()}
+	g := &Graph{Device: d, Handle: h, script: c.script, turns: new(turns)}
 	g.object = d.Objects.Add(func() error { return d.Driver.DestroyGraph(h) })
 	g.accesses = append(c.take(), Access{resource: &g.resource, owner: g})
 	if c.sharedPool != nil {
@@ -47,12 +46,10 @@ func (g *Graph) Accesses() []Access { return g.accesses }
 
 // Replay queues one run of g, to which the caller holds a reference.
 func (s *Stream) Replay(ctx context.Context, g *Graph) error {
-	select {
-	case g.turns.held <- struct{}{}:
-		defer func() { <-g.turns.held }()
-	case <-ctx.Done():
+	if g.turns.mu.Lock(ctx) != nil {
 		return s.Device.Instance.Err()
 	}
+	defer g.turns.mu.Unlock()
 	if err := s.followReplay(ctx, g.turns.latest); err != nil {
 		return err
 	}

@@ -32,7 +32,7 @@ type lease struct {
 }
 
 // NewGraphPool returns a pool for several graphs, which the caller closes.
-func (d *Device) NewGraphPool() *GraphPool { return &GraphPool{heap: &d.Memory, turns: newTurns()} }
+func (d *Device) NewGraphPool() *GraphPool { return &GraphPool{heap: &d.Memory, turns: new(turns)} }
 
 func (p *GraphPool) shared() bool { return p.turns != nil }
 

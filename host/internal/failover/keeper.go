@@ -7,11 +7,11 @@ package failover
 import (
 	"cmp"
 	"context"
-	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/backplane/backplane/host/internal/supervise"
+	"github.com/backplane/backplane/internal/base/lock"
 	"github.com/backplane/backplane/sdk"
 )
 
@@ -40,11 +40,11 @@ type Keeper[T any] struct {
 
 	// current is the T of the instance that serves, or did so last.
 	current atomic.Pointer[prepared[T]]
-	// preparing is a mutex whose waiters honour a context. It is held across Prepare.
-	preparing chan struct{}
+	// preparing is held across Prepare, so that two calls never overlap.
+	preparing lock.Cancelable[lock.Prepare]
 
 	// mu guards the fields below.
-	mu sync.Mutex
+	mu lock.Mutex[lock.Failover]
 	// spares has the T of each spare, until that takes over or is lost.
 	spares map[*supervise.Instance]*prepared[T]
 	// recovery is the one that is under way, or one that failed and that no caller has heard of. Otherwise it is nil.
@@ -66,7 +66,7 @@ var errClosed = sdk.Errorf(sdk.ErrClosed, "the failover was closed")
 // Prepare gets the values of ctx.
 func Keep[T any](ctx context.Context, inst *supervise.Instance, value T, config Config[T]) *Keeper[T] {
 	config.Limit = cmp.Or(config.Limit, defaultLimit)
-	k := &Keeper[T]{Config: config, backend: inst.Backend, preparing: make(chan struct{}, 1), spares: map[*supervise.Instance]*prepared[T]{}}
+	k := &Keeper[T]{Config: config, backend: inst.Backend, spares: map[*supervise.Instance]*prepared[T]{}}
 	k.life, k.end = context.WithCancel(context.WithoutCancel(ctx))
 	if k.Spare {
 		k.stopSpare = k.backend.KeepSpare(k.prepareSpare)
@@ -159,7 +159,9 @@ func (k *Keeper[T]) Close() error {
 		k.stopSpare()
 	}
 	k.end()
-	k.preparing <- struct{}{}
-	<-k.preparing
+	if err := k.preparing.Lock(context.Background()); err != nil {
+		return err
+	}
+	k.preparing.Unlock()
 	return nil
 }

@@ -165,12 +165,10 @@ func (k *Keeper[T]) bounded(inst *supervise.Instance, fn func(context.Context) e
 }
 
 func (k *Keeper[T]) prepare(ctx context.Context, inst *supervise.Instance) (*prepared[T], error) {
-	select {
-	case k.preparing <- struct{}{}:
-		defer func() { <-k.preparing }()
-	case <-ctx.Done():
-		return nil, sdk.AsError(ctx.Err())
+	if err := k.preparing.Lock(ctx); err != nil {
+		return nil, sdk.AsError(err)
 	}
+	defer k.preparing.Unlock()
 	if k.closed.Load() {
 		return nil, errClosed
 	}

@@ -3,9 +3,9 @@ package supervise
 import (
 	"context"
 	"errors"
-	"sync"
 	"time"
 
+	"github.com/backplane/backplane/internal/base/lock"
 	"github.com/backplane/backplane/internal/load"
 	"github.com/backplane/backplane/sdk"
 )
@@ -35,7 +35,7 @@ type Backend struct {
 
 	// mu guards the fields below, and the roles and the ends of the instances. No lock is taken under it
 	// but that of a plugin's process.
-	mu sync.Mutex
+	mu lock.Mutex[lock.Backend]
 	// current is the instance that serves, or did so last. Only a start changes it.
 	current *Instance
 	// latest is the start that is under way, or else the last one. It is nil before the first.

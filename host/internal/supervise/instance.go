@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/backplane/backplane/internal/base/awake"
+	"github.com/backplane/backplane/internal/base/lock"
 	"github.com/backplane/backplane/internal/base/ref"
 	"github.com/backplane/backplane/internal/driver"
 	"github.com/backplane/backplane/internal/load"
@@ -39,7 +40,7 @@ type Instance struct {
 	cancel context.CancelFunc
 
 	// opening guards devices, and is held while one opens.
-	opening semaphore
+	opening lock.Cancelable[lock.Opening]
 	devices []Device
 	// opened counts those that are open, or about to be.
 	opened    atomic.Int32
@@ -75,7 +76,7 @@ func startInstance(ctx context.Context, b *Backend, r role) (*Instance, error) {
 	}
 	inst := &Instance{
 		Backend: b, Impl: impl, Info: info, started: time.Now(),
-		opening: make(semaphore, 1), devices: make([]Device, len(info.Devices)), closeImpl: sync.OnceValue(impl.Close),
+		devices: make([]Device, len(info.Devices)), closeImpl: sync.OnceValue(impl.Close),
 	}
 	inst.ctx, inst.cancel = context.WithCancel(context.Background())
 	inst.role.Store(r)
@@ -123,20 +124,18 @@ func (inst *Instance) Isolated() bool { return inst.process != nil }
 // blocks meanwhile. If ctx ends first, the opening goes on.
 func (inst *Instance) Open(ctx context.Context, ordinal int, open func(context.Context) (Device, error)) (Device, error) {
 	if err := inst.Err(); err != nil {
-		return nil, err // Its teardown may hold the semaphore for long.
+		return nil, err // Its teardown may hold the mutex for long.
 	}
-	if err := inst.opening.acquire(ctx); err != nil {
-		return nil, err
+	if err := inst.opening.Lock(ctx); err != nil {
+		return nil, sdk.AsError(err)
 	}
+	isOpen := inst.devices[ordinal] != nil
+	inst.opening.Unlock()
 	opened := make(chan error, 1)
-	if inst.devices[ordinal] != nil {
+	if isOpen {
 		opened <- inst.Err()
-		inst.opening.release()
 	} else {
-		go func() {
-			defer inst.opening.release()
-			opened <- inst.openLocked(ordinal, open)
-		}()
+		go func() { opened <- inst.openOnce(ordinal, open) }()
 	}
 	select {
 	case err := <-opened:
@@ -158,9 +157,13 @@ func (inst *Instance) Open(ctx context.Context, ordinal int, open func(context.C
 	return inst.devices[ordinal], nil
 }
 
-// openLocked needs the semaphore opening.
-func (inst *Instance) openLocked(ordinal int, open func(context.Context) (Device, error)) error {
-	if err := inst.Err(); err != nil {
+// openOnce opens the device, unless another caller has done so meanwhile.
+func (inst *Instance) openOnce(ordinal int, open func(context.Context) (Device, error)) error {
+	if inst.opening.Lock(inst.ctx) != nil {
+		return inst.Err()
+	}
+	defer inst.opening.Unlock()
+	if err := inst.Err(); err != nil || inst.devices[ordinal] != nil {
 		return err
 	}
 	inst.opened.Add(1)
@@ -281,10 +284,10 @@ func (inst *Instance) teardown() error {
 			_ = inst.closeImpl() // It wakes every waiter.
 		}
 	}
-	if err := inst.opening.acquire(context.Background()); err != nil {
+	if err := inst.opening.Lock(context.Background()); err != nil {
 		return err
 	}
-	defer inst.opening.release()
+	defer inst.opening.Unlock()
 
 	drain := func(d Device) error { return d.Drain(ctx) }
 	err := errors.Join(inst.each(Device.Stop), inst.each(drain))

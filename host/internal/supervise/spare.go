@@ -265,10 +265,10 @@ func (inst *Instance) takeOver(ctx context.Context) error {
 	defer cancel()
 	kill := func() { inst.Kill(driver.Reset, "it did not take over") }
 	stop := context.AfterFunc(ctx, kill)
-	err := inst.opening.acquire(inst.ctx)
+	err := inst.opening.Lock(inst.ctx)
 	if err == nil {
 		err = inst.each(Device.TakeOver)
-		inst.opening.release()
+		inst.opening.Unlock()
 	}
 	if stop() && inst.Alive() && err == nil {
 		return nil

@@ -90,23 +90,6 @@ func closeAll(backends []*Backend) error {
 	return errors.Join(errs...)
 }
 
-// semaphore is a mutex whose waiters honour a context. It is taken before any lock of package lock.
-type semaphore chan struct{}
-
-func (s semaphore) acquire(ctx context.Context) error {
-	if err := ctx.Err(); err != nil {
-		return sdk.AsError(err)
-	}
-	select {
-	case s <- struct{}{}:
-		return nil
-	case <-ctx.Done():
-		return sdk.AsError(ctx.Err())
-	}
-}
-
-func (s semaphore) release() { <-s }
-
 // wait blocks until c gives a value or is closed, or ctx ends.
 func wait[T any](ctx context.Context, c <-chan T) error {
 	select {

@@ -5,22 +5,46 @@ package lock
 import (
 	"bytes"
 	"fmt"
+	"reflect"
 	"runtime"
 	"slices"
 	"sync"
 )
 
-// Mutex is a mutex of rank R. The goroutine that locks it unlocks it.
+// Mutex is a mutex of lock rank R. The goroutine that locks it unlocks it.
 type Mutex[R Rank] struct {
-	mu    sync.Mutex
-	owner string
+	mu     sync.Mutex
+	holder holder[R]
 }
 
-var held struct {
-	sync.Mutex
-	// ranks is by goroutine.
-	ranks map[string][]Rank
+// Lock panics if the goroutine holds a mutex that does not come before this one.
+func (m *Mutex[R]) Lock() {
+	checkOrder[R]()
+	m.mu.Lock()
+	m.holder.set()
 }
+
+// TryLock may be called in any order, since it cannot wait.
+func (m *Mutex[R]) TryLock() bool {
+	locked := m.mu.TryLock()
+	if locked {
+		m.holder.set()
+	}
+	return locked
+}
+
+// Unlock unlocks m.
+func (m *Mutex[R]) Unlock() {
+	m.holder.clear()
+	m.mu.Unlock()
+}
+
+// held has the lock ranks of the mutexes that each goroutine holds.
+var held = struct {
+	// The mutex guards the map.
+	sync.Mutex
+	ranks map[string][]Rank
+}{ranks: map[string][]Rank{}}
 
 // goroutine returns the number in the first line of a stack trace. Go gives it in no other way.
 func goroutine() string {
@@ -28,52 +52,39 @@ func goroutine() string {
 	return string(bytes.Fields(trace[:runtime.Stack(trace[:], false)])[1])
 }
 
-// Lock panics if the goroutine holds a lock that does not come before this one.
-func (m *Mutex[R]) Lock() {
-	var r R
+// checkOrder panics if this goroutine must not wait for a mutex of lock rank R.
+func checkOrder[R Rank]() {
+	var wanted R
 	me := goroutine()
-	place, name := r.rank()
-	held.Lock()
-	ranks := slices.Clone(held.ranks[me])
-	held.Unlock()
-	for _, other := range ranks {
-		if otherPlace, otherName := other.rank(); otherPlace > place || (otherPlace == place && other != Stream{}) {
-			panic(fmt.Sprintf("a lock of rank %s is taken under one of rank %s", name, otherName))
-		}
-	}
-	m.mu.Lock()
-	m.acquired(me)
-}
-
-// TryLock may be called in any order, since it cannot wait.
-func (m *Mutex[R]) TryLock() bool {
-	if !m.mu.TryLock() {
-		return false
-	}
-	m.acquired(goroutine())
-	return true
-}
-
-func (m *Mutex[R]) acquired(by string) {
-	var r R
-	m.owner = by
 	held.Lock()
 	defer held.Unlock()
-	if held.ranks == nil {
-		held.ranks = map[string][]Rank{}
+	for _, other := range held.ranks[me] {
+		nests := other == Stream{} || other == Prepare{}
+		if other.position() > wanted.position() || (other == Rank(wanted) && !nests) {
+			panic(fmt.Sprintf("a lock of rank %s is taken under one of rank %s", reflect.TypeOf(wanted).Name(), reflect.TypeOf(other).Name()))
+		}
 	}
-	held.ranks[by] = append(held.ranks[by], r)
 }
 
-// Unlock unlocks m.
-func (m *Mutex[R]) Unlock() {
+// holder remembers which goroutine holds one mutex. That mutex guards it.
+type holder[R Rank] struct{ goroutine string }
+
+func (h *holder[R]) set() {
+	var r R
+	h.goroutine = goroutine()
+	held.Lock()
+	defer held.Unlock()
+	held.ranks[h.goroutine] = append(held.ranks[h.goroutine], r)
+}
+
+func (h *holder[R]) clear() {
 	var r R
 	held.Lock()
-	ranks := held.ranks[m.owner]
+	defer held.Unlock()
+	ranks := held.ranks[h.goroutine]
 	i := slices.Index(ranks, Rank(r))
-	if held.ranks[m.owner] = slices.Delete(ranks, i, i+1); len(ranks) == 1 {
-		delete(held.ranks, m.owner)
+	held.ranks[h.goroutine] = slices.Delete(ranks, i, i+1)
+	if len(ranks) == 1 {
+		delete(held.ranks, h.goroutine)
 	}
-	held.Unlock()
-	m.mu.Unlock()
 }

@@ -1,31 +1,39 @@
 // Package lock fixes the order in which the host's mutexes are taken.
 //
-// A goroutine may take a lock only if all that it holds come earlier in the list below. With
-// the build tag backplane_lockrank, taking one out of order panics, whether or not it would
-// have deadlocked. Without the tag a [Mutex] is a sync.Mutex.
+// Each mutex has a lock rank, which is a type in the list below. A goroutine may take a mutex only if all the mutexes
+// that it holds have earlier lock ranks, so no two goroutines can wait for each other. With the build tag
+// backplane_lockrank, taking a mutex out of order panics, whether or not it would have deadlocked this time. Without
+// the tag a [Mutex] is a plain sync.Mutex.
 package lock
 
-// Rank is a place in the order.
-type Rank interface {
-	rank() (place int, name string)
-}
+// Rank is a position in the order of the mutexes.
+type Rank interface{ position() int }
 
-// The ranks, first to last.
+// The lock ranks, first to last. The first three belong to a [Cancelable], which may be held for long.
 type (
+	// Prepare is held while a failover runs the program's function that sets a device up. That function may use
+	// other failovers, so this lock rank nests.
+	Prepare struct{}
+	// Opening is held while a backend's devices are opened, taken over or shut down.
+	Opening struct{}
+	// Replay is held while a replay is submitted, so that replays which share temporaries take turns.
+	Replay struct{}
 	// Attach is held while durable memory is attached to a device.
 	Attach struct{}
-	// Durable guards which device a piece of durable memory is attached to.
+	// Durable guards which device some durable memory is attached to.
 	Durable struct{}
-	// Mapping guards where a plugin's segment is mapped in this process.
+	// Mapping guards how far a segment has grown, and where it is mapped in this process.
 	Mapping struct{}
-	// Sweep is held while finished work is looked for, and what waited for it is released.
+	// Sweep is held while finished work is looked for, and what waited for that work is released.
 	Sweep struct{}
 	// Event guards which record of an event is the latest.
 	Event struct{}
-	// Stream is held across each call that queues work. It is the only rank that nests: the
-	// end of a capture takes its first stream, and then those that joined.
+	// Stream is held across each call that queues work. It nests: the end of a capture locks the stream where the
+	// capture began, and then the streams that joined.
 	Stream struct{}
-	// Capture guards a capture's streams, and what it keeps.
+	// Temporaries guards which memory the buffers that were allocated in one capture have.
+	Temporaries struct{}
+	// Capture guards a capture's streams, and the resources that it keeps.
 	Capture struct{}
 	// Tape is held across each call that goes into a capture.
 	Tape struct{}
@@ -33,27 +41,37 @@ type (
 	Device struct{}
 	// Heap guards an allocator's blocks and statistics.
 	Heap struct{}
+	// Failover guards a failover's recovery, and what it has prepared on spares.
+	Failover struct{}
+	// Backend guards which instance of a backend serves, and which is the spare.
+	Backend struct{}
 	// Directory guards the list of the addresses that other libraries know.
 	Directory struct{}
 	// Journal guards the operations whose outcome is not known yet.
 	Journal struct{}
 	// Script guards the list of what a capture's operations use.
 	Script struct{}
-	// Leaf is for a lock under which no other is taken.
+	// Leaf is for a mutex under which no other is taken.
 	Leaf struct{}
 )
 
-func (Attach) rank() (int, string)    { return 1, "Attach" }
-func (Durable) rank() (int, string)   { return 2, "Durable" }
-func (Mapping) rank() (int, string)   { return 3, "Mapping" }
-func (Sweep) rank() (int, string)     { return 4, "Sweep" }
-func (Event) rank() (int, string)     { return 5, "Event" }
-func (Stream) rank() (int, string)    { return 6, "Stream" }
-func (Capture) rank() (int, string)   { return 7, "Capture" }
-func (Tape) rank() (int, string)      { return 8, "Tape" }
-func (Device) rank() (int, string)    { return 9, "Device" }
-func (Heap) rank() (int, string)      { return 10, "Heap" }
-func (Directory) rank() (int, string) { return 11, "Directory" }
-func (Journal) rank() (int, string)   { return 12, "Journal" }
-func (Script) rank() (int, string)    { return 13, "Script" }
-func (Leaf) rank() (int, string)      { return 14, "Leaf" }
+func (Prepare) position() int     { return 1 }
+func (Opening) position() int     { return 2 }
+func (Replay) position() int      { return 3 }
+func (Attach) position() int      { return 4 }
+func (Durable) position() int     { return 5 }
+func (Mapping) position() int     { return 6 }
+func (Sweep) position() int       { return 7 }
+func (Event) position() int       { return 8 }
+func (Stream) position() int      { return 9 }
+func (Temporaries) position() int { return 10 }
+func (Capture) position() int     { return 11 }
+func (Tape) position() int        { return 12 }
+func (Device) position() int      { return 13 }
+func (Heap) position() int        { return 14 }
+func (Failover) position() int    { return 15 }
+func (Backend) position() int     { return 16 }
+func (Directory) position() int   { return 17 }
+func (Journal) position() int     { return 18 }
+func (Script) position() int      { return 19 }
+func (Leaf) position() int        { return 20 }
