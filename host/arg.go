@@ -6,8 +6,8 @@ import (
 	"slices"
 
 	"github.com/backplane/backplane/dlpack"
-	"github.com/backplane/backplane/host/internal/core"
 	"github.com/backplane/backplane/host/internal/damage"
+	core "github.com/backplane/backplane/host/internal/order"
 	"github.com/backplane/backplane/internal/base/plain"
 	"github.com/backplane/backplane/sdk"
 )

@@ -3,8 +3,8 @@ package host
 import (
 	"context"
 
-	"github.com/backplane/backplane/host/internal/core"
 	"github.com/backplane/backplane/host/internal/damage"
+	core "github.com/backplane/backplane/host/internal/order"
 	"github.com/backplane/backplane/internal/base/ref"
 	"github.com/backplane/backplane/internal/sys/ffi"
 	"github.com/backplane/backplane/sdk"

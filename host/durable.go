@@ -4,7 +4,7 @@ import (
 	"context"
 	"os"
 
-	"github.com/backplane/backplane/host/internal/core"
+	core "github.com/backplane/backplane/host/internal/order"
 	"github.com/backplane/backplane/sdk"
 )
 

@@ -1,7 +1,7 @@
 package host
 
 import (
-	"github.com/backplane/backplane/host/internal/core"
+	core "github.com/backplane/backplane/host/internal/order"
 )
 
 // Graph is captured work that can be replayed. It keeps the buffers and modules

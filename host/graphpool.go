@@ -1,7 +1,7 @@
 package host
 
 import (
-	"github.com/backplane/backplane/host/internal/core"
+	core "github.com/backplane/backplane/host/internal/order"
 )
 
 // GraphPool is memory that several graphs share for their temporaries, as when a server has a graph for each

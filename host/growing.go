@@ -3,7 +3,7 @@ package host
 import (
 	"context"
 
-	"github.com/backplane/backplane/host/internal/core"
+	core "github.com/backplane/backplane/host/internal/order"
 	"github.com/backplane/backplane/sdk"
 )
 

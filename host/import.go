@@ -5,8 +5,8 @@ import (
 	"fmt"
 
 	"github.com/backplane/backplane/dlpack"
-	"github.com/backplane/backplane/host/internal/core"
 	"github.com/backplane/backplane/host/internal/exchange"
+	core "github.com/backplane/backplane/host/internal/order"
 	"github.com/backplane/backplane/internal/sys/ffi"
 	"github.com/backplane/backplane/sdk"
 )

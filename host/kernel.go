@@ -4,7 +4,7 @@ import (
 	"context"
 	"slices"
 
-	"github.com/backplane/backplane/host/internal/core"
+	core "github.com/backplane/backplane/host/internal/order"
 	"github.com/backplane/backplane/sdk"
 )
 

@@ -5,8 +5,8 @@ import (
 	"slices"
 	"sync/atomic"
 
-	"github.com/backplane/backplane/host/internal/core"
 	"github.com/backplane/backplane/host/internal/exchange"
+	core "github.com/backplane/backplane/host/internal/order"
 	"github.com/backplane/backplane/host/internal/supervise"
 	"github.com/backplane/backplane/internal/driver"
 	"github.com/backplane/backplane/internal/load"

@@ -1,7 +1,7 @@
 package host
 
 import (
-	"github.com/backplane/backplane/host/internal/core"
+	core "github.com/backplane/backplane/host/internal/order"
 	"github.com/backplane/backplane/sdk"
 )
 

@@ -10,8 +10,8 @@ import (
 	"strings"
 
 	"github.com/backplane/backplane/dlpack"
-	"github.com/backplane/backplane/host/internal/core"
 	"github.com/backplane/backplane/host/internal/exchange"
+	core "github.com/backplane/backplane/host/internal/order"
 	"github.com/backplane/backplane/host/internal/selection"
 	"github.com/backplane/backplane/host/internal/supervise"
 	"github.com/backplane/backplane/internal/load"

@@ -1,8 +1,8 @@
 package host
 
 import (
-	"github.com/backplane/backplane/host/internal/core"
 	"github.com/backplane/backplane/host/internal/damage"
+	core "github.com/backplane/backplane/host/internal/order"
 	"github.com/backplane/backplane/sdk"
 )
 

@@ -4,8 +4,8 @@ import (
 	"context"
 	"slices"
 
-	"github.com/backplane/backplane/host/internal/core"
 	"github.com/backplane/backplane/host/internal/damage"
+	core "github.com/backplane/backplane/host/internal/order"
 	"github.com/backplane/backplane/host/internal/strided"
 	"github.com/backplane/backplane/sdk"
 )

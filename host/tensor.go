@@ -5,7 +5,7 @@ import (
 	"slices"
 
 	"github.com/backplane/backplane/dlpack"
-	"github.com/backplane/backplane/host/internal/core"
+	core "github.com/backplane/backplane/host/internal/order"
 	"github.com/backplane/backplane/sdk"
 )
 

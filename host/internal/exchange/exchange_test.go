@@ -5,9 +5,9 @@ import (
 	"time"
 
 	"github.com/backplane/backplane/dlpack"
-	"github.com/backplane/backplane/host/internal/core"
-	"github.com/backplane/backplane/host/internal/core/coretest"
 	"github.com/backplane/backplane/host/internal/exchange"
+	core "github.com/backplane/backplane/host/internal/order"
+	"github.com/backplane/backplane/host/internal/order/coretest"
 	"github.com/backplane/backplane/internal/sys/ffi"
 	. "github.com/backplane/backplane/internal/testenv"
 	"github.com/backplane/backplane/plugins/cpu"

@@ -4,8 +4,8 @@ import (
 	"context"
 
 	"github.com/backplane/backplane/dlpack"
-	"github.com/backplane/backplane/host/internal/core"
 	"github.com/backplane/backplane/host/internal/damage"
+	core "github.com/backplane/backplane/host/internal/order"
 	"github.com/backplane/backplane/internal/driver"
 	"github.com/backplane/backplane/sdk"
 )

@@ -9,8 +9,8 @@ import (
 	"context"
 	"runtime"
 
-	"github.com/backplane/backplane/host/internal/core"
 	"github.com/backplane/backplane/host/internal/damage"
+	core "github.com/backplane/backplane/host/internal/order"
 	"github.com/backplane/backplane/internal/sys/shm"
 	"github.com/backplane/backplane/sdk"
 )

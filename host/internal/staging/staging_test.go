@@ -6,8 +6,8 @@ import (
 	"testing"
 
 	"github.com/backplane/backplane/dlpack"
-	"github.com/backplane/backplane/host/internal/core"
-	"github.com/backplane/backplane/host/internal/core/coretest"
+	core "github.com/backplane/backplane/host/internal/order"
+	"github.com/backplane/backplane/host/internal/order/coretest"
 	"github.com/backplane/backplane/host/internal/staging"
 	. "github.com/backplane/backplane/internal/testenv"
 	"github.com/backplane/backplane/plugins/cpu"

@@ -1,0 +1,118 @@
+package order
+
+import (
+	"errors"
+	"slices"
+
+	"github.com/backplane/backplane/host/internal/damage"
+	"github.com/backplane/backplane/sdk"
+)
+
+// foreignCapture asks the driver whether other code is capturing s.
+func (s *Stream) foreignCapture() (*capture, error) {
+	d := s.Device
+	if !d.Has(sdk.CapForeignCapture) {
+		return nil, nil
+	}
+	id, err := d.Driver.CaptureID(s.Handle)
+	if err != nil {
+		return nil, err
+	}
+	known := s.capture.Load()
+	if known != nil && (known.foreign == id || known.foreign == 0) {
+		return known, nil
+	}
+	if known != nil {
+		d.foreignEnded(known)
+	}
+	if id == 0 {
+		return nil, nil
+	}
+
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	c := d.foreign[id]
+	if c == nil {
+		c = &capture{dev: d, foreign: id, kept: map[*resource]Access{}, script: new(damage.Script)}
+		release := func() { d.disposer.add(func() { d.releaseForeign(c) }) }
+		if err := d.Driver.OnGraphRelease(s.Handle, release); err != nil && !errors.Is(err, sdk.ErrUnsupported) {
+			return nil, err
+		}
+		d.foreign[id], d.unreleased = c, append(d.unreleased, c)
+		d.captures.Add(1)
+	}
+	c.members = append(c.members, s)
+	s.capture.CompareAndSwap(nil, c)
+	return c, nil
+}
+
+// NoticeForeignCapture is for a stream that another library was asked to order. If that one is
+// capturing, it has pulled s into its capture.
+func (s *Stream) NoticeForeignCapture() {
+	if s.capture.Load() != nil {
+		return
+	}
+	if c, _ := s.foreignCapture(); c != nil { // A failure shows in the next call on the stream.
+		s.exposed.Store(true)
+	}
+}
+
+func (d *Device) foreignEnded(c *capture) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if c.ended.Swap(true) {
+		return
+	}
+	delete(d.foreign, c.foreign)
+	d.captures.Add(-1)
+	for _, s := range c.members {
+		s.capture.CompareAndSwap(c, nil)
+	}
+}
+
+// AnyCapture reports whether a capture is in progress. Nobody says when a foreign one ends, so
+// it asks. The caller has entered the device.
+func (d *Device) AnyCapture() bool {
+	if d.captures.Load() == 0 {
+		return false
+	}
+	d.mu.Lock()
+	witnesses := map[*capture]*Stream{}
+	for _, c := range d.foreign {
+		witnesses[c] = c.members[0]
+	}
+	d.mu.Unlock()
+	for c, s := range witnesses {
+		if id, err := d.Driver.CaptureID(s.Handle); err != nil || id != c.foreign {
+			d.foreignEnded(c)
+		}
+	}
+	return d.captures.Load() > 0
+}
+
+func (d *Device) releaseForeign(c *capture) {
+	d.mu.Lock()
+	d.unreleased = slices.DeleteFunc(d.unreleased, func(other *capture) bool { return other == c })
+	d.mu.Unlock()
+	c.discard()
+}
+
+// ReleaseForeignGraphs lets go of what is kept for the graphs that other libraries captured. The
+// caller has entered the device.
+func (d *Device) ReleaseForeignGraphs() error {
+	if d.AnyCapture() {
+		return sdk.Errorf(sdk.ErrCapture, "a capture is in progress")
+	}
+	d.releaseForeignGraphs()
+	return nil
+}
+
+func (d *Device) releaseForeignGraphs() {
+	d.mu.Lock()
+	captures := d.unreleased
+	d.unreleased = nil
+	d.mu.Unlock()
+	for _, c := range captures {
+		c.discard()
+	}
+}

@@ -1,0 +1,201 @@
+package order_test
+
+import (
+	"context"
+	"errors"
+	"testing"
+	"time"
+
+	"github.com/backplane/backplane/host/internal/damage"
+	core "github.com/backplane/backplane/host/internal/order"
+	"github.com/backplane/backplane/host/internal/order/coretest"
+	"github.com/backplane/backplane/internal/driver"
+	. "github.com/backplane/backplane/internal/testenv"
+	"github.com/backplane/backplane/plugins/cpu"
+	"github.com/backplane/backplane/sdk"
+)
+
+const depth = 64
+
+func open(t *testing.T) *core.Device {
+	d, _ := coretest.Open(t, cpu.Provider(), func(info *sdk.DeviceInfo) { info.Properties[sdk.PropQueueDepth] = int64(depth) })
+	return d
+}
+
+// fill submits until s is full, and returns how many operations it took.
+func fill(t *testing.T, s *core.Stream) (n int) {
+	over, cancel := context.WithCancel(t.Context())
+	cancel()
+	for ; n < 10*depth; n++ {
+		if err := s.Submit(over, nil, core.Capturable, func() error { return nil }); errors.Is(err, context.Canceled) {
+			break
+		}
+	}
+	return n
+}
+
+func TestAStreamTakesNearlyItsDepthAndNoMore(t *testing.T) {
+	d := open(t)
+	s := d.Default
+	for range 3 {
+		gate := Must(s.Hold(t.Context()))
+		if n := fill(t, s); n < depth*3/4 || n >= depth {
+			t.Errorf("it took %d operations", n)
+		}
+		OK(t, d.OpenGate(gate), s.Synchronize(t.Context()))
+	}
+}
+
+func TestWorkThatFailedMakesRoomToo(t *testing.T) {
+	s := open(t).Default
+	OK(t, s.Callback(t.Context(), func() { panic("boom") }))
+	for range 10 * depth {
+		OK(t, s.Callback(t.Context(), func() {}))
+	}
+	Fails(t, s.Synchronize(t.Context()), sdk.ErrWorkFailed, "boom")
+	OK(t, s.Synchronize(t.Context()))
+}
+
+func TestABackendsFailureIsReportedOnceThroughAFence(t *testing.T) {
+	s := open(t).Default
+	code := sdk.Source{Format: sdk.FormatGo, Funcs: map[string]sdk.KernelFunc{"k": func(*sdk.Work) error { return errors.New("boom") }}}
+	m, one := Must(s.Device.LoadModule(t.Context(), code)), sdk.Dim{X: 1, Y: 1, Z: 1}
+	OK(t, s.Launch(t.Context(), m, &sdk.Launch{Kernel: Must(s.Device.Driver.Kernel(m.Handle, "k", nil)), Grid: one, Block: one}, nil))
+	Fails(t, s.Synchronize(t.Context()), sdk.ErrWorkFailed, "boom")
+	OK(t, s.Callback(t.Context(), func() {}), s.Synchronize(t.Context()))
+}
+
+func TestACaptureIsNotHeldBack(t *testing.T) {
+	s := open(t).Default
+	if OK(t, s.BeginCapture(nil)); fill(t, s) != 10*depth {
+		t.Error("captured work counts against the queue")
+	}
+	s.AbandonCapture()
+}
+
+func TestABlockFromAStreamThatIsGoneCarriesNoneOfItsPositions(t *testing.T) {
+	d := open(t)
+	ctx, old, other := t.Context(), Must(d.NewStream(0)), Must(d.NewStream(0))
+	keeper, span := coretest.Alloc(old, 512), coretest.Alloc(old, 512)
+	gate := Must(other.Hold(ctx))
+	for range 20 {
+		OK(t, old.Fill(ctx, span, 1, 1))
+	}
+	// It is released with work on both streams, and comes back when its segment has a new stream.
+	OK(t, other.Fill(ctx, span.Slice(0, 0), 1, 1))
+	span.Storage.Release()
+	OK(t, old.Synchronize(ctx))
+	old.Release()
+	heir := Must(d.NewStream(0))
+	if coretest.Alloc(heir, 512).Storage.Segment != keeper.Storage.Segment {
+		t.Fatal("the segment was not handed on")
+	}
+	OK(t, d.OpenGate(gate), d.Synchronize(ctx))
+
+	reused := coretest.Alloc(heir, 512)
+	Must(heir.Hold(ctx))
+	limited, cancel := context.WithTimeout(ctx, 20*time.Second)
+	defer cancel()
+	OK(t, other.Fill(ctx, reused, 1, 1), other.Synchronize(limited))
+}
+
+func TestAGateHasTheWholeQueueBehindIt(t *testing.T) {
+	d := open(t)
+	ctx, s := t.Context(), d.Default
+	span := coretest.Alloc(s, 1)
+	for range depth/4 - 1 { // They finish unseen, before a checkpoint is due.
+		OK(t, s.Fill(ctx, span, 1, 1))
+	}
+	gate := Must(s.Hold(ctx))
+	limited, cancel := context.WithTimeout(ctx, 20*time.Second)
+	defer cancel()
+	for range depth * 3 / 4 {
+		OK(t, s.Fill(limited, span, 1, 1), s.MarkUsed(limited, span.Access(damage.Reads)), s.CountWork(limited, span.Access(damage.Reads)))
+	}
+	OK(t, d.OpenGate(gate))
+}
+
+// lateWriter is the CPU, with a Write that calls during, and then only queues its work behind a gate.
+type lateWriter struct {
+	sdk.Backend
+	during func()
+}
+
+type lateWriterDevice struct {
+	driver.Device
+	during func()
+}
+
+func (b *lateWriter) Open(ctx context.Context, ordinal int) (sdk.Device, error) {
+	d, err := driver.Open(ctx, b.Backend, ordinal, sdk.DeviceInfo{})
+	return lateWriterDevice{d, func() { b.during() }}, err
+}
+
+func (d lateWriterDevice) Write(_ context.Context, s sdk.Stream, dst sdk.Region, src []byte) error {
+	d.during()
+	gate := Must(d.Hold(s))
+	time.AfterFunc(50*time.Millisecond, func() { Must(0, d.Release(gate)) })
+	return d.Fill(s, dst, uint32(src[0]), 1)
+}
+
+func TestAWaitDuringAWriteDoesNotCoverIt(t *testing.T) {
+	b := &lateWriter{Backend: cpu.Provider().New()}
+	d, _ := coretest.Open(t, sdk.Provider{Name: "late", New: func() sdk.Backend { return b }}, func(*sdk.DeviceInfo) {})
+	s, span := d.Default, coretest.Alloc(d.Default, 1)
+	b.during = func() { OK(t, s.Synchronize(t.Context())) }
+	if OK(t, s.Write(t.Context(), span, []byte{7})); s.IsIdle() {
+		t.Error("the stream counts as idle")
+	}
+	if OK(t, span.Storage.Wait(t.Context())); !Must(d.Driver.QueryStream(s.Handle)) {
+		t.Error("the wait for the memory ended before the write")
+	}
+}
+
+// stalling is the CPU. Its wait for a stream takes the failure, and then does not return until resume is closed.
+type stalling struct {
+	sdk.Backend
+	taken, resume chan struct{}
+}
+
+type stallingDevice struct {
+	driver.Device
+	*stalling
+}
+
+func (b *stalling) Open(ctx context.Context, ordinal int) (sdk.Device, error) {
+	d, err := driver.Open(ctx, b.Backend, ordinal, sdk.DeviceInfo{})
+	return stallingDevice{d, b}, err
+}
+
+func (d stallingDevice) Close() error { return d.Device.Close() }
+
+func (d stallingDevice) SyncStream(ctx context.Context, s sdk.Stream) error {
+	err := d.Device.SyncStream(ctx, s)
+	if err != nil {
+		close(d.taken)
+		<-d.resume
+	}
+	return err
+}
+
+func TestAReadWaitsForAStalledCallerThatHasTakenTheFailure(t *testing.T) {
+	b := &stalling{Backend: cpu.Provider().New(), taken: make(chan struct{}), resume: make(chan struct{})}
+	d, _ := coretest.Open(t, sdk.Provider{Name: "stalling", New: func() sdk.Backend { return b }}, func(*sdk.DeviceInfo) {})
+	ctx, s, span := t.Context(), d.Default, coretest.Alloc(d.Default, 1)
+	code := sdk.Source{Format: sdk.FormatGo, Funcs: map[string]sdk.KernelFunc{"k": func(*sdk.Work) error { return errors.New("boom") }}}
+	m, one := Must(d.LoadModule(ctx, code)), sdk.Dim{X: 1, Y: 1, Z: 1}
+	launch := sdk.Launch{Kernel: Must(d.Driver.Kernel(m.Handle, "k", nil)), Grid: one, Block: one}
+	OK(t, s.Launch(ctx, m, &launch, []core.Access{span.Access(damage.Writes)}))
+	reported := make(chan error)
+	go func() { reported <- s.Synchronize(ctx) }()
+	<-b.taken
+	OK(t, span.Storage.Wait(ctx), s.Callback(ctx, func() {})) // The backend has forgotten the failure.
+	limited, cancel := context.WithTimeout(ctx, time.Second)
+	defer cancel()
+	if err := span.Verify(limited); err == nil {
+		t.Error("the bytes pass for sound")
+	}
+	close(b.resume)
+	Fails(t, <-reported, sdk.ErrWorkFailed, "boom")
+	Fails(t, span.Verify(ctx), sdk.ErrWorkFailed, "boom")
+}

@@ -1,0 +1,37 @@
+// Package coretest opens a device without package host, for the tests of the packages below it.
+package coretest
+
+import (
+	"context"
+	"log/slog"
+	"testing"
+
+	core "github.com/backplane/backplane/host/internal/order"
+	"github.com/backplane/backplane/host/internal/supervise"
+	"github.com/backplane/backplane/internal/load"
+	"github.com/backplane/backplane/internal/testenv"
+	"github.com/backplane/backplane/sdk"
+)
+
+// Open opens the first device of a linked backend, after change has edited its description. The
+// device is shut down by stop, or when the test ends.
+func Open(t *testing.T, p sdk.Provider, change func(*sdk.DeviceInfo)) (d *core.Device, stop func()) {
+	t.Helper()
+	logger := slog.New(slog.DiscardHandler)
+	supervisor := supervise.New(logger, supervise.Timeouts{})
+	b := supervisor.Add(load.Linked(p))
+	inst := testenv.Must(b.Running(t.Context()))
+	change(&inst.Info.Devices[0])
+	testenv.Must(inst.Open(t.Context(), 0, func(context.Context) (_ supervise.Device, err error) {
+		d, err = core.Open(t.Context(), core.Config{Instance: inst, Name: p.Name, Logger: logger})
+		return d, err
+	}))
+	stop = func() { testenv.OK(t, supervisor.Close([]*supervise.Backend{b}, nil)) }
+	t.Cleanup(stop)
+	return d, stop
+}
+
+// Alloc returns size bytes for use on s.
+func Alloc(s *core.Stream, size int64) core.Span {
+	return core.Span{Storage: testenv.Must(s.Device.Memory.Alloc(s, size, sdk.AllocOptions{})), Size: size}
+}

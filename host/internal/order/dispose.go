@@ -1,0 +1,83 @@
+package order
+
+import (
+	"context"
+
+	"github.com/backplane/backplane/internal/base/lock"
+)
+
+// disposer runs, in order, the tasks that may block: freeing, unloading, and other libraries'
+// deleters. It has a goroutine while there are any, so no caller ever runs another's.
+type disposer struct {
+	// mu guards tasks and running.
+	mu      lock.Mutex[lock.Leaf]
+	tasks   []func()
+	running bool
+}
+
+// add does not block, and is safe on any thread.
+func (d *disposer) add(task func()) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.tasks = append(d.tasks, task)
+	if !d.running {
+		d.running = true
+		go d.loop()
+	}
+}
+
+func (d *disposer) loop() {
+	for {
+		d.mu.Lock()
+		tasks := d.tasks
+		d.tasks, d.running = nil, len(tasks) > 0
+		d.mu.Unlock()
+		if !runAll(tasks) {
+			return
+		}
+	}
+}
+
+// wait blocks until the tasks that were added so far have run. It reports whether there were
+// any, since those may have added more.
+func (d *disposer) wait(ctx context.Context) (busy bool, err error) {
+	done := make(chan struct{})
+	d.mu.Lock()
+	if busy = d.running; busy {
+		d.tasks = append(d.tasks, func() { close(done) })
+	}
+	d.mu.Unlock()
+	if !busy {
+		return false, nil
+	}
+	select {
+	case <-done:
+		return true, nil
+	case <-ctx.Done():
+		return true, ctx.Err()
+	}
+}
+
+// OutsideCapture runs task, which may block: now, or else on another goroutine once no capture
+// is in progress.
+func (d *Device) OutsideCapture(task func()) {
+	if d.captures.Load() == 0 {
+		task()
+	} else {
+		d.disposeAfter(nil, task)
+	}
+}
+
+// catchUp blocks until all that can be released now has been.
+func (d *Device) catchUp(ctx context.Context) (err error) {
+	// Releasing one thing can release another, as a graph does its module. The rounds are
+	// bounded, since other goroutines may be closing things all the while.
+	const longestChain = 4
+	busy := true
+	for round := 0; round < longestChain && busy && err == nil; round++ {
+		if err = d.reclaimer.sweep(ctx); err == nil {
+			busy, err = d.disposer.wait(ctx)
+		}
+	}
+	return err
+}

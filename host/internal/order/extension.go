@@ -1,0 +1,105 @@
+package order
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"slices"
+
+	"github.com/backplane/backplane/host/internal/damage"
+	"github.com/backplane/backplane/internal/driver"
+	"github.com/backplane/backplane/sdk"
+)
+
+// Invoke queues an operation of an extension. c has everything but the stream and the ticket. uncapturable is as
+// for [Stream.Submit].
+func (s *Stream) Invoke(ctx context.Context, c *sdk.Call, accesses []Access, uncapturable string) error {
+	op := operation{uncapturable: uncapturable, mayRun: graphsOf(accesses), variables: variablesOf(c, accesses)}
+	if c.Op.Mode == sdk.QueuedOutsideCapture {
+		op.uncapturable = c.Op.String()
+	}
+	if slices.Contains(c.Op.Operands, sdk.OperandKernel) || len(op.mayRun) > 0 {
+		op.kind = damage.Kernel
+	}
+	return s.submit(ctx, &op, accesses, func() error {
+		c.Stream, c.Ticket = s.Handle, s.ticket
+		return s.queuer().Invoke(ctx, c)
+	})
+}
+
+func graphsOf(accesses []Access) (graphs []*Graph) {
+	for _, a := range accesses {
+		if g, ok := a.owner.(*Graph); ok {
+			graphs = append(graphs, g)
+		}
+	}
+	return graphs
+}
+
+// Call runs a blocking operation of an extension once its operands are idle. release runs when
+// the backend is done with them, which is after Call has returned if ctx ended first.
+func (d *Device) Call(ctx context.Context, c *sdk.Call, accesses []Access, release func()) ([]byte, error) {
+	err := cmp.Or(ctx.Err(), refuseWrites(accesses, false))
+	for i := 0; i < len(accesses) && err == nil; i++ {
+		if _, ok := accesses[i].owner.(*Module); ok {
+			d.noteLaunches()
+		}
+		err = accesses[i].resource.Wait(ctx)
+	}
+	if err == nil {
+		err = d.Enter()
+	}
+	if err != nil {
+		release()
+		return nil, err
+	}
+	if c.Op.Extension == sdk.ExtCollective {
+		d.mayHaveGroups.Store(true)
+	}
+	done := make(chan error, 1)
+	run := func() {
+		err := d.invokeOnIdle(ctx, c, accesses)
+		release()
+		d.Exit()
+		done <- err
+	}
+	if ctx.Done() == nil {
+		run()
+	} else {
+		go run() // Not every backend can be interrupted.
+	}
+	select {
+	case err := <-done:
+		return c.Result, err
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
+}
+
+func (d *Device) invokeOnIdle(ctx context.Context, c *sdk.Call, accesses []Access) (err error) {
+	for _, a := range accesses {
+		if a.Size > 0 && a.mode&damage.Reads != 0 {
+			err = cmp.Or(err, a.Verify(ctx))
+		}
+		if a.writes() {
+			a.Storage.writing.Add(1) // A seal that comes after the check below must see this.
+			defer a.Storage.writing.Add(-1)
+		}
+	}
+	uses, movedErr := (&operation{mayRun: graphsOf(accesses)}).appendUses(nil, accesses)
+	if err := cmp.Or(err, movedErr, refuseWrites(accesses, false)); err != nil { // A seal may have come during the wait.
+		return err
+	}
+	t, err := d.addUnfinished(nil, uses...)
+	if err != nil {
+		return err
+	}
+	err = d.Driver.Invoke(ctx, c)
+	if errors.Is(err, sdk.ErrWorkFailed) {
+		d.journal.Fail(t, err)
+	}
+	if d.finish(t, 0, d.Fail(c.Op.String(), err)); err != nil {
+		return err
+	}
+	return driver.CheckResult(c)
+}

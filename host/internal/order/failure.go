@@ -1,0 +1,132 @@
+package order
+
+import (
+	"slices"
+	"sync/atomic"
+
+	"github.com/backplane/backplane/internal/base/lock"
+)
+
+// failureLog has the failures of a stream that its backend cannot know of: a callback that
+// panicked, a wait through the host for work that failed, or a wait for a stream with either.
+//
+// They follow the SDK's rule for the backend's own. A fence completes with a failure that came
+// before it, and the stream reports each once. When it does, it starts a new log, and the fences
+// that were recorded until then keep the old one.
+type failureLog struct {
+	// latest is the number of the latest operation that can add to the log.
+	latest atomic.Uint64
+	// filled is set while either list has an entry, so that most waits need no lock.
+	filled atomic.Bool
+	// Both lists are in the order of the stream.
+	failed []failure
+	waits  []dependency
+}
+
+// failureLogs guards the lists of all logs, which refer to each other across streams and devices.
+var failureLogs lock.Mutex[lock.Leaf]
+
+// failure is that of the operation seq. The zero failure stands for none.
+type failure struct {
+	seq uint64
+	err error
+}
+
+// dependency is the operation seq, a wait for a fence whose outcome was not known then.
+type dependency struct {
+	seq      uint64
+	fenceLog *failureLog
+	fenceSeq uint64
+}
+
+// mayFailLocked announces that the operation which is being submitted can fail in the host, and
+// returns its position.
+func (s *Stream) mayFailLocked() position {
+	p := position{s, s.submitted.Load() + 1}
+	failureLogs.Lock()
+	defer failureLogs.Unlock()
+	if s.failures.Load() == nil {
+		s.failures.Store(new(failureLog))
+	}
+	s.failures.Load().latest.Store(p.seq)
+	return p
+}
+
+// fail says that the operation at p has failed. It is called before the stream can pass p.
+func (p position) fail(err error) {
+	failureLogs.Lock()
+	defer failureLogs.Unlock()
+	p.stream.failures.Load().addLocked(failure{p.seq, err})
+}
+
+func (l *failureLog) addLocked(f failure) {
+	i := len(l.failed)
+	for i > 0 && l.failed[i-1].seq > f.seq {
+		i--
+	}
+	l.failed = slices.Insert(l.failed, i, f)
+	l.filled.Store(true)
+}
+
+// dependOnLocked makes the wait that is being submitted fail if f does.
+func (s *Stream) dependOnLocked(f *Fence) {
+	if l := f.failures; l == nil || (l.latest.Load() <= f.stream.finished.Load() && !l.filled.Load()) {
+		return // All that could have failed has finished.
+	}
+	p := s.mayFailLocked()
+	failureLogs.Lock()
+	defer failureLogs.Unlock()
+	l := s.failures.Load()
+	l.waits = append(l.waits, dependency{p.seq, f.failures, f.seq})
+	l.filled.Store(true)
+}
+
+// firstUpTo returns the first failure up to seq, which the stream has passed. l may be nil.
+func (l *failureLog) firstUpTo(seq uint64) failure {
+	if l == nil || !l.filled.Load() {
+		return failure{}
+	}
+	failureLogs.Lock()
+	defer failureLogs.Unlock()
+	defer l.updateFilledLocked()
+	return l.firstUpToLocked(seq)
+}
+
+// updateFilledLocked is called only once all waits are settled. One that is being looked into is in
+// neither list, and the log must not seem empty meanwhile.
+func (l *failureLog) updateFilledLocked() { l.filled.Store(len(l.waits)+len(l.failed) > 0) }
+
+func (l *failureLog) firstUpToLocked(seq uint64) failure {
+	// The stream has passed these waits, so the outcome of their fences is settled.
+	for len(l.waits) > 0 && l.waits[0].seq <= seq {
+		w := l.waits[0]
+		l.waits[0], l.waits = dependency{}, l.waits[1:]
+		if err := w.fenceLog.firstUpToLocked(w.fenceSeq).err; err != nil {
+			l.addLocked(failure{w.seq, err})
+		}
+	}
+	if len(l.failed) > 0 && l.failed[0].seq <= seq {
+		return l.failed[0]
+	}
+	return failure{}
+}
+
+// takeHostFailure returns the first failure up to seq, and forgets all up to there.
+func (s *Stream) takeHostFailure(seq uint64) error {
+	if l := s.failures.Load(); l == nil || !l.filled.Load() {
+		return nil
+	}
+	failureLogs.Lock()
+	defer failureLogs.Unlock()
+	old := s.failures.Load()
+	err := old.firstUpToLocked(seq).err
+	old.updateFilledLocked()
+	if err != nil {
+		later := &failureLog{waits: old.waits, failed: slices.DeleteFunc(slices.Clone(old.failed), func(f failure) bool { return f.seq <= seq })}
+		later.latest.Store(old.latest.Load())
+		later.updateFilledLocked()
+		old.waits = nil
+		s.failures.Store(later)
+	}
+	return err
+}

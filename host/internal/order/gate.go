@@ -1,0 +1,50 @@
+package order
+
+import (
+	"context"
+	"errors"
+
+	"github.com/backplane/backplane/sdk"
+)
+
+// Hold makes later work on s wait until the gate is opened, or the device shuts down.
+func (s *Stream) Hold(ctx context.Context) (gate sdk.Gate, err error) {
+	err = s.Submit(ctx, nil, "a gate", func() (err error) {
+		// The caller may fill the queue before it opens the gate, so it must be able to see the
+		// earlier work leave.
+		if s.Device.queueDepth > 0 {
+			_ = s.checkpointLocked(reserve) // Holding will meet whatever is wrong, and report it.
+		}
+		gate, err = s.holdLocked()
+		return err
+	})
+	return gate, err
+}
+
+func (s *Stream) holdLocked() (sdk.Gate, error) {
+	gate, err := s.Device.Driver.Hold(s.Handle)
+	if err == nil {
+		s.Device.gates.Put(gate, struct{}{})
+		s.willWaitLocked()
+	}
+	return gate, err
+}
+
+// OpenGate lets the gate's stream go on. It does not block.
+func (d *Device) OpenGate(gate sdk.Gate) error {
+	if err := d.Enter(); err != nil {
+		return err // Stopping the device opens its gates.
+	}
+	defer d.Exit()
+	if _, closed := d.gates.Remove(gate); !closed {
+		return nil
+	}
+	return d.Driver.Release(gate)
+}
+
+func (d *Device) openGates() (err error) {
+	for gate := range d.gates.Drain() {
+		err = errors.Join(err, d.Driver.Release(gate))
+	}
+	return err
+}

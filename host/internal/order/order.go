@@ -1,0 +1,259 @@
+package order
+
+import (
+	"context"
+
+	"github.com/backplane/backplane/sdk"
+)
+
+// The methods here make one stream wait for another, which is called following it. The
+// caller has entered the device of the stream that waits.
+
+// FollowEvent makes later work on s wait for the latest record of e.
+func (s *Stream) FollowEvent(ctx context.Context, e *Event) error {
+	f, err := e.enter()
+	if err != nil {
+		return e.Device.Fail("wait for event", err)
+	}
+	defer e.exit(f)
+	if f == nil {
+		return nil
+	}
+	return s.followFence(ctx, f)
+}
+
+// FollowStream makes later work on s wait for the work on other so far, captured or not.
+func (s *Stream) FollowStream(ctx context.Context, other *Stream) error {
+	c, err := other.capturing()
+	if c == nil && err == nil {
+		return s.followTail(ctx, other)
+	}
+	e := Event{Device: other.Device}
+	defer e.Close() //nolint:errcheck // Only a second Close fails.
+	if err := e.Record(other); err != nil {
+		return other.Device.Fail("record event", err)
+	}
+	return s.FollowEvent(ctx, &e)
+}
+
+// FollowAll makes later work on s wait for all the work that is known to use st.
+func (s *Stream) FollowAll(ctx context.Context, st *Storage) error {
+	if st.onlyOn(s) {
+		return nil
+	}
+	var room [4]position
+	for _, p := range st.pending(room[:0], position.needsNoWait) {
+		if err := s.follow(ctx, p); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// follow makes later work on s wait for the real work up to p, unless it does already.
+func (s *Stream) follow(ctx context.Context, p position) error {
+	other := p.stream
+	if other == s || p.needsNoWait() || s.follows(p) {
+		return nil
+	}
+	if s.sharesEventsWith(other) && other.TryRetain() {
+		defer other.Release()
+		return s.followShared(ctx, other)
+	}
+	return s.followTail(ctx, other)
+}
+
+func (s *Stream) follows(p position) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.followedLocked(p.stream).covers(p)
+}
+
+func (s *Stream) followedLocked(other *Stream) *position {
+	return &s.followed[other.ID%uint64(len(s.followed))]
+}
+
+func (p position) covers(other position) bool { return p.stream == other.stream && p.seq >= other.seq }
+
+func (s *Stream) followTail(ctx context.Context, other *Stream) error {
+	if err := other.Device.Enter(); err != nil {
+		return other.Device.Fail("wait", err)
+	}
+	defer other.Device.Exit()
+	f, err := other.Tail(ctx)
+	if f != nil {
+		defer f.Release()
+		return s.followFence(ctx, f)
+	}
+	if checker := s.Device.checker; err == nil && checker.Shares(other.Device.checker) {
+		checker.FollowAll(s.Handle, other.timeline)
+	}
+	return other.Device.Fail("wait", err)
+}
+
+// followFence takes the fastest way there is. The caller has entered the fence's device too.
+func (s *Stream) followFence(ctx context.Context, f *Fence) error {
+	d := s.Device
+	onDevice := f.dev == d || (f.dev.Instance == d.Instance && d.Has(sdk.CapPeer))
+	if !onDevice && !d.Has(sdk.CapGates) {
+		if err := f.Wait(ctx); err != nil {
+			return f.dev.Fail("wait", err)
+		}
+	}
+	c, err := s.lock(ctx)
+	if err != nil {
+		return err
+	}
+	defer s.mu.Unlock()
+	switch {
+	case f.capture != nil:
+		return s.joinLocked(c, f)
+	case f.passed.Load():
+		return nil
+	case c != nil:
+		return f.requirePassed()
+	case onDevice:
+		err = s.waitOnDeviceLocked(f)
+	default:
+		err = s.relayLocked(f)
+	}
+	if slot := s.followedLocked(f.stream); err == nil && !slot.covers(f.position) {
+		*slot = f.position
+	}
+	s.countLocked()
+	return err
+}
+
+func (s *Stream) waitOnDeviceLocked(f *Fence) (err error) {
+	if d := s.Device; f.dev == d {
+		err = d.Driver.WaitEvent(s.Handle, f.handle)
+	} else {
+		err = d.Driver.WaitPeerEvent(s.Handle, f.dev.Ordinal, f.handle)
+	}
+	if err == nil {
+		s.dependOnLocked(f)
+		s.willWaitLocked()
+	}
+	return err
+}
+
+// requirePassed is for a capturing stream, which cannot wait for real work.
+func (f *Fence) requirePassed() error {
+	done, err := unobtrusively(f.dev, func() (bool, error) { return f.queryAs(program) })
+	if !done && err == nil {
+		return sdk.Errorf(sdk.ErrCapture, "a capturing stream cannot wait for unfinished work outside its capture")
+	}
+	if IsWorkFailure(err) {
+		return nil // It stays with its data, and with its own stream. The capture may have nothing to do with either.
+	}
+	return f.dev.Fail("wait", err)
+}
+
+// relayLocked holds s behind a gate until the host has seen f pass. It is for a fence that the
+// stream's own backend knows nothing of.
+func (s *Stream) relayLocked(f *Fence) error {
+	d := s.Device
+	if err := f.dev.Enter(); err != nil {
+		return f.dev.Fail("wait", err)
+	}
+	gate, err := s.holdLocked()
+	if err != nil {
+		f.dev.Exit()
+		return err
+	}
+	if d.checker.Shares(f.dev.checker) {
+		d.checker.Follow(s.Handle, f.dev.checker, f.handle)
+	}
+	wait := s.mayFailLocked()
+	f.retain()
+	go func() {
+		defer f.dev.Exit()
+		defer f.Release()
+		if err := f.waitAs(d.Instance.Context(), housekeeping); err != nil {
+			wait.fail(sdk.Errorf(sdk.ErrWorkFailed, "the stream waited for work that failed: %w", f.dev.Fail("wait", err)))
+		}
+		d.Note("wait", d.OpenGate(gate))
+	}()
+	return nil
+}
+
+// sharesEventsWith reports whether s is an importer's stream, and can follow other, a plugin's,
+// on the device. Nothing ends such a wait if the plugin dies, so a device with gates uses those.
+func (s *Stream) sharesEventsWith(other *Stream) bool {
+	d, remote := s.Device, other.Device
+	return remote.Mapped && d.Instance.Backend == remote.Importer && d.Info.UUID == remote.Info.UUID &&
+		d.Has(sdk.CapSharedEvents) && remote.Has(sdk.CapSharedEvents) && !d.Has(sdk.CapGates) &&
+		s.capture.Load() == nil && other.capture.Load() == nil
+}
+
+// followShared waits for an event that both processes have open.
+func (s *Stream) followShared(ctx context.Context, other *Stream) error {
+	d := s.Device
+	source, token, err := other.shareTail(ctx)
+	if err != nil {
+		source.Release()
+		return other.Device.Fail("share event", err)
+	}
+	h, err := d.Driver.OpenEvent(token)
+	if err != nil {
+		source.Release()
+		return err
+	}
+	opened := d.adoptFence(h)
+	err = s.Submit(ctx, nil, Capturable, func() error { return d.Driver.WaitEvent(s.Handle, h) })
+	d.after([]position{{s, s.submitted.Load()}}, func() {
+		opened.Release()
+		source.Release()
+	})
+	return err
+}
+
+// shareTail returns a new fence, which the caller releases, and its name in other processes.
+func (s *Stream) shareTail(ctx context.Context) (f *Fence, token []byte, err error) {
+	if err := s.Device.Enter(); err != nil {
+		return nil, nil, err
+	}
+	defer s.Device.Exit()
+	c, err := s.lock(ctx)
+	if err != nil {
+		return nil, nil, err
+	}
+	err = s.recordLocked(&f, sdk.EventOptions{Shareable: true}, c)
+	s.mu.Unlock()
+	if err == nil {
+		// The answer also confirms that the plugin has issued the record. A wait before that would
+		// find the event complete.
+		token, err = s.Device.Driver.ShareEvent(f.handle)
+	}
+	return f, token, err
+}
+
+// followPreviousOwners orders s after the work of those who had the memory before, which may
+// still be running on the stream that it was cached for.
+func (s *Stream) followPreviousOwners(ctx context.Context, accesses []Access) error {
+	for i := range accesses {
+		if p := accesses[i].resource.inherited; p.stream != s && !p.finished() {
+			if err := s.followPreviousOwner(ctx, p); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func (s *Stream) followPreviousOwner(ctx context.Context, p position) error {
+	if err := s.Device.Enter(); err != nil {
+		return err
+	}
+	defer s.Device.Exit()
+	c, err := s.capturing()
+	switch {
+	case err != nil:
+		return err
+	case c == nil:
+		return s.follow(ctx, p)
+	case c.foreign == 0 || p.stream.capture.Load() == c:
+		return nil // Each replay of our graph will wait for p. Another library's capture that p's stream is in orders itself.
+	}
+	return p.stream.waitUpTo(ctx, p.seq) // A foreign graph is replayed without us.
+}

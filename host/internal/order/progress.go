@@ -1,0 +1,155 @@
+package order
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+	"sort"
+	"time"
+
+	"github.com/backplane/backplane/internal/base/lock"
+	"github.com/backplane/backplane/internal/driver"
+	"github.com/backplane/backplane/sdk"
+)
+
+// progress has a fence after each of a stream's unfinished operations. With fewer, a long run of short
+// kernels could not be told from one that never ends.
+type progress struct {
+	// nextWaits is set while an operation that only waits is being submitted. The stream's mutex guards it.
+	nextWaits bool
+	// stuck is the watchdog's own: the oldest mark at its last look, and for how long it has been that.
+	stuck struct {
+		seq uint64
+		age time.Duration
+	}
+
+	// mu guards marks, which are in the order of the stream. It is apart from the stream's mutex, which
+	// a producer may hold for as long as the plugin is stuck.
+	mu    lock.Mutex[lock.Leaf]
+	marks []mark
+}
+
+type mark struct {
+	*Fence
+	// waits is set for a gate, a callback, or a wait for another stream. Such an operation is never hung
+	// itself: it is the host's turn, or the other stream is found to be hung.
+	waits bool
+}
+
+// willWaitLocked says that the operation which is being submitted only waits.
+func (s *Stream) willWaitLocked() {
+	if s.progress != nil {
+		s.progress.nextWaits = true
+	}
+}
+
+// markProgressLocked fences the operation that was just submitted. A wait for the stream uses the same fence.
+func (s *Stream) markProgressLocked() {
+	p := s.progress
+	waits := p.nextWaits
+	p.nextWaits = false
+	if s.fenceTailLocked() != nil {
+		return // The next call will meet whatever is wrong, and report it.
+	}
+	p.dropUpTo(s.finished.Load())
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.marks = append(p.marks, mark{s.tail.retain(), waits})
+}
+
+func (p *progress) dropUpTo(seq uint64) {
+	p.mu.Lock()
+	passed := p.marks[:sort.Search(len(p.marks), func(i int) bool { return p.marks[i].seq > seq })]
+	p.marks = p.marks[len(passed):]
+	p.mu.Unlock()
+	for _, m := range passed {
+		m.Release()
+	}
+	clear(passed)
+}
+
+// between returns the middle one of the marks after from and before to, which the caller releases, or nil.
+func (p *progress) between(from, to uint64) *Fence {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	find := func(seq uint64) int {
+		i, _ := slices.BinarySearchFunc(p.marks, seq, func(m mark, seq uint64) int { return cmp.Compare(m.seq, seq) })
+		return i
+	}
+	if first, end := find(from+1), find(to); first < end {
+		return p.marks[(first+end)/2].retain()
+	}
+	return nil
+}
+
+// pollProgress drops the marks that the stream has passed. It finds the last by halving.
+func (s *Stream) pollProgress() error {
+	p, passed, pending := s.progress, s.finished.Load(), s.submitted.Load()+1
+	defer func() { p.dropUpTo(passed) }()
+	for passed < pending {
+		f := p.between(passed, pending)
+		if f == nil {
+			break
+		}
+		done, err := unobtrusively(s.Device, func() (bool, error) { return f.queryAs(housekeeping) })
+		if done { // Work that failed is over too.
+			passed = f.seq
+		} else {
+			pending = f.seq
+		}
+		if f.Release(); errors.Is(err, sdk.ErrDeviceLost) {
+			return err
+		}
+	}
+	return nil
+}
+
+// age adds period to the time for which the oldest operation has been running, and returns that.
+func (p *progress) age(period time.Duration) time.Duration {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	switch {
+	case len(p.marks) == 0 || p.marks[0].waits:
+		p.stuck.seq, p.stuck.age = 0, 0
+	case p.marks[0].seq != p.stuck.seq:
+		p.stuck.seq, p.stuck.age = p.marks[0].seq, 0
+	default:
+		p.stuck.age += period
+	}
+	return p.stuck.age
+}
+
+// watchProgress kills the plugin once an operation has outlasted the deadline. It counts ticks, of which
+// a suspended process misses all but one.
+func (d *Device) watchProgress() {
+	period := min(max(d.Progress/8, time.Millisecond), 100*time.Millisecond)
+	ticker := time.NewTicker(period)
+	defer ticker.Stop()
+	// A driver may keep a query waiting behind the hung kernel, so queries have a goroutine of their own.
+	polling := make(chan struct{}, 1)
+	for {
+		select {
+		case <-ticker.C:
+		case <-d.Instance.Context().Done():
+			return
+		}
+		streams := d.allStreams()
+		for _, s := range streams {
+			if s.progress.age(period) >= d.Progress {
+				d.Instance.Kill(driver.Hang, fmt.Sprintf("work on stream %d of %s made no progress for %v", s.ID, d.Name, d.Progress))
+				return
+			}
+		}
+		if len(polling) == 0 && d.Enter() == nil {
+			polling <- struct{}{}
+			go func() {
+				defer func() { <-polling }()
+				defer d.Exit()
+				for _, s := range streams {
+					d.Note("query", s.pollProgress())
+				}
+			}()
+		}
+	}
+}

@@ -1,0 +1,61 @@
+package order
+
+import (
+	"maps"
+	"sync/atomic"
+
+	"github.com/backplane/backplane/internal/base/lock"
+)
+
+// A program may take a callback as its sign that some memory is written, and go on to read that memory with no wait.
+// The host must then find out whether the work before the callback has failed. A storage knows which streams have
+// written it, but not which have written the same bytes through another import. So the callbacks that have run are
+// listed here, for the whole process, and a read of memory that other libraries know looks into all of them.
+var signals struct {
+	// any is set while latest has an entry.
+	any atomic.Bool
+	// mu guards latest, which has for each stream the position before its latest callback that has run.
+	mu     lock.Mutex[lock.Leaf]
+	latest map[*Stream]uint64
+}
+
+// signal says that the program is about to learn that the stream has passed p. It does not block.
+func (p position) signal() {
+	signals.mu.Lock()
+	defer signals.mu.Unlock()
+	if p.stream.Device.Instance.Err() != nil {
+		return // Nothing would take the entry out again.
+	}
+	if signals.latest == nil {
+		signals.latest = map[*Stream]uint64{}
+	}
+	signals.latest[p.stream] = p.seq
+	signals.any.Store(true)
+}
+
+// dropSignalsUpTo forgets the stream's signal, unless that is for a later position than p.
+func (p position) dropSignalsUpTo() {
+	signals.mu.Lock()
+	defer signals.mu.Unlock()
+	if signals.latest[p.stream] <= p.seq {
+		delete(signals.latest, p.stream)
+		signals.any.Store(len(signals.latest) > 0)
+	}
+}
+
+// hearOfSignals lets the journals learn of any failure before a callback that has run, if st may have a second storage.
+func (st *Storage) hearOfSignals() {
+	if !signals.any.Load() || !st.ledger.Published() {
+		return
+	}
+	signals.mu.Lock()
+	all := maps.Clone(signals.latest)
+	signals.mu.Unlock()
+	for s, seq := range all {
+		p := position{s, seq}
+		if !p.finished() {
+			p.poll()
+		}
+		p.dropSignalsUpTo()
+	}
+}

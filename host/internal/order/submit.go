@@ -1,0 +1,266 @@
+package order
+
+import (
+	"cmp"
+	"context"
+	"errors"
+
+	"github.com/backplane/backplane/host/internal/damage"
+	"github.com/backplane/backplane/host/internal/tape"
+	"github.com/backplane/backplane/sdk"
+)
+
+type ticket = sdk.Ticket
+
+// operation describes work that is being submitted. Its accesses travel beside it, since the journal keeps its script,
+// and the compiler would then move the caller's accesses to the heap with it.
+type operation struct {
+	// uncapturable is the name under which a capture refuses the work, or Capturable.
+	uncapturable string
+	kind         damage.Kind
+	// script is nil unless the work is a replay. mayRun has the graphs that an extension's operation was given.
+	script *damage.Script
+	mayRun []*Graph
+	// variables is its uses of a module's variables.
+	variables []damage.Use
+}
+
+// Capturable is the argument of Submit for work that a capture can take.
+const Capturable = ""
+
+// Submit is the path of all work that does not block. It decides whether the accesses are allowed now, and then
+// makes call, which hands one operation to the backend, under the stream's lock. The caller holds a reference to
+// each of the accesses.
+//
+// If the stream is capturing, the capture keeps the accesses, or else the operation is refused
+// under the name in uncapturable. Submit blocks only while the stream's queue is full.
+func (s *Stream) Submit(ctx context.Context, accesses []Access, uncapturable string, call func() error) error {
+	return s.submit(ctx, &operation{uncapturable: uncapturable}, accesses, call)
+}
+
+func (s *Stream) submit(ctx context.Context, op *operation, accesses []Access, call func() error) error {
+	c, err := s.begin(ctx, op, accesses)
+	if err != nil {
+		return err
+	}
+	defer s.mu.Unlock()
+	return s.endLocked(c, op, accesses, call())
+}
+
+// begin is the first half of Submit. Unless it fails, it returns with the lock held, with the operation's ticket
+// in the stream, and with the capture that the operation goes to, if any.
+func (s *Stream) begin(ctx context.Context, op *operation, accesses []Access) (*capture, error) {
+	if len(accesses) > 0 {
+		if err := s.prepareAccesses(ctx, accesses); err != nil {
+			return nil, err
+		}
+	}
+	c, err := s.lock(ctx)
+	if err != nil {
+		return nil, err
+	}
+	if err := s.admitLocked(c, op, accesses); err != nil {
+		s.mu.Unlock()
+		return nil, err
+	}
+	return c, nil
+}
+
+// prepareAccesses does what an operation needs before it takes the stream's lock, since that may take other streams' locks.
+func (s *Stream) prepareAccesses(ctx context.Context, accesses []Access) error {
+	if err := s.followPreviousOwners(ctx, accesses); err != nil {
+		return err
+	}
+	for i := range accesses {
+		a := &accesses[i]
+		if a.mode&damage.Reads != 0 && a.resource.producer.Load() != s {
+			s.hearOfWriters(a.resource)
+		}
+		if a.mode&damage.Reads != 0 && signals.any.Load() && s.capture.Load() == nil {
+			a.Storage.hearOfSignals()
+		}
+	}
+	return nil
+}
+
+// hearOfWriters lets the journal learn how other streams' writes to r have ended, before s reads it. A stream that s
+// follows passes its failure on. The program may have ordered any other by its own means, such as a callback, and the
+// failures of another device go to another journal.
+func (s *Stream) hearOfWriters(r *resource) {
+	if last := r.producer.Load(); last == nil || last.finished.Load() >= last.submitted.Load() || s.capture.Load() != nil {
+		return
+	}
+	var room [4]position
+	for _, p := range r.pendingWrites(room[:0]) {
+		if p.stream != s && (p.stream.Device != s.Device || !s.follows(p)) {
+			p.poll()
+		}
+	}
+}
+
+// admitLocked is the one place that decides whether queued work may use its memory now. The memory must not
+// be sealed if it is written, damaged if it is read, or moved if a graph has its address.
+func (s *Stream) admitLocked(c *capture, op *operation, accesses []Access) (err error) {
+	journal := &s.Device.journal
+	switch {
+	case c != nil && op.uncapturable != Capturable:
+		return errCapturing(op.uncapturable)
+	case c == nil && len(accesses) == 0 && op.script == nil && op.variables == nil && !journal.ReachesMarks(op.kind):
+		s.ticket = damage.Harmless
+		return nil
+	}
+	if err := refuseWrites(accesses, c != nil); err != nil {
+		return err
+	}
+	if s.uses, err = op.appendUses(s.uses[:0], accesses); err != nil {
+		return err
+	}
+	if c != nil {
+		s.ticket = journal.NewTicket()
+		if c.foreign != 0 {
+			return damage.CheckReads(s.uses) // The host will not see that graph's replays.
+		}
+		return nil
+	}
+	next := position{s, s.submitted.Load() + 1}
+	s.ticket, err = journal.Add(&damage.Operation{Lane: &s.lane, Seq: next.seq, Kind: op.kind, Uses: s.uses, Script: op.script})
+	if err != nil {
+		return cmp.Or(s.Device.Instance.Err(), err)
+	}
+	s.usedMemory = s.usedMemory || len(accesses) > 0
+	// The uses are noted before the call, since one that fails may have begun its work.
+	for i := range accesses {
+		accesses[i].resource.note(next, accesses[i].writes())
+	}
+	return nil
+}
+
+func (op *operation) appendUses(uses []damage.Use, accesses []Access) ([]damage.Use, error) {
+	for _, g := range op.mayRun {
+		if err := g.script.CheckMoved(); err != nil {
+			return uses, err
+		}
+		uses = g.script.AppendUses(uses)
+	}
+	return appendUses(append(uses, op.variables...), accesses), nil
+}
+
+// lock takes the stream's lock once an operation can be queued, and returns the capture that the stream is in.
+func (s *Stream) lock(ctx context.Context) (*capture, error) {
+	for {
+		s.mu.Lock()
+		if s.takesWorkLocked() {
+			return nil, nil
+		}
+		c, locked, err := s.keepLockIfReady()
+		if locked {
+			return c, nil
+		}
+		if err == nil {
+			err = s.waitForRoom(ctx)
+		}
+		if err != nil {
+			return nil, err
+		}
+	}
+}
+
+// takesWorkLocked reports the usual case, in which the stream is open, is sure not to be capturing, and has room.
+func (s *Stream) takesWorkLocked() bool {
+	return s.Device.Instance.Err() == nil && !s.retired && !s.MayCapture() && s.placesLocked() < s.window.free
+}
+
+// keepLockIfReady keeps the stream's lock, which the caller holds, if an operation can be queued now. If it gives
+// the lock up and there is no error, the queue is full.
+func (s *Stream) keepLockIfReady() (c *capture, locked bool, err error) {
+	c, err = s.checkOpenLocked()
+	if err == nil && (c != nil || s.hasRoomLocked()) {
+		return c, true, nil
+	}
+	s.mu.Unlock()
+	return nil, false, err
+}
+
+// checkOpenLocked returns the capture that the stream is in, or why it takes no work.
+func (s *Stream) checkOpenLocked() (*capture, error) {
+	if err := s.Device.Instance.Err(); err != nil {
+		return nil, err
+	}
+	if s.retired {
+		return nil, ErrClosed("stream")
+	}
+	return s.capturing()
+}
+
+// queuer returns where the stream's work goes: to the backend, by way of the tape in a capture of our own.
+// The caller holds the stream's lock.
+func (s *Stream) queuer() tape.Queuer {
+	if c := s.capture.Load(); c != nil && c.tape != nil {
+		return c.tape
+	}
+	return &s.Device.Driver
+}
+
+// endLocked is the second half of Submit. err is that of the backend's call, and is passed on.
+func (s *Stream) endLocked(c *capture, op *operation, accesses []Access, err error) error {
+	switch {
+	case c == nil:
+		if err != nil {
+			s.Device.takeBack(s.ticket, err)
+		}
+		s.countLocked()
+	case err == nil:
+		c.keep(s, accesses)
+		c.script.Add(s.ticket, op.kind, s.uses)
+	}
+	return err
+}
+
+// countLocked counts an operation that the backend has been given. The count moves only now, so that a wait
+// which reads it covers the operation.
+func (s *Stream) countLocked() {
+	s.submitted.Add(1)
+	if s.progress != nil {
+		s.markProgressLocked()
+	}
+}
+
+// takeBack tells the journal of an operation whose call has given err.
+func (d *Device) takeBack(t ticket, err error) {
+	switch {
+	case errors.Is(err, sdk.ErrDeviceLost): // The operation stays unsettled, so its memory counts as torn.
+	case errors.Is(err, sdk.ErrWorkFailed):
+		d.journal.Fail(t, err)
+	default:
+		d.journal.Withdraw(t)
+	}
+}
+
+// addUnfinished puts an operation into the journal that is not queued in one step. lane may be nil.
+func (d *Device) addUnfinished(lane *damage.Lane, uses ...damage.Use) (ticket, error) {
+	t, err := d.journal.Add(&damage.Operation{Lane: lane, Seq: damage.Unfinished, Uses: uses})
+	if err != nil {
+		return 0, cmp.Or(d.Instance.Err(), err)
+	}
+	return t, nil
+}
+
+// finish ends what addUnfinished began. err is not nil if the operation was given up.
+func (d *Device) finish(t ticket, seq uint64, err error) {
+	switch {
+	case !d.Instance.Alive(): // The operation stays unsettled, so its memory counts as torn.
+	case err != nil:
+		d.journal.Withdraw(t)
+	default:
+		d.journal.Finish(t, seq)
+	}
+}
+
+// countUnseenWork counts an operation that did not pass through Submit, so that no earlier wait
+// or fence is taken to cover it, and returns its position.
+func (s *Stream) countUnseenWork() position {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.window.placeless++
+	return position{s, s.submitted.Add(1)}
+}
