@@ -7,7 +7,8 @@ import (
 
 	"github.com/backplane/backplane/dlpack"
 	"github.com/backplane/backplane/host/internal/damage"
-	core "github.com/backplane/backplane/host/internal/order"
+	"github.com/backplane/backplane/host/internal/graph"
+	"github.com/backplane/backplane/host/internal/memory"
 	"github.com/backplane/backplane/internal/base/plain"
 	"github.com/backplane/backplane/sdk"
 )
@@ -100,13 +101,13 @@ func (a *Arg) check(p sdk.Param) error {
 }
 
 // enter keeps the buffer of an argument until its span's exit, and returns the memory that the kernel gets.
-func (a *Arg) enter(s *Stream, p sdk.Param, mode damage.Mode) (core.Span, error) {
+func (a *Arg) enter(s *Stream, p sdk.Param, mode damage.Mode) (memory.Span, error) {
 	d, b := s.dev, a.span.buffer
-	memory, err := a.span.enter(d, core.Use{Stream: s.core, Mode: mode})
+	data, err := a.span.enter(d, graph.Use{Stream: s.core, Mode: mode})
 	if err != nil {
-		return memory, err
+		return data, err
 	}
-	switch r := memory.Region(); {
+	switch r := data.Region(); {
 	case b.pinned:
 		err = sdk.Errorf(sdk.ErrInvalidArgument, "the buffer is host memory")
 	case (r.Offset|r.Size)&(alignment(p.DType.Size())-1) != 0:
@@ -115,12 +116,12 @@ func (a *Arg) enter(s *Stream, p sdk.Param, mode damage.Mode) (core.Span, error)
 		err = sdk.Errorf(sdk.ErrInvalidArgument, "the buffer at offset %d is not aligned to the %d bytes of the device's %s",
 			a.span.offset, d.argumentMask+1, sdk.PropArgumentAlignment)
 	case b.growing && a.span.whole:
-		memory.Size = memory.Storage.Segment.Size // A graph must reach what the buffer grows by later.
+		data.Size = data.Storage.Segment.Size // A graph must reach what the buffer grows by later.
 	}
 	if err != nil {
 		a.span.exit()
 	}
-	return memory, err
+	return data, err
 }
 
 // mismatch says why a is not of p's type. A null pointer has no type, and suits any buffer.

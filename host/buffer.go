@@ -4,7 +4,9 @@ import (
 	"context"
 
 	"github.com/backplane/backplane/host/internal/damage"
-	core "github.com/backplane/backplane/host/internal/order"
+	"github.com/backplane/backplane/host/internal/graph"
+	"github.com/backplane/backplane/host/internal/memory"
+	"github.com/backplane/backplane/host/internal/order"
 	"github.com/backplane/backplane/internal/base/ref"
 	"github.com/backplane/backplane/internal/sys/ffi"
 	"github.com/backplane/backplane/sdk"
@@ -21,8 +23,8 @@ type Buffer struct {
 	growing bool
 	dev     *Device
 	// A buffer that was allocated in a capture has a temporary, which knows its storage. Any other has the storage itself.
-	storage   *core.Storage
-	temporary *core.Temporary
+	storage   *memory.Storage
+	temporary *graph.Temporary
 	// offset is into the storage.
 	offset, size int64
 }
@@ -43,10 +45,10 @@ func (b *Buffer) ReadOnly() bool {
 }
 
 // isReadOnly is ReadOnly for a buffer that is held. It also knows of a seal that came later.
-func (b *Buffer) isReadOnly() bool { return b.readOnly || (b.storage != nil && b.storage.Sealed()) }
+func (b *Buffer) isReadOnly() bool { return b.readOnly || (b.storage != nil && b.storage.IsSealed()) }
 
 // memory returns the storage of a buffer that was entered.
-func (b *Buffer) memory() *core.Storage {
+func (b *Buffer) memory() *memory.Storage {
 	if b.temporary != nil {
 		return b.temporary.Storage()
 	}
@@ -80,7 +82,7 @@ func (b *Buffer) drop() {
 	}
 }
 
-var errBufferClosed = core.ErrClosed("buffer")
+var errBufferClosed = order.ErrClosed("buffer")
 
 func (b *Buffer) exit() {
 	if b.refs.Release() {
@@ -90,14 +92,14 @@ func (b *Buffer) exit() {
 
 // with runs fn, the operation op, on the memory of b, while b and its device are kept. It is for a call that
 // queues no work on a stream of the caller's.
-func (b *Buffer) with(op string, fn func(core.Span) error) error {
+func (b *Buffer) with(op string, fn func(memory.Span) error) error {
 	return b.dev.with(op, 0, func() error {
-		memory, err := b.span().enter(b.dev, core.Use{})
+		data, err := b.span().enter(b.dev, graph.Use{})
 		if err != nil {
 			return err
 		}
 		defer b.exit()
-		return fn(memory)
+		return fn(data)
 	})
 }
 
@@ -118,17 +120,17 @@ func (b *Buffer) Slice(offset, size int64) (*Buffer, error) {
 // even if the device is lost. The caller orders its own access with queued copies.
 // If failed work should have written any of the bytes, Bytes gives that failure. So call it after the wait.
 func (b *Buffer) Bytes() (bytes []byte, err error) {
-	err = b.with("bytes", func(memory core.Span) error {
+	err = b.with("bytes", func(data memory.Span) error {
 		if !b.pinned {
 			return sdk.Errorf(sdk.ErrInvalidArgument, "only a pinned buffer has bytes on the host")
 		}
-		if err := memory.Verify(b.dev.lifetime); err != nil {
+		if err := data.Verify(b.dev.lifetime); err != nil {
 			return err
 		}
-		memory.Storage.Expose()
-		bytes = memory.Bytes()
+		data.Storage.Expose()
+		bytes = data.Bytes()
 		if len(bytes) > 0 {
-			memory.Storage.Publish(ffi.Address(bytes) - uintptr(b.offset))
+			data.Storage.Publish(ffi.Address(bytes) - uintptr(b.offset))
 		}
 		return nil
 	})
@@ -141,23 +143,23 @@ func (b *Buffer) Bytes() (bytes []byte, err error) {
 // needs [sdk.CapDLPack] and [sdk.CapStableAddresses], and blocks while a plugin
 // process's memory is mapped here.
 func (b *Buffer) Address(ctx context.Context) (address uintptr, err error) {
-	err = b.with("address", func(memory core.Span) (err error) {
+	err = b.with("address", func(data memory.Span) (err error) {
 		if err = b.dev.need(sdk.CapDLPack | sdk.CapStableAddresses); err != nil || b.size == 0 {
 			return err
 		}
 		if kind := b.dev.info.DLPack.Type; kind.HasHandles() && !b.pinned {
 			return sdk.Errorf(sdk.ErrUnsupported, "memory of %v has a handle and no address; export a tensor of it", kind)
 		}
-		if err = memory.Check(); err == nil && (b.pinned || b.dev.info.DLPack.Type.IsHost()) {
-			err = memory.Verify(ctx) // The program can read it with no further call.
+		if err = data.Check(); err == nil && (b.pinned || b.dev.info.DLPack.Type.IsHost()) {
+			err = data.Verify(ctx) // The program can read it with no further call.
 		}
 		if err != nil {
 			return err
 		}
-		if address, err = b.dev.port.Locate(ctx, memory.Storage); err == nil {
-			memory.Storage.Publish(address)
+		if address, err = b.dev.port.Locate(ctx, data.Storage); err == nil {
+			data.Storage.Publish(address)
 			address += uintptr(b.offset)
-			memory.Storage.Expose()
+			data.Storage.Expose()
 		}
 		return err
 	})
@@ -172,7 +174,7 @@ func (s *Stream) MarkUsed(m Memory) error {
 	const op = "mark used"
 	part := spanOf(m)
 	part.strided = false
-	memory, err := part.enter(s.dev, core.Use{})
+	data, err := part.enter(s.dev, graph.Use{})
 	if err != nil {
 		return s.dev.fail(op, err)
 	}
@@ -184,15 +186,15 @@ func (s *Stream) MarkUsed(m Memory) error {
 	if !part.buffer.isReadOnly() {
 		mode |= damage.Writes
 	}
-	return s.dev.fail(op, s.core.MarkUsed(s.dev.lifetime, memory.Access(mode)))
+	return s.dev.fail(op, s.core.MarkUsed(s.dev.lifetime, data.Access(mode)))
 }
 
 // Producer returns a new reference to the stream that wrote b last, or else the
 // one that allocated it. If that stream is gone, the result is the default
 // stream, made to wait for it, or a new one if the default stream is capturing. The caller closes it.
 func (b *Buffer) Producer() (s *Stream, err error) {
-	err = b.with("producer", func(memory core.Span) error {
-		producer, err := memory.Storage.Producer(b.dev.lifetime)
+	err = b.with("producer", func(data memory.Span) error {
+		producer, err := b.dev.core.ProducerOf(b.dev.lifetime, &data.Storage.Resource)
 		if err == nil {
 			s = &Stream{dev: b.dev, core: producer}
 		}
@@ -203,5 +205,7 @@ func (b *Buffer) Producer() (s *Stream, err error) {
 
 // onProducer is [core.Span.OnProducer] for the memory of b, which was entered.
 func (b *Buffer) onProducer(ctx context.Context, work func(*Stream) error) error {
-	return b.span().inStorage().OnProducer(ctx, func(s *core.Stream) error { return work(&Stream{dev: b.dev, core: s, real: true}) })
+	return b.dev.core.OnProducer(ctx, b.span().inStorage().Access(damage.Reads), func(s *order.Stream) error {
+		return work(&Stream{dev: b.dev, core: s, real: true})
+	})
 }

@@ -3,7 +3,7 @@ package host
 import (
 	"cmp"
 
-	core "github.com/backplane/backplane/host/internal/order"
+	"github.com/backplane/backplane/host/internal/graph"
 	"github.com/backplane/backplane/sdk"
 )
 
@@ -29,10 +29,10 @@ func (s *Stream) IsCapturing() (capturing bool, err error) {
 // could change it. See also [Stream.BeginCaptureIn].
 func (s *Stream) BeginCapture() error { return s.beginCapture(nil) }
 
-func (s *Stream) beginCapture(pool *core.GraphPool) error {
+func (s *Stream) beginCapture(pool *graph.Pool) error {
 	err := cmp.Or(s.dev.need(sdk.CapCapture), s.checkOpen())
 	if err == nil {
-		err = s.core.BeginCapture(pool)
+		err = graph.BeginCapture(s.core, &s.dev.core.Memory, pool)
 	}
 	return s.dev.fail("begin capture", err)
 }
@@ -45,7 +45,7 @@ func (s *Stream) beginCapture(pool *core.GraphPool) error {
 // backend a second time, with the new address. Library calls are then made again too.
 func (s *Stream) EndCapture() (g *Graph, err error) {
 	err = s.with("end capture", func() error {
-		captured, err := s.core.EndCapture()
+		captured, err := graph.EndCapture(s.core)
 		if err == nil {
 			g = &Graph{dev: s.dev, core: captured}
 		}

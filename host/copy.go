@@ -4,7 +4,7 @@ import (
 	"context"
 
 	"github.com/backplane/backplane/host/internal/damage"
-	core "github.com/backplane/backplane/host/internal/order"
+	"github.com/backplane/backplane/host/internal/memory"
 	"github.com/backplane/backplane/sdk"
 )
 
@@ -27,11 +27,11 @@ func (s *Stream) copy(ctx context.Context, dst, src Span) error {
 	case to.Overlaps(from):
 		return sdk.Errorf(sdk.ErrInvalidArgument, "the source and the destination overlap")
 	}
-	return s.core.Copy(ctx, to, from, s.uncapturable())
+	return memory.Copy(ctx, s.core, to, from, s.uncapturable())
 }
 
 // enterPair checks a copy on s, keeps both buffers until their exit, and returns their memory.
-func (s *Stream) enterPair(dst, src Span, srcDevice *Device) (to, from core.Span, err error) {
+func (s *Stream) enterPair(dst, src Span, srcDevice *Device) (to, from memory.Span, err error) {
 	if err := s.checkOpen(); err != nil {
 		return to, from, err
 	}
@@ -63,12 +63,12 @@ func (s *Stream) fill(dst Span, pattern []byte) error {
 	if width != 1 && width != 2 && width != 4 {
 		return sdk.Errorf(sdk.ErrInvalidArgument, "a pattern has 1, 2 or 4 bytes, not %d", width)
 	}
-	memory, err := dst.enter(s.dev, s.overwriting())
+	data, err := dst.enter(s.dev, s.overwriting())
 	if err != nil {
 		return err
 	}
 	defer dst.exit()
-	switch to := memory.Region(); {
+	switch to := data.Region(); {
 	case dst.buffer.pinned:
 		return sdk.Errorf(sdk.ErrInvalidArgument, "the buffer is host memory; write its bytes instead")
 	case (to.Offset|to.Size)%int64(width) != 0:
@@ -78,7 +78,7 @@ func (s *Stream) fill(dst Span, pattern []byte) error {
 	for i, b := range pattern {
 		value |= uint32(b) << (8 * i)
 	}
-	return s.core.Fill(s.dev.lifetime, memory, value, width)
+	return memory.Fill(s.dev.lifetime, s.core, data, value, width)
 }
 
 // CopyPeer copies from any device to the stream's own, in the order of s. The
@@ -108,7 +108,7 @@ func (s *Stream) copyPeer(ctx context.Context, dst, src Span) error {
 	if peer.core.Instance != d.core.Instance || !d.Has(sdk.CapPeer) || dst.buffer.pinned || src.buffer.pinned || dst.size == 0 {
 		return s.relayCopy(ctx, dst, src)
 	}
-	return s.core.CopyPeer(ctx, to, from)
+	return memory.CopyPeer(ctx, s.core, to, from)
 }
 
 const relayChunk = 32 << 20

@@ -8,8 +8,9 @@ import (
 	"slices"
 	"sync/atomic"
 
+	"github.com/backplane/backplane/host/internal/core"
 	"github.com/backplane/backplane/host/internal/exchange"
-	core "github.com/backplane/backplane/host/internal/order"
+	"github.com/backplane/backplane/host/internal/groups"
 	"github.com/backplane/backplane/host/internal/supervise"
 	"github.com/backplane/backplane/internal/load"
 	"github.com/backplane/backplane/sdk"
@@ -68,6 +69,7 @@ type Device struct {
 	runtime *Runtime
 	core    *core.Device
 	port    exchange.Port
+	groups  groups.Closer
 	// info has the capabilities that the host adds, as well as the backend's.
 	info          DeviceInfo
 	defaultStream *Stream

@@ -4,7 +4,7 @@ import (
 	"context"
 	"os"
 
-	core "github.com/backplane/backplane/host/internal/order"
+	"github.com/backplane/backplane/host/internal/durable"
 	"github.com/backplane/backplane/sdk"
 )
 
@@ -14,7 +14,7 @@ import (
 // Backplane knows which queued work writes it, but a wild kernel can damage any
 // memory that is not sealed, without a trace.
 type Durable struct {
-	core core.Durable
+	core durable.Memory
 }
 
 // AllocDurable returns size bytes of durable memory with undefined contents,
@@ -25,7 +25,7 @@ func (d *Device) AllocDurable(size int64) (*Durable, error) {
 		if size <= 0 {
 			return sdk.Errorf(sdk.ErrInvalidArgument, "the size %d is not positive", size)
 		}
-		return m.core.Alloc(d.core, size, 0)
+		return m.core.Alloc(&d.core.Memory, size, 0)
 	})
 	if err != nil {
 		return nil, err
@@ -41,7 +41,7 @@ func (d *Device) AllocDurableGrowing(size, capacity int64) (*Durable, error) {
 		if err := checkCapacity(size, capacity); err != nil {
 			return err
 		}
-		return m.core.Alloc(d.core, size, capacity)
+		return m.core.Alloc(&d.core.Memory, size, capacity)
 	})
 	if err != nil {
 		return nil, err
@@ -58,7 +58,7 @@ func (d *Device) ImportDurable(f *os.File) (*Durable, error) {
 		if f == nil {
 			return errNil("file")
 		}
-		return m.core.Import(d.core, f)
+		return m.core.Import(&d.core.Memory, f)
 	})
 	if err != nil {
 		return nil, err
@@ -83,7 +83,7 @@ func (m *Durable) Attach(d *Device) (*Buffer, error) {
 	if d == nil || d.core == nil {
 		return nil, errNil("device")
 	}
-	st, size, err := m.core.Attach(d.core)
+	st, size, err := m.core.Attach(&d.core.Durable)
 	if err != nil {
 		return nil, d.fail("attach durable", err)
 	}

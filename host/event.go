@@ -4,7 +4,7 @@ import (
 	"context"
 	"time"
 
-	core "github.com/backplane/backplane/host/internal/order"
+	"github.com/backplane/backplane/host/internal/order"
 	"github.com/backplane/backplane/internal/base/handle"
 	"github.com/backplane/backplane/sdk"
 )
@@ -13,7 +13,7 @@ import (
 type Event struct {
 	dev  *Device
 	id   uint64
-	core core.Event
+	core order.Event
 }
 
 // EventOptions qualifies an event. Nil means the zero value.
@@ -25,7 +25,7 @@ type EventOptions struct {
 // NewEvent returns an event, which the caller closes. The backend's own is made
 // at the first record.
 func (d *Device) NewEvent(opts *EventOptions) (*Event, error) {
-	e := &Event{dev: d, id: handle.Next(), core: core.Event{Device: d.core, Timing: opts != nil && opts.Timing}}
+	e := &Event{dev: d, id: handle.Next(), core: order.Event{Device: d.core.Device, Timing: opts != nil && opts.Timing}}
 	err := d.core.Instance.Err()
 	if err == nil && e.core.Timing {
 		err = d.need(sdk.CapTiming)

@@ -4,8 +4,10 @@ import (
 	"context"
 
 	"github.com/backplane/backplane/dlpack"
+	"github.com/backplane/backplane/host/internal/damage"
 	"github.com/backplane/backplane/host/internal/exchange"
-	core "github.com/backplane/backplane/host/internal/order"
+	"github.com/backplane/backplane/host/internal/graph"
+	"github.com/backplane/backplane/host/internal/memory"
 	"github.com/backplane/backplane/sdk"
 )
 
@@ -36,7 +38,7 @@ func (t *Tensor) DLPack(ctx context.Context, req dlpack.Request) (m *dlpack.Mana
 	if err := b.dev.core.Instance.Err(); err != nil {
 		return nil, b.dev.fail(op, err)
 	}
-	if _, err := b.span().enter(b.dev, core.Use{}); err != nil {
+	if _, err := b.span().enter(b.dev, graph.Use{}); err != nil {
 		return nil, b.dev.fail(op, err)
 	}
 	defer b.exit()
@@ -63,18 +65,18 @@ func (t *Tensor) export(ctx context.Context, req dlpack.Request, copied bool) (*
 	}
 	var view dlpack.View // A literal would be built aside and copied.
 	view.Data, view.Device, view.Layout, view.ReadOnly, view.Copied = uintptr(t.origin), t.DLPackDevice(), t.layout(), b.isReadOnly(), copied
-	return b.dev.port.Export(ctx, core.Span{Storage: b.memory(), Offset: b.offset, Size: b.size}, &view, req)
+	return b.dev.port.Export(ctx, memory.Span{Storage: b.memory(), Offset: b.offset, Size: b.size}, &view, req)
 }
 
 // exportCopy lends a copy of t, which was entered.
 func (t *Tensor) exportCopy(ctx context.Context, req dlpack.Request) (m *dlpack.Managed, err error) {
-	err = t.buffer.with("export", func(memory core.Span) error {
-		clone, err := t.copyForExport(ctx, memory, req)
+	err = t.buffer.with("export", func(data memory.Span) error {
+		clone, err := t.copyForExport(ctx, data, req)
 		if err != nil {
 			return err
 		}
 		defer clone.buffer.drop()
-		if _, err := clone.buffer.span().enter(t.buffer.dev, core.Use{}); err != nil {
+		if _, err := clone.buffer.span().enter(t.buffer.dev, graph.Use{}); err != nil {
 			return err
 		}
 		defer clone.buffer.exit()
@@ -85,14 +87,14 @@ func (t *Tensor) exportCopy(ctx context.Context, req dlpack.Request) (m *dlpack.
 }
 
 // copyForExport makes the copy in the producer's capture only if the data or the consumer is in that capture too.
-func (t *Tensor) copyForExport(ctx context.Context, memory core.Span, req dlpack.Request) (clone *Tensor, err error) {
+func (t *Tensor) copyForExport(ctx context.Context, data memory.Span, req dlpack.Request) (clone *Tensor, err error) {
 	producer, err := t.buffer.Producer()
 	if err != nil {
 		return nil, err
 	}
 	defer producer.core.Release()
 	native, named, _ := req.Stream.Resolve(t.DLPackDevice().Type) // The export reports a stream that is not valid.
-	if memory.WrittenInCapture() || (named && producer.core.Is(native)) {
+	if data.Access(damage.Reads).WrittenInCapture() || (named && producer.core.Is(native)) {
 		return t.CopyTo(ctx, producer)
 	}
 	err = t.buffer.onProducer(ctx, func(s *Stream) error {

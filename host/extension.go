@@ -91,6 +91,7 @@ func (d *Device) call(ctx context.Context, op *sdk.Operation, payload []byte, op
 		if err != nil {
 			return err
 		}
+		d.groups.Observe(c.Op)
 		if !waits {
 			c.accesses = nil
 		}

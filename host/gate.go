@@ -4,7 +4,7 @@ import (
 	"cmp"
 	"sync/atomic"
 
-	core "github.com/backplane/backplane/host/internal/order"
+	"github.com/backplane/backplane/host/internal/order"
 	"github.com/backplane/backplane/sdk"
 )
 
@@ -36,7 +36,7 @@ func (s *Stream) Hold() (*Gate, error) {
 func (g *Gate) Release() error {
 	const op = "release gate"
 	if g.released.Swap(true) {
-		return g.dev.fail(op, core.ErrClosed("gate"))
+		return g.dev.fail(op, order.ErrClosed("gate"))
 	}
 	return g.dev.fail(op, g.dev.core.OpenGate(g.handle))
 }

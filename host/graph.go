@@ -1,14 +1,15 @@
 package host
 
 import (
-	core "github.com/backplane/backplane/host/internal/order"
+	"github.com/backplane/backplane/host/internal/graph"
+	"github.com/backplane/backplane/host/internal/order"
 )
 
 // Graph is captured work that can be replayed. It keeps the buffers and modules
 // that it uses, so their own handles may be closed.
 type Graph struct {
 	dev  *Device
-	core *core.Graph
+	core *graph.Graph
 }
 
 // enter checks that g is good for use on d, and keeps it until its core is released.
@@ -19,7 +20,7 @@ func (g *Graph) enter(d *Device) error {
 	case g.dev != d:
 		return d.errForeign("graph", g.dev)
 	case !g.core.TryRetain():
-		return core.ErrClosed("graph")
+		return order.ErrClosed("graph")
 	}
 	return nil
 }
@@ -36,7 +37,7 @@ func (s *Stream) replay(g *Graph) error {
 	if err := s.checkOpen(); err != nil {
 		return err
 	}
-	return s.core.Replay(s.dev.lifetime, g.core)
+	return g.core.Replay(s.dev.lifetime, s.core)
 }
 
 // Close releases the graph and what it keeps, once its replays have finished. It does not block.
@@ -45,7 +46,7 @@ func (g *Graph) Close() error {
 		return errNil("graph")
 	}
 	if !g.core.Close() {
-		return g.dev.fail("close graph", core.ErrClosed("graph"))
+		return g.dev.fail("close graph", order.ErrClosed("graph"))
 	}
 	return nil
 }

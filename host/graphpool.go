@@ -1,7 +1,8 @@
 package host
 
 import (
-	core "github.com/backplane/backplane/host/internal/order"
+	"github.com/backplane/backplane/host/internal/graph"
+	"github.com/backplane/backplane/host/internal/order"
 )
 
 // GraphPool is memory that several graphs share for their temporaries, as when a server has a graph for each
@@ -11,11 +12,11 @@ import (
 // capture ends gets memory of its own, so an input or a result is safe from the pool's other graphs.
 type GraphPool struct {
 	dev  *Device
-	core *core.GraphPool
+	core *graph.Pool
 }
 
 // NewGraphPool returns an empty pool, which the caller closes. It does not block.
-func (d *Device) NewGraphPool() *GraphPool { return &GraphPool{d, d.core.NewGraphPool()} }
+func (d *Device) NewGraphPool() *GraphPool { return &GraphPool{d, graph.NewPool()} }
 
 // Close gives up the memory that no graph uses. Its graphs stay valid. It does not block.
 func (p *GraphPool) Close() error {
@@ -23,7 +24,7 @@ func (p *GraphPool) Close() error {
 		return errNil("graph pool")
 	}
 	if !p.core.Close() {
-		return p.dev.fail("close graph pool", core.ErrClosed("graph pool"))
+		return p.dev.fail("close graph pool", order.ErrClosed("graph pool"))
 	}
 	return nil
 }

@@ -3,7 +3,7 @@ package host
 import (
 	"context"
 
-	core "github.com/backplane/backplane/host/internal/order"
+	"github.com/backplane/backplane/host/internal/memory"
 	"github.com/backplane/backplane/sdk"
 )
 
@@ -55,13 +55,13 @@ func (b *Buffer) growInto(into *Buffer, size int64) error {
 // is valid until b is closed. Call [Stream.MarkUsed] before queuing work that follows such a
 // pointer. It blocks, but not for queued work, and needs [sdk.OpAddress].
 func (b *Buffer) DeviceAddress(ctx context.Context) (address uint64, err error) {
-	err = b.with("device address", func(memory core.Span) (err error) {
+	err = b.with("device address", func(data memory.Span) (err error) {
 		whole := b.span()
 		if b.growing {
 			whole = (&Buffer{dev: b.dev, storage: b.storage, size: 1}).span() // An empty one has an address too.
 		}
 		if address, err = ask(ctx, b.dev, sdk.OpAddress, struct{}{}, whole); err == nil {
-			memory.Storage.ExposeToKernels()
+			data.Storage.ExposeToKernels()
 		}
 		return err
 	})

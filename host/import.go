@@ -5,8 +5,9 @@ import (
 	"fmt"
 
 	"github.com/backplane/backplane/dlpack"
+	"github.com/backplane/backplane/host/internal/damage"
 	"github.com/backplane/backplane/host/internal/exchange"
-	core "github.com/backplane/backplane/host/internal/order"
+	"github.com/backplane/backplane/host/internal/memory"
 	"github.com/backplane/backplane/internal/sys/ffi"
 	"github.com/backplane/backplane/sdk"
 )
@@ -84,7 +85,7 @@ func (s *Stream) finishImport(ctx context.Context, t *Tensor, policy dlpack.Copy
 // receive orders s after the work on b, which the caller has made.
 func (s *Stream) receive(ctx context.Context, b *Buffer) error {
 	if b.temporary != nil {
-		if err := b.temporary.Place(s.reading()); err != nil {
+		if err := b.temporary.Bind(s.reading()); err != nil {
 			return err
 		}
 	}
@@ -95,7 +96,7 @@ func (s *Stream) receive(ctx context.Context, b *Buffer) error {
 		return err
 	}
 	defer s.exit()
-	return s.core.Receive(ctx, b.span().inStorage(), true)
+	return s.core.Receive(ctx, b.span().inStorage().Access(damage.Reads), true)
 }
 
 func markCopied(t *Tensor, err error) (*Tensor, error) {
@@ -116,7 +117,7 @@ func (s *Stream) request(ctx context.Context, p dlpack.Producer, policy dlpack.C
 		if !ok {
 			return sdk.Errorf(sdk.ErrUnsupported, "the device has no stream for a producer to order; import a finished export instead")
 		}
-		return t.buffer.with("export", func(memory core.Span) error { return memory.Storage.Wait(ctx) })
+		return t.buffer.with("export", func(data memory.Span) error { return data.Storage.Wait(ctx) })
 	})
 }
 
@@ -172,7 +173,7 @@ func (d *Device) obstacleToSharing(view *dlpack.View, start uintptr) string {
 
 // borrow points an empty buffer at extent, which m keeps.
 func (s *Stream) borrow(ctx context.Context, into *Buffer, m *dlpack.Managed, extent exchange.Extent, opts sdk.AllocOptions) error {
-	span, err := exchange.Borrow(ctx, s.core, m, extent, opts)
+	span, err := s.dev.port.Borrow(ctx, s.core, m, extent, opts)
 	if err != nil {
 		return err
 	}

@@ -4,14 +4,14 @@ import (
 	"context"
 	"slices"
 
-	core "github.com/backplane/backplane/host/internal/order"
+	"github.com/backplane/backplane/host/internal/order"
 	"github.com/backplane/backplane/sdk"
 )
 
 // Module is code that is loaded on a device.
 type Module struct {
 	dev  *Device
-	core *core.Module
+	core *order.Module
 	// onHost is set for library calls.
 	onHost bool
 }
@@ -52,7 +52,7 @@ func (m *Module) Close() error {
 		return errNil("module")
 	}
 	if !m.core.Close() {
-		return m.dev.fail("close module", core.ErrClosed("module"))
+		return m.dev.fail("close module", order.ErrClosed("module"))
 	}
 	return nil
 }
@@ -65,7 +65,7 @@ func (m *Module) enter(d *Device) error {
 	case m.dev != d:
 		return d.errForeign("module", m.dev)
 	case !m.core.TryRetain():
-		return core.ErrClosed("module")
+		return order.ErrClosed("module")
 	}
 	return nil
 }

@@ -5,7 +5,8 @@ import (
 	"math"
 	"math/bits"
 
-	core "github.com/backplane/backplane/host/internal/order"
+	"github.com/backplane/backplane/host/internal/memory"
+	"github.com/backplane/backplane/host/internal/order"
 	"github.com/backplane/backplane/sdk"
 )
 
@@ -65,10 +66,10 @@ func (s *Stream) Launch(k *Kernel, g Geometry, args ...Arg) error {
 		err = s.core.Launch(s.dev.lifetime, k.module.core, &l, nil)
 	case len(args) <= fewArgs:
 		l.Args = make([]sdk.Arg, 0, fewArgs)
-		err = s.launch(k, &l, &g.Attributes, args, make([]core.Access, 0, fewArgs))
+		err = s.launch(k, &l, &g.Attributes, args, make([]order.Access, 0, fewArgs))
 	default:
 		l.Args = make([]sdk.Arg, 0, sdk.MaxParams)
-		err = s.launch(k, &l, &g.Attributes, args, make([]core.Access, 0, sdk.MaxParams))
+		err = s.launch(k, &l, &g.Attributes, args, make([]order.Access, 0, sdk.MaxParams))
 	}
 	if err != nil {
 		return s.dev.fail("launch "+k.name, err)
@@ -93,15 +94,15 @@ func (k *Kernel) check(d *Device, g *Geometry, args int) error {
 
 // launch checks args, and keeps their buffers while it submits l. l.Args and accesses are empty,
 // with room for them all.
-func (s *Stream) launch(k *Kernel, l *sdk.Launch, attributes *sdk.LaunchAttributes, args []Arg, accesses []core.Access) (err error) {
+func (s *Stream) launch(k *Kernel, l *sdk.Launch, attributes *sdk.LaunchAttributes, args []Arg, accesses []order.Access) (err error) {
 	for i := range args {
 		a, p := &args[i], k.params[i]
 		var arg sdk.Arg
 		if err = a.check(p); err == nil && !a.scalar {
-			var memory core.Span
+			var data memory.Span
 			mode := a.span.modeOf(p.Access)
-			if memory, err = a.enter(s, p, mode); err == nil {
-				arg.Region, accesses = memory.Region(), append(accesses, memory.Access(mode))
+			if data, err = a.enter(s, p, mode); err == nil {
+				arg.Region, accesses = data.Region(), append(accesses, data.Access(mode))
 			}
 		}
 		if err != nil {

@@ -4,13 +4,13 @@ import (
 	"context"
 	"slices"
 
-	core "github.com/backplane/backplane/host/internal/order"
+	"github.com/backplane/backplane/host/internal/order"
 	"github.com/backplane/backplane/sdk"
 )
 
 // submitExtended queues a launch that has attributes or structs, whose arguments have been checked
 // and entered. It keeps none of the slices, so that a plain launch can have them on its stack.
-func (s *Stream) submitExtended(k *Kernel, l *sdk.Launch, attributes sdk.LaunchAttributes, args []Arg, accesses []core.Access) error {
+func (s *Stream) submitExtended(k *Kernel, l *sdk.Launch, attributes sdk.LaunchAttributes, args []Arg, accesses []order.Access) error {
 	d := s.dev
 	if c := &attributes.Cluster; *c != (sdk.Dim{}) {
 		c.Y, c.Z = max(c.Y, 1), max(c.Z, 1)
@@ -38,7 +38,7 @@ func (s *Stream) submitExtended(k *Kernel, l *sdk.Launch, attributes sdk.LaunchA
 		return err
 	}
 	defer k.module.core.Release()
-	return s.core.Invoke(d.lifetime, extended.Encode(), slices.Concat(accesses, []core.Access{k.module.core.Access()}), core.Capturable)
+	return s.core.Invoke(d.lifetime, extended.Encode(), slices.Concat(accesses, []order.Access{k.module.core.Access()}), "")
 }
 
 // checkStructs reports a signature with structs that the device cannot take.

@@ -3,6 +3,7 @@ package host
 import (
 	"context"
 
+	"github.com/backplane/backplane/host/internal/graph"
 	"github.com/backplane/backplane/sdk"
 )
 
@@ -40,7 +41,7 @@ func (s *Stream) alloc(b *Buffer, size int64, opts sdk.AllocOptions) (err error)
 	}
 	b.dev, b.size = s.dev, size
 	if !s.real && s.core.MayCapture() {
-		if b.temporary, err = s.core.AllocInCapture(size); b.temporary != nil || err != nil {
+		if b.temporary, err = graph.Alloc(s.core, size); b.temporary != nil || err != nil {
 			return err
 		}
 	}

@@ -5,8 +5,10 @@ import (
 	"slices"
 	"sync/atomic"
 
+	"github.com/backplane/backplane/host/internal/core"
 	"github.com/backplane/backplane/host/internal/exchange"
-	core "github.com/backplane/backplane/host/internal/order"
+	"github.com/backplane/backplane/host/internal/memory"
+	"github.com/backplane/backplane/host/internal/order"
 	"github.com/backplane/backplane/host/internal/supervise"
 	"github.com/backplane/backplane/internal/driver"
 	"github.com/backplane/backplane/internal/load"
@@ -17,6 +19,20 @@ import (
 type opened struct {
 	*core.Device
 	public *Device
+}
+
+// Stop implements [supervise.Device].
+func (d opened) Stop() error {
+	d.public.groups.Begin(d.Device.Device)
+	return d.Device.Stop()
+}
+
+// Drain implements [supervise.Device].
+func (d opened) Drain(ctx context.Context) error {
+	if err := d.Device.Drain(ctx); err != nil {
+		return err
+	}
+	return d.public.groups.Wait(ctx)
 }
 
 // limitKey names a device in a way that holds across restarts.
@@ -37,36 +53,37 @@ func (r *Runtime) open(ctx context.Context, inst *supervise.Instance, ordinal in
 func (r *Runtime) newDevice(ctx context.Context, inst *supervise.Instance, ordinal int) (_ opened, err error) {
 	d := &Device{runtime: r, info: r.describe(inst, ordinal), lifetime: inst.Context()}
 	d.argumentMask = driver.ArgumentMask(d.info.DeviceInfo)
-	config := core.Config{
+	config := core.Config{Config: order.Config{
 		Instance: inst, Ordinal: ordinal, Name: d.info.Name, Logger: r.logger, Trace: r.trace, Checker: r.checker,
 		Mapped:   d.Has(sdk.CapDLPack) && !inst.Info.Devices[ordinal].Capabilities.Has(sdk.CapDLPack),
 		Importer: r.importers[d.info.Backend],
-	}
+	}}
 	limit, _ := r.limits.LoadOrStore(limitKey{inst.Backend, ordinal}, new(atomic.Int64))
 	config.Limit = limit.(*atomic.Int64) // The map holds nothing else.
 	if inst.Isolated() {
 		config.Progress = r.timeouts.Progress
 	}
 	if report := r.onLeak; report != nil {
-		config.OnLeak = func(leak core.Leak) { report(Leak(leak)) }
+		config.OnLeak = func(leak memory.Leak) { report(Leak(leak)) }
 	}
 	if d.core, err = core.Open(ctx, config); err != nil {
 		return opened{}, err
 	}
 	d.defaultStream = &Stream{dev: d, core: d.core.Default, shared: true}
 	d.port = exchange.Port{
-		Device:       d.core,
-		OpenImporter: func(ctx context.Context) (*core.Device, error) { return r.openImporter(ctx, d) },
-		FindNative:   func(ctx context.Context) (*core.Device, error) { return r.findNative(ctx, d) },
+		Device:       d.core.Device,
+		Heap:         &d.core.Memory,
+		OpenImporter: func(ctx context.Context) (*order.Device, error) { return r.openImporter(ctx, d) },
+		FindNative:   func(ctx context.Context) (*order.Device, error) { return r.findNative(ctx, d) },
 	}
 	return opened{d.core, d}, nil
 }
 
 // publicOf returns the handle of a device that the runtime has opened.
-func publicOf(d *core.Device) *Device { return d.Instance.Opened(d.Ordinal).(opened).public }
+func publicOf(d *order.Device) *Device { return d.Instance.Opened(d.Ordinal).(opened).public }
 
 // openImporter returns the same hardware as d, a plugin's, opened in this process.
-func (r *Runtime) openImporter(ctx context.Context, d *Device) (*core.Device, error) {
+func (r *Runtime) openImporter(ctx context.Context, d *Device) (*order.Device, error) {
 	inst, err := d.core.Importer.Running(ctx)
 	if err != nil {
 		return nil, err
@@ -81,15 +98,15 @@ func (r *Runtime) openImporter(ctx context.Context, d *Device) (*core.Device, er
 	if err != nil {
 		return nil, err
 	}
-	return importer.core, nil
+	return importer.core.Device, nil
 }
 
 // findNative returns the same hardware as d under a linked backend that has native streams, or nil.
-func (r *Runtime) findNative(ctx context.Context, d *Device) (*core.Device, error) {
+func (r *Runtime) findNative(ctx context.Context, d *Device) (*order.Device, error) {
 	linked := slices.DeleteFunc(slices.Clone(r.backends), func(b *supervise.Backend) bool { return b.Source.Mode != load.ModeLinked })
 	found, ok := r.search(linked, NeedCapabilities(sdk.CapNative)).First(ctx, func(c *candidate) bool { return c.DLPack == d.info.DLPack })
 	if !ok {
 		return nil, ctx.Err() // A search that was cut short does not show that there is none.
 	}
-	return found.core, nil
+	return found.core.Device, nil
 }

@@ -3,7 +3,8 @@ package host
 import (
 	"fmt"
 
-	core "github.com/backplane/backplane/host/internal/order"
+	"github.com/backplane/backplane/host/internal/graph"
+	"github.com/backplane/backplane/host/internal/order"
 	"github.com/backplane/backplane/internal/driver"
 	"github.com/backplane/backplane/sdk"
 )
@@ -20,13 +21,13 @@ type call struct {
 	sdk.Call
 	dev *Device
 	// stream is nil for a blocking call.
-	stream   *core.Stream
-	accesses []core.Access
+	stream   *order.Stream
+	accesses []order.Access
 	releases []func()
 }
 
 // newCall checks a use of op. stream is nil for a blocking call.
-func (d *Device) newCall(op *sdk.Operation, stream *core.Stream, payload []byte, operands []Operand) (*call, error) {
+func (d *Device) newCall(op *sdk.Operation, stream *order.Stream, payload []byte, operands []Operand) (*call, error) {
 	blocking := stream == nil
 	i, err := driver.Find(d.info.Operations, op)
 	if err != nil {
@@ -87,7 +88,7 @@ func (s Span) addTo(c *call, kind sdk.Operand) error {
 		return errKind("memory", kind)
 	}
 	mode := s.modeOf(kind.Access())
-	memory, err := s.enter(c.dev, core.Use{Stream: c.stream, Mode: mode})
+	data, err := s.enter(c.dev, graph.Use{Stream: c.stream, Mode: mode})
 	if err != nil {
 		return err
 	}
@@ -95,7 +96,7 @@ func (s Span) addTo(c *call, kind sdk.Operand) error {
 	if s.buffer.pinned {
 		return sdk.Errorf(sdk.ErrInvalidArgument, "the buffer is host memory")
 	}
-	c.Regions, c.accesses = append(c.Regions, memory.Region()), append(c.accesses, memory.Access(mode))
+	c.Regions, c.accesses = append(c.Regions, data.Region()), append(c.accesses, data.Access(mode))
 	return nil
 }
 

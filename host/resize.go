@@ -1,7 +1,7 @@
 package host
 
 import (
-	core "github.com/backplane/backplane/host/internal/order"
+	"github.com/backplane/backplane/host/internal/memory"
 	"github.com/backplane/backplane/sdk"
 )
 
@@ -16,7 +16,7 @@ import (
 // A buffer from [Device.AllocGrowing], or of durable memory that can grow, is not copied. It keeps its address, so
 // graphs stay valid, and it fails rather than move. It keeps its memory too if it shrinks.
 func (b *Buffer) Resize(size int64) (resized *Buffer, err error) {
-	err = b.with("resize", func(memory core.Span) error {
+	err = b.with("resize", func(data memory.Span) error {
 		resized = new(Buffer)
 		switch {
 		case b.pinned:
@@ -24,7 +24,7 @@ func (b *Buffer) Resize(size int64) (resized *Buffer, err error) {
 		case b.growing:
 			return b.growInto(resized, size)
 		}
-		moved, err := memory.PrepareMove()
+		moved, err := data.PrepareMove()
 		if err != nil {
 			return err
 		}

@@ -5,7 +5,7 @@ import (
 	"runtime"
 	"slices"
 
-	core "github.com/backplane/backplane/host/internal/order"
+	"github.com/backplane/backplane/host/internal/order"
 	"github.com/backplane/backplane/sdk"
 )
 
@@ -23,7 +23,7 @@ type Scope struct {
 type frame struct {
 	device *Device
 	serial uint64
-	stream *core.Stream // Retained, or nil.
+	stream *order.Stream // Retained, or nil.
 	// bound is set by a native guard that changed the thread's state.
 	bound    *Device
 	previous uintptr
@@ -55,7 +55,7 @@ func (s *Scope) Stream() *Stream { return s.StreamOn(s.Device()) }
 func (s *Scope) StreamOn(d *Device) *Stream {
 	stream := d.core.Default
 	for i := len(s.frames) - 1; i >= 0; i-- {
-		if f := &s.frames[i]; f.stream != nil && f.stream.Device == d.core {
+		if f := &s.frames[i]; f.stream != nil && f.stream.Device == d.core.Device {
 			stream = f.stream
 			break
 		}
@@ -64,7 +64,7 @@ func (s *Scope) StreamOn(d *Device) *Stream {
 	return &Stream{dev: d, core: stream}
 }
 
-func (s *Scope) push(d *Device, stream *core.Stream) Guard {
+func (s *Scope) push(d *Device, stream *order.Stream) Guard {
 	s.serial++
 	s.frames = append(s.frames, frame{})
 	depth := len(s.frames) - 1
@@ -207,7 +207,7 @@ func ScopeFrom(ctx context.Context) (*Scope, error) {
 		}
 		if !f.stream.TryRetain() {
 			s.Close()
-			return nil, f.stream.Device.Fail("derive scope", core.ErrClosed("context's stream"))
+			return nil, f.stream.Device.Fail("derive scope", order.ErrClosed("context's stream"))
 		}
 		s.push(current, f.stream)
 	}

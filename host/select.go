@@ -11,7 +11,7 @@ import (
 
 	"github.com/backplane/backplane/dlpack"
 	"github.com/backplane/backplane/host/internal/exchange"
-	core "github.com/backplane/backplane/host/internal/order"
+	"github.com/backplane/backplane/host/internal/memory"
 	"github.com/backplane/backplane/host/internal/selection"
 	"github.com/backplane/backplane/host/internal/supervise"
 	"github.com/backplane/backplane/internal/load"
@@ -142,7 +142,7 @@ func (d *Device) needFree(bytes int64) error {
 	stats := d.MemoryStats()
 	free += stats.Reserved - stats.Allocated
 	if free < bytes {
-		return fmt.Errorf("%v: %s is free, and %s is needed", d, core.ByteSize(free), core.ByteSize(bytes))
+		return fmt.Errorf("%v: %s is free, and %s is needed", d, memory.ByteSize(free), memory.ByteSize(bytes))
 	}
 	return nil
 }

@@ -2,7 +2,8 @@ package host
 
 import (
 	"github.com/backplane/backplane/host/internal/damage"
-	core "github.com/backplane/backplane/host/internal/order"
+	"github.com/backplane/backplane/host/internal/graph"
+	"github.com/backplane/backplane/host/internal/memory"
 	"github.com/backplane/backplane/sdk"
 )
 
@@ -66,15 +67,15 @@ func (s Span) hold(d *Device, writes bool) error {
 
 // enter is how every call gets at the data of its operands. It is hold for that use, and returns the memory
 // behind s. What can change while work is queued is checked by [core.Stream.Submit], or by [core.Span.Verify].
-func (s Span) enter(d *Device, use core.Use) (core.Span, error) {
+func (s Span) enter(d *Device, use graph.Use) (memory.Span, error) {
 	if err := s.hold(d, use.Mode&damage.Writes != 0); err != nil {
-		return core.Span{}, err
+		return memory.Span{}, err
 	}
 	if t := s.buffer.temporary; t != nil {
 		use.Certain = use.Certain && s.size == t.Size()
-		if err := t.Place(use); err != nil {
+		if err := t.Bind(use); err != nil {
 			s.exit()
-			return core.Span{}, err
+			return memory.Span{}, err
 		}
 	}
 	return s.inStorage(), nil
@@ -94,17 +95,17 @@ func (s Span) modeOf(access sdk.Access) damage.Mode {
 }
 
 // reading and overwriting are the uses of a copy's two sides, and of a fill.
-func (s *Stream) reading() core.Use { return core.Use{Stream: s.core, Mode: damage.Reads} }
+func (s *Stream) reading() graph.Use { return graph.Use{Stream: s.core, Mode: damage.Reads} }
 
-func (s *Stream) overwriting() core.Use {
-	return core.Use{Stream: s.core, Mode: damage.Overwrites, Certain: true}
+func (s *Stream) overwriting() graph.Use {
+	return graph.Use{Stream: s.core, Mode: damage.Overwrites, Certain: true}
 }
 
 func (s Span) exit() { s.buffer.exit() }
 
 // inStorage returns s, whose buffer was entered, as a part of the memory behind that.
-func (s Span) inStorage() core.Span {
-	return core.Span{Storage: s.buffer.memory(), Offset: s.buffer.offset + s.offset, Size: s.size}
+func (s Span) inStorage() memory.Span {
+	return memory.Span{Storage: s.buffer.memory(), Offset: s.buffer.offset + s.offset, Size: s.size}
 }
 
 func (s Span) slice(offset, size int64) Span { return s.buffer.Span(s.offset+offset, size) }
@@ -122,6 +123,6 @@ func (s Span) share(into *Buffer) {
 }
 
 // adopt makes b a reference to span, on d. It takes over the caller's reference to the storage.
-func (b *Buffer) adopt(d *Device, span core.Span) {
+func (b *Buffer) adopt(d *Device, span memory.Span) {
 	b.dev, b.storage, b.offset, b.size = d, span.Storage, span.Offset, span.Size
 }

@@ -5,7 +5,7 @@ import (
 	"context"
 	"sync/atomic"
 
-	core "github.com/backplane/backplane/host/internal/order"
+	"github.com/backplane/backplane/host/internal/order"
 	"github.com/backplane/backplane/sdk"
 )
 
@@ -13,7 +13,7 @@ import (
 // independently of each other, the default one included.
 type Stream struct {
 	dev    *Device
-	core   *core.Stream
+	core   *order.Stream
 	closed atomic.Bool
 	// shared is set on the default stream, which nobody closes.
 	shared bool
@@ -24,9 +24,9 @@ type Stream struct {
 // uncapturable returns the name under which a capture refuses work that is queued through this handle, if it does.
 func (s *Stream) uncapturable() string {
 	if s.real {
-		return core.Streamless
+		return order.Streamless
 	}
-	return core.Capturable
+	return ""
 }
 
 // StreamOptions qualifies a stream. Nil means the zero value.
@@ -52,23 +52,23 @@ func (d *Device) clamp(opts *StreamOptions) int {
 
 // NewStream returns a stream that nobody else gets. The caller closes it.
 func (d *Device) NewStream(opts *StreamOptions) (*Stream, error) {
-	return d.stream("new stream", 0, func() (*core.Stream, error) { return d.core.NewStream(d.clamp(opts)) })
+	return d.stream("new stream", 0, func() (*order.Stream, error) { return d.core.NewStream(d.clamp(opts)) })
 }
 
 // PooledStream returns the next of a few streams that all callers share, which
 // is cheaper than a new one. The caller closes it.
 func (d *Device) PooledStream(opts *StreamOptions) (*Stream, error) {
-	return d.stream("pooled stream", 0, func() (*core.Stream, error) { return d.core.PooledStream(d.clamp(opts)) })
+	return d.stream("pooled stream", 0, func() (*order.Stream, error) { return d.core.PooledStream(d.clamp(opts)) })
 }
 
 // WrapStream returns a Stream for one that another library made on this device.
 // The caller closes it, before its owner destroys the real one; Backplane never
 // does. It needs [sdk.CapNative].
 func (d *Device) WrapStream(native uintptr) (*Stream, error) {
-	return d.stream("wrap stream", sdk.CapNative, func() (*core.Stream, error) { return d.core.WrapStream(native) })
+	return d.stream("wrap stream", sdk.CapNative, func() (*order.Stream, error) { return d.core.WrapStream(native) })
 }
 
-func (d *Device) stream(op string, needs sdk.Capabilities, get func() (*core.Stream, error)) (s *Stream, err error) {
+func (d *Device) stream(op string, needs sdk.Capabilities, get func() (*order.Stream, error)) (s *Stream, err error) {
 	err = d.with(op, needs, func() error {
 		got, err := get()
 		if err == nil {
@@ -110,7 +110,7 @@ func (s *Stream) Retain() (*Stream, error) {
 	return &Stream{dev: s.dev, core: s.core}, nil
 }
 
-var errStreamClosed = core.ErrClosed("stream")
+var errStreamClosed = order.ErrClosed("stream")
 
 func (s *Stream) retain() bool { return !s.closed.Load() && s.core.TryRetain() }
 

@@ -5,7 +5,8 @@ import (
 	"slices"
 
 	"github.com/backplane/backplane/host/internal/damage"
-	core "github.com/backplane/backplane/host/internal/order"
+	"github.com/backplane/backplane/host/internal/graph"
+	"github.com/backplane/backplane/host/internal/memory"
 	"github.com/backplane/backplane/host/internal/strided"
 	"github.com/backplane/backplane/sdk"
 )
@@ -24,7 +25,7 @@ func (s *Stream) copyTensor(ctx context.Context, dst, src *Tensor) error {
 	}
 	to, from := dst.buffer.span(), src.buffer.span()
 	to.sparse = !dst.isDense()
-	use := core.Use{Stream: s.core, Mode: to.modeOf(sdk.Writes), Certain: !to.sparse}
+	use := graph.Use{Stream: s.core, Mode: to.modeOf(sdk.Writes), Certain: !to.sparse}
 	if to.sparse || dst == src {
 		use.Mode |= damage.Reads // What the copy leaves alone may be an input.
 	}
@@ -123,7 +124,7 @@ func (t *Tensor) gatherInto(ctx context.Context, s *Stream, dst *Tensor) error {
 	if s.dev == b.dev {
 		return t.after(ctx, s, func() error { return s.copyTensor(ctx, dst, t) })
 	}
-	return b.with("copy tensor", func(core.Span) error {
+	return b.with("copy tensor", func(memory.Span) error {
 		var gathered *Tensor
 		err := b.onProducer(ctx, func(gatherer *Stream) (err error) {
 			gathered, err = gatherer.newFilled(t.layout(), func(out *Tensor) error { return gatherer.copyTensor(ctx, out, t) })

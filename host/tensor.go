@@ -5,7 +5,7 @@ import (
 	"slices"
 
 	"github.com/backplane/backplane/dlpack"
-	core "github.com/backplane/backplane/host/internal/order"
+	"github.com/backplane/backplane/host/internal/memory"
 	"github.com/backplane/backplane/sdk"
 )
 
@@ -192,7 +192,7 @@ func (t *Tensor) Close() error {
 func (t *Tensor) ToBytes(ctx context.Context) ([]byte, error) {
 	b := &t.buffer
 	var extent []byte
-	err := b.with("read tensor", func(core.Span) error {
+	err := b.with("read tensor", func(memory.Span) error {
 		extent = make([]byte, b.size)
 		return b.onProducer(ctx, func(s *Stream) error { return s.Download(ctx, extent, b) })
 	})
@@ -227,12 +227,12 @@ func (t *Tensor) after(ctx context.Context, s *Stream, read func() error) error 
 	const op = "copy tensor"
 	b := &t.buffer
 	return b.dev.with(op, 0, func() error {
-		memory, err := b.span().enter(b.dev, s.reading())
+		data, err := b.span().enter(b.dev, s.reading())
 		if err != nil {
 			return err
 		}
 		defer b.exit()
-		if err := s.with(op, func() error { return s.core.FollowAll(ctx, memory.Storage) }); err != nil {
+		if err := s.with(op, func() error { return s.core.FollowAll(ctx, &data.Storage.Resource) }); err != nil {
 			return err
 		}
 		return read()

@@ -4,7 +4,8 @@ import (
 	"context"
 
 	"github.com/backplane/backplane/host/internal/damage"
-	core "github.com/backplane/backplane/host/internal/order"
+	"github.com/backplane/backplane/host/internal/graph"
+	"github.com/backplane/backplane/host/internal/memory"
 	"github.com/backplane/backplane/host/internal/staging"
 	"github.com/backplane/backplane/sdk"
 )
@@ -17,7 +18,7 @@ func (s *Stream) Upload(ctx context.Context, dst Memory, src []byte) error {
 }
 
 func (s *Stream) upload(ctx context.Context, dst Span, src []byte) error {
-	return s.transfer(dst, len(src), damage.Overwrites, func(dst core.Span) error { return staging.Upload(ctx, s.core, dst, src) })
+	return s.transfer(dst, len(src), damage.Overwrites, func(dst memory.Span) error { return staging.Upload(ctx, s.core, &s.dev.core.Staging, dst, src) })
 }
 
 // Download copies src to dst, which has the same size, after the work queued on
@@ -26,16 +27,16 @@ func (s *Stream) upload(ctx context.Context, dst Span, src []byte) error {
 // time, until the byte is overwritten. If ctx ends first, dst is not touched after the
 // call has returned. It cannot be captured.
 func (s *Stream) Download(ctx context.Context, dst []byte, src Memory) error {
-	return s.dev.fail("download", s.transfer(spanOf(src), len(dst), damage.Reads, func(src core.Span) error { return staging.Download(ctx, s.core, dst, src) }))
+	return s.dev.fail("download", s.transfer(spanOf(src), len(dst), damage.Reads, func(src memory.Span) error { return staging.Download(ctx, s.core, &s.dev.core.Staging, dst, src) }))
 }
 
 // transfer checks a copy between m and a slice of that size, and keeps s and m while move makes it.
-func (s *Stream) transfer(m Span, size int, mode damage.Mode, move func(core.Span) error) error {
+func (s *Stream) transfer(m Span, size int, mode damage.Mode, move func(memory.Span) error) error {
 	if err := s.enter(); err != nil {
 		return err
 	}
 	defer s.exit()
-	memory, err := m.enter(s.dev, core.Use{Mode: mode})
+	data, err := m.enter(s.dev, graph.Use{Mode: mode})
 	if err != nil {
 		return err
 	}
@@ -43,5 +44,5 @@ func (s *Stream) transfer(m Span, size int, mode damage.Mode, move func(core.Spa
 	if m.size != int64(size) {
 		return sdk.Errorf(sdk.ErrOutOfRange, "the buffer has %d bytes and the slice %d", m.size, size)
 	}
-	return move(memory)
+	return move(data)
 }

@@ -25,20 +25,21 @@ func SegmentSize(size int64) int64 {
 	case size < maxMedium:
 		return mediumSegment
 	}
-	return roundUp(size, smallSegment)
+	return RoundUp(size, smallSegment)
 }
 
 // GrownSegmentSize is SegmentSize for a heap that holds reserved bytes, and whose segments
 // must stay few. They grow with the heap, which wastes a small share of it at most.
 func GrownSegmentSize(size, reserved int64) int64 {
 	const share = 64
-	return max(SegmentSize(size), min(roundUp(reserved/share, smallSegment), maxSplit))
+	return max(SegmentSize(size), min(RoundUp(reserved/share, smallSegment), maxSplit))
 }
 
 // Round returns the least that a block of size bytes takes.
-func Round(size int64) int64 { return roundUp(size, Granule) }
+func Round(size int64) int64 { return RoundUp(size, Granule) }
 
-func roundUp(n, unit int64) int64 { return (n + unit - 1) / unit * unit }
+// RoundUp returns the least multiple of unit that is no less than n.
+func RoundUp(n, unit int64) int64 { return (n + unit - 1) / unit * unit }
 
 // Segment is one allocation of the driver, with the caller's data in it.
 type Segment[T any] struct {
@@ -99,15 +100,15 @@ func (p *Pool[T]) own(s *Segment[T]) {
 // Heap recycles the records of blocks, so that a warm one allocates nothing.
 // The zero Heap is ready.
 type Heap[T any] struct {
-	spare *Block[T]
+	unused *Block[T]
 }
 
 func (h *Heap[T]) newBlock(s *Segment[T], offset, size int64) *Block[T] {
-	b := h.spare
+	b := h.unused
 	if b == nil {
 		b = new(Block[T])
 	} else {
-		h.spare = b.nextFree
+		h.unused = b.nextFree
 	}
 	b.Segment, b.Offset, b.Size = s, offset, size
 	return b
@@ -116,7 +117,7 @@ func (h *Heap[T]) newBlock(s *Segment[T], offset, size int64) *Block[T] {
 // recycle takes a block that is in no bin.
 func (h *Heap[T]) recycle(b *Block[T]) {
 	b.Segment, b.left, b.right, b.After = nil, nil, nil, 0
-	b.nextFree, h.spare = h.spare, b
+	b.nextFree, h.unused = h.unused, b
 }
 
 // Take returns a cached block of at least size bytes, or nil.

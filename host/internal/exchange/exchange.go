@@ -7,7 +7,8 @@ import (
 	"context"
 
 	"github.com/backplane/backplane/dlpack"
-	core "github.com/backplane/backplane/host/internal/order"
+	"github.com/backplane/backplane/host/internal/memory"
+	"github.com/backplane/backplane/host/internal/order"
 	"github.com/backplane/backplane/sdk"
 )
 
@@ -16,13 +17,15 @@ var HostMemory = dlpack.Device{Type: dlpack.CPU}
 
 // Port is where one device exchanges memory.
 type Port struct {
-	Device *core.Device
+	Device *order.Device
+	// Heap is the device's own memory, in which imports are listed.
+	Heap *memory.Heap
 	// OpenImporter returns the same hardware, opened in this process. It is for a device that is
 	// mapped, and blocks the first time.
-	OpenImporter func(ctx context.Context) (*core.Device, error)
+	OpenImporter func(ctx context.Context) (*order.Device, error)
 	// FindNative returns the same hardware under a linked backend that can wait for a consumer's
 	// stream, or nil. It is for a device that cannot do so itself, such as XLA's.
-	FindNative func(ctx context.Context) (*core.Device, error)
+	FindNative func(ctx context.Context) (*order.Device, error)
 }
 
 // SameMemory reports whether a device of identity ours can address theirs.
@@ -35,7 +38,7 @@ func SameMemory(ours, theirs dlpack.Device) bool {
 
 // Local returns a stream in this process on the hardware of s, which is s itself if it is one.
 // The caller gets no reference.
-func (p *Port) Local(ctx context.Context, s *core.Stream) (*core.Stream, error) {
+func (p *Port) Local(ctx context.Context, s *order.Stream) (*order.Stream, error) {
 	if !p.Device.Mapped {
 		return s, nil
 	}

@@ -6,7 +6,9 @@ import (
 	"sync"
 
 	"github.com/backplane/backplane/dlpack"
-	core "github.com/backplane/backplane/host/internal/order"
+	"github.com/backplane/backplane/host/internal/damage"
+	"github.com/backplane/backplane/host/internal/memory"
+	"github.com/backplane/backplane/host/internal/order"
 	"github.com/backplane/backplane/internal/sys/ffi"
 	"github.com/backplane/backplane/internal/sys/shm"
 	"github.com/backplane/backplane/sdk"
@@ -14,14 +16,14 @@ import (
 
 // export owns the memory of one exported struct.
 type export struct {
-	core.Loan
+	memory.Loan
 	// offset and size are the exported bytes within the storage, and start is their address.
 	offset, size int64
 	start        uintptr
 }
 
-func (e *export) span() core.Span {
-	return core.Span{Storage: e.Storage, Offset: e.offset, Size: e.size}
+func (e *export) span() memory.Span {
+	return memory.Span{Storage: e.Storage, Offset: e.offset, Size: e.size}
 }
 
 var exports = sync.Pool{New: func() any { return new(export) }}
@@ -37,8 +39,8 @@ func (e *export) Release() {
 
 // Export lends span, to which the caller has a reference. view describes it, with Data as the
 // offset of the first element in the span. The caller owns the result.
-func (p *Port) Export(ctx context.Context, span core.Span, view *dlpack.View, req dlpack.Request) (m *dlpack.Managed, err error) {
-	native, order, err := req.Stream.Resolve(view.Device.Type)
+func (p *Port) Export(ctx context.Context, span memory.Span, view *dlpack.View, req dlpack.Request) (m *dlpack.Managed, err error) {
+	native, ordered, err := req.Stream.Resolve(view.Device.Type)
 	if err != nil {
 		return nil, err
 	}
@@ -54,9 +56,9 @@ func (p *Port) Export(ctx context.Context, span core.Span, view *dlpack.View, re
 	view.ReadOnly = view.ReadOnly || !stable
 	// A consumer on the host has no stream, nor has one that passes None on a device with no default
 	// stream. And a write may move an array with no stable address.
-	finished := view.Device.Type.IsHost() || (!order && req.Stream == dlpack.DefaultStream()) || !stable
-	if span.Size > 0 && (order || finished || !p.tryHandOver(e)) {
-		err = p.handOver(ctx, e, native, order, finished)
+	finished := view.Device.Type.IsHost() || (!ordered && req.Stream == dlpack.DefaultStream()) || !stable
+	if span.Size > 0 && (ordered || finished || !p.tryHandOver(e)) {
+		err = p.handOver(ctx, e, native, ordered, finished)
 		e.Reclaim = err == nil && !stable
 	}
 	if err == nil {
@@ -90,20 +92,20 @@ func (p *Port) tryHandOver(e *export) bool {
 
 // handOver makes the data ready for the consumer, and finds its address. With order, the
 // consumer's stream is native. With finished, the work on the data must be over.
-func (p *Port) handOver(ctx context.Context, e *export, native uintptr, order, finished bool) (err error) {
+func (p *Port) handOver(ctx context.Context, e *export, native uintptr, ordered, finished bool) (err error) {
 	if err := p.Device.Enter(); err != nil {
 		return err
 	}
 	defer p.Device.Exit()
 	d, st := p.Device, e.Storage
-	if order && !d.Has(sdk.CapNative) {
+	if ordered && !d.Has(sdk.CapNative) {
 		if d, err = p.nativeDevice(ctx); err != nil {
 			return err
 		}
 		finished = finished || !p.Device.Mapped
 	}
 	if d.Has(sdk.CapNative) {
-		if err := e.orderConsumer(ctx, d, native, order, finished); err != nil {
+		if err := e.orderConsumer(ctx, d, native, ordered, finished); err != nil {
 			return d.Fail("export", err)
 		}
 	}
@@ -120,7 +122,7 @@ func (p *Port) handOver(ctx context.Context, e *export, native uintptr, order, f
 }
 
 // nativeDevice returns the device that can wrap a consumer's stream, or else the port's own.
-func (p *Port) nativeDevice(ctx context.Context) (*core.Device, error) {
+func (p *Port) nativeDevice(ctx context.Context) (*order.Device, error) {
 	if p.Device.Mapped {
 		return p.OpenImporter(ctx)
 	}
@@ -129,26 +131,26 @@ func (p *Port) nativeDevice(ctx context.Context) (*core.Device, error) {
 }
 
 // orderConsumer finds the consumer's stream on d, and makes it wait unless the host is going to.
-func (e *export) orderConsumer(ctx context.Context, d *core.Device, native uintptr, order, finished bool) (err error) {
+func (e *export) orderConsumer(ctx context.Context, d *order.Device, native uintptr, ordered, finished bool) (err error) {
 	if err := d.Enter(); err != nil {
 		return err
 	}
 	defer d.Exit()
-	if order {
+	if ordered {
 		e.Consumer, err = d.WrapStream(native)
 	} else if !finished {
-		e.Consumer, err = e.Storage.Producer(ctx)
+		e.Consumer, err = e.Storage.Device().ProducerOf(ctx, &e.Storage.Resource)
 	}
 	if err != nil || finished {
 		return err
 	}
-	return e.Consumer.Receive(ctx, e.span(), order)
+	return e.Consumer.Receive(ctx, e.span().Access(damage.Reads), ordered)
 }
 
 // TakeBack returns the memory of m, if that is an export of the port's own device memory, with no
 // trip through the backend. It then releases m, and the caller gets a reference. lo and hi are the
 // extent of view, which describes m.
-func (p *Port) TakeBack(m *dlpack.Managed, view *dlpack.View, lo, hi int64) (span core.Span, ok bool) {
+func (p *Port) TakeBack(m *dlpack.Managed, view *dlpack.View, lo, hi int64) (span memory.Span, ok bool) {
 	e, ok := m.Owner().(*export)
 	if !ok || e.Storage.Device() != p.Device || e.Storage.Pinned() {
 		return span, false
@@ -160,7 +162,7 @@ func (p *Port) TakeBack(m *dlpack.Managed, view *dlpack.View, lo, hi int64) (spa
 	if offset < 0 || hi-lo > e.size-offset {
 		return span, false // A holder has pointed the struct at other memory.
 	}
-	span = core.Span{Storage: e.Cancel(), Offset: e.offset + offset, Size: hi - lo}
+	span = memory.Span{Storage: e.Cancel(), Offset: e.offset + offset, Size: hi - lo}
 	e.Storage = nil
 	m.Release()
 	return span, true

@@ -5,7 +5,8 @@ import (
 
 	"github.com/backplane/backplane/dlpack"
 	"github.com/backplane/backplane/host/internal/damage"
-	core "github.com/backplane/backplane/host/internal/order"
+	"github.com/backplane/backplane/host/internal/memory"
+	"github.com/backplane/backplane/host/internal/order"
 	"github.com/backplane/backplane/internal/driver"
 	"github.com/backplane/backplane/sdk"
 )
@@ -27,7 +28,7 @@ func (p *Port) CheckImport(where dlpack.Device) error {
 // Request asks a producer for its tensor, ordered before s. If the device has no stream that the
 // producer could order, finish must wait for the producer's work. The caller owns the result,
 // and has entered the device.
-func (p *Port) Request(ctx context.Context, s *core.Stream, from dlpack.Producer, policy dlpack.CopyPolicy, finish func() error) (*dlpack.Managed, error) {
+func (p *Port) Request(ctx context.Context, s *order.Stream, from dlpack.Producer, policy dlpack.CopyPolicy, finish func() error) (*dlpack.Managed, error) {
 	where := from.DLPackDevice()
 	if err := p.CheckImport(where); err != nil {
 		return nil, err
@@ -88,7 +89,7 @@ func ExtentOf(view *dlpack.View, origin, size int64) (Extent, error) {
 
 // Borrow returns a span over e, which m keeps. The caller gets a reference, and has entered the
 // device of s. On success m has been consumed.
-func Borrow(ctx context.Context, s *core.Stream, m *dlpack.Managed, e Extent, opts sdk.AllocOptions) (core.Span, error) {
+func (p *Port) Borrow(ctx context.Context, s *order.Stream, m *dlpack.Managed, e Extent, opts sdk.AllocOptions) (memory.Span, error) {
 	d, start, size := s.Device, e.Start, e.Size
 	// Offsets are checked for alignment, so they count from an aligned address, or from the handle.
 	lead := int64(start % uintptr(max(d.Info.ImportAlignment, 16)))
@@ -98,30 +99,30 @@ func Borrow(ctx context.Context, s *core.Stream, m *dlpack.Managed, e Extent, op
 	if lead != 0 {
 		opts = sdk.AllocOptions{}
 	}
-	memory, err := d.Driver.Borrow(start-uintptr(lead), size+lead, opts)
+	allocation, err := d.Driver.Borrow(start-uintptr(lead), size+lead, opts)
 	if err != nil {
-		return core.Span{}, err
+		return memory.Span{}, err
 	}
 	kept, err := m.DLPack(ctx, dlpack.Request{})
 	if err != nil {
-		d.Note("free", d.Driver.Free(memory))
-		return core.Span{}, err
+		d.Log("free", d.Driver.Free(allocation))
+		return memory.Span{}, err
 	}
-	span := s.Borrow(memory, start-uintptr(lead), lead, size, kept.Release)
+	span := p.Heap.Borrow(s, allocation, start-uintptr(lead), lead, size, kept.Release)
 	if d.Info.DLPack.Type.IsHost() {
 		return span, nil
 	}
 	// The producer's work is now ahead on s, as if it were a write of our own.
 	if err := s.CountWork(ctx, span.Access(damage.Writes)); err != nil {
 		span.Storage.Release()
-		return core.Span{}, err
+		return memory.Span{}, err
 	}
 	return span, nil
 }
 
 // CopyAcross copies src, which the importer has borrowed, into dst, the plugin's memory. It does so
 // on the device, in the importer's stream local, and blocks until that is done.
-func (p *Port) CopyAcross(ctx context.Context, local *core.Stream, dst, src core.Span) error {
+func (p *Port) CopyAcross(ctx context.Context, local *order.Stream, dst, src memory.Span) error {
 	if _, err := p.Locate(ctx, dst.Storage); err != nil {
 		return err
 	}
@@ -131,7 +132,7 @@ func (p *Port) CopyAcross(ctx context.Context, local *core.Stream, dst, src core
 	to := dst.Region()
 	to.Memory = dst.Storage.Segment.Mapping.Local
 	// dst counts as read, or the importer's stream would become its producer.
-	err := local.Submit(ctx, []core.Access{dst.Access(damage.Reads), src.Access(damage.Reads)}, core.Capturable, func() error {
+	err := local.Submit(ctx, order.Operation{}, []order.Access{dst.Access(damage.Reads), src.Access(damage.Reads)}, func() error {
 		return local.Device.Driver.Copy(local.Handle, to, src.Region())
 	})
 	if err == nil {

@@ -4,7 +4,9 @@ import (
 	"context"
 	"errors"
 
-	core "github.com/backplane/backplane/host/internal/order"
+	"github.com/backplane/backplane/host/internal/durable"
+	"github.com/backplane/backplane/host/internal/memory"
+	"github.com/backplane/backplane/host/internal/order"
 	"github.com/backplane/backplane/internal/sys/ffi"
 	"github.com/backplane/backplane/internal/sys/shm"
 	"github.com/backplane/backplane/sdk"
@@ -12,7 +14,7 @@ import (
 
 // Locate returns the address of st, which is not empty, in this process. On a device without
 // stable addresses it begins a loan in the backend. The caller has entered the device.
-func (p *Port) Locate(ctx context.Context, st *core.Storage) (address uintptr, err error) {
+func (p *Port) Locate(ctx context.Context, st *memory.Storage) (address uintptr, err error) {
 	d, seg := p.Device, st.Segment
 	switch address = seg.Address.Load(); {
 	case address != 0:
@@ -30,8 +32,8 @@ func (p *Port) Locate(ctx context.Context, st *core.Storage) (address uintptr, e
 }
 
 // mapSegment maps a plugin's memory here, once, for as long as the segment lives.
-func (p *Port) mapSegment(ctx context.Context, seg *core.Segment) (address uintptr, err error) {
-	var importer *core.Device
+func (p *Port) mapSegment(ctx context.Context, seg *memory.Segment) (address uintptr, err error) {
+	var importer *order.Device
 	if !p.Device.Info.DLPack.Type.IsHost() {
 		// It may take long, so it comes before the lock, whose waiters cannot give up.
 		if importer, err = p.OpenImporter(ctx); err != nil {
@@ -43,7 +45,7 @@ func (p *Port) mapSegment(ctx context.Context, seg *core.Segment) (address uintp
 	if address = seg.Address.Load(); address != 0 {
 		return address, nil
 	}
-	shared, err := p.Device.ShareLocked(seg)
+	shared, err := seg.Backing.Share(seg)
 	if err != nil {
 		return 0, err
 	}
@@ -63,7 +65,7 @@ func (p *Port) mapSegment(ctx context.Context, seg *core.Segment) (address uintp
 	return address, err
 }
 
-func mapOnHost(seg *core.Segment, shared sdk.SharedMemory) (uintptr, error) {
+func mapOnHost(seg *memory.Segment, shared sdk.SharedMemory) (uintptr, error) {
 	if shared.File == nil {
 		return 0, sdk.Errorf(sdk.ErrInternal, "the plugin shared host memory without a file")
 	}
@@ -77,7 +79,7 @@ func mapOnHost(seg *core.Segment, shared sdk.SharedMemory) (uintptr, error) {
 	return ffi.Address(pages.Bytes), nil
 }
 
-func mapOnImporter(ctx context.Context, d *core.Device, seg *core.Segment, shared sdk.SharedMemory) (uintptr, error) {
+func mapOnImporter(ctx context.Context, d *order.Device, seg *memory.Segment, shared sdk.SharedMemory) (uintptr, error) {
 	if shared.File != nil {
 		defer shared.File.Close()
 	}
@@ -85,24 +87,24 @@ func mapOnImporter(ctx context.Context, d *core.Device, seg *core.Segment, share
 		return 0, err
 	}
 	defer d.Exit()
-	memory, err := d.Driver.OpenMemory(shared)
+	allocation, err := d.Driver.OpenMemory(shared)
 	if err != nil {
 		return 0, err
 	}
-	mapping := d.Objects.Add(func() error { return d.Driver.Free(memory) })
-	address, err := d.Driver.Lend(ctx, memory)
+	mapping := d.Objects.Add(func() error { return d.Driver.Free(allocation) })
+	address, err := d.Driver.Lend(ctx, allocation)
 	if err != nil {
 		mapping.Close()
 		return 0, err
 	}
 	mapping.TryRetain() // It must outlast the importer's runtime, as the segment may.
-	seg.Mapping.Local = memory
+	seg.Mapping.Local = allocation
 	seg.Mapping.Protect = func(p sdk.Protection) error {
 		if d.Enter() != nil {
 			return nil // No work can reach the mapping through a device that is gone.
 		}
 		defer d.Exit()
-		return d.Fail("protect shared memory", d.Protect(memory, p))
+		return d.Fail("protect shared memory", durable.Protect(d.Instance.Context(), d, allocation, p))
 	}
 	seg.Mapping.Unmap = func() error {
 		d.OutsideCapture(func() {

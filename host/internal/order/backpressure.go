@@ -22,7 +22,7 @@ const (
 // places, which are the submitted operations that really took one. The stream's mutex guards it.
 type window struct {
 	// placeless counts the other operations.
-	placeless uint64
+	slotless uint64
 	// start is how many places are known to be free again, whether or not their work failed.
 	start uint64
 	// checkpoints are the fences after start, the oldest first.
@@ -33,7 +33,7 @@ type window struct {
 
 type checkpoint struct {
 	*Fence
-	places uint64
+	slots uint64
 }
 
 func (d *Device) usableDepth() uint64 {
@@ -50,18 +50,18 @@ func (d *Device) usableDepth() uint64 {
 // dropUpTo notes that the stream has passed the operation seq.
 func (w *window) dropUpTo(seq uint64) {
 	passed := 0
-	for ; passed < len(w.checkpoints) && w.checkpoints[passed].seq <= seq; passed++ {
-		w.start = max(w.start, w.checkpoints[passed].places)
+	for ; passed < len(w.checkpoints) && w.checkpoints[passed].Seq <= seq; passed++ {
+		w.start = max(w.start, w.checkpoints[passed].slots)
 		w.checkpoints[passed].Release()
 	}
 	w.checkpoints = slices.Delete(w.checkpoints, 0, passed)
-	w.start = max(w.start, seq-min(seq, w.placeless)) // At most that many of them took no place.
+	w.start = max(w.start, seq-min(seq, w.slotless)) // At most that many of them took no place.
 }
 
-func (s *Stream) placesLocked() uint64 { return s.submitted.Load() - s.window.placeless }
+func (s *Stream) slotsLocked() uint64 { return s.submitted.Load() - s.window.slotless }
 
 func (s *Stream) hasRoomLocked() bool {
-	return s.placesLocked() < s.window.free || s.moveWindowLocked()
+	return s.slotsLocked() < s.window.free || s.moveWindowLocked()
 }
 
 // moveWindowLocked records a checkpoint if one is due, and reports whether there is room.
@@ -69,7 +69,7 @@ func (s *Stream) moveWindowLocked() bool {
 	w, depth := &s.window, s.Device.queueDepth
 	if depth == 0 {
 		s.watchBacklogLocked()
-		w.free = s.placesLocked() + backlogInterval
+		w.free = s.slotsLocked() + backlogInterval
 		return true
 	}
 	interval := depth / checkpointsPerQueue
@@ -77,7 +77,7 @@ func (s *Stream) moveWindowLocked() bool {
 		return true // The operation itself will meet whatever is wrong, and report it.
 	}
 	w.free = min(w.latest()+interval, w.start+depth-reserve)
-	return s.placesLocked() < w.free
+	return s.slotsLocked() < w.free
 }
 
 // backlogInterval is how many operations a stream without a bounded queue takes between two looks at its backlog.
@@ -87,13 +87,13 @@ const backlogInterval = 8192
 // Otherwise the journal would keep every operation of a program that never waits.
 func (s *Stream) watchBacklogLocked() {
 	if s.submitted.Load() >= s.finished.Load()+backlogInterval && s.fenceTailLocked() == nil {
-		s.Device.reclaimer.addWatcher(watcher{position: s.tail.position, fence: s.tail.retain(), then: newCountdown(func() {})})
+		s.Device.reclaimer.addWatcher(watcher{Position: s.tail.Position, fence: s.tail.retain(), then: newCountdown(func() {})})
 	}
 }
 
 func (w *window) latest() uint64 {
 	if n := len(w.checkpoints); n > 0 {
-		return w.checkpoints[n-1].places
+		return w.checkpoints[n-1].slots
 	}
 	return w.start
 }
@@ -102,19 +102,19 @@ func (w *window) latest() uint64 {
 func (s *Stream) checkpointLocked(since uint64) error {
 	w := &s.window
 	w.dropUpTo(s.finished.Load())
-	if s.placesLocked() < w.latest()+since {
+	if s.slotsLocked() < w.latest()+since {
 		return nil
 	}
 	if err := s.fenceTailLocked(); err != nil {
 		return err
 	}
-	w.checkpoints = append(w.checkpoints, checkpoint{s.tail.retain(), s.placesLocked()})
+	w.checkpoints = append(w.checkpoints, checkpoint{s.tail.retain(), s.slotsLocked()})
 	return nil
 }
 
 // isFullLocked reports whether even the reserve is used up.
 func (s *Stream) isFullLocked() bool {
-	return !s.hasRoomLocked() && s.placesLocked() >= s.window.start+s.Device.queueDepth
+	return !s.hasRoomLocked() && s.slotsLocked() >= s.window.start+s.Device.queueDepth
 }
 
 // waitForRoom blocks until the oldest checkpoint has passed.
@@ -139,6 +139,6 @@ func (s *Stream) waitForRoom(ctx context.Context) error {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.window.dropUpTo(oldest.seq)
+	s.window.dropUpTo(oldest.Seq)
 	return nil
 }

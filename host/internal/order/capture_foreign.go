@@ -9,7 +9,7 @@ import (
 )
 
 // foreignCapture asks the driver whether other code is capturing s.
-func (s *Stream) foreignCapture() (*capture, error) {
+func (s *Stream) foreignCapture() (*Capture, error) {
 	d := s.Device
 	if !d.Has(sdk.CapForeignCapture) {
 		return nil, nil
@@ -33,7 +33,7 @@ func (s *Stream) foreignCapture() (*capture, error) {
 	defer d.mu.Unlock()
 	c := d.foreign[id]
 	if c == nil {
-		c = &capture{dev: d, foreign: id, kept: map[*resource]Access{}, script: new(damage.Script)}
+		c = &Capture{dev: d, foreign: id, kept: map[*Resource]Access{}, Script: new(damage.Script)}
 		release := func() { d.disposer.add(func() { d.releaseForeign(c) }) }
 		if err := d.Driver.OnGraphRelease(s.Handle, release); err != nil && !errors.Is(err, sdk.ErrUnsupported) {
 			return nil, err
@@ -57,7 +57,7 @@ func (s *Stream) NoticeForeignCapture() {
 	}
 }
 
-func (d *Device) foreignEnded(c *capture) {
+func (d *Device) foreignEnded(c *Capture) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if c.ended.Swap(true) {
@@ -70,6 +70,9 @@ func (d *Device) foreignEnded(c *capture) {
 	}
 }
 
+// MayBeCapturing is false if no capture is in progress on the device. Unlike AnyCapture, it calls no driver.
+func (d *Device) MayBeCapturing() bool { return d.captures.Load() > 0 }
+
 // AnyCapture reports whether a capture is in progress. Nobody says when a foreign one ends, so
 // it asks. The caller has entered the device.
 func (d *Device) AnyCapture() bool {
@@ -77,7 +80,7 @@ func (d *Device) AnyCapture() bool {
 		return false
 	}
 	d.mu.Lock()
-	witnesses := map[*capture]*Stream{}
+	witnesses := map[*Capture]*Stream{}
 	for _, c := range d.foreign {
 		witnesses[c] = c.members[0]
 	}
@@ -90,9 +93,9 @@ func (d *Device) AnyCapture() bool {
 	return d.captures.Load() > 0
 }
 
-func (d *Device) releaseForeign(c *capture) {
+func (d *Device) releaseForeign(c *Capture) {
 	d.mu.Lock()
-	d.unreleased = slices.DeleteFunc(d.unreleased, func(other *capture) bool { return other == c })
+	d.unreleased = slices.DeleteFunc(d.unreleased, func(other *Capture) bool { return other == c })
 	d.mu.Unlock()
 	c.discard()
 }

@@ -53,11 +53,11 @@ func (s *Stream) claim(ctx context.Context, call func() error) (seq uint64, err 
 	}
 	if IsWorkFailure(err) {
 		// The backend's wait may have covered operations that were submitted while it began.
-		s.judge(damage.Failure{After: own.after, Seen: own.seq, UpTo: unbounded, Backend: err})
+		s.judge(damage.Failure{After: own.after, Seen: own.seq, UpTo: Unbounded, Backend: err})
 	}
 	if witness := s.endClaim(own.id); witness != nil {
 		witness.poll() // A later claim may have taken a failure that came before this one. The witness has that too.
-		s.Device.journal.Doubts.Add(-1)
+		s.Device.Journal.Doubts.Add(-1)
 		witness.Release()
 	}
 	return own.seq, err
@@ -120,9 +120,9 @@ func (s *Stream) witness(f *Fence) {
 	defer l.mu.Unlock()
 	for i := range l.open {
 		// A stream that is frozen has no real work after its tail, whatever its count says.
-		if c := &l.open[i]; c.stream == s && c.witness == nil && (c.seq <= f.seq || s.MayCapture()) {
+		if c := &l.open[i]; c.stream == s && c.witness == nil && (c.seq <= f.Seq || s.MayCapture()) {
 			c.witness = f.retain()
-			s.Device.journal.Doubts.Add(1)
+			s.Device.Journal.Doubts.Add(1)
 		}
 	}
 }
@@ -130,7 +130,7 @@ func (s *Stream) witness(f *Fence) {
 // awaitClaims blocks until the claims whose witness has passed have ended: those of one stream, or all if that is nil.
 // A wait for one stream hands out no data, and so waits only briefly. The caller has entered the device.
 func (d *Device) awaitClaims(ctx context.Context, only *Stream) (err error) {
-	if d.journal.Doubts.Load() == 0 {
+	if d.Journal.Doubts.Load() == 0 {
 		return nil
 	}
 	var witnessed []claim
@@ -158,7 +158,7 @@ const briefPatience = 250 * time.Millisecond
 // A gate can hold such work for good. Any other claim whose witness has passed is sure to end.
 func (c claim) mayBeHeld() bool {
 	s := c.stream
-	return !position{s, s.submitted.Load()}.poll()
+	return !s.End().poll()
 }
 
 // await blocks until a claim whose witness has passed has ended. It stops waiting for one that seems to be held.
@@ -172,7 +172,7 @@ func (c claim) await(ctx context.Context, briefly bool) error {
 		over := i < 0 || d.claims.open[i].witness != c.witness
 		if !over && held {
 			d.claims.open[i].witness = nil // The stream's next fence takes its place.
-			d.journal.Doubts.Add(-1)
+			d.Journal.Doubts.Add(-1)
 		}
 		d.claims.mu.Unlock()
 		if over {
@@ -193,5 +193,5 @@ func (c claim) await(ctx context.Context, briefly bool) error {
 // judge tells the journal of a failure on the stream.
 func (s *Stream) judge(f damage.Failure) {
 	f.Lane = &s.lane
-	s.Device.journal.Judge(f)
+	s.Device.Journal.Judge(f)
 }

@@ -64,12 +64,12 @@ func (d *Device) OutsideCapture(task func()) {
 	if d.captures.Load() == 0 {
 		task()
 	} else {
-		d.disposeAfter(nil, task)
+		d.DisposeAfter(nil, task)
 	}
 }
 
 // catchUp blocks until all that can be released now has been.
-func (d *Device) catchUp(ctx context.Context) (err error) {
+func (d *Device) CatchUp(ctx context.Context) (err error) {
 	// Releasing one thing can release another, as a graph does its module. The rounds are
 	// bounded, since other goroutines may be closing things all the while.
 	const longestChain = 4
@@ -79,5 +79,14 @@ func (d *Device) catchUp(ctx context.Context) (err error) {
 			busy, err = d.disposer.wait(ctx)
 		}
 	}
+	return err
+}
+
+// Dispose runs task, which may block, on the disposer's goroutine. It does not block, and is safe on any thread.
+func (d *Device) Dispose(task func()) { d.disposer.add(task) }
+
+// WaitForDisposer blocks until the tasks that Dispose was given so far have run.
+func (d *Device) WaitForDisposer(ctx context.Context) error {
+	_, err := d.disposer.wait(ctx)
 	return err
 }

@@ -28,7 +28,7 @@ func (d *Device) describe(op string, err error) error {
 }
 
 // Note is Fail for an error that has no caller to go to.
-func (d *Device) Note(op string, err error) {
+func (d *Device) Log(op string, err error) {
 	err = d.Fail(op, err)
 	if err != nil && !errors.Is(err, sdk.ErrDeviceLost) && !errors.Is(err, sdk.ErrClosed) {
 		d.Logger.Warn("housekeeping failed", "error", err)

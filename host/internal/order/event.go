@@ -35,7 +35,7 @@ func (e *Event) Record(s *Stream) error {
 
 // lockWith is [Stream.begin] with the event's lock too. It does not hold that while it waits for
 // room, so that the event can be queried meanwhile.
-func (e *Event) lockWith(s *Stream) (*capture, error) {
+func (e *Event) lockWith(s *Stream) (*Capture, error) {
 	for {
 		e.mu.Lock()
 		s.mu.Lock()

@@ -14,26 +14,33 @@ import (
 // Invoke queues an operation of an extension. c has everything but the stream and the ticket. uncapturable is as
 // for [Stream.Submit].
 func (s *Stream) Invoke(ctx context.Context, c *sdk.Call, accesses []Access, uncapturable string) error {
-	op := operation{uncapturable: uncapturable, mayRun: graphsOf(accesses), variables: variablesOf(c, accesses)}
+	op := Operation{Uncapturable: uncapturable, mayRun: scriptsOf(accesses), variables: variablesOf(c, accesses)}
 	if c.Op.Mode == sdk.QueuedOutsideCapture {
-		op.uncapturable = c.Op.String()
+		op.Uncapturable = c.Op.String()
 	}
 	if slices.Contains(c.Op.Operands, sdk.OperandKernel) || len(op.mayRun) > 0 {
-		op.kind = damage.Kernel
+		op.Kind = damage.Kernel
 	}
-	return s.submit(ctx, &op, accesses, func() error {
+	return s.Submit(ctx, op, accesses, func() error {
 		c.Stream, c.Ticket = s.Handle, s.ticket
-		return s.queuer().Invoke(ctx, c)
+		return s.QueuerLocked().Invoke(ctx, c)
 	})
 }
 
-func graphsOf(accesses []Access) (graphs []*Graph) {
+// Scripted is an [Owner] that is a graph.
+type Scripted interface {
+	// Script lists what a replay of the graph uses.
+	Script() *damage.Script
+}
+
+// scriptsOf returns the scripts of the graphs among the accesses.
+func scriptsOf(accesses []Access) (scripts []*damage.Script) {
 	for _, a := range accesses {
-		if g, ok := a.owner.(*Graph); ok {
-			graphs = append(graphs, g)
+		if graph, ok := a.Owner.(Scripted); ok {
+			scripts = append(scripts, graph.Script())
 		}
 	}
-	return graphs
+	return scripts
 }
 
 // Call runs a blocking operation of an extension once its operands are idle. release runs when
@@ -41,10 +48,10 @@ func graphsOf(accesses []Access) (graphs []*Graph) {
 func (d *Device) Call(ctx context.Context, c *sdk.Call, accesses []Access, release func()) ([]byte, error) {
 	err := cmp.Or(ctx.Err(), refuseWrites(accesses, false))
 	for i := 0; i < len(accesses) && err == nil; i++ {
-		if _, ok := accesses[i].owner.(*Module); ok {
-			d.noteLaunches()
+		if _, ok := accesses[i].Owner.(*Module); ok {
+			d.flushLaunches()
 		}
-		err = accesses[i].resource.Wait(ctx)
+		err = accesses[i].Resource.Wait(ctx)
 	}
 	if err == nil {
 		err = d.Enter()
@@ -52,9 +59,6 @@ func (d *Device) Call(ctx context.Context, c *sdk.Call, accesses []Access, relea
 	if err != nil {
 		release()
 		return nil, err
-	}
-	if c.Op.Extension == sdk.ExtCollective {
-		d.mayHaveGroups.Store(true)
 	}
 	done := make(chan error, 1)
 	run := func() {
@@ -78,15 +82,15 @@ func (d *Device) Call(ctx context.Context, c *sdk.Call, accesses []Access, relea
 
 func (d *Device) invokeOnIdle(ctx context.Context, c *sdk.Call, accesses []Access) (err error) {
 	for _, a := range accesses {
-		if a.Size > 0 && a.mode&damage.Reads != 0 {
-			err = cmp.Or(err, a.Verify(ctx))
+		if a.Size > 0 && a.Mode&damage.Reads != 0 {
+			err = cmp.Or(err, d.Verify(ctx, a))
 		}
 		if a.writes() {
-			a.Storage.writing.Add(1) // A seal that comes after the check below must see this.
-			defer a.Storage.writing.Add(-1)
+			a.Resource.writing.Add(1) // A seal that comes after the check below must see this.
+			defer a.Resource.writing.Add(-1)
 		}
 	}
-	uses, movedErr := (&operation{mayRun: graphsOf(accesses)}).appendUses(nil, accesses)
+	uses, movedErr := (&Operation{mayRun: scriptsOf(accesses)}).appendUses(nil, accesses)
 	if err := cmp.Or(err, movedErr, refuseWrites(accesses, false)); err != nil { // A seal may have come during the wait.
 		return err
 	}
@@ -96,7 +100,7 @@ func (d *Device) invokeOnIdle(ctx context.Context, c *sdk.Call, accesses []Acces
 	}
 	err = d.Driver.Invoke(ctx, c)
 	if errors.Is(err, sdk.ErrWorkFailed) {
-		d.journal.Fail(t, err)
+		d.Journal.Fail(t, err)
 	}
 	if d.finish(t, 0, d.Fail(c.Op.String(), err)); err != nil {
 		return err

@@ -41,22 +41,22 @@ type dependency struct {
 
 // mayFailLocked announces that the operation which is being submitted can fail in the host, and
 // returns its position.
-func (s *Stream) mayFailLocked() position {
-	p := position{s, s.submitted.Load() + 1}
+func (s *Stream) mayFailLocked() Position {
+	p := s.NextLocked()
 	failureLogs.Lock()
 	defer failureLogs.Unlock()
 	if s.failures.Load() == nil {
 		s.failures.Store(new(failureLog))
 	}
-	s.failures.Load().latest.Store(p.seq)
+	s.failures.Load().latest.Store(p.Seq)
 	return p
 }
 
 // fail says that the operation at p has failed. It is called before the stream can pass p.
-func (p position) fail(err error) {
+func (p Position) fail(err error) {
 	failureLogs.Lock()
 	defer failureLogs.Unlock()
-	p.stream.failures.Load().addLocked(failure{p.seq, err})
+	p.Stream.failures.Load().addLocked(failure{p.Seq, err})
 }
 
 func (l *failureLog) addLocked(f failure) {
@@ -70,14 +70,14 @@ func (l *failureLog) addLocked(f failure) {
 
 // dependOnLocked makes the wait that is being submitted fail if f does.
 func (s *Stream) dependOnLocked(f *Fence) {
-	if l := f.failures; l == nil || (l.latest.Load() <= f.stream.finished.Load() && !l.filled.Load()) {
+	if l := f.failures; l == nil || (l.latest.Load() <= f.Stream.finished.Load() && !l.filled.Load()) {
 		return // All that could have failed has finished.
 	}
 	p := s.mayFailLocked()
 	failureLogs.Lock()
 	defer failureLogs.Unlock()
 	l := s.failures.Load()
-	l.waits = append(l.waits, dependency{p.seq, f.failures, f.seq})
+	l.waits = append(l.waits, dependency{p.Seq, f.failures, f.Seq})
 	l.filled.Store(true)
 }
 

@@ -7,7 +7,7 @@ import (
 
 func TestAWaitReportsOnlyTheFailuresThatItCovers(t *testing.T) {
 	s, errs := new(Stream), []error{errors.New("first"), errors.New("second"), errors.New("third")}
-	var operations []position
+	var operations []Position
 	for range errs {
 		operations = append(operations, s.mayFailLocked())
 		s.submitted.Add(1)

@@ -22,9 +22,9 @@ type Fence struct {
 	reusable bool
 
 	// position is that of the record itself.
-	position
+	Position
 	// capture is set if the record was captured, and so stands for no real work.
-	capture *capture
+	capture *Capture
 	// failures is the stream's log at the time of the record.
 	failures *failureLog
 	// passed is set once it was seen to complete with no failure. Under the race checker, only
@@ -34,20 +34,20 @@ type Fence struct {
 	failure atomic.Pointer[error]
 }
 
-const maxSpareFences = 256
+const maxUnusedFences = 256
 
 // fenceCache keeps unused fences, since making an event costs several records.
 type fenceCache struct {
 	// mu guards spare.
-	mu    lock.Mutex[lock.Leaf]
-	spare []*Fence
+	mu     lock.Mutex[lock.Leaf]
+	unused []*Fence
 }
 
 func (c *fenceCache) take() (f *Fence) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if n := len(c.spare); n > 0 {
-		f, c.spare = c.spare[n-1], c.spare[:n-1]
+	if n := len(c.unused); n > 0 {
+		f, c.unused = c.unused[n-1], c.unused[:n-1]
 	}
 	return f
 }
@@ -55,12 +55,12 @@ func (c *fenceCache) take() (f *Fence) {
 func (c *fenceCache) put(f *Fence) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if !f.reusable || len(c.spare) == maxSpareFences {
+	if !f.reusable || len(c.unused) == maxUnusedFences {
 		return false
 	}
-	f.position, f.capture, f.failures = position{}, nil, nil
+	f.Position, f.capture, f.failures = Position{}, nil, nil
 	f.refs.Reset()
-	c.spare = append(c.spare, f)
+	c.unused = append(c.unused, f)
 	return true
 }
 
@@ -101,7 +101,7 @@ func (f *Fence) Release() {
 
 // recordLocked makes *slot a fence for the work so far. c is the capture that s is in. If it
 // fails, *slot is unchanged.
-func (s *Stream) recordLocked(slot **Fence, opts sdk.EventOptions, c *capture) (err error) {
+func (s *Stream) recordLocked(slot **Fence, opts sdk.EventOptions, c *Capture) (err error) {
 	f := *slot
 	if f == nil || !f.refs.Sole() {
 		if f, err = s.Device.newFence(opts); err != nil {
@@ -111,7 +111,7 @@ func (s *Stream) recordLocked(slot **Fence, opts sdk.EventOptions, c *capture) (
 	if c == nil {
 		err = s.Device.Driver.RecordEvent(f.handle, s.Handle)
 	} else {
-		err = s.queuer().RecordEvent(f.handle, s.Handle)
+		err = s.QueuerLocked().RecordEvent(f.handle, s.Handle)
 	}
 	if err != nil {
 		if f != *slot {
@@ -122,7 +122,7 @@ func (s *Stream) recordLocked(slot **Fence, opts sdk.EventOptions, c *capture) (
 	if c == nil {
 		s.submitted.Add(1)
 	}
-	f.position, f.capture, f.failures = position{s, s.submitted.Load()}, c, s.failures.Load()
+	f.Position, f.capture, f.failures = s.End(), c, s.failures.Load()
 	if f.passed.Load() { // Looking first spares an atomic store, which is slow.
 		f.passed.Store(false)
 	}
@@ -141,7 +141,7 @@ func (s *Stream) recordLocked(slot **Fence, opts sdk.EventOptions, c *capture) (
 
 // tailIsCurrentLocked reports whether the tail stands for all the stream's work.
 func (s *Stream) tailIsCurrentLocked() bool {
-	return s.frozen || (s.tail != nil && s.tail.seq == s.submitted.Load() && !s.exposed.Load())
+	return s.frozen || (s.tail != nil && s.tail.Seq == s.submitted.Load() && !s.exposed.Load())
 }
 
 // fenceTailLocked makes the tail current. However many callers ask, it takes one place in the
@@ -198,8 +198,8 @@ func (s *Stream) tailLocked() (f *Fence, full bool, err error) {
 
 // tryFence returns a fence that covers the real work up to p, or nil if there is none to be had without waiting.
 // The caller has entered the device.
-func (p position) tryFence() *Fence {
-	s := p.stream
+func (p Position) tryFence() *Fence {
+	s := p.Stream
 	if !s.mu.TryLock() {
 		return nil
 	}
@@ -208,18 +208,18 @@ func (p position) tryFence() *Fence {
 }
 
 // fenceLocked is tryFence for a caller that has the stream's lock.
-func (p position) fenceLocked() *Fence {
-	s := p.stream
+func (p Position) fenceLocked() *Fence {
+	s := p.Stream
 	checkpoints := s.window.checkpoints // The earliest fence that will do is the first to pass.
-	if i := sort.Search(len(checkpoints), func(i int) bool { return checkpoints[i].seq >= p.seq }); i < len(checkpoints) {
+	if i := sort.Search(len(checkpoints), func(i int) bool { return checkpoints[i].Seq >= p.Seq }); i < len(checkpoints) {
 		return checkpoints[i].retain()
 	}
-	if s.tail != nil && s.tail.seq >= p.seq {
+	if s.tail != nil && s.tail.Seq >= p.Seq {
 		return s.tail.retain()
 	}
 	f, _, err := s.tailLocked()
 	if !errors.Is(err, sdk.ErrCapture) {
-		s.Device.Note("record", err)
+		s.Device.Log("record", err)
 	}
 	return f
 }

@@ -9,7 +9,7 @@ import (
 
 // Hold makes later work on s wait until the gate is opened, or the device shuts down.
 func (s *Stream) Hold(ctx context.Context) (gate sdk.Gate, err error) {
-	err = s.Submit(ctx, nil, "a gate", func() (err error) {
+	err = s.Submit(ctx, Operation{Uncapturable: "a gate"}, nil, func() (err error) {
 		// The caller may fill the queue before it opens the gate, so it must be able to see the
 		// earlier work leave.
 		if s.Device.queueDepth > 0 {

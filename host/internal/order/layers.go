@@ -18,14 +18,6 @@ type layers struct {
 	unchecked driver.Device
 }
 
-// Peer is implemented by what [supervise.Instance.Open] keeps for a device.
-type Peer interface {
-	Core() *Device
-}
-
-// Core implements [Peer], also for a type that embeds d.
-func (d *Device) Core() *Device { return d }
-
 func (d *Device) addLayers(ctx context.Context) {
 	if d.Trace != nil {
 		d.trace = d.Trace.Wrap(ctx, d.Driver, d.Name, d.Has(sdk.CapTiming))
@@ -33,19 +25,18 @@ func (d *Device) addLayers(ctx context.Context) {
 	}
 	d.unchecked = d.Driver
 	if d.Checker != nil {
-		d.checker = d.Checker.Wrap(d.Driver, func(ordinal int) *race.Device { return d.Instance.Opened(ordinal).(Peer).Core().checker })
+		d.checker = d.Checker.Wrap(d.Driver, func(ordinal int) *race.Device {
+			// Whatever an instance keeps for a device embeds a Device of this package.
+			return d.Instance.Opened(ordinal).(interface{ raceChecker() *race.Device }).raceChecker()
+		})
 		d.Driver, _ = driver.Complete(d.checker, driver.All)
 	}
 }
 
-// observeLocked tells the layers of a change in the heap. fresh is the memory that has a new
-// owner, if any.
-func (h *Heap) observeLocked(fresh sdk.Region) {
-	d := h.dev
-	if d.checker != nil && fresh.Size > 0 {
-		d.checker.Forget(fresh)
-	}
-	if d.trace != nil && h.kind == deviceMemory {
-		d.trace.Memory(h.stats.Allocated, h.stats.Reserved)
-	}
-}
+func (l *layers) raceChecker() *race.Device { return l.checker }
+
+// ForgetAccesses tells the race checker, which is switched on, that r has a new owner.
+func (l *layers) ForgetAccesses(r sdk.Region) { l.checker.Forget(r) }
+
+// TraceMemory adds the heap's figures to the trace, which is switched on.
+func (l *layers) TraceMemory(allocated, reserved int64) { l.trace.Memory(allocated, reserved) }

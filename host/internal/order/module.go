@@ -11,7 +11,7 @@ import (
 // Module is loaded code. Its references are its handle's, those of graphs, and those of calls
 // other than launches.
 type Module struct {
-	resource
+	Resource
 	Device    *Device
 	Handle    sdk.Module
 	object    *ref.Object
@@ -28,11 +28,11 @@ func (d *Device) LoadModule(ctx context.Context, src sdk.Source) (*Module, error
 }
 
 // Access returns the module as something that an operation uses.
-func (m *Module) Access() Access { return Access{resource: &m.resource, owner: m} }
+func (m *Module) Access() Access { return Access{Resource: &m.Resource, Owner: m} }
 
 // Close gives up the handle's reference, and reports whether this was the first call.
 func (m *Module) Close() bool {
-	first, last := m.refs.Close()
+	first, last := m.Refs.Close()
 	if last {
 		m.unload()
 	}
@@ -41,7 +41,7 @@ func (m *Module) Close() bool {
 
 // Release undoes TryRetain.
 func (m *Module) Release() {
-	if m.refs.Release() {
+	if m.Refs.Release() {
 		m.unload()
 	}
 }
@@ -49,22 +49,22 @@ func (m *Module) Release() {
 func (m *Module) unload() {
 	d := m.Device
 	d.disposer.add(func() { // Collecting the launches waits for each stream's lock.
-		busy := d.noteLaunches()
+		busy := d.flushLaunches()
 		// A driver with a queue waits for the whole device before it unloads, and keeps other calls
 		// waiting meanwhile. Waiting out here holds up nobody. Any other needs only the module's own work.
 		if d.queueDepth == 0 {
 			busy = nil
 		}
-		d.disposeAfter(m.pending(busy, position.finished), m.object.Close)
+		d.DisposeAfter(m.pending(busy, Position.Finished), m.object.Close)
 	})
 }
 
 // noteLaunches brings the uses of all modules up to date, and returns the ends of the busy streams.
-func (d *Device) noteLaunches() (busy []position) {
-	for _, s := range d.allStreams() {
+func (d *Device) flushLaunches() (busy []Position) {
+	for _, s := range d.Streams() {
 		s.mu.Lock()
-		s.noteLaunchesLocked()
-		if end := (position{s, s.submitted.Load()}); !end.finished() {
+		s.flushLaunchesLocked()
+		if end := s.End(); !end.Finished() {
 			busy = append(busy, end)
 		}
 		s.mu.Unlock()
@@ -79,9 +79,9 @@ type launches struct {
 	seq    uint64
 }
 
-func (s *Stream) noteLaunchesLocked() {
+func (s *Stream) flushLaunchesLocked() {
 	if l := &s.launches; l.module != nil {
-		l.module.note(position{s, l.seq}, false)
+		l.module.AddUse(Position{s, l.seq}, false)
 		l.module = nil
 	}
 }
@@ -89,10 +89,10 @@ func (s *Stream) noteLaunchesLocked() {
 // Launch queues l, a kernel of m, which it copies. It is [Stream.Submit] written out: code around
 // a driver's launch was measured at several times its usual cost, so there is no closure.
 func (s *Stream) Launch(ctx context.Context, m *Module, l *sdk.Launch, accesses []Access) error {
-	if !m.refs.Open() {
+	if !m.Refs.Open() {
 		return errModuleClosed
 	}
-	op := operation{kind: damage.Kernel, variables: m.variables.usesOfKernel()}
+	op := Operation{Kind: damage.Kernel, variables: m.variables.usesOfKernel()}
 	c, err := s.begin(ctx, &op, accesses)
 	if err != nil {
 		return err
@@ -105,7 +105,7 @@ func (s *Stream) Launch(ctx context.Context, m *Module, l *sdk.Launch, accesses 
 	own.Kernel, own.Grid, own.Block, own.SharedBytes = l.Kernel, l.Grid, l.Block, l.SharedBytes
 	own.Args, own.Ticket = append(own.Args[:0], l.Args...), s.ticket
 	if c != nil {
-		return s.endLocked(c, &op, accesses, s.queuer().Launch(s.Handle, own))
+		return s.endLocked(c, &op, accesses, s.QueuerLocked().Launch(s.Handle, own))
 	}
 	return s.endLocked(nil, &op, accesses, s.Device.Driver.Launch(s.Handle, own))
 }
@@ -113,15 +113,15 @@ func (s *Stream) Launch(ctx context.Context, m *Module, l *sdk.Launch, accesses 
 var errModuleClosed = ErrClosed("kernel's module")
 
 // useModuleLocked keeps m for the launch that is being submitted, unless it is closed.
-func (s *Stream) useModuleLocked(c *capture, m *Module) bool {
+func (s *Stream) useModuleLocked(c *Capture, m *Module) bool {
 	if c == nil {
 		if s.launches.module != m {
-			s.noteLaunchesLocked()
+			s.flushLaunchesLocked()
 			s.launches.module = m
 		}
 		s.launches.seq = s.submitted.Load() + 1
 		// This needs no reference: either it sees the module closed, or unload sees this launch.
-		return m.refs.Open()
+		return m.Refs.Open()
 	}
 	if !m.TryRetain() {
 		return false

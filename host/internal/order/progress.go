@@ -26,11 +26,11 @@ type progress struct {
 
 	// mu guards marks, which are in the order of the stream. It is apart from the stream's mutex, which
 	// a producer may hold for as long as the plugin is stuck.
-	mu    lock.Mutex[lock.Leaf]
-	marks []mark
+	mu         lock.Mutex[lock.Leaf]
+	milestones []milestone
 }
 
-type mark struct {
+type milestone struct {
 	*Fence
 	// waits is set for a gate, a callback, or a wait for another stream. Such an operation is never hung
 	// itself: it is the host's turn, or the other stream is found to be hung.
@@ -45,7 +45,7 @@ func (s *Stream) willWaitLocked() {
 }
 
 // markProgressLocked fences the operation that was just submitted. A wait for the stream uses the same fence.
-func (s *Stream) markProgressLocked() {
+func (s *Stream) addMilestoneLocked() {
 	p := s.progress
 	waits := p.nextWaits
 	p.nextWaits = false
@@ -55,13 +55,13 @@ func (s *Stream) markProgressLocked() {
 	p.dropUpTo(s.finished.Load())
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.marks = append(p.marks, mark{s.tail.retain(), waits})
+	p.milestones = append(p.milestones, milestone{s.tail.retain(), waits})
 }
 
 func (p *progress) dropUpTo(seq uint64) {
 	p.mu.Lock()
-	passed := p.marks[:sort.Search(len(p.marks), func(i int) bool { return p.marks[i].seq > seq })]
-	p.marks = p.marks[len(passed):]
+	passed := p.milestones[:sort.Search(len(p.milestones), func(i int) bool { return p.milestones[i].Seq > seq })]
+	p.milestones = p.milestones[len(passed):]
 	p.mu.Unlock()
 	for _, m := range passed {
 		m.Release()
@@ -74,11 +74,11 @@ func (p *progress) between(from, to uint64) *Fence {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	find := func(seq uint64) int {
-		i, _ := slices.BinarySearchFunc(p.marks, seq, func(m mark, seq uint64) int { return cmp.Compare(m.seq, seq) })
+		i, _ := slices.BinarySearchFunc(p.milestones, seq, func(m milestone, seq uint64) int { return cmp.Compare(m.Seq, seq) })
 		return i
 	}
 	if first, end := find(from+1), find(to); first < end {
-		return p.marks[(first+end)/2].retain()
+		return p.milestones[(first+end)/2].retain()
 	}
 	return nil
 }
@@ -94,9 +94,9 @@ func (s *Stream) pollProgress() error {
 		}
 		done, err := unobtrusively(s.Device, func() (bool, error) { return f.queryAs(housekeeping) })
 		if done { // Work that failed is over too.
-			passed = f.seq
+			passed = f.Seq
 		} else {
-			pending = f.seq
+			pending = f.Seq
 		}
 		if f.Release(); errors.Is(err, sdk.ErrDeviceLost) {
 			return err
@@ -110,10 +110,10 @@ func (p *progress) age(period time.Duration) time.Duration {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	switch {
-	case len(p.marks) == 0 || p.marks[0].waits:
+	case len(p.milestones) == 0 || p.milestones[0].waits:
 		p.stuck.seq, p.stuck.age = 0, 0
-	case p.marks[0].seq != p.stuck.seq:
-		p.stuck.seq, p.stuck.age = p.marks[0].seq, 0
+	case p.milestones[0].Seq != p.stuck.seq:
+		p.stuck.seq, p.stuck.age = p.milestones[0].Seq, 0
 	default:
 		p.stuck.age += period
 	}
@@ -134,7 +134,7 @@ func (d *Device) watchProgress() {
 		case <-d.Instance.Context().Done():
 			return
 		}
-		streams := d.allStreams()
+		streams := d.Streams()
 		for _, s := range streams {
 			if s.progress.age(period) >= d.Progress {
 				d.Instance.Kill(driver.Hang, fmt.Sprintf("work on stream %d of %s made no progress for %v", s.ID, d.Name, d.Progress))
@@ -147,7 +147,7 @@ func (d *Device) watchProgress() {
 				defer func() { <-polling }()
 				defer d.Exit()
 				for _, s := range streams {
-					d.Note("query", s.pollProgress())
+					d.Log("query", s.pollProgress())
 				}
 			}()
 		}

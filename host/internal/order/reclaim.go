@@ -44,7 +44,7 @@ type reclaimer struct {
 }
 
 type watcher struct {
-	position
+	Position
 	fence *Fence // Nil until one could be recorded.
 	then  *countdown
 }
@@ -65,7 +65,7 @@ func (c *countdown) tick() {
 
 // after calls task once the streams have passed the positions and no capture is in progress.
 // That may be now, on this goroutine, or in a sweep, so it must not block.
-func (d *Device) after(positions []position, task func()) {
+func (d *Device) After(positions []Position, task func()) {
 	c := newCountdown(func() {
 		if d.captures.Load() > 0 {
 			d.reclaimer.add(&d.reclaimer.deferred, task)
@@ -75,14 +75,14 @@ func (d *Device) after(positions []position, task func()) {
 	})
 	for _, p := range positions {
 		c.left.Retain()
-		p.stream.Device.reclaimer.watch(p, c)
+		p.Stream.Device.reclaimer.watch(p, c)
 	}
 	c.tick()
 }
 
 // disposeAfter is after for a task that may block.
-func (d *Device) disposeAfter(positions []position, task func()) {
-	d.after(positions, func() { d.disposer.add(task) })
+func (d *Device) DisposeAfter(positions []Position, task func()) {
+	d.After(positions, func() { d.disposer.add(task) })
 }
 
 func (r *reclaimer) init(d *Device) {
@@ -90,8 +90,8 @@ func (r *reclaimer) init(d *Device) {
 }
 
 // watch ticks then once p has passed.
-func (r *reclaimer) watch(p position, then *countdown) {
-	w := watcher{position: p, then: then}
+func (r *reclaimer) watch(p Position, then *countdown) {
+	w := watcher{Position: p, then: then}
 	if r.dev.Enter() == nil {
 		w.fence = p.tryFence()
 		r.dev.Exit()
@@ -103,7 +103,7 @@ func (r *reclaimer) addWatcher(w watcher) {
 	r.mu.Lock()
 	flushed := r.flushed
 	if !flushed {
-		r.watchers[w.stream] = append(r.watchers[w.stream], w)
+		r.watchers[w.Stream] = append(r.watchers[w.Stream], w)
 		r.startLocked()
 	}
 	r.mu.Unlock()
@@ -113,7 +113,8 @@ func (r *reclaimer) addWatcher(w watcher) {
 }
 
 // post runs task soon, on another goroutine. It is safe on any thread.
-func (r *reclaimer) post(task func()) {
+func (d *Device) Post(task func()) {
+	r := &d.reclaimer
 	r.add(&r.posted, task)
 	if r.dozing.Load() { // Waking it for every task would cost more than the tasks do.
 		r.rouse()
@@ -216,7 +217,8 @@ func (r *reclaimer) sweep(ctx context.Context) error {
 }
 
 // trySweep sweeps unless somebody else is at it.
-func (r *reclaimer) trySweep() {
+func (d *Device) TrySweep() {
+	r := &d.reclaimer
 	if r.sweeping.TryLock() {
 		defer r.sweeping.Unlock()
 		r.sweepLocked()
@@ -270,7 +272,7 @@ func (r *reclaimer) poll() (due []func()) {
 
 // hasPassed polls w, which is at that index in its stream's list.
 func (r *reclaimer) hasPassed(w *watcher, index int) bool {
-	if w.finished() {
+	if w.Finished() {
 		return true
 	}
 	if w.fence == nil {
@@ -279,22 +281,23 @@ func (r *reclaimer) hasPassed(w *watcher, index int) bool {
 			return false
 		}
 		r.mu.Lock()
-		w.fence, r.watchers[w.stream][index].fence = f, f // An append may have moved the list.
+		w.fence, r.watchers[w.Stream][index].fence = f, f // An append may have moved the list.
 		r.mu.Unlock()
 	}
 	done, err := w.fence.queryAs(housekeeping)
 	if errors.Is(err, sdk.ErrDeviceLost) {
-		r.dev.Note("query", err)
+		r.dev.Log("query", err)
 	}
 	return done // Work that failed is over too, and its stream reports it.
 }
 
 // watched returns, for each stream, the position that its newest task is waiting for.
-func (r *reclaimer) watched() (latest []position) {
+func (d *Device) Awaited() (latest []Position) {
+	r := &d.reclaimer
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	for _, watchers := range r.watchers {
-		latest = append(latest, watchers[len(watchers)-1].position)
+		latest = append(latest, watchers[len(watchers)-1].Position)
 	}
 	return latest
 }

@@ -1,74 +1,83 @@
 package order
 
 import (
+	"context"
 	"slices"
 	"sync/atomic"
 
+	"github.com/backplane/backplane/host/internal/damage"
 	"github.com/backplane/backplane/internal/base/lock"
 	"github.com/backplane/backplane/internal/base/ref"
 )
 
 // resource is something that queued work uses: memory, a module or a graph. It is destroyed
 // only when its last reference is gone and that work has finished.
-type resource struct {
-	refs ref.Count
-	// inherited is the work of the memory's previous owners, on the stream that it was cached
-	// for. Any other stream must wait for that work before its first use.
-	inherited position
-	// strayed is set once a stream other than that one has used it.
+type Resource struct {
+	// Refs counts the references. The owner destroys the resource when the last one goes.
+	Refs ref.Count
+	// Inherited is the unfinished work of the memory's previous owners. A cached block is handed out again at once on the
+	// stream that used it last, since that stream keeps its own work in order. Any other stream must follow this
+	// position before its first use. Inherited.Stream is called the resource's home stream, and may be nil.
+	Inherited Position
+	// Ledger knows the damaged bytes of a storage. It is unused in a module or a graph.
+	Ledger damage.Ledger
+
+	// strayed is set once a stream other than the home stream has used the resource.
 	strayed atomic.Bool
-	// producer is the stream that wrote last, in a capture or not.
+	// producer is the stream that wrote the resource last, whether or not that write was captured.
 	producer atomic.Pointer[Stream]
-	// access is an [access].
-	access atomic.Uint32
+	// writeState is a [WriteState], and writing counts the writes that have begun and that no stream's count covers.
+	writeState atomic.Uint32
+	writing    atomic.Int32
 
 	// mu guards uses and index.
-	mu   lock.Mutex[lock.Leaf]
+	mu lock.Mutex[lock.Leaf]
+	// uses has an entry for each stream whose work uses the resource.
 	uses []use
-	// index finds a stream's entry in uses. It is nil while there are few.
+	// index finds a stream's entry in uses. It is nil while there are few entries.
 	index map[*Stream]int
 }
 
 // use is one stream's latest operation on a resource, and the number of its latest write.
 type use struct {
-	position
+	Position
 	wrote uint64
 }
 
 // Retain adds a reference for a caller that has one.
-func (r *resource) Retain() { r.refs.Retain() }
+func (r *Resource) Retain() { r.Refs.Retain() }
 
 // TryRetain adds a reference, unless the handle is closed.
-func (r *resource) TryRetain() bool { return r.refs.TryRetain() }
+func (r *Resource) TryRetain() bool { return r.Refs.TryRetain() }
 
-func (r *resource) setProducer(s *Stream) {
+func (r *Resource) SetProducer(s *Stream) {
 	if r.producer.Load() != s { // Looking first spares an atomic store, which is slow.
 		r.producer.Store(s)
 	}
 }
 
 // onlyOn reports whether all work on r, its previous owners' too, is on s.
-func (r *resource) onlyOn(s *Stream) bool { return r.inherited.stream == s && !r.strayed.Load() }
+func (r *Resource) onlyOn(s *Stream) bool { return r.Inherited.Stream == s && !r.strayed.Load() }
 
 // note remembers that the operation at p uses r.
-func (r *resource) note(p position, writes bool) {
-	if p.stream != r.inherited.stream && !r.strayed.Load() {
+func (r *Resource) AddUse(p Position, writes bool) {
+	if p.Stream != r.Inherited.Stream && !r.strayed.Load() {
 		r.strayed.Store(true)
 	}
 	r.mu.Lock()
-	u := r.useLocked(p.stream)
-	u.seq = max(u.seq, p.seq)
+	u := r.useLocked(p.Stream)
+	u.Seq = max(u.Seq, p.Seq)
 	if writes {
-		u.wrote = max(u.wrote, p.seq)
-		r.setProducer(p.stream)
+		u.wrote = max(u.wrote, p.Seq)
+		r.SetProducer(p.Stream)
 	}
 	r.mu.Unlock()
 }
 
-func (r *resource) useLocked(s *Stream) *use {
+func (r *Resource) useLocked(s *Stream) *use {
 	if r.index == nil {
 		for i := range r.uses {
-			if r.uses[i].stream == s {
+			if r.uses[i].Stream == s {
 				return &r.uses[i]
 			}
 		}
@@ -81,47 +90,96 @@ func (r *resource) useLocked(s *Stream) *use {
 	if r.index != nil {
 		r.index[s] = len(r.uses)
 	}
-	r.uses = append(r.uses, use{position: position{stream: s}})
+	r.uses = append(r.uses, use{Position: Position{Stream: s}})
 	return &r.uses[len(r.uses)-1]
 }
 
 // compactLocked drops finished uses, so that the list is about as long as the streams at work. It
 // leaves room for as many again, which keeps the cost of adding one flat.
-func (r *resource) compactLocked() {
+func (r *Resource) compactLocked() {
 	const few = 8
 	r.uses = slices.DeleteFunc(r.uses, use.needsNoWait)
 	r.uses, r.index = slices.Grow(r.uses, len(r.uses)), nil
 	if len(r.uses) >= few {
 		r.index = make(map[*Stream]int, cap(r.uses))
 		for i, u := range r.uses {
-			r.index[u.stream] = i
+			r.index[u.Stream] = i
 		}
 	}
 }
 
 // pending appends to dst the positions of the work on r that is not over.
-func (r *resource) pending(dst []position, over func(position) bool) []position {
-	if !r.inherited.finished() {
-		dst = append(dst, r.inherited)
+func (r *Resource) pending(dst []Position, over func(Position) bool) []Position {
+	if !r.Inherited.Finished() {
+		dst = append(dst, r.Inherited)
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	for _, u := range r.uses {
-		if !over(u.position) {
-			dst = append(dst, u.position)
+		if !over(u.Position) {
+			dst = append(dst, u.Position)
 		}
 	}
 	return dst
 }
 
 // pendingWrites appends to dst the positions of the writes to r that are not known to have finished.
-func (r *resource) pendingWrites(dst []position) []position {
+func (r *Resource) pendingWrites(dst []Position) []Position {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	for _, u := range r.uses {
-		if p := (position{u.stream, u.wrote}); !p.finished() {
+		if p := (Position{u.Stream, u.wrote}); !p.Finished() {
 			dst = append(dst, p)
 		}
 	}
 	return dst
+}
+
+// Pending appends to dst the positions of the work on r that is not known to have finished.
+func (r *Resource) Pending(dst []Position) []Position { return r.pending(dst, Position.Finished) }
+
+// SplitUses divides the unfinished work on r, which has no holder any more. lastAtHome is the latest use on the home
+// stream, which later work on that stream need not wait for. All other work is appended to elsewhere.
+func (r *Resource) SplitUses(elsewhere []Position) (lastAtHome Position, _ []Position) {
+	lastAtHome.Stream = r.Inherited.Stream
+	for _, u := range r.uses {
+		switch {
+		case u.Finished():
+		case u.Stream == lastAtHome.Stream && u.Seq != Unbounded && u.Stream.IsOpen():
+			lastAtHome.Seq = u.Seq
+		default:
+			elsewhere = append(elsewhere, u.Position)
+		}
+	}
+	return lastAtHome, elsewhere
+}
+
+// Reset forgets all work on r, which has no holder any more, so that r can stand for other memory.
+func (r *Resource) Reset() {
+	// Looking first saves an atomic store, which is slow.
+	if r.strayed.Load() {
+		r.strayed.Store(false)
+	}
+	if r.writeState.Load() != uint32(Writable) {
+		r.SetWriteState(Writable)
+	}
+	clear(r.uses)
+	r.uses, r.index, r.Inherited = r.uses[:0], nil, Position{}
+}
+
+// Wait blocks until all the work that is known to use r has finished.
+func (r *Resource) Wait(ctx context.Context) error {
+	var room [4]Position
+	for _, p := range r.pending(room[:0], Position.needsNoWait) {
+		d := p.Stream.Device
+		if err := d.Enter(); err != nil {
+			return d.Fail("wait", err)
+		}
+		err := p.Stream.WaitUpTo(ctx, p.Seq)
+		d.Exit()
+		if err != nil {
+			return d.Fail("wait", err)
+		}
+	}
+	return nil
 }

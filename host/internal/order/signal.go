@@ -20,40 +20,40 @@ var signals struct {
 }
 
 // signal says that the program is about to learn that the stream has passed p. It does not block.
-func (p position) signal() {
+func (p Position) signal() {
 	signals.mu.Lock()
 	defer signals.mu.Unlock()
-	if p.stream.Device.Instance.Err() != nil {
+	if p.Stream.Device.Instance.Err() != nil {
 		return // Nothing would take the entry out again.
 	}
 	if signals.latest == nil {
 		signals.latest = map[*Stream]uint64{}
 	}
-	signals.latest[p.stream] = p.seq
+	signals.latest[p.Stream] = p.Seq
 	signals.any.Store(true)
 }
 
 // dropSignalsUpTo forgets the stream's signal, unless that is for a later position than p.
-func (p position) dropSignalsUpTo() {
+func (p Position) dropSignalsUpTo() {
 	signals.mu.Lock()
 	defer signals.mu.Unlock()
-	if signals.latest[p.stream] <= p.seq {
-		delete(signals.latest, p.stream)
+	if signals.latest[p.Stream] <= p.Seq {
+		delete(signals.latest, p.Stream)
 		signals.any.Store(len(signals.latest) > 0)
 	}
 }
 
 // hearOfSignals lets the journals learn of any failure before a callback that has run, if st may have a second storage.
-func (st *Storage) hearOfSignals() {
-	if !signals.any.Load() || !st.ledger.Published() {
+func (r *Resource) hearOfSignals() {
+	if !signals.any.Load() || !r.Ledger.Published() {
 		return
 	}
 	signals.mu.Lock()
 	all := maps.Clone(signals.latest)
 	signals.mu.Unlock()
 	for s, seq := range all {
-		p := position{s, seq}
-		if !p.finished() {
+		p := Position{s, seq}
+		if !p.Finished() {
 			p.poll()
 		}
 		p.dropSignalsUpTo()

@@ -1,11 +1,8 @@
 package order
 
 import (
-	"errors"
-	"math"
 	"sync/atomic"
 
-	"github.com/backplane/backplane/host/internal/alloc"
 	"github.com/backplane/backplane/host/internal/damage"
 	"github.com/backplane/backplane/internal/base/handle"
 	"github.com/backplane/backplane/internal/base/lock"
@@ -23,12 +20,12 @@ type Stream struct {
 	ID       uint64
 	Handle   sdk.Stream
 	Priority int
+	// Cache is the slot in which the allocator keeps the free blocks that were last used on this stream.
+	Cache Cache
 
 	native uintptr
 	object *ref.Object
 	refs   ref.Count
-	// cache has the free blocks that were last used here. The device heap's mutex guards it.
-	cache alloc.Pool[*Segment]
 
 	// submitted counts the operations, records among them. It changes only under mu.
 	submitted atomic.Uint64
@@ -41,7 +38,7 @@ type Stream struct {
 
 	// exposed is set once other code may queue work on the stream, or capture it.
 	exposed atomic.Bool
-	capture atomic.Pointer[capture]
+	capture atomic.Pointer[Capture]
 	// failures is nil until the stream has an operation that can fail unknown to the backend.
 	failures atomic.Pointer[failureLog]
 	waiters  waitQueue
@@ -69,41 +66,19 @@ type Stream struct {
 	// usedMemory is set if an operation has used memory since the last callback.
 	usedMemory bool
 	// followed has the latest positions of a few other streams that this one waits for.
-	followed [4]position
+	followed [4]Position
 	launches launches
 	// launch is reused, so that launching allocates nothing.
 	launch sdk.Launch
 	// ticket and uses are those of the operation that is being submitted.
-	ticket ticket
+	ticket sdk.Ticket
 	uses   []damage.Use
 }
 
-// position is an operation on a stream, by its number.
-type position struct {
-	stream *Stream
-	seq    uint64
-}
-
-// unbounded is the position of foreign work, which may be queued at any time.
-const unbounded = math.MaxUint64
-
-// finished reports whether the work up to p is over, so that what it used can be reused.
-func (p position) finished() bool { return p.stream == nil || p.seq <= p.stream.finished.Load() }
-
-// needsNoWait is finished for a caller that would otherwise wait. The race checker must see a
-// wait unless the program has made one already.
-func (p position) needsNoWait() bool {
-	s := p.stream
-	if s == nil || s.timeline == nil {
-		return p.finished()
-	}
-	return p.seq <= s.awaited.Load() || (s.finished.Load() == unbounded && s.Device.checker.IsOver(s.timeline))
-}
-
-func raise(count *atomic.Uint64, to uint64) {
-	for old := count.Load(); old < to && !count.CompareAndSwap(old, to); {
-		old = count.Load()
-	}
+// Cache is what a layer above keeps for each stream.
+type Cache interface {
+	// StreamGone is called once, when the stream has been closed and all its work has finished.
+	StreamGone()
 }
 
 // NewStream returns a stream, which the caller releases. The caller has entered the device.
@@ -124,7 +99,8 @@ func (d *Device) NewStream(priority int) (*Stream, error) {
 }
 
 func (d *Device) adoptStream(h sdk.Stream) (s *Stream, err error) {
-	s = &Stream{Device: d, ID: handle.Next(), Handle: h, object: d.Objects.Add(func() error { return d.Driver.DestroyStream(h) })}
+	s = &Stream{Device: d, ID: handle.Next(), Handle: h, Cache: d.newCache()}
+	s.object = d.Objects.Add(func() error { return d.Driver.DestroyStream(h) })
 	s.lane.Finished = &s.finished
 	if d.Progress > 0 {
 		s.progress = new(progress)
@@ -189,82 +165,12 @@ func (s *Stream) Retain() { s.refs.Retain() }
 // TryRetain adds a reference, unless the last is gone.
 func (s *Stream) TryRetain() bool { return s.refs.TryRetain() }
 
+// IsOpen reports whether anybody still holds a reference to the stream.
+func (s *Stream) IsOpen() bool { return s.refs.Open() }
+
 // Release gives up a reference. It does not wait for the stream's work.
 func (s *Stream) Release() {
 	if s.refs.Release() {
 		s.close()
-	}
-}
-
-func (s *Stream) close() {
-	d := s.Device
-	if d.Enter() != nil {
-		return // The device destroys it.
-	}
-	defer d.Exit()
-	s.AbandonCapture()
-	if !s.retire() {
-		d.reclaimer.retireLater(s)
-	}
-}
-
-// retire returns false if the end of the work cannot be fenced yet, as in a foreign capture.
-func (s *Stream) retire() bool {
-	d := s.Device
-	unfinished, err := s.freezeForGood()
-	if err != nil {
-		if errors.Is(err, sdk.ErrDeviceLost) {
-			d.Note("close stream", err)
-		}
-		return false
-	}
-	d.mu.Lock()
-	if d.natives[s.native] == s {
-		delete(d.natives, s.native)
-	}
-	d.mu.Unlock()
-	s.object.Close()
-	if unfinished {
-		d.reclaimer.watch(position{s, unbounded}, newCountdown(s.forget))
-	} else {
-		s.forget()
-	}
-	return true
-}
-
-func (s *Stream) freezeForGood() (unfinished bool, err error) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	unfinished = s.exposed.Load() || s.submitted.Load() > s.finished.Load()
-	if unfinished {
-		err = s.fenceTailLocked()
-	}
-	s.retired, s.frozen = err == nil, err == nil
-	return unfinished, err
-}
-
-// forget runs when a retired stream's work has finished.
-func (s *Stream) forget() {
-	d := s.Device
-	if d.Instance.Err() != nil {
-		return // The device is gone, so the work may not have finished. Durable memory must count as torn.
-	}
-	s.finished.Store(unbounded)
-	s.mu.Lock()
-	failure := s.tail.failed()
-	s.tail.Release()
-	s.window.dropUpTo(s.submitted.Load())
-	s.tail, s.followed = nil, [len(s.followed)]position{}
-	s.mu.Unlock()
-	if s.progress != nil {
-		s.progress.dropUpTo(unbounded)
-	}
-	position{s, unbounded}.dropSignalsUpTo()
-	d.Memory.inherit(s)
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	delete(d.streams, s)
-	if failure != nil && !s.aside && !s.reported.Swap(true) && len(d.orphans) < maxOrphans {
-		d.orphans = append(d.orphans, failure)
 	}
 }

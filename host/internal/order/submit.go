@@ -10,23 +10,21 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-type ticket = sdk.Ticket
-
 // operation describes work that is being submitted. Its accesses travel beside it, since the journal keeps its script,
 // and the compiler would then move the caller's accesses to the heap with it.
-type operation struct {
-	// uncapturable is the name under which a capture refuses the work, or Capturable.
-	uncapturable string
-	kind         damage.Kind
-	// script is nil unless the work is a replay. mayRun has the graphs that an extension's operation was given.
-	script *damage.Script
-	mayRun []*Graph
-	// variables is its uses of a module's variables.
+type Operation struct {
+	// Uncapturable is the name under which a capture refuses the work, such as "a callback". It is empty for work that
+	// a capture can take.
+	Uncapturable string
+	Kind         damage.Kind
+	// Script lists what a replay uses. It is nil for any other work.
+	Script *damage.Script
+
+	// mayRun has the scripts of the graphs that an extension's operation was given, and may or may not replay.
+	mayRun []*damage.Script
+	// variables is the work's uses of a module's variables.
 	variables []damage.Use
 }
-
-// Capturable is the argument of Submit for work that a capture can take.
-const Capturable = ""
 
 // Submit is the path of all work that does not block. It decides whether the accesses are allowed now, and then
 // makes call, which hands one operation to the backend, under the stream's lock. The caller holds a reference to
@@ -34,22 +32,18 @@ const Capturable = ""
 //
 // If the stream is capturing, the capture keeps the accesses, or else the operation is refused
 // under the name in uncapturable. Submit blocks only while the stream's queue is full.
-func (s *Stream) Submit(ctx context.Context, accesses []Access, uncapturable string, call func() error) error {
-	return s.submit(ctx, &operation{uncapturable: uncapturable}, accesses, call)
-}
-
-func (s *Stream) submit(ctx context.Context, op *operation, accesses []Access, call func() error) error {
-	c, err := s.begin(ctx, op, accesses)
+func (s *Stream) Submit(ctx context.Context, op Operation, accesses []Access, call func() error) error {
+	c, err := s.begin(ctx, &op, accesses)
 	if err != nil {
 		return err
 	}
 	defer s.mu.Unlock()
-	return s.endLocked(c, op, accesses, call())
+	return s.endLocked(c, &op, accesses, call())
 }
 
 // begin is the first half of Submit. Unless it fails, it returns with the lock held, with the operation's ticket
 // in the stream, and with the capture that the operation goes to, if any.
-func (s *Stream) begin(ctx context.Context, op *operation, accesses []Access) (*capture, error) {
+func (s *Stream) begin(ctx context.Context, op *Operation, accesses []Access) (*Capture, error) {
 	if len(accesses) > 0 {
 		if err := s.prepareAccesses(ctx, accesses); err != nil {
 			return nil, err
@@ -73,11 +67,11 @@ func (s *Stream) prepareAccesses(ctx context.Context, accesses []Access) error {
 	}
 	for i := range accesses {
 		a := &accesses[i]
-		if a.mode&damage.Reads != 0 && a.resource.producer.Load() != s {
-			s.hearOfWriters(a.resource)
+		if a.Mode&damage.Reads != 0 && a.Resource.producer.Load() != s {
+			s.hearOfWriters(a.Resource)
 		}
-		if a.mode&damage.Reads != 0 && signals.any.Load() && s.capture.Load() == nil {
-			a.Storage.hearOfSignals()
+		if a.Mode&damage.Reads != 0 && signals.any.Load() && s.capture.Load() == nil {
+			a.Resource.hearOfSignals()
 		}
 	}
 	return nil
@@ -86,13 +80,13 @@ func (s *Stream) prepareAccesses(ctx context.Context, accesses []Access) error {
 // hearOfWriters lets the journal learn how other streams' writes to r have ended, before s reads it. A stream that s
 // follows passes its failure on. The program may have ordered any other by its own means, such as a callback, and the
 // failures of another device go to another journal.
-func (s *Stream) hearOfWriters(r *resource) {
+func (s *Stream) hearOfWriters(r *Resource) {
 	if last := r.producer.Load(); last == nil || last.finished.Load() >= last.submitted.Load() || s.capture.Load() != nil {
 		return
 	}
-	var room [4]position
+	var room [4]Position
 	for _, p := range r.pendingWrites(room[:0]) {
-		if p.stream != s && (p.stream.Device != s.Device || !s.follows(p)) {
+		if p.Stream != s && (p.Stream.Device != s.Device || !s.follows(p)) {
 			p.poll()
 		}
 	}
@@ -100,12 +94,12 @@ func (s *Stream) hearOfWriters(r *resource) {
 
 // admitLocked is the one place that decides whether queued work may use its memory now. The memory must not
 // be sealed if it is written, damaged if it is read, or moved if a graph has its address.
-func (s *Stream) admitLocked(c *capture, op *operation, accesses []Access) (err error) {
-	journal := &s.Device.journal
+func (s *Stream) admitLocked(c *Capture, op *Operation, accesses []Access) (err error) {
+	journal := &s.Device.Journal
 	switch {
-	case c != nil && op.uncapturable != Capturable:
-		return errCapturing(op.uncapturable)
-	case c == nil && len(accesses) == 0 && op.script == nil && op.variables == nil && !journal.ReachesMarks(op.kind):
+	case c != nil && op.Uncapturable != "":
+		return errCapturing(op.Uncapturable)
+	case c == nil && len(accesses) == 0 && op.Script == nil && op.variables == nil && !journal.ReachesMarks(op.Kind):
 		s.ticket = damage.Harmless
 		return nil
 	}
@@ -122,31 +116,31 @@ func (s *Stream) admitLocked(c *capture, op *operation, accesses []Access) (err 
 		}
 		return nil
 	}
-	next := position{s, s.submitted.Load() + 1}
-	s.ticket, err = journal.Add(&damage.Operation{Lane: &s.lane, Seq: next.seq, Kind: op.kind, Uses: s.uses, Script: op.script})
+	next := s.NextLocked()
+	s.ticket, err = journal.Add(&damage.Operation{Lane: &s.lane, Seq: next.Seq, Kind: op.Kind, Uses: s.uses, Script: op.Script})
 	if err != nil {
 		return cmp.Or(s.Device.Instance.Err(), err)
 	}
 	s.usedMemory = s.usedMemory || len(accesses) > 0
 	// The uses are noted before the call, since one that fails may have begun its work.
 	for i := range accesses {
-		accesses[i].resource.note(next, accesses[i].writes())
+		accesses[i].Resource.AddUse(next, accesses[i].writes())
 	}
 	return nil
 }
 
-func (op *operation) appendUses(uses []damage.Use, accesses []Access) ([]damage.Use, error) {
-	for _, g := range op.mayRun {
-		if err := g.script.CheckMoved(); err != nil {
+func (op *Operation) appendUses(uses []damage.Use, accesses []Access) ([]damage.Use, error) {
+	for _, script := range op.mayRun {
+		if err := script.CheckMoved(); err != nil {
 			return uses, err
 		}
-		uses = g.script.AppendUses(uses)
+		uses = script.AppendUses(uses)
 	}
 	return appendUses(append(uses, op.variables...), accesses), nil
 }
 
 // lock takes the stream's lock once an operation can be queued, and returns the capture that the stream is in.
-func (s *Stream) lock(ctx context.Context) (*capture, error) {
+func (s *Stream) lock(ctx context.Context) (*Capture, error) {
 	for {
 		s.mu.Lock()
 		if s.takesWorkLocked() {
@@ -167,12 +161,12 @@ func (s *Stream) lock(ctx context.Context) (*capture, error) {
 
 // takesWorkLocked reports the usual case, in which the stream is open, is sure not to be capturing, and has room.
 func (s *Stream) takesWorkLocked() bool {
-	return s.Device.Instance.Err() == nil && !s.retired && !s.MayCapture() && s.placesLocked() < s.window.free
+	return s.Device.Instance.Err() == nil && !s.retired && !s.MayCapture() && s.slotsLocked() < s.window.free
 }
 
 // keepLockIfReady keeps the stream's lock, which the caller holds, if an operation can be queued now. If it gives
 // the lock up and there is no error, the queue is full.
-func (s *Stream) keepLockIfReady() (c *capture, locked bool, err error) {
+func (s *Stream) keepLockIfReady() (c *Capture, locked bool, err error) {
 	c, err = s.checkOpenLocked()
 	if err == nil && (c != nil || s.hasRoomLocked()) {
 		return c, true, nil
@@ -182,7 +176,7 @@ func (s *Stream) keepLockIfReady() (c *capture, locked bool, err error) {
 }
 
 // checkOpenLocked returns the capture that the stream is in, or why it takes no work.
-func (s *Stream) checkOpenLocked() (*capture, error) {
+func (s *Stream) checkOpenLocked() (*Capture, error) {
 	if err := s.Device.Instance.Err(); err != nil {
 		return nil, err
 	}
@@ -194,15 +188,15 @@ func (s *Stream) checkOpenLocked() (*capture, error) {
 
 // queuer returns where the stream's work goes: to the backend, by way of the tape in a capture of our own.
 // The caller holds the stream's lock.
-func (s *Stream) queuer() tape.Queuer {
-	if c := s.capture.Load(); c != nil && c.tape != nil {
-		return c.tape
+func (s *Stream) QueuerLocked() tape.Queuer {
+	if c := s.capture.Load(); c != nil && c.Tape != nil {
+		return c.Tape
 	}
 	return &s.Device.Driver
 }
 
 // endLocked is the second half of Submit. err is that of the backend's call, and is passed on.
-func (s *Stream) endLocked(c *capture, op *operation, accesses []Access, err error) error {
+func (s *Stream) endLocked(c *Capture, op *Operation, accesses []Access, err error) error {
 	switch {
 	case c == nil:
 		if err != nil {
@@ -211,7 +205,7 @@ func (s *Stream) endLocked(c *capture, op *operation, accesses []Access, err err
 		s.countLocked()
 	case err == nil:
 		c.keep(s, accesses)
-		c.script.Add(s.ticket, op.kind, s.uses)
+		c.Script.Add(s.ticket, op.Kind, s.uses)
 	}
 	return err
 }
@@ -221,24 +215,24 @@ func (s *Stream) endLocked(c *capture, op *operation, accesses []Access, err err
 func (s *Stream) countLocked() {
 	s.submitted.Add(1)
 	if s.progress != nil {
-		s.markProgressLocked()
+		s.addMilestoneLocked()
 	}
 }
 
 // takeBack tells the journal of an operation whose call has given err.
-func (d *Device) takeBack(t ticket, err error) {
+func (d *Device) takeBack(t sdk.Ticket, err error) {
 	switch {
 	case errors.Is(err, sdk.ErrDeviceLost): // The operation stays unsettled, so its memory counts as torn.
 	case errors.Is(err, sdk.ErrWorkFailed):
-		d.journal.Fail(t, err)
+		d.Journal.Fail(t, err)
 	default:
-		d.journal.Withdraw(t)
+		d.Journal.Withdraw(t)
 	}
 }
 
 // addUnfinished puts an operation into the journal that is not queued in one step. lane may be nil.
-func (d *Device) addUnfinished(lane *damage.Lane, uses ...damage.Use) (ticket, error) {
-	t, err := d.journal.Add(&damage.Operation{Lane: lane, Seq: damage.Unfinished, Uses: uses})
+func (d *Device) addUnfinished(lane *damage.Lane, uses ...damage.Use) (sdk.Ticket, error) {
+	t, err := d.Journal.Add(&damage.Operation{Lane: lane, Seq: damage.Unfinished, Uses: uses})
 	if err != nil {
 		return 0, cmp.Or(d.Instance.Err(), err)
 	}
@@ -246,21 +240,21 @@ func (d *Device) addUnfinished(lane *damage.Lane, uses ...damage.Use) (ticket, e
 }
 
 // finish ends what addUnfinished began. err is not nil if the operation was given up.
-func (d *Device) finish(t ticket, seq uint64, err error) {
+func (d *Device) finish(t sdk.Ticket, seq uint64, err error) {
 	switch {
 	case !d.Instance.Alive(): // The operation stays unsettled, so its memory counts as torn.
 	case err != nil:
-		d.journal.Withdraw(t)
+		d.Journal.Withdraw(t)
 	default:
-		d.journal.Finish(t, seq)
+		d.Journal.Finish(t, seq)
 	}
 }
 
 // countUnseenWork counts an operation that did not pass through Submit, so that no earlier wait
 // or fence is taken to cover it, and returns its position.
-func (s *Stream) countUnseenWork() position {
+func (s *Stream) CountUnseenWork() Position {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.window.placeless++
-	return position{s, s.submitted.Add(1)}
+	s.window.slotless++
+	return Position{s, s.submitted.Add(1)}
 }

@@ -9,7 +9,7 @@ import (
 // for it is released. It reports one stream's failure. The caller has entered the device.
 func (d *Device) Synchronize(ctx context.Context) error {
 	// A fault of the whole device shows only if the backend is asked about something.
-	d.Default.countUnseenWork()
+	d.Default.CountUnseenWork()
 	// The ends are fixed first, or waiting for one stream would let work pile up on the next.
 	ends := map[*Stream]streamEnd{}
 	defer func() {
@@ -17,15 +17,15 @@ func (d *Device) Synchronize(ctx context.Context) error {
 			end.fence.Release()
 		}
 	}()
-	for _, s := range d.allStreams() {
+	for _, s := range d.Streams() {
 		ends[s] = s.end(ctx)
 	}
-	err := d.catchUp(ctx)
+	err := d.CatchUp(ctx)
 	// That may have ended a loan, whose memory now waits for a later position.
-	for _, p := range d.reclaimer.watched() {
-		if old, ok := ends[p.stream]; ok && p.seq > old.seq && p.seq != unbounded {
+	for _, p := range d.Awaited() {
+		if old, ok := ends[p.Stream]; ok && p.Seq > old.seq && p.Seq != Unbounded {
 			old.fence.Release()
-			ends[p.stream] = p.stream.end(ctx)
+			ends[p.Stream] = p.Stream.end(ctx)
 		}
 	}
 	for s, end := range ends {
@@ -38,7 +38,7 @@ func (d *Device) Synchronize(ctx context.Context) error {
 		}
 		err = cmp.Or(err, end.err)
 	}
-	if err = cmp.Or(err, d.catchUp(ctx)); err != nil {
+	if err = cmp.Or(err, d.CatchUp(ctx)); err != nil {
 		return err
 	}
 	return d.takeOrphan()

@@ -51,7 +51,7 @@ func (v *variables) usesOfKernel() []damage.Use {
 // variablesOf returns an extension's uses of the variables of the module among its accesses.
 func variablesOf(c *sdk.Call, accesses []Access) []damage.Use {
 	for _, a := range accesses {
-		m, ok := a.owner.(*Module)
+		m, ok := a.Owner.(*Module)
 		if !ok {
 			continue
 		}

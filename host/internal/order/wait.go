@@ -52,15 +52,15 @@ func (f *Fence) poll() bool {
 }
 
 // poll lets the journal hear of a failure up to p, if the stream has come that far, and reports whether it has.
-func (p position) poll() (passed bool) {
-	d := p.stream.Device
+func (p Position) poll() (passed bool) {
+	d := p.Stream.Device
 	if d.Enter() != nil {
 		return false
 	}
 	defer d.Exit()
-	p.stream.mu.Lock()
+	p.Stream.mu.Lock()
 	f := p.fenceLocked()
-	p.stream.mu.Unlock()
+	p.Stream.mu.Unlock()
 	defer f.Release()
 	return f != nil && f.poll()
 }
@@ -87,16 +87,16 @@ func (f *Fence) complete(who observer, err error) error {
 	if (err == nil && f.passed.Load()) || (err != nil && !IsWorkFailure(err)) {
 		return err
 	}
-	s, own := f.stream, f.failures.firstAfterWait(f.seq, err)
+	s, own := f.Stream, f.failures.firstAfterWait(f.Seq, err)
 	if err != nil || own.err != nil {
 		first := cmp.Or(err, own.err)
 		if f.failure.Load() == nil {
-			s.judge(damage.Failure{After: s.finished.Load(), Seen: f.seq, UpTo: f.seq, Backend: err, Host: own.err, HostSeq: own.seq})
+			s.judge(damage.Failure{After: s.finished.Load(), Seen: f.Seq, UpTo: f.Seq, Backend: err, Host: own.err, HostSeq: own.seq})
 			f.failure.Store(&first)
 		}
 		return first
 	}
-	if err := f.stream.markFinished(f.seq, who); err != nil {
+	if err := f.Stream.markFinished(f.Seq, who); err != nil {
 		return err
 	}
 	if who == program || f.dev.checker == nil {
@@ -138,7 +138,7 @@ func (s *Stream) markFinished(seq uint64, who observer) error {
 // IsIdle reports whether all the stream's work is known to have finished, with nothing to
 // report. It calls no driver.
 func (s *Stream) IsIdle() bool {
-	return position{s, s.submitted.Load()}.needsNoWait() && !s.MayCapture()
+	return s.End().needsNoWait() && !s.MayCapture()
 }
 
 // noWait has ended, and so is for a call that must not block. Such a call gives up where the stream's queue is full.
@@ -201,7 +201,7 @@ func (s *Stream) reportUpTo(ctx context.Context, end *Fence, err error) error {
 		// was submitted after end.
 		return s.syncInBackend(ctx)
 	}
-	return s.report(end.seq, err)
+	return s.report(end.Seq, err)
 }
 
 // takeFailure is reportUpTo for a failure that a wait for end has returned, so it may block. It
@@ -238,7 +238,7 @@ func (s *Stream) report(seq uint64, err error) error {
 		err = cmp.Or(err, s.takeHostFailure(seq))
 	}
 	if err != nil {
-		s.countUnseenWork() // The tail would give this failure again, so the next wait needs a new one.
+		s.CountUnseenWork() // The tail would give this failure again, so the next wait needs a new one.
 		return err
 	}
 	return s.markFinished(seq, program)
@@ -246,8 +246,8 @@ func (s *Stream) report(seq uint64, err error) error {
 
 // waitUpTo blocks until the operation seq has finished. Like a wait for a fence, it leaves a
 // failure for the stream's own next wait. The caller has entered the device.
-func (s *Stream) waitUpTo(ctx context.Context, seq uint64) error {
-	if (position{s, seq}).needsNoWait() {
+func (s *Stream) WaitUpTo(ctx context.Context, seq uint64) error {
+	if (Position{s, seq}).needsNoWait() {
 		return nil
 	}
 	end, err := s.Tail(ctx)
@@ -260,21 +260,4 @@ func (s *Stream) waitUpTo(ctx context.Context, seq uint64) error {
 		raise(&s.awaited, s.finished.Load())
 	}
 	return err
-}
-
-// Wait blocks until all the work that is known to use r has finished.
-func (r *resource) Wait(ctx context.Context) error {
-	var room [4]position
-	for _, p := range r.pending(room[:0], position.needsNoWait) {
-		d := p.stream.Device
-		if err := d.Enter(); err != nil {
-			return d.Fail("wait", err)
-		}
-		err := p.stream.waitUpTo(ctx, p.seq)
-		d.Exit()
-		if err != nil {
-			return d.Fail("wait", err)
-		}
-	}
-	return nil
 }

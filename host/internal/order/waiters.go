@@ -55,11 +55,11 @@ func (s *Stream) tryWaitDirectly(ctx context.Context) (waited bool, err error) {
 
 // waitInBackend blocks until the backend says that f is complete, and returns its answer.
 func (f *Fence) waitInBackend(ctx context.Context, who observer) error {
-	queue := &f.stream.waiters
+	queue := &f.Stream.waiters
 	crowded := queue.count.Add(1) > f.dev.waitLimits().perStream
 	defer queue.count.Add(-1)
 	if crowded && !f.passed.Load() {
-		w := queue.join(f.seq)
+		w := queue.join(f.Seq)
 		defer queue.leave(w)
 		select {
 		case <-w.turn:

@@ -7,12 +7,13 @@ import (
 	"sync"
 	"sync/atomic"
 
-	core "github.com/backplane/backplane/host/internal/order"
+	"github.com/backplane/backplane/host/internal/memory"
+	"github.com/backplane/backplane/host/internal/order"
 )
 
 // runStaged gives each thread two chunks, so that the device works on one while the thread
 // copies the other. It releases the chunks.
-func (t transfer) runStaged(ctx context.Context, chunks []*core.Storage) error {
+func (t transfer) runStaged(ctx context.Context, chunks []*memory.Storage) error {
 	defer func() {
 		for _, chunk := range chunks {
 			chunk.Release()
@@ -39,15 +40,15 @@ type earlierFailure struct{ error }
 
 // piece is a part of the transfer that is on its way through a chunk.
 type piece struct {
-	chunk  core.Span
+	chunk  memory.Span
 	offset int64
 	// copied passes when the device is done with the chunk. It is nil if nobody needs to know.
-	copied *core.Fence
+	copied *order.Fence
 	active bool
 }
 
 // movePieces takes pieces from next, which counts bytes, until none is left.
-func (t transfer) movePieces(ctx context.Context, chunks []*core.Storage, next *atomic.Int64) (err error) {
+func (t transfer) movePieces(ctx context.Context, chunks []*memory.Storage, next *atomic.Int64) (err error) {
 	var pieces [2]piece
 	for turn := 0; err == nil; turn++ {
 		offset := next.Add(chunkSize) - chunkSize
@@ -56,7 +57,7 @@ func (t transfer) movePieces(ctx context.Context, chunks []*core.Storage, next *
 		}
 		p := &pieces[turn%len(chunks)]
 		if err = cmp.Or(ctx.Err(), t.finish(ctx, p)); err == nil {
-			p.chunk, p.offset = core.Span{Storage: chunks[turn%len(chunks)], Size: min(t.device.Size-offset, chunkSize)}, offset
+			p.chunk, p.offset = memory.Span{Storage: chunks[turn%len(chunks)], Size: min(t.device.Size-offset, chunkSize)}, offset
 			err = t.start(ctx, p)
 		}
 	}
@@ -79,7 +80,7 @@ func (t transfer) start(ctx context.Context, p *piece) (err error) {
 		t.copyOnHost(p.chunk.Bytes(), p.offset)
 		dst, src = src, dst
 	}
-	if err = t.stream.Copy(ctx, dst, src, core.SliceCopy); err != nil {
+	if err = memory.Copy(ctx, t.stream, dst, src, order.SliceCopy); err != nil {
 		return err
 	}
 	if !t.up || t.device.Size > chunkSize {
@@ -95,11 +96,11 @@ func (t transfer) finish(ctx context.Context, p *piece) error {
 		return nil
 	}
 	if p.copied != nil { // Or else another wait has already seen the stream finish.
-		wait := (*core.Fence).Wait
+		wait := (*order.Fence).Wait
 		if t.device.Size > chunkSize { // The pool has only a few whole chunks, so there are few such waiters.
-			wait = (*core.Fence).WaitEagerly
+			wait = (*order.Fence).WaitEagerly
 		}
-		if err := wait(p.copied, ctx); core.IsWorkFailure(err) {
+		if err := wait(p.copied, ctx); order.IsWorkFailure(err) {
 			return earlierFailure{err}
 		} else if err != nil {
 			return err

@@ -10,7 +10,8 @@ import (
 	"runtime"
 
 	"github.com/backplane/backplane/host/internal/damage"
-	core "github.com/backplane/backplane/host/internal/order"
+	"github.com/backplane/backplane/host/internal/memory"
+	"github.com/backplane/backplane/host/internal/order"
 	"github.com/backplane/backplane/internal/sys/shm"
 	"github.com/backplane/backplane/sdk"
 )
@@ -22,35 +23,36 @@ const (
 
 // Upload copies src to dst, which has the same size, in the order of s. It is done with src when
 // it returns. The caller has entered the device, and holds references to s and to dst.
-func Upload(ctx context.Context, s *core.Stream, dst core.Span, src []byte) error {
-	return transfer{stream: s, device: dst, host: src, up: true}.run(ctx)
+func Upload(ctx context.Context, s *order.Stream, pool *memory.Heap, dst memory.Span, src []byte) error {
+	return transfer{stream: s, pool: pool, device: dst, host: src, up: true}.run(ctx)
 }
 
 // Download is Upload in the other direction. It blocks until dst is filled, and reports failed
 // work as a wait for s does.
-func Download(ctx context.Context, s *core.Stream, dst []byte, src core.Span) error {
+func Download(ctx context.Context, s *order.Stream, pool *memory.Heap, dst []byte, src memory.Span) error {
 	if err := src.Check(); err != nil {
 		// The stream may still hold the same failure, and this is its report.
-		if waitErr := s.Synchronize(ctx); waitErr != nil && !core.IsWorkFailure(waitErr) {
+		if waitErr := s.Synchronize(ctx); waitErr != nil && !order.IsWorkFailure(waitErr) {
 			return waitErr
 		}
 		return err
 	}
-	if err := (transfer{stream: s, device: src, host: dst}).run(ctx); err != nil {
+	if err := (transfer{stream: s, pool: pool, device: src, host: dst}).run(ctx); err != nil {
 		return err
 	}
 	return src.Verify(ctx)
 }
 
 type transfer struct {
-	stream *core.Stream
-	device core.Span
+	stream *order.Stream
+	pool   *memory.Heap
+	device memory.Span
 	host   []byte
 	up     bool
 }
 
 func (t transfer) run(ctx context.Context) error {
-	if err := t.stream.RefuseCapture(core.SliceCopy); err != nil {
+	if err := t.stream.RefuseCapture(order.SliceCopy); err != nil {
 		return err
 	}
 	if err := ctx.Err(); err != nil || t.device.Size == 0 {
@@ -70,9 +72,9 @@ func (t transfer) run(ctx context.Context) error {
 		return t.runStaged(ctx, chunks)
 	}
 	if t.up {
-		return t.stream.Write(ctx, t.device, t.host)
+		return t.stream.Write(ctx, t.device.Access(damage.Writes), t.device.Region(), t.host)
 	}
-	return t.stream.Read(ctx, t.host, t.device)
+	return t.stream.Read(ctx, t.device.Access(damage.Reads), t.host, t.device.Region())
 }
 
 // runOnHost is for a pinned buffer, which this thread can copy once the stream has come that far.
@@ -105,7 +107,7 @@ func (t transfer) copyOnHost(pinned []byte, offset int64) {
 
 // takeChunks returns as many pinned chunks as are useful and to be had, which the caller
 // releases. When other streams hold them all it returns none, rather than wait for those streams.
-func (t transfer) takeChunks() (chunks []*core.Storage) {
+func (t transfer) takeChunks() (chunks []*memory.Storage) {
 	d, size := t.stream.Device, t.device.Size
 	// A device in this process's own memory gains only that a small upload need not wait.
 	local := d.Has(sdk.CapDLPack) && d.Info.DLPack.Type.IsHost()
@@ -113,7 +115,7 @@ func (t transfer) takeChunks() (chunks []*core.Storage) {
 		return nil
 	}
 	for range min((size+chunkSize-1)/chunkSize, int64(2*min(runtime.GOMAXPROCS(0), maxThreads))) {
-		chunk, err := d.Staging.Alloc(nil, min(size, chunkSize), sdk.AllocOptions{})
+		chunk, err := t.pool.Alloc(nil, min(size, chunkSize), sdk.AllocOptions{})
 		if err != nil {
 			break
 		}

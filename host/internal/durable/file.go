@@ -1,4 +1,4 @@
-package order
+package durable
 
 import (
 	"encoding/json"
@@ -6,6 +6,8 @@ import (
 	"os"
 
 	"github.com/backplane/backplane/host/internal/damage"
+	"github.com/backplane/backplane/host/internal/memory"
+	"github.com/backplane/backplane/host/internal/order"
 	"github.com/backplane/backplane/internal/sys/parcel"
 	"github.com/backplane/backplane/sdk"
 )
@@ -22,12 +24,12 @@ type manifest struct {
 const manifestFormat = "backplane durable memory 1"
 
 // Export returns one descriptor for all the pieces, which the caller closes.
-func (m *Durable) Export() (*os.File, error) {
+func (m *Memory) Export() (*os.File, error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	switch {
 	case m.owner == nil:
-		return nil, errDurableClosed
+		return nil, errClosed
 	case !m.sealed:
 		return nil, sdk.Errorf(sdk.ErrInvalidArgument, "only sealed memory can be exported, so that it never has two writers")
 	}
@@ -39,7 +41,7 @@ func (m *Durable) Export() (*os.File, error) {
 	if err != nil {
 		return nil, sdk.AsError(err)
 	}
-	f, err := parcel.Wrap(label, filesOf(m.pieces))
+	f, err := parcel.Wrap(label, m.pieceFiles())
 	if err != nil {
 		return nil, sdk.Errorf(sdk.ErrUnavailable, "export durable memory: %w", err)
 	}
@@ -47,7 +49,7 @@ func (m *Durable) Export() (*os.File, error) {
 }
 
 // Import makes the zero Durable the memory that f was exported from. The caller has entered the device.
-func (m *Durable) Import(d *Device, f *os.File) error {
+func (m *Memory) Import(heap *memory.Heap, f *os.File) error {
 	const foreign = "the descriptor is not one of exported durable memory"
 	label, files, err := parcel.Open(f)
 	if errors.Is(err, sdk.ErrUnavailable) {
@@ -56,13 +58,14 @@ func (m *Durable) Import(d *Device, f *os.File) error {
 		return sdk.Errorf(sdk.ErrInvalidArgument, "%s: %w", foreign, err)
 	}
 	var c manifest
+	d := heap.Device
 	switch {
 	case json.Unmarshal(label, &c) != nil || !c.describes(files):
 		err = sdk.Errorf(sdk.ErrInvalidArgument, foreign)
-	case c.hardware != d.hardware():
+	case c.hardware != hardwareOf(d):
 		err = sdk.Errorf(sdk.ErrWrongDevice, "the memory is on the %s device %q, and this is %q", c.Backend, c.UUID, d.Info.UUID)
-	case !d.Memory.fits(c.Size):
-		err = d.Memory.errFull(c.Size, nil)
+	default:
+		err = heap.MakeRoom(c.Size)
 	}
 	if err != nil {
 		return errors.Join(err, parcel.CloseAll(files))
@@ -74,7 +77,7 @@ func (m *Durable) Import(d *Device, f *os.File) error {
 	for i, size := range c.Pieces {
 		m.pieces = append(m.pieces, sdk.SharedMemory{File: files[i], Size: size})
 	}
-	if m.owner, err = m.mapOn(d, contents{c.Size, m.pieces}, sealed); err != nil {
+	if m.owner, err = m.mapOn(heap, contents{c.Size, m.pieces}, order.Sealed); err != nil {
 		return errors.Join(err, m.free())
 	}
 	return nil
@@ -83,11 +86,11 @@ func (m *Durable) Import(d *Device, f *os.File) error {
 func (c *manifest) describes(files []*os.File) bool {
 	var total int64
 	for _, size := range c.Pieces {
-		if size <= 0 || size > maxAllocation-total {
+		if size <= 0 || size > memory.MaxAllocation-total {
 			return false
 		}
 		total += size
 	}
 	return c.Format == manifestFormat && len(c.Pieces) == len(files) && c.Address%sdk.AddressUnit == 0 &&
-		c.Size >= 0 && c.Size <= min(total, c.Capacity) && c.Capacity > 0 && c.Capacity <= maxAllocation
+		c.Size >= 0 && c.Size <= min(total, c.Capacity) && c.Capacity > 0 && c.Capacity <= memory.MaxAllocation
 }

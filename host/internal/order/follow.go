@@ -37,13 +37,13 @@ func (s *Stream) FollowStream(ctx context.Context, other *Stream) error {
 }
 
 // FollowAll makes later work on s wait for all the work that is known to use st.
-func (s *Stream) FollowAll(ctx context.Context, st *Storage) error {
-	if st.onlyOn(s) {
+func (s *Stream) FollowAll(ctx context.Context, r *Resource) error {
+	if r.onlyOn(s) {
 		return nil
 	}
-	var room [4]position
-	for _, p := range st.pending(room[:0], position.needsNoWait) {
-		if err := s.follow(ctx, p); err != nil {
+	var room [4]Position
+	for _, p := range r.pending(room[:0], Position.needsNoWait) {
+		if err := s.Follow(ctx, p); err != nil {
 			return err
 		}
 	}
@@ -51,8 +51,8 @@ func (s *Stream) FollowAll(ctx context.Context, st *Storage) error {
 }
 
 // follow makes later work on s wait for the real work up to p, unless it does already.
-func (s *Stream) follow(ctx context.Context, p position) error {
-	other := p.stream
+func (s *Stream) Follow(ctx context.Context, p Position) error {
+	other := p.Stream
 	if other == s || p.needsNoWait() || s.follows(p) {
 		return nil
 	}
@@ -63,17 +63,17 @@ func (s *Stream) follow(ctx context.Context, p position) error {
 	return s.followTail(ctx, other)
 }
 
-func (s *Stream) follows(p position) bool {
+func (s *Stream) follows(p Position) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return s.followedLocked(p.stream).covers(p)
+	return s.followedLocked(p.Stream).covers(p)
 }
 
-func (s *Stream) followedLocked(other *Stream) *position {
+func (s *Stream) followedLocked(other *Stream) *Position {
 	return &s.followed[other.ID%uint64(len(s.followed))]
 }
 
-func (p position) covers(other position) bool { return p.stream == other.stream && p.seq >= other.seq }
+func (p Position) covers(other Position) bool { return p.Stream == other.Stream && p.Seq >= other.Seq }
 
 func (s *Stream) followTail(ctx context.Context, other *Stream) error {
 	if err := other.Device.Enter(); err != nil {
@@ -117,8 +117,8 @@ func (s *Stream) followFence(ctx context.Context, f *Fence) error {
 	default:
 		err = s.relayLocked(f)
 	}
-	if slot := s.followedLocked(f.stream); err == nil && !slot.covers(f.position) {
-		*slot = f.position
+	if slot := s.followedLocked(f.Stream); err == nil && !slot.covers(f.Position) {
+		*slot = f.Position
 	}
 	s.countLocked()
 	return err
@@ -172,7 +172,7 @@ func (s *Stream) relayLocked(f *Fence) error {
 		if err := f.waitAs(d.Instance.Context(), housekeeping); err != nil {
 			wait.fail(sdk.Errorf(sdk.ErrWorkFailed, "the stream waited for work that failed: %w", f.dev.Fail("wait", err)))
 		}
-		d.Note("wait", d.OpenGate(gate))
+		d.Log("wait", d.OpenGate(gate))
 	}()
 	return nil
 }
@@ -200,8 +200,8 @@ func (s *Stream) followShared(ctx context.Context, other *Stream) error {
 		return err
 	}
 	opened := d.adoptFence(h)
-	err = s.Submit(ctx, nil, Capturable, func() error { return d.Driver.WaitEvent(s.Handle, h) })
-	d.after([]position{{s, s.submitted.Load()}}, func() {
+	err = s.Submit(ctx, Operation{}, nil, func() error { return d.Driver.WaitEvent(s.Handle, h) })
+	d.After([]Position{{s, s.submitted.Load()}}, func() {
 		opened.Release()
 		source.Release()
 	})
@@ -232,7 +232,7 @@ func (s *Stream) shareTail(ctx context.Context) (f *Fence, token []byte, err err
 // still be running on the stream that it was cached for.
 func (s *Stream) followPreviousOwners(ctx context.Context, accesses []Access) error {
 	for i := range accesses {
-		if p := accesses[i].resource.inherited; p.stream != s && !p.finished() {
+		if p := accesses[i].Resource.Inherited; p.Stream != s && !p.Finished() {
 			if err := s.followPreviousOwner(ctx, p); err != nil {
 				return err
 			}
@@ -241,7 +241,7 @@ func (s *Stream) followPreviousOwners(ctx context.Context, accesses []Access) er
 	return nil
 }
 
-func (s *Stream) followPreviousOwner(ctx context.Context, p position) error {
+func (s *Stream) followPreviousOwner(ctx context.Context, p Position) error {
 	if err := s.Device.Enter(); err != nil {
 		return err
 	}
@@ -251,9 +251,9 @@ func (s *Stream) followPreviousOwner(ctx context.Context, p position) error {
 	case err != nil:
 		return err
 	case c == nil:
-		return s.follow(ctx, p)
-	case c.foreign == 0 || p.stream.capture.Load() == c:
+		return s.Follow(ctx, p)
+	case c.foreign == 0 || p.Stream.capture.Load() == c:
 		return nil // Each replay of our graph will wait for p. Another library's capture that p's stream is in orders itself.
 	}
-	return p.stream.waitUpTo(ctx, p.seq) // A foreign graph is replayed without us.
+	return p.Stream.WaitUpTo(ctx, p.Seq) // A foreign graph is replayed without us.
 }

@@ -7,7 +7,7 @@ import (
 )
 
 // streamPool has the shared streams of one priority, which are made as they are reached.
-type streamPool struct {
+type sharedStreams struct {
 	streams []*Stream
 	next    int
 }
@@ -26,7 +26,7 @@ func (d *Device) PooledStream(priority int) (*Stream, error) {
 	d.mu.Lock()
 	pool := d.pools[priority]
 	if pool == nil {
-		pool = &streamPool{streams: make([]*Stream, d.poolSize())}
+		pool = &sharedStreams{streams: make([]*Stream, d.poolSize())}
 		d.pools[priority] = pool
 	}
 	slot := &pool.streams[pool.next%len(pool.streams)]

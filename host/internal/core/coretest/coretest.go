@@ -6,7 +6,9 @@ import (
 	"log/slog"
 	"testing"
 
-	core "github.com/backplane/backplane/host/internal/order"
+	"github.com/backplane/backplane/host/internal/core"
+	"github.com/backplane/backplane/host/internal/memory"
+	"github.com/backplane/backplane/host/internal/order"
 	"github.com/backplane/backplane/host/internal/supervise"
 	"github.com/backplane/backplane/internal/load"
 	"github.com/backplane/backplane/internal/testenv"
@@ -23,7 +25,7 @@ func Open(t *testing.T, p sdk.Provider, change func(*sdk.DeviceInfo)) (d *core.D
 	inst := testenv.Must(b.Running(t.Context()))
 	change(&inst.Info.Devices[0])
 	testenv.Must(inst.Open(t.Context(), 0, func(context.Context) (_ supervise.Device, err error) {
-		d, err = core.Open(t.Context(), core.Config{Instance: inst, Name: p.Name, Logger: logger})
+		d, err = core.Open(t.Context(), core.Config{Config: order.Config{Instance: inst, Name: p.Name, Logger: logger}})
 		return d, err
 	}))
 	stop = func() { testenv.OK(t, supervisor.Close([]*supervise.Backend{b}, nil)) }
@@ -32,6 +34,9 @@ func Open(t *testing.T, p sdk.Provider, change func(*sdk.DeviceInfo)) (d *core.D
 }
 
 // Alloc returns size bytes for use on s.
-func Alloc(s *core.Stream, size int64) core.Span {
-	return core.Span{Storage: testenv.Must(s.Device.Memory.Alloc(s, size, sdk.AllocOptions{})), Size: size}
+func Alloc(s *order.Stream, size int64) memory.Span {
+	return memory.Span{Storage: testenv.Must(DeviceOf(s).Memory.Alloc(s, size, sdk.AllocOptions{})), Size: size}
 }
+
+// DeviceOf returns the device, which Open has opened, that s belongs to.
+func DeviceOf(s *order.Stream) *core.Device { return s.Device.Instance.Opened(s.Device.Ordinal).(*core.Device) }

@@ -1,4 +1,4 @@
-package order_test
+package core_test
 
 import (
 	"context"
@@ -6,9 +6,12 @@ import (
 	"testing"
 	"time"
 
+	"github.com/backplane/backplane/host/internal/core"
+	"github.com/backplane/backplane/host/internal/core/coretest"
 	"github.com/backplane/backplane/host/internal/damage"
-	core "github.com/backplane/backplane/host/internal/order"
-	"github.com/backplane/backplane/host/internal/order/coretest"
+	"github.com/backplane/backplane/host/internal/graph"
+	"github.com/backplane/backplane/host/internal/memory"
+	"github.com/backplane/backplane/host/internal/order"
 	"github.com/backplane/backplane/internal/driver"
 	. "github.com/backplane/backplane/internal/testenv"
 	"github.com/backplane/backplane/plugins/cpu"
@@ -23,11 +26,11 @@ func open(t *testing.T) *core.Device {
 }
 
 // fill submits until s is full, and returns how many operations it took.
-func fill(t *testing.T, s *core.Stream) (n int) {
+func fill(t *testing.T, s *order.Stream) (n int) {
 	over, cancel := context.WithCancel(t.Context())
 	cancel()
 	for ; n < 10*depth; n++ {
-		if err := s.Submit(over, nil, core.Capturable, func() error { return nil }); errors.Is(err, context.Canceled) {
+		if err := s.Submit(over, order.Operation{}, nil, func() error { return nil }); errors.Is(err, context.Canceled) {
 			break
 		}
 	}
@@ -66,8 +69,9 @@ func TestABackendsFailureIsReportedOnceThroughAFence(t *testing.T) {
 }
 
 func TestACaptureIsNotHeldBack(t *testing.T) {
-	s := open(t).Default
-	if OK(t, s.BeginCapture(nil)); fill(t, s) != 10*depth {
+	d := open(t)
+	s := d.Default
+	if OK(t, graph.BeginCapture(s, &d.Memory, nil)); fill(t, s) != 10*depth {
 		t.Error("captured work counts against the queue")
 	}
 	s.AbandonCapture()
@@ -79,10 +83,10 @@ func TestABlockFromAStreamThatIsGoneCarriesNoneOfItsPositions(t *testing.T) {
 	keeper, span := coretest.Alloc(old, 512), coretest.Alloc(old, 512)
 	gate := Must(other.Hold(ctx))
 	for range 20 {
-		OK(t, old.Fill(ctx, span, 1, 1))
+		OK(t, memory.Fill(ctx, old, span, 1, 1))
 	}
 	// It is released with work on both streams, and comes back when its segment has a new stream.
-	OK(t, other.Fill(ctx, span.Slice(0, 0), 1, 1))
+	OK(t, memory.Fill(ctx, other, span.Slice(0, 0), 1, 1))
 	span.Storage.Release()
 	OK(t, old.Synchronize(ctx))
 	old.Release()
@@ -96,7 +100,7 @@ func TestABlockFromAStreamThatIsGoneCarriesNoneOfItsPositions(t *testing.T) {
 	Must(heir.Hold(ctx))
 	limited, cancel := context.WithTimeout(ctx, 20*time.Second)
 	defer cancel()
-	OK(t, other.Fill(ctx, reused, 1, 1), other.Synchronize(limited))
+	OK(t, memory.Fill(ctx, other, reused, 1, 1), other.Synchronize(limited))
 }
 
 func TestAGateHasTheWholeQueueBehindIt(t *testing.T) {
@@ -104,13 +108,13 @@ func TestAGateHasTheWholeQueueBehindIt(t *testing.T) {
 	ctx, s := t.Context(), d.Default
 	span := coretest.Alloc(s, 1)
 	for range depth/4 - 1 { // They finish unseen, before a checkpoint is due.
-		OK(t, s.Fill(ctx, span, 1, 1))
+		OK(t, memory.Fill(ctx, s, span, 1, 1))
 	}
 	gate := Must(s.Hold(ctx))
 	limited, cancel := context.WithTimeout(ctx, 20*time.Second)
 	defer cancel()
 	for range depth * 3 / 4 {
-		OK(t, s.Fill(limited, span, 1, 1), s.MarkUsed(limited, span.Access(damage.Reads)), s.CountWork(limited, span.Access(damage.Reads)))
+		OK(t, memory.Fill(limited, s, span, 1, 1), s.MarkUsed(limited, span.Access(damage.Reads)), s.CountWork(limited, span.Access(damage.Reads)))
 	}
 	OK(t, d.OpenGate(gate))
 }
@@ -143,7 +147,7 @@ func TestAWaitDuringAWriteDoesNotCoverIt(t *testing.T) {
 	d, _ := coretest.Open(t, sdk.Provider{Name: "late", New: func() sdk.Backend { return b }}, func(*sdk.DeviceInfo) {})
 	s, span := d.Default, coretest.Alloc(d.Default, 1)
 	b.during = func() { OK(t, s.Synchronize(t.Context())) }
-	if OK(t, s.Write(t.Context(), span, []byte{7})); s.IsIdle() {
+	if OK(t, s.Write(t.Context(), span.Access(damage.Writes), span.Region(), []byte{7})); s.IsIdle() {
 		t.Error("the stream counts as idle")
 	}
 	if OK(t, span.Storage.Wait(t.Context())); !Must(d.Driver.QueryStream(s.Handle)) {
@@ -185,7 +189,7 @@ func TestAReadWaitsForAStalledCallerThatHasTakenTheFailure(t *testing.T) {
 	code := sdk.Source{Format: sdk.FormatGo, Funcs: map[string]sdk.KernelFunc{"k": func(*sdk.Work) error { return errors.New("boom") }}}
 	m, one := Must(d.LoadModule(ctx, code)), sdk.Dim{X: 1, Y: 1, Z: 1}
 	launch := sdk.Launch{Kernel: Must(d.Driver.Kernel(m.Handle, "k", nil)), Grid: one, Block: one}
-	OK(t, s.Launch(ctx, m, &launch, []core.Access{span.Access(damage.Writes)}))
+	OK(t, s.Launch(ctx, m, &launch, []order.Access{span.Access(damage.Writes)}))
 	reported := make(chan error)
 	go func() { reported <- s.Synchronize(ctx) }()
 	<-b.taken

@@ -1,0 +1,80 @@
+package order
+
+import (
+	"errors"
+
+	"github.com/backplane/backplane/sdk"
+)
+
+func (s *Stream) close() {
+	d := s.Device
+	if d.Enter() != nil {
+		return // The device destroys it.
+	}
+	defer d.Exit()
+	s.AbandonCapture()
+	if !s.retire() {
+		d.reclaimer.retireLater(s)
+	}
+}
+
+// retire returns false if the end of the work cannot be fenced yet, as in a foreign capture.
+func (s *Stream) retire() bool {
+	d := s.Device
+	unfinished, err := s.freezeForGood()
+	if err != nil {
+		if errors.Is(err, sdk.ErrDeviceLost) {
+			d.Log("close stream", err)
+		}
+		return false
+	}
+	d.mu.Lock()
+	if d.natives[s.native] == s {
+		delete(d.natives, s.native)
+	}
+	d.mu.Unlock()
+	s.object.Close()
+	if unfinished {
+		d.reclaimer.watch(Position{s, Unbounded}, newCountdown(s.forget))
+	} else {
+		s.forget()
+	}
+	return true
+}
+
+func (s *Stream) freezeForGood() (unfinished bool, err error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	unfinished = s.exposed.Load() || s.submitted.Load() > s.finished.Load()
+	if unfinished {
+		err = s.fenceTailLocked()
+	}
+	s.retired, s.frozen = err == nil, err == nil
+	return unfinished, err
+}
+
+// forget runs when a retired stream's work has finished.
+func (s *Stream) forget() {
+	d := s.Device
+	if d.Instance.Err() != nil {
+		return // The device is gone, so the work may not have finished. Durable memory must count as torn.
+	}
+	s.finished.Store(Unbounded)
+	s.mu.Lock()
+	failure := s.tail.failed()
+	s.tail.Release()
+	s.window.dropUpTo(s.submitted.Load())
+	s.tail, s.followed = nil, [len(s.followed)]Position{}
+	s.mu.Unlock()
+	if s.progress != nil {
+		s.progress.dropUpTo(Unbounded)
+	}
+	Position{s, Unbounded}.dropSignalsUpTo()
+	s.Cache.StreamGone()
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	delete(d.streams, s)
+	if failure != nil && !s.aside && !s.reported.Swap(true) && len(d.orphans) < maxOrphans {
+		d.orphans = append(d.orphans, failure)
+	}
+}
