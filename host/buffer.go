@@ -8,8 +8,6 @@ import (
 	"github.com/backplane/backplane/host/internal/memory"
 	"github.com/backplane/backplane/host/internal/order"
 	"github.com/backplane/backplane/internal/base/ref"
-	"github.com/backplane/backplane/internal/sys/ffi"
-	"github.com/backplane/backplane/sdk"
 )
 
 // Buffer is a reference to device memory or to pinned host memory.
@@ -116,79 +114,6 @@ func (b *Buffer) Slice(offset, size int64) (*Buffer, error) {
 	return view, nil
 }
 
-// Bytes returns the memory of a pinned buffer. It is valid until b is closed,
-// even if the device is lost. The caller orders its own access with queued copies.
-// If failed work should have written any of the bytes, Bytes gives that failure. So call it after the wait.
-func (b *Buffer) Bytes() (bytes []byte, err error) {
-	err = b.with("bytes", func(data memory.Span) error {
-		if !b.pinned {
-			return sdk.Errorf(sdk.ErrInvalidArgument, "only a pinned buffer has bytes on the host")
-		}
-		if err := data.Verify(b.dev.lifetime); err != nil {
-			return err
-		}
-		data.Storage.Expose()
-		bytes = data.Bytes()
-		if len(bytes) > 0 {
-			data.Storage.Publish(ffi.Address(bytes) - uintptr(b.offset))
-		}
-		return nil
-	})
-	return bytes, err
-}
-
-// Address returns where the memory lies in this process, for use with other
-// libraries. Kernels need [Buffer.DeviceAddress] instead. It is
-// valid until b is closed. Call [Stream.MarkUsed] before queuing such work. It
-// needs [sdk.CapDLPack] and [sdk.CapStableAddresses], and blocks while a plugin
-// process's memory is mapped here.
-func (b *Buffer) Address(ctx context.Context) (address uintptr, err error) {
-	err = b.with("address", func(data memory.Span) (err error) {
-		if err = b.dev.need(sdk.CapDLPack | sdk.CapStableAddresses); err != nil || b.size == 0 {
-			return err
-		}
-		if kind := b.dev.info.DLPack.Type; kind.HasHandles() && !b.pinned {
-			return sdk.Errorf(sdk.ErrUnsupported, "memory of %v has a handle and no address; export a tensor of it", kind)
-		}
-		if err = data.Check(); err == nil && (b.pinned || b.dev.info.DLPack.Type.IsHost()) {
-			err = data.Verify(ctx) // The program can read it with no further call.
-		}
-		if err != nil {
-			return err
-		}
-		if address, err = b.dev.port.Locate(ctx, data.Storage); err == nil {
-			data.Storage.Publish(address)
-			address += uintptr(b.offset)
-			data.Storage.Expose()
-		}
-		return err
-	})
-	return address, err
-}
-
-// MarkUsed says that work which Backplane cannot see reads or writes m on s:
-// another library's, or a kernel's through a pointer in its data. Call it before
-// queuing that work. Once m is closed, its memory waits for all the work that s
-// has by then. If a kernel on s fails, or is cut off by a loss, m counts as written by it.
-func (s *Stream) MarkUsed(m Memory) error {
-	const op = "mark used"
-	part := spanOf(m)
-	part.strided = false
-	data, err := part.enter(s.dev, graph.Use{})
-	if err != nil {
-		return s.dev.fail(op, err)
-	}
-	defer part.exit()
-	if err := s.checkOpen(); err != nil {
-		return s.dev.fail(op, err)
-	}
-	mode := damage.Reads
-	if !part.buffer.isReadOnly() {
-		mode |= damage.Writes
-	}
-	return s.dev.fail(op, s.core.MarkUsed(s.dev.lifetime, data.Access(mode)))
-}
-
 // Producer returns a new reference to the stream that wrote b last, or else the
 // one that allocated it. If that stream is gone, the result is the default
 // stream, made to wait for it, or a new one if the default stream is capturing. The caller closes it.
@@ -209,3 +134,11 @@ func (b *Buffer) onProducer(ctx context.Context, work func(*Stream) error) error
 		return work(&Stream{dev: b.dev, core: s, real: true})
 	})
 }
+
+// adopt makes b a reference to span, on d. It takes over the caller's reference to the storage.
+func (b *Buffer) adopt(d *Device, span memory.Span) {
+	b.dev, b.storage, b.offset, b.size = d, span.Storage, span.Offset, span.Size
+}
+
+// settled reports whether b, which is held, has its final memory.
+func (b *Buffer) settled() bool { return b.temporary == nil || b.temporary.Settled() }

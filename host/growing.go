@@ -1,9 +1,6 @@
 package host
 
 import (
-	"context"
-
-	"github.com/backplane/backplane/host/internal/memory"
 	"github.com/backplane/backplane/sdk"
 )
 
@@ -48,22 +45,4 @@ func (b *Buffer) growInto(into *Buffer, size int64) error {
 	b.Span(0, size).share(into)
 	into.growing = true
 	return nil
-}
-
-// DeviceAddress returns where the device's kernels see the memory, for a table of pointers or a
-// descriptor. For a plugin process that is not [Buffer.Address], which is a mapping in this one. It
-// is valid until b is closed. Call [Stream.MarkUsed] before queuing work that follows such a
-// pointer. It blocks, but not for queued work, and needs [sdk.OpAddress].
-func (b *Buffer) DeviceAddress(ctx context.Context) (address uint64, err error) {
-	err = b.with("device address", func(data memory.Span) (err error) {
-		whole := b.span()
-		if b.growing {
-			whole = (&Buffer{dev: b.dev, storage: b.storage, size: 1}).span() // An empty one has an address too.
-		}
-		if address, err = ask(ctx, b.dev, sdk.OpAddress, struct{}{}, whole); err == nil {
-			data.Storage.ExposeToKernels()
-		}
-		return err
-	})
-	return address, err
 }

@@ -121,8 +121,3 @@ func (s Span) share(into *Buffer) {
 	into.dev, into.storage, into.temporary, into.offset, into.size = b.dev, b.storage, b.temporary, b.offset+s.offset, s.size
 	into.readOnly, into.pinned = b.readOnly, b.pinned
 }
-
-// adopt makes b a reference to span, on d. It takes over the caller's reference to the storage.
-func (b *Buffer) adopt(d *Device, span memory.Span) {
-	b.dev, b.storage, b.offset, b.size = d, span.Storage, span.Offset, span.Size
-}

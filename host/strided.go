@@ -6,7 +6,6 @@ import (
 
 	"github.com/backplane/backplane/host/internal/damage"
 	"github.com/backplane/backplane/host/internal/graph"
-	"github.com/backplane/backplane/host/internal/memory"
 	"github.com/backplane/backplane/host/internal/strided"
 	"github.com/backplane/backplane/sdk"
 )
@@ -108,32 +107,4 @@ func (d *Device) prepareStridedCopy(ctx context.Context, tensors ...*Tensor) err
 	}
 	d.copyPrepared.Store(err == nil)
 	return err
-}
-
-// gatherInto copies t, which is not contiguous, to the contiguous dst on s. The elements are
-// gathered by t's own device if it can, and otherwise here.
-func (t *Tensor) gatherInto(ctx context.Context, s *Stream, dst *Tensor) error {
-	b := &t.buffer
-	if b.dev.prepareStridedCopy(ctx, t) != nil {
-		bytes, err := t.ToBytes(ctx) // If the device is lost or ctx has ended, this says so too.
-		if err != nil {
-			return err
-		}
-		return s.upload(ctx, dst.span(), bytes)
-	}
-	if s.dev == b.dev {
-		return t.after(ctx, s, func() error { return s.copyTensor(ctx, dst, t) })
-	}
-	return b.with("copy tensor", func(memory.Span) error {
-		var gathered *Tensor
-		err := b.onProducer(ctx, func(gatherer *Stream) (err error) {
-			gathered, err = gatherer.newFilled(t.layout(), func(out *Tensor) error { return gatherer.copyTensor(ctx, out, t) })
-			return err
-		})
-		if err != nil {
-			return err
-		}
-		defer gathered.buffer.drop()
-		return s.dev.fail("copy tensor", gathered.copyInto(ctx, s, dst))
-	})
 }

@@ -1,11 +1,9 @@
 package host
 
 import (
-	"context"
 	"slices"
 
 	"github.com/backplane/backplane/dlpack"
-	"github.com/backplane/backplane/host/internal/memory"
 	"github.com/backplane/backplane/sdk"
 )
 
@@ -158,9 +156,6 @@ func (t *Tensor) Overlaps(other *Tensor) bool {
 	return a.span().inStorage().Overlaps(b.span().inStorage())
 }
 
-// settled reports whether b, which is held, has its final memory.
-func (b *Buffer) settled() bool { return b.temporary == nil || b.temporary.Settled() }
-
 func (t *Tensor) span() Span {
 	if t == nil {
 		return Span{}
@@ -185,56 +180,4 @@ func (t *Tensor) Close() error {
 		return errNil("tensor")
 	}
 	return t.buffer.Close()
-}
-
-// ToBytes returns a copy of the elements in row-major order. It blocks until all
-// work on the tensor has finished, and fails as [Stream.Download] does. It is refused while a capture in progress writes the tensor.
-func (t *Tensor) ToBytes(ctx context.Context) ([]byte, error) {
-	b := &t.buffer
-	var extent []byte
-	err := b.with("read tensor", func(memory.Span) error {
-		extent = make([]byte, b.size)
-		return b.onProducer(ctx, func(s *Stream) error { return s.Download(ctx, extent, b) })
-	})
-	if err != nil {
-		return nil, err
-	}
-	return t.layout().Gather(extent), nil
-}
-
-// CopyTo returns a row-major copy of t on the device of s, made after all work on
-// t. The caller closes it. On t's own device it is queued as by
-// [Stream.CopyTensor], and otherwise it blocks if [Stream.CopyPeer] does. Where the
-// device cannot follow t's strides, it goes through the host, and blocks.
-func (t *Tensor) CopyTo(ctx context.Context, s *Stream) (*Tensor, error) {
-	const op = "copy tensor"
-	if s == nil || s.core == nil {
-		return nil, t.buffer.dev.fail(op, errNil("stream"))
-	}
-	out, err := s.newFilled(t.layout(), func(out *Tensor) error { return t.copyInto(ctx, s, out) })
-	return out, s.dev.fail(op, err)
-}
-
-func (t *Tensor) copyInto(ctx context.Context, s *Stream, dst *Tensor) error {
-	if !t.layout().IsContiguous() {
-		return t.gatherInto(ctx, s, dst)
-	}
-	return t.after(ctx, s, func() error { return s.CopyPeer(ctx, dst, &t.buffer) })
-}
-
-// after calls read, which queues work on s that reads t, once s follows all the work on t.
-func (t *Tensor) after(ctx context.Context, s *Stream, read func() error) error {
-	const op = "copy tensor"
-	b := &t.buffer
-	return b.dev.with(op, 0, func() error {
-		data, err := b.span().enter(b.dev, s.reading())
-		if err != nil {
-			return err
-		}
-		defer b.exit()
-		if err := s.with(op, func() error { return s.core.FollowAll(ctx, &data.Storage.Resource) }); err != nil {
-			return err
-		}
-		return read()
-	})
 }

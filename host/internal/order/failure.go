@@ -1,10 +1,13 @@
 package order
 
 import (
+	"errors"
 	"slices"
 	"sync/atomic"
 
+	"github.com/backplane/backplane/internal/base/blame"
 	"github.com/backplane/backplane/internal/base/lock"
+	"github.com/backplane/backplane/sdk"
 )
 
 // failureLog has the failures of a stream that its backend cannot know of: a callback that
@@ -129,4 +132,13 @@ func (s *Stream) takeHostFailure(seq uint64) error {
 		s.failures.Store(later)
 	}
 	return err
+}
+
+// firstAfterWait is firstUpTo for a wait to which the backend answered err. An error other than these may be
+// that of the wait itself, and then the stream has not passed seq.
+func (l *failureLog) firstAfterWait(seq uint64, err error) failure {
+	if err == nil || errors.Is(err, sdk.ErrWorkFailed) || blame.Of(err) != nil {
+		return l.firstUpTo(seq)
+	}
+	return failure{}
 }

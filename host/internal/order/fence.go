@@ -2,8 +2,6 @@ package order
 
 import (
 	"context"
-	"errors"
-	"sort"
 	"sync/atomic"
 
 	"github.com/backplane/backplane/internal/base/lock"
@@ -194,32 +192,4 @@ func (s *Stream) tailLocked() (f *Fence, full bool, err error) {
 		return nil, false, err
 	}
 	return s.tail.retain(), false, nil
-}
-
-// tryFence returns a fence that covers the real work up to p, or nil if there is none to be had without waiting.
-// The caller has entered the device.
-func (p Position) tryFence() *Fence {
-	s := p.Stream
-	if !s.mu.TryLock() {
-		return nil
-	}
-	defer s.mu.Unlock()
-	return p.fenceLocked()
-}
-
-// fenceLocked is tryFence for a caller that has the stream's lock.
-func (p Position) fenceLocked() *Fence {
-	s := p.Stream
-	checkpoints := s.window.checkpoints // The earliest fence that will do is the first to pass.
-	if i := sort.Search(len(checkpoints), func(i int) bool { return checkpoints[i].Seq >= p.Seq }); i < len(checkpoints) {
-		return checkpoints[i].retain()
-	}
-	if s.tail != nil && s.tail.Seq >= p.Seq {
-		return s.tail.retain()
-	}
-	f, _, err := s.tailLocked()
-	if !errors.Is(err, sdk.ErrCapture) {
-		s.Device.Log("record", err)
-	}
-	return f
 }

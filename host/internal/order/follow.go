@@ -73,8 +73,6 @@ func (s *Stream) followedLocked(other *Stream) *Position {
 	return &s.followed[other.ID%uint64(len(s.followed))]
 }
 
-func (p Position) covers(other Position) bool { return p.Stream == other.Stream && p.Seq >= other.Seq }
-
 func (s *Stream) followTail(ctx context.Context, other *Stream) error {
 	if err := other.Device.Enter(); err != nil {
 		return other.Device.Fail("wait", err)
@@ -137,18 +135,6 @@ func (s *Stream) waitOnDeviceLocked(f *Fence) (err error) {
 	return err
 }
 
-// requirePassed is for a capturing stream, which cannot wait for real work.
-func (f *Fence) requirePassed() error {
-	done, err := unobtrusively(f.dev, func() (bool, error) { return f.queryAs(program) })
-	if !done && err == nil {
-		return sdk.Errorf(sdk.ErrCapture, "a capturing stream cannot wait for unfinished work outside its capture")
-	}
-	if IsWorkFailure(err) {
-		return nil // It stays with its data, and with its own stream. The capture may have nothing to do with either.
-	}
-	return f.dev.Fail("wait", err)
-}
-
 // relayLocked holds s behind a gate until the host has seen f pass. It is for a fence that the
 // stream's own backend knows nothing of.
 func (s *Stream) relayLocked(f *Fence) error {
@@ -175,57 +161,6 @@ func (s *Stream) relayLocked(f *Fence) error {
 		d.Log("wait", d.OpenGate(gate))
 	}()
 	return nil
-}
-
-// sharesEventsWith reports whether s is an importer's stream, and can follow other, a plugin's,
-// on the device. Nothing ends such a wait if the plugin dies, so a device with gates uses those.
-func (s *Stream) sharesEventsWith(other *Stream) bool {
-	d, remote := s.Device, other.Device
-	return remote.Mapped && d.Instance.Backend == remote.Importer && d.Info.UUID == remote.Info.UUID &&
-		d.Has(sdk.CapSharedEvents) && remote.Has(sdk.CapSharedEvents) && !d.Has(sdk.CapGates) &&
-		s.capture.Load() == nil && other.capture.Load() == nil
-}
-
-// followShared waits for an event that both processes have open.
-func (s *Stream) followShared(ctx context.Context, other *Stream) error {
-	d := s.Device
-	source, token, err := other.shareTail(ctx)
-	if err != nil {
-		source.Release()
-		return other.Device.Fail("share event", err)
-	}
-	h, err := d.Driver.OpenEvent(token)
-	if err != nil {
-		source.Release()
-		return err
-	}
-	opened := d.adoptFence(h)
-	err = s.Submit(ctx, Operation{}, nil, func() error { return d.Driver.WaitEvent(s.Handle, h) })
-	d.After([]Position{{s, s.submitted.Load()}}, func() {
-		opened.Release()
-		source.Release()
-	})
-	return err
-}
-
-// shareTail returns a new fence, which the caller releases, and its name in other processes.
-func (s *Stream) shareTail(ctx context.Context) (f *Fence, token []byte, err error) {
-	if err := s.Device.Enter(); err != nil {
-		return nil, nil, err
-	}
-	defer s.Device.Exit()
-	c, err := s.lock(ctx)
-	if err != nil {
-		return nil, nil, err
-	}
-	err = s.recordLocked(&f, sdk.EventOptions{Shareable: true}, c)
-	s.mu.Unlock()
-	if err == nil {
-		// The answer also confirms that the plugin has issued the record. A wait before that would
-		// find the event complete.
-		token, err = s.Device.Driver.ShareEvent(f.handle)
-	}
-	return f, token, err
 }
 
 // followPreviousOwners orders s after the work of those who had the memory before, which may

@@ -1,8 +1,12 @@
 package order
 
 import (
+	"errors"
 	"math"
+	"sort"
 	"sync/atomic"
+
+	"github.com/backplane/backplane/sdk"
 )
 
 // position is an operation on a stream, by its number.
@@ -41,3 +45,47 @@ func (s *Stream) NextLocked() Position { return Position{s, s.submitted.Load() +
 
 // Finished returns how many of the stream's operations are known to have finished.
 func (s *Stream) Finished() uint64 { return s.finished.Load() }
+
+func (p Position) covers(other Position) bool { return p.Stream == other.Stream && p.Seq >= other.Seq }
+
+// tryFence returns a fence that covers the real work up to p, or nil if there is none to be had without waiting.
+// The caller has entered the device.
+func (p Position) tryFence() *Fence {
+	s := p.Stream
+	if !s.mu.TryLock() {
+		return nil
+	}
+	defer s.mu.Unlock()
+	return p.fenceLocked()
+}
+
+// fenceLocked is tryFence for a caller that has the stream's lock.
+func (p Position) fenceLocked() *Fence {
+	s := p.Stream
+	checkpoints := s.window.checkpoints // The earliest fence that will do is the first to pass.
+	if i := sort.Search(len(checkpoints), func(i int) bool { return checkpoints[i].Seq >= p.Seq }); i < len(checkpoints) {
+		return checkpoints[i].retain()
+	}
+	if s.tail != nil && s.tail.Seq >= p.Seq {
+		return s.tail.retain()
+	}
+	f, _, err := s.tailLocked()
+	if !errors.Is(err, sdk.ErrCapture) {
+		s.Device.Log("record", err)
+	}
+	return f
+}
+
+// poll lets the journal hear of a failure up to p, if the stream has come that far, and reports whether it has.
+func (p Position) poll() (passed bool) {
+	d := p.Stream.Device
+	if d.Enter() != nil {
+		return false
+	}
+	defer d.Exit()
+	p.Stream.mu.Lock()
+	f := p.fenceLocked()
+	p.Stream.mu.Unlock()
+	defer f.Release()
+	return f != nil && f.poll()
+}

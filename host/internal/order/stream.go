@@ -4,7 +4,6 @@ import (
 	"sync/atomic"
 
 	"github.com/backplane/backplane/host/internal/damage"
-	"github.com/backplane/backplane/internal/base/handle"
 	"github.com/backplane/backplane/internal/base/lock"
 	"github.com/backplane/backplane/internal/base/ref"
 	"github.com/backplane/backplane/internal/layer/race"
@@ -79,75 +78,6 @@ type Stream struct {
 type Cache interface {
 	// StreamGone is called once, when the stream has been closed and all its work has finished.
 	StreamGone()
-}
-
-// NewStream returns a stream, which the caller releases. The caller has entered the device.
-func (d *Device) NewStream(priority int) (*Stream, error) {
-	h, err := d.Driver.NewStream(sdk.StreamOptions{Priority: priority})
-	if err != nil {
-		return nil, err
-	}
-	s, err := d.adoptStream(h)
-	if err != nil {
-		return nil, err
-	}
-	s.Priority = priority
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	d.registerLocked(s)
-	return s, nil
-}
-
-func (d *Device) adoptStream(h sdk.Stream) (s *Stream, err error) {
-	s = &Stream{Device: d, ID: handle.Next(), Handle: h, Cache: d.newCache()}
-	s.object = d.Objects.Add(func() error { return d.Driver.DestroyStream(h) })
-	s.lane.Finished = &s.finished
-	if d.Progress > 0 {
-		s.progress = new(progress)
-	}
-	if d.checker != nil {
-		s.timeline = d.checker.Timeline(h)
-	}
-	if d.Has(sdk.CapNative) {
-		if s.native, err = d.Driver.NativeStream(h); err != nil {
-			s.object.Close()
-			return nil, err
-		}
-	}
-	return s, nil
-}
-
-func (d *Device) registerLocked(s *Stream) {
-	d.streams[s] = struct{}{}
-	if d.Has(sdk.CapNative) {
-		d.natives[s.native] = s
-	}
-}
-
-// WrapStream returns the one Stream of a vendor's handle, which the caller releases. The caller
-// has entered the device.
-func (d *Device) WrapStream(native uintptr) (*Stream, error) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	if s := d.natives[native]; s != nil && s.TryRetain() {
-		return s, nil
-	}
-	h, err := d.Driver.WrapStream(native)
-	if err != nil {
-		return nil, err
-	}
-	s, err := d.adoptStream(h)
-	if err != nil {
-		return nil, err
-	}
-	// A default stream has several spellings.
-	if same := d.natives[s.native]; same != nil && same.TryRetain() {
-		s.object.Close()
-		return same, nil
-	}
-	s.exposed.Store(true)
-	d.registerLocked(s)
-	return s, nil
 }
 
 // Expose returns the vendor's handle. From now on, other code may use the stream unseen.

@@ -39,4 +39,6 @@ func Alloc(s *order.Stream, size int64) memory.Span {
 }
 
 // DeviceOf returns the device, which Open has opened, that s belongs to.
-func DeviceOf(s *order.Stream) *core.Device { return s.Device.Instance.Opened(s.Device.Ordinal).(*core.Device) }
+func DeviceOf(s *order.Stream) *core.Device {
+	return s.Device.Instance.Opened(s.Device.Ordinal).(*core.Device)
+}

@@ -1,0 +1,87 @@
+package host
+
+import (
+	"context"
+
+	"github.com/backplane/backplane/host/internal/memory"
+)
+
+// ToBytes returns a copy of the elements in row-major order. It blocks until all
+// work on the tensor has finished, and fails as [Stream.Download] does. It is refused while a capture in progress writes the tensor.
+func (t *Tensor) ToBytes(ctx context.Context) ([]byte, error) {
+	b := &t.buffer
+	var extent []byte
+	err := b.with("read tensor", func(memory.Span) error {
+		extent = make([]byte, b.size)
+		return b.onProducer(ctx, func(s *Stream) error { return s.Download(ctx, extent, b) })
+	})
+	if err != nil {
+		return nil, err
+	}
+	return t.layout().Gather(extent), nil
+}
+
+// CopyTo returns a row-major copy of t on the device of s, made after all work on
+// t. The caller closes it. On t's own device it is queued as by
+// [Stream.CopyTensor], and otherwise it blocks if [Stream.CopyPeer] does. Where the
+// device cannot follow t's strides, it goes through the host, and blocks.
+func (t *Tensor) CopyTo(ctx context.Context, s *Stream) (*Tensor, error) {
+	const op = "copy tensor"
+	if s == nil || s.core == nil {
+		return nil, t.buffer.dev.fail(op, errNil("stream"))
+	}
+	out, err := s.newFilled(t.layout(), func(out *Tensor) error { return t.copyInto(ctx, s, out) })
+	return out, s.dev.fail(op, err)
+}
+
+func (t *Tensor) copyInto(ctx context.Context, s *Stream, dst *Tensor) error {
+	if !t.layout().IsContiguous() {
+		return t.gatherInto(ctx, s, dst)
+	}
+	return t.after(ctx, s, func() error { return s.CopyPeer(ctx, dst, &t.buffer) })
+}
+
+// after calls read, which queues work on s that reads t, once s follows all the work on t.
+func (t *Tensor) after(ctx context.Context, s *Stream, read func() error) error {
+	const op = "copy tensor"
+	b := &t.buffer
+	return b.dev.with(op, 0, func() error {
+		data, err := b.span().enter(b.dev, s.reading())
+		if err != nil {
+			return err
+		}
+		defer b.exit()
+		if err := s.with(op, func() error { return s.core.FollowAll(ctx, &data.Storage.Resource) }); err != nil {
+			return err
+		}
+		return read()
+	})
+}
+
+// gatherInto copies t, which is not contiguous, to the contiguous dst on s. The elements are
+// gathered by t's own device if it can, and otherwise here.
+func (t *Tensor) gatherInto(ctx context.Context, s *Stream, dst *Tensor) error {
+	b := &t.buffer
+	if b.dev.prepareStridedCopy(ctx, t) != nil {
+		bytes, err := t.ToBytes(ctx) // If the device is lost or ctx has ended, this says so too.
+		if err != nil {
+			return err
+		}
+		return s.upload(ctx, dst.span(), bytes)
+	}
+	if s.dev == b.dev {
+		return t.after(ctx, s, func() error { return s.copyTensor(ctx, dst, t) })
+	}
+	return b.with("copy tensor", func(memory.Span) error {
+		var gathered *Tensor
+		err := b.onProducer(ctx, func(gatherer *Stream) (err error) {
+			gathered, err = gatherer.newFilled(t.layout(), func(out *Tensor) error { return gatherer.copyTensor(ctx, out, t) })
+			return err
+		})
+		if err != nil {
+			return err
+		}
+		defer gathered.buffer.drop()
+		return s.dev.fail("copy tensor", gathered.copyInto(ctx, s, dst))
+	})
+}
