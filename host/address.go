@@ -10,9 +10,11 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// Bytes returns the memory of a pinned buffer. It is valid until b is closed,
-// even if the device is lost. The caller orders its own access with queued copies.
-// If failed work should have written any of the bytes, Bytes gives that failure. So call it after the wait.
+// Bytes returns the memory of a pinned buffer. The slice is valid until b is closed, even if the device is lost.
+//
+// Bytes does not wait for queued copies, so the caller waits for their stream before it touches the slice. If failed
+// work should have written any of the bytes, Bytes returns that failure. To be sure of hearing of it, call Bytes after
+// the wait.
 func (b *Buffer) Bytes() (bytes []byte, err error) {
 	err = b.with("bytes", func(data memory.Span) error {
 		if !b.pinned {
@@ -31,11 +33,12 @@ func (b *Buffer) Bytes() (bytes []byte, err error) {
 	return bytes, err
 }
 
-// Address returns where the memory lies in this process, for use with other
-// libraries. Kernels need [Buffer.DeviceAddress] instead. It is
-// valid until b is closed. Call [Stream.MarkUsed] before queuing such work. It
-// needs [sdk.CapDLPack] and [sdk.CapStableAddresses], and blocks while a plugin
-// process's memory is mapped here.
+// Address returns where the memory lies in this process, for use with another library. A kernel needs
+// [Buffer.DeviceAddress] instead. The address is valid until b is closed. Call [Stream.MarkUsed] before the other
+// library queues work on it.
+//
+// Address needs [sdk.CapDLPack] and [sdk.CapStableAddresses]. For a device in a plugin process, it blocks while the
+// memory is mapped in this process.
 func (b *Buffer) Address(ctx context.Context) (address uintptr, err error) {
 	err = b.with("address", func(data memory.Span) (err error) {
 		if err = b.dev.need(sdk.CapDLPack | sdk.CapStableAddresses); err != nil || b.size == 0 {
@@ -60,10 +63,11 @@ func (b *Buffer) Address(ctx context.Context) (address uintptr, err error) {
 	return address, err
 }
 
-// DeviceAddress returns where the device's kernels see the memory, for a table of pointers or a
-// descriptor. For a plugin process that is not [Buffer.Address], which is a mapping in this one. It
-// is valid until b is closed. Call [Stream.MarkUsed] before queuing work that follows such a
-// pointer. It blocks, but not for queued work, and needs [sdk.OpAddress].
+// DeviceAddress returns where the device's kernels see the memory, for use in a table of pointers or in a descriptor.
+// For a device in a plugin process, that differs from [Buffer.Address], which is a mapping in this process. The address
+// is valid until b is closed. Call [Stream.MarkUsed] before queuing work that follows such a pointer.
+//
+// DeviceAddress needs [sdk.OpAddress]. It blocks, but does not wait for queued work.
 func (b *Buffer) DeviceAddress(ctx context.Context) (address uint64, err error) {
 	err = b.with("device address", func(data memory.Span) (err error) {
 		whole := b.span()
@@ -78,10 +82,12 @@ func (b *Buffer) DeviceAddress(ctx context.Context) (address uint64, err error) 
 	return address, err
 }
 
-// MarkUsed says that work which Backplane cannot see reads or writes m on s:
-// another library's, or a kernel's through a pointer in its data. Call it before
-// queuing that work. Once m is closed, its memory waits for all the work that s
-// has by then. If a kernel on s fails, or is cut off by a loss, m counts as written by it.
+// MarkUsed tells Backplane of work on s that reads or writes m, and that Backplane cannot see. That is another
+// library's work, or a kernel that follows a pointer in its data. Call MarkUsed before queuing that work. It does not
+// block.
+//
+// When m is closed, its memory is then reused only after all the work that s has been given by that time. And if a
+// kernel on s fails, or a loss cuts one off, m counts as written by that kernel.
 func (s *Stream) MarkUsed(m Memory) error {
 	const op = "mark used"
 	part := spanOf(m)

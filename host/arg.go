@@ -13,18 +13,21 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// Arg is an argument of a launch. Get one from [Scalar], [Struct] or [Null], or from the Arg
-// method of a buffer, a span or a tensor.
+// Arg is an argument of a launch. Get one from [Scalar], [Struct] or [Null], or from the Arg method of a buffer, a span
+// or a tensor. An Arg holds no reference to its buffer.
 type Arg struct {
-	span  Span
-	bits  uint64
-	dtype dlpack.DType // Zero for untyped memory.
-	// scalar is set for all that has no span.
+	span Span
+	bits uint64
+	// dtype is the type of the scalar, or of the tensor's elements. It is zero for memory that has no type.
+	dtype dlpack.DType
+	// scalar is set for every argument that has no span, which includes structs and the null pointer.
 	scalar, null bool
-	large        *structValue
+	// large is nil unless the argument is a struct of more than eight bytes, or a struct that is not valid.
+	large *structValue
 }
 
-// structValue is a struct that does not fit an argument's bits, or why there is none.
+// structValue has the bytes of a struct that is too large for an argument's bits, or else the reason why the value is
+// no valid struct.
 type structValue struct {
 	bytes []byte
 	err   error
@@ -33,9 +36,9 @@ type structValue struct {
 // Null returns the null pointer, for a buffer parameter that is optional.
 func Null() Arg { return Arg{scalar: true, null: true} }
 
-// Struct returns a copy of v for a parameter that is an [sdk.Struct] of its size. v is a []byte, or
-// is made of numbers of a fixed size, with its padding spelled out as fields named _. A pointer in
-// it comes from [Buffer.DeviceAddress], and needs [Stream.MarkUsed].
+// Struct returns a copy of v as a kernel argument, for a parameter that is an [sdk.Struct] of the same size. v is
+// either a []byte or a value made of numbers of a fixed size. Any padding in v must be spelled out as fields named _.
+// To put a pointer into v, get it from [Buffer.DeviceAddress], and declare the memory with [Stream.MarkUsed].
 func Struct[T any](v T) Arg {
 	if _, err := plain.Size[T](); err != nil {
 		return Arg{scalar: true, large: &structValue{err: err}}
@@ -84,7 +87,7 @@ func Scalar[T sdk.Number](v T) Arg {
 	return ScalarBits(dlpack.Uint64, uint64(v))
 }
 
-// ScalarBits returns an argument of a type that Go lacks, from its low bytes.
+// ScalarBits returns a kernel argument of a type that Go lacks, such as float16. The value is in the low bytes of bits.
 func ScalarBits(t dlpack.DType, bits uint64) Arg {
 	if size := t.Size(); size < 8 {
 		bits &= 1<<(8*size) - 1
@@ -92,7 +95,7 @@ func ScalarBits(t dlpack.DType, bits uint64) Arg {
 	return Arg{bits: bits, dtype: t, scalar: true}
 }
 
-// check reports an argument that is not of p's type.
+// check returns an error unless a suits the type of the parameter p.
 func (a *Arg) check(p sdk.Param) error {
 	if a.scalar == p.IsBuffer() || (a.dtype != p.DType && (a.scalar || a.dtype != dlpack.DType{})) {
 		return a.mismatch(p)
@@ -100,7 +103,8 @@ func (a *Arg) check(p sdk.Param) error {
 	return nil
 }
 
-// enter keeps the buffer of an argument until its span's exit, and returns the memory that the kernel gets.
+// enter checks the buffer of an argument for a launch on s, and returns the memory that the kernel gets. If it
+// succeeds, the buffer stays open until the caller calls exit on the argument's span.
 func (a *Arg) enter(s *Stream, p sdk.Param, mode damage.Mode) (memory.Span, error) {
 	d, b := s.dev, a.span.buffer
 	data, err := a.span.enter(d, graph.Use{Stream: s.core, Mode: mode})
@@ -124,7 +128,8 @@ func (a *Arg) enter(s *Stream, p sdk.Param, mode damage.Mode) (memory.Span, erro
 	return data, err
 }
 
-// mismatch says why a is not of p's type. A null pointer has no type, and suits any buffer.
+// mismatch says why a does not suit the type of p. It returns nil for a null pointer, which has no type and suits any
+// buffer.
 func (a *Arg) mismatch(p sdk.Param) error {
 	given := "a buffer"
 	switch {

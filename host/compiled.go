@@ -10,7 +10,7 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// checkSource refuses what the device would otherwise ignore.
+// checkSource refuses a source that is empty, or that has parts which the device would silently ignore.
 func (d *Device) checkSource(src sdk.Source) error {
 	if len(src.Code) == 0 && len(src.Funcs) == 0 {
 		return sdk.Errorf(sdk.ErrInvalidArgument, "the %s source is empty", src.Format)
@@ -37,6 +37,8 @@ func checkName(name string) error {
 	return nil
 }
 
+// read returns one part of what the compiler has said about the module. A result has a limited size, so a large part
+// comes in pages.
 func (m *Module) read(ctx context.Context, part sdk.ModulePart) (all []byte, err error) {
 	if m == nil {
 		return nil, errNil("module")
@@ -52,15 +54,15 @@ func (m *Module) read(ctx context.Context, part sdk.ModulePart) (all []byte, err
 	}
 }
 
-// Log returns the compiler's warnings. Like the module's other questions it blocks, but not for
-// queued work, and needs [sdk.ExtCompiler].
+// Log returns the compiler's warnings. It needs [sdk.ExtCompiler]. It blocks, but does not wait for queued work.
 func (m *Module) Log(ctx context.Context) (string, error) {
 	log, err := m.read(ctx, sdk.PartLog)
 	return string(log), err
 }
 
-// Image returns what the compiler made, which the caller owns. It loads on the same kind of device
-// with no compiler, and then has each template under its [Module.Symbol]. It blocks.
+// Image returns the code that the compiler made, which the caller owns. The image loads on the same kind of device with
+// no compiler, and each instantiated template is then found under its [Module.Symbol]. Image needs [sdk.ExtCompiler].
+// It blocks, but does not wait for queued work.
 func (m *Module) Image(ctx context.Context) (sdk.Source, error) {
 	format, formatErr := m.read(ctx, sdk.PartFormat)
 	code, err := m.read(ctx, sdk.PartImage)
@@ -73,7 +75,8 @@ func (m *Module) Image(ctx context.Context) (sdk.Source, error) {
 	return sdk.Source{Format: sdk.Format(format), Code: code}, nil
 }
 
-// Symbol returns the mangled form of one of [sdk.Source.Names]. It blocks.
+// Symbol returns the mangled name of one of [sdk.Source.Names]. It needs [sdk.ExtCompiler]. It blocks, but does not
+// wait for queued work.
 func (m *Module) Symbol(ctx context.Context, name string) (string, error) {
 	if m == nil {
 		return "", errNil("module")
@@ -81,14 +84,15 @@ func (m *Module) Symbol(ctx context.Context, name string) (string, error) {
 	return ask(ctx, m.dev, sdk.OpSymbol, name, m)
 }
 
-// Global is a variable of a module, which owns it. The race checker does not see its uses.
+// Global is a variable of a module. The module owns it. The race checker does not see the uses of a variable.
 type Global struct {
 	sdk.GlobalInfo
 	module *Module
 	name   string
 }
 
-// Global finds a variable by its symbol, or by one of [sdk.Source.Names]. It blocks.
+// Global finds a variable by its symbol, or by one of [sdk.Source.Names]. It needs [sdk.ExtCompiler]. It blocks, but
+// does not wait for queued work.
 func (m *Module) Global(ctx context.Context, name string) (*Global, error) {
 	if m == nil {
 		return nil, errNil("module")

@@ -8,8 +8,8 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// Copy queues a copy between two ranges of the same size on the stream's device.
-// They must not overlap, and at most one may be pinned memory.
+// Copy queues a copy between two ranges of the same size on the stream's device. The ranges must not overlap, and at
+// most one of them may be pinned memory. The copy can be captured.
 func (s *Stream) Copy(dst, src Memory) error {
 	return s.dev.fail("copy", s.copy(s.dev.lifetime, spanOf(dst), spanOf(src)))
 }
@@ -30,7 +30,8 @@ func (s *Stream) copy(ctx context.Context, dst, src Span) error {
 	return memory.Copy(ctx, s.core, to, from, s.uncapturable())
 }
 
-// enterPair checks a copy on s, keeps both buffers until their exit, and returns their memory.
+// enterPair checks the two sides of a copy on s, and returns their memory. If it succeeds, both buffers stay open until
+// the caller calls exit on each span.
 func (s *Stream) enterPair(dst, src Span, srcDevice *Device) (to, from memory.Span, err error) {
 	if err := s.checkOpen(); err != nil {
 		return to, from, err
@@ -49,8 +50,8 @@ func (s *Stream) enterPair(dst, src Span, srcDevice *Device) (to, from memory.Sp
 	return to, from, err
 }
 
-// Fill queues repeating pattern, which has 1, 2 or 4 bytes, over device memory.
-// The pattern's length must divide the offset and the size.
+// Fill queues repeating pattern over dst, which is device memory. The pattern has 1, 2 or 4 bytes, and its length must
+// divide both the offset and the size of dst. The fill can be captured.
 func (s *Stream) Fill(dst Memory, pattern ...byte) error {
 	return s.dev.fail("fill", s.fill(spanOf(dst), pattern))
 }
@@ -81,10 +82,11 @@ func (s *Stream) fill(dst Span, pattern []byte) error {
 	return memory.Fill(s.dev.lifetime, s.core, data, value, width)
 }
 
-// CopyPeer copies from any device to the stream's own, in the order of s. The
-// caller makes s wait for the work that writes src. Between devices of one
-// backend with [sdk.CapPeer] it only queues the copy. Otherwise it goes through
-// the host, and blocks until src has been read. It cannot be captured.
+// CopyPeer copies src, which may be on any device, to dst on the stream's own device, in the order of s. The caller
+// first makes s wait for the work that writes src. The copy cannot be captured.
+//
+// Between two devices of one backend with [sdk.CapPeer], CopyPeer only queues the copy. Otherwise the data goes through
+// the host, and CopyPeer blocks until all of src has been read.
 func (s *Stream) CopyPeer(ctx context.Context, dst, src Memory) error {
 	return s.dev.fail("peer copy", s.copyPeer(ctx, spanOf(dst), spanOf(src)))
 }
@@ -111,9 +113,10 @@ func (s *Stream) copyPeer(ctx context.Context, dst, src Span) error {
 	return memory.CopyPeer(ctx, s.core, to, from)
 }
 
+// relayChunk bounds the host memory that a copy between two backends takes.
 const relayChunk = 32 << 20
 
-// relayCopy goes through the host, a chunk at a time.
+// relayCopy copies between two devices by downloading and uploading one chunk at a time.
 func (s *Stream) relayCopy(ctx context.Context, dst, src Span) error {
 	if err := s.Synchronize(ctx); err != nil {
 		return err

@@ -39,7 +39,7 @@ type DeviceInfo struct {
 	Library, Driver, Emulation string
 }
 
-// describe adds to what a backend says of a device.
+// describe returns what the backend says of a device, with what the host knows or adds.
 func (r *Runtime) describe(inst *supervise.Instance, ordinal int) DeviceInfo {
 	source, backend := inst.Backend.Source, &inst.Info
 	d := DeviceInfo{
@@ -64,16 +64,18 @@ func (d DeviceInfo) clone() DeviceInfo {
 	return d
 }
 
-// Device is an open device. Its [Runtime] owns it.
+// Device is an open device. Its [Runtime] owns it, so it has no Close.
 type Device struct {
 	runtime *Runtime
-	core    *core.Device
-	port    exchange.Port
-	groups  groups.Closer
-	// info has the capabilities that the host adds, as well as the backend's.
+	// core has the device's streams and memory, port exchanges that memory through DLPack, and groups ends its
+	// collectives.
+	core   *core.Device
+	port   exchange.Port
+	groups groups.Closer
+	// info has the capabilities that the host adds, as well as the backend's own.
 	info          DeviceInfo
 	defaultStream *Stream
-	// lifetime ends with the device. Calls that take no context wait with it.
+	// lifetime ends when the device is lost or closed. A call that takes no context uses it if the call has to block.
 	lifetime context.Context
 	// argumentMask has the bits that must be clear in the offset of a kernel's buffer argument.
 	argumentMask int64
@@ -96,18 +98,22 @@ func (d *Device) Runtime() *Runtime { return d.runtime }
 // Err returns why the device can no longer be used, or nil. It calls no driver.
 func (d *Device) Err() error { return d.fail("", d.core.Instance.Err()) }
 
-// Done is closed when the device is lost or its runtime is closed.
+// Done returns a channel that is closed when the device is lost or its runtime is closed.
 func (d *Device) Done() <-chan struct{} { return d.lifetime.Done() }
 
-// Synchronize blocks until the work queued so far on all the device's streams
-// has finished, and releases what was waiting for it. It does not wait for other
-// libraries' streams, unless they are wrapped. It reports one stream's failure, that of a closed
-// stream too, and leaves any others for later waits. It leaves a capture alone, and waits for the work before it.
+// Synchronize blocks until the work that has been queued so far on all the device's streams has finished. It then
+// releases the memory and the modules that were closed and were waiting for that work. It waits for another library's
+// stream only if the program has wrapped that stream. If a stream is capturing, Synchronize waits for the work before
+// the capture, and leaves the capture alone.
+//
+// If work has failed, Synchronize returns the failure of one stream, which may be a closed stream. It leaves any other
+// failures for later waits.
 func (d *Device) Synchronize(ctx context.Context) error {
 	return d.with("synchronize", 0, func() error { return d.core.Synchronize(ctx) })
 }
 
-// with runs fn, the operation op, if the device has the capabilities, and keeps it open meanwhile.
+// with calls fn if the device has the capabilities in needs, and keeps the device open meanwhile. op names the call in
+// errors.
 func (d *Device) with(op string, needs sdk.Capabilities, fn func() error) error {
 	if err := d.need(needs); err != nil {
 		return d.fail(op, err)

@@ -1,20 +1,21 @@
-// Package host is what a framework calls to use a device that is chosen at run
-// time.
+// Package host is what a program or a framework calls to use a device that is chosen at run time.
 //
-// A [Runtime] finds backends and selects a [Device]. Work is queued on a
-// [Stream] and ordered with an [Event]. Data lives in a [Buffer] or a [Tensor],
-// code in a [Module], and captured work in a [Graph]. [Enqueue] and [Call] use a
-// device's extensions. A [Scope] gives one
-// goroutine a current device and current streams.
+// A [Runtime] finds backends and opens a [Device]. The program queues work on a [Stream], and orders two streams with
+// an [Event]. Data lives in a [Buffer], or in a [Tensor], which is a buffer with a type and a shape. Code lives in a
+// [Module], and a [Kernel] is one function of a module. A stream can capture its work in a [Graph], to replay that work
+// later. [Enqueue] and [Call] use a device's extensions. A [Scope] gives one goroutine a current device and current
+// streams.
 //
 // # Rules that hold everywhere
 //
-//   - Every handle knows its device, and all but Scope are safe for concurrent use.
-//   - The caller owns a handle that a method returns, and closes it, unless the
-//     method says otherwise. Closing never waits and never disturbs queued work.
-//   - A method that waits for the device takes a context. The others return once
-//     the work is queued, though they wait for room if their stream's queue is full.
+//   - Every handle knows its device. All handles but a Scope are safe for concurrent use.
+//   - The caller owns a handle that a method returns, and closes it, unless the method says otherwise. Closing a handle
+//     never waits, and never disturbs queued work.
+//   - A method that waits for the device takes a context. Any other method returns once its work is queued. It blocks
+//     only while its stream's queue in the driver is full.
 //   - Errors are [*sdk.Error] values. Test them with [errors.Is] and an [sdk.Code].
-//   - After [sdk.ErrDeviceLost], a device and all its handles keep giving that
-//     error. [Runtime.Device] then returns a new one, and a [Failover] one that is set up.
+//   - If queued work fails, the bytes that it should have written are damaged. Every call that would read them gives
+//     [sdk.ErrWorkFailed], until they are overwritten.
+//   - Once a device is lost, the device and all its handles give [sdk.ErrDeviceLost] for good. [Runtime.Device] then
+//     returns a new device, and a [Failover] returns a new device that is already set up.
 package host

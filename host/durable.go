@@ -8,17 +8,17 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// Durable is device memory that outlives its plugin. This process holds a
-// descriptor for it, and a restarted plugin maps it again.
+// Durable is device memory that outlives its plugin process. This process holds a descriptor for the memory, and a
+// restarted plugin maps the memory again.
 //
-// Backplane knows which queued work writes it, but a wild kernel can damage any
-// memory that is not sealed, without a trace.
+// Backplane knows which queued work writes the memory, and so which bytes a loss has left half written. But a kernel
+// with a stray pointer can change any memory that is not sealed, and leave no trace.
 type Durable struct {
 	core durable.Memory
 }
 
-// AllocDurable returns size bytes of durable memory with undefined contents,
-// which the caller closes. It bypasses the cache, and needs [sdk.CapDurableMemory].
+// AllocDurable returns size bytes of durable memory with undefined contents, which the caller closes. It needs
+// [sdk.CapDurableMemory]. The memory does not come from the cache, so the call blocks while the backend allocates.
 func (d *Device) AllocDurable(size int64) (*Durable, error) {
 	m := new(Durable)
 	err := d.with("allocate durable", sdk.CapDurableMemory, func() error {
@@ -33,8 +33,8 @@ func (d *Device) AllocDurable(size int64) (*Durable, error) {
 	return m, nil
 }
 
-// AllocDurableGrowing is [Device.AllocDurable] for memory that [Buffer.Resize] grows in place, up to
-// capacity, as it does that of [Device.AllocGrowing]. It needs [sdk.ExtPlacement].
+// AllocDurableGrowing is [Device.AllocDurable] for memory that [Buffer.Resize] can grow in place, up to capacity. It
+// needs [sdk.ExtPlacement].
 func (d *Device) AllocDurableGrowing(size, capacity int64) (*Durable, error) {
 	m := new(Durable)
 	err := d.with("allocate durable", sdk.CapDurableMemory, func() error {
@@ -49,9 +49,11 @@ func (d *Device) AllocDurableGrowing(size, capacity int64) (*Durable, error) {
 	return m, nil
 }
 
-// ImportDurable returns the sealed memory that [Durable.Export] gave f for, at the same address, attached
-// to d. The caller closes it, and f too. The memory of other hardware gives [sdk.ErrWrongDevice]. It blocks
-// while the memory is mapped, which it can be only once in a process.
+// ImportDurable opens the sealed memory for which [Durable.Export] returned f, and attaches it to d at the address that
+// it had in the exporting process. The caller closes the result, and f too. ImportDurable blocks while the memory is
+// mapped.
+//
+// The same memory can be mapped only once in a process. Memory that lies on other hardware gives [sdk.ErrWrongDevice].
 func (d *Device) ImportDurable(f *os.File) (*Durable, error) {
 	m := new(Durable)
 	err := d.with("import durable", sdk.CapDurableMemory, func() error {
@@ -66,19 +68,19 @@ func (d *Device) ImportDurable(f *os.File) (*Durable, error) {
 	return m, nil
 }
 
-// Size returns the size in bytes. For memory that grows, that is the largest so far.
+// Size returns the size in bytes. For memory that grows, that is the largest size so far.
 func (m *Durable) Size() int64 { return m.core.Size() }
 
-// KeepsAddress reports whether kernels see the memory at the same [Buffer.DeviceAddress] in every
-// plugin process and after an import. That takes [sdk.ExtPlacement], and 47 bits of addresses.
+// KeepsAddress reports whether kernels see the memory at the same [Buffer.DeviceAddress] in every plugin process, and
+// after an import. They do if the device has [sdk.ExtPlacement] and the machine has addresses of 47 bits.
 func (m *Durable) KeepsAddress() bool { return m.core.Address != 0 }
 
-// Attach returns a reference to the memory on d, which the caller closes. d is
-// the device that it is attached to, or the same hardware after that was lost.
-// It blocks while the memory is mapped. Bytes that a loss has left half written cannot be read: see [Durable.Torn].
+// Attach returns a buffer for the memory on d, which the caller closes. d is either the device that the memory is
+// attached to now, or the same hardware after that device was lost. Attach blocks while the memory is mapped. Bytes
+// that a loss has left half written cannot be read: see [Durable.Torn].
 //
-// d may also be a spare. That can read the memory and capture writes to it, and writes
-// give [sdk.ErrReadOnly] until it has taken over.
+// d may also be a spare. A spare can read the memory, and can capture work that writes it. Any real write gives
+// [sdk.ErrReadOnly] until the spare has taken over.
 func (m *Durable) Attach(d *Device) (*Buffer, error) {
 	if d == nil || d.core == nil {
 		return nil, errNil("device")
@@ -90,32 +92,35 @@ func (m *Durable) Attach(d *Device) (*Buffer, error) {
 	return &Buffer{dev: d, storage: st, size: size, growing: m.core.Growing}, nil
 }
 
-// Seal makes the memory read-only for good. A write that Backplane knows of gives [sdk.ErrReadOnly] from
-// the moment of the call, through any buffer or graph. Any other faults, and changes nothing, also through
-// the mapping of a device that was lost. An upload that is under way either finishes or gives that error.
-// It needs [sdk.ExtPlacement].
+// Seal makes the memory read-only for good. It needs [sdk.ExtPlacement], and blocks until the work on the memory has
+// finished.
 //
-// Seal blocks until the work on the memory has finished. If it fails it can be called again, and writes stay
-// refused meanwhile, also across a loss. The exception is memory that is torn, or that failed work should have
-// written. Seal refuses such memory, and allows writes again so that it can be repaired.
+// From the moment of the call, a write that Backplane knows of gives [sdk.ErrReadOnly], through any buffer or graph. An
+// upload that is under way either finishes or gives that error. A write that Backplane does not know of faults, and
+// changes nothing, even if it goes through the mapping of a device that was lost.
+//
+// If Seal fails, it can be called again. Writes stay refused meanwhile, even across a loss. There is one exception:
+// Seal refuses memory that is torn or that failed work should have written, and then allows writes again so that the
+// program can repair the memory.
 func (m *Durable) Seal(ctx context.Context) error { return m.core.Seal(ctx) }
 
-// Export returns a descriptor of sealed memory, which the caller closes. Another process can inherit it or
-// be sent it, for [Device.ImportDurable]. The memory stays on the device for as long as any copy of the
-// descriptor is open. It does not block.
+// Export returns a descriptor of sealed memory, which the caller closes. Another process can inherit the descriptor or
+// be sent it, and pass it to [Device.ImportDurable]. The memory stays on the device for as long as any copy of the
+// descriptor is open. Export does not block.
 func (m *Durable) Export() (*os.File, error) { return m.core.Export() }
 
-// Torn reports whether a device was lost while a write to the memory had not been seen to finish, by a wait or a
-// query on its stream or on an event there. Reading the bytes of such a write gives [sdk.ErrWorkFailed] until
-// they are overwritten. The mark stays until [Durable.ClearTorn] or a seal. It does not block.
+// Torn reports whether a device was lost while it may have been writing the memory. A write is safe only once a wait or
+// a query, on its stream or on an event there, has seen it finish. Reading the bytes of any other write gives
+// [sdk.ErrWorkFailed] until they are overwritten. Torn itself stays true until [Durable.ClearTorn] or a seal. It does
+// not block.
 func (m *Durable) Torn() bool { return m.core.Torn() }
 
-// ClearTorn says that the caller has repaired the contents, or can use them as they are. They can then be read
-// again. It covers every loss so far, whether or not the memory has been attached since. It does not block.
+// ClearTorn says that the caller has repaired the torn bytes, or can use them as they are. They can then be read again.
+// It covers every loss so far, whether or not the memory has been attached since. It does not block.
 func (m *Durable) ClearTorn() { m.core.ClearTorn() }
 
-// Close gives up the descriptor. The memory is freed once its buffers are closed too. Until then they
-// cannot grow, and those of a spare stay read-only.
+// Close gives up the descriptor. The memory is freed once its buffers are closed too. Until then those buffers stay
+// usable, but they cannot grow, and a spare's buffers stay read-only. Close does not block.
 func (m *Durable) Close() error {
 	if m == nil {
 		return errNil("durable memory")

@@ -9,9 +9,10 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// fail names the device and the operation in err, unless that is nil, and notices a lost device.
+// fail returns err with the names of the operation and the device, or nil if err is nil. It also notices a lost device.
 func (d *Device) fail(op string, err error) error { return d.core.Fail(op, err) }
 
+// need returns an error that names the capabilities in c which the device lacks, if any.
 func (d *Device) need(c sdk.Capabilities) error {
 	if !d.info.Capabilities.Has(c) {
 		return driver.Unsupported(c &^ d.info.Capabilities)
@@ -23,7 +24,7 @@ func errNil(what string) error {
 	return sdk.Errorf(sdk.ErrInvalidArgument, "the %s is nil or a zero value", what)
 }
 
-// errForeign explains why a handle of owner cannot be used on d.
+// errForeign explains why a handle that belongs to the device owner cannot be used on d.
 func (d *Device) errForeign(what string, owner *Device) error {
 	if owner == nil {
 		return sdk.Errorf(sdk.ErrInvalidArgument, "the %s was not made by a device", what)
@@ -37,7 +38,7 @@ func (d *Device) errForeign(what string, owner *Device) error {
 	return sdk.Errorf(sdk.ErrWrongDevice, "the %s belongs to %v, not to %v", what, owner, d)
 }
 
-// coded gives an error of the dlpack package its portable code.
+// coded gives an error of package dlpack the [sdk.Code] that callers test for.
 func coded(err error) error {
 	var code sdk.Code
 	switch {

@@ -9,7 +9,8 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// Event marks a point in a stream. One that was never recorded is complete.
+// Event marks a point in a stream's work, for the host or another stream to wait for. An event that was never recorded
+// counts as complete.
 type Event struct {
 	dev  *Device
 	id   uint64
@@ -22,8 +23,8 @@ type EventOptions struct {
 	Timing bool
 }
 
-// NewEvent returns an event, which the caller closes. The backend's own is made
-// at the first record.
+// NewEvent returns an event, which the caller closes. It calls no driver, since the backend's own event is made at the
+// first record.
 func (d *Device) NewEvent(opts *EventOptions) (*Event, error) {
 	e := &Event{dev: d, id: handle.Next(), core: order.Event{Device: d.core.Device, Timing: opts != nil && opts.Timing}}
 	err := d.core.Instance.Err()
@@ -39,11 +40,11 @@ func (d *Device) NewEvent(opts *EventOptions) (*Event, error) {
 // Device returns the event's device.
 func (e *Event) Device() *Device { return e.dev }
 
-// ID differs for every event in the process.
+// ID returns a number that no other event in the process has.
 func (e *Event) ID() uint64 { return e.id }
 
-// Record makes e stand for the work queued on s so far. s must belong to the
-// event's device. Waits that were queued before keep their meaning.
+// Record makes e stand for the work that has been queued on s so far. s must belong to the event's device. A wait that
+// was queued earlier goes on waiting for the record that was the latest then.
 func (e *Event) Record(s *Stream) error {
 	var err error
 	switch {
@@ -59,20 +60,22 @@ func (e *Event) Record(s *Stream) error {
 	return e.dev.fail("record event", err)
 }
 
-// Query reports, without blocking, whether the latest record is complete. Once
-// it is, the error is that of any work before it that failed.
+// Query reports whether the latest record is complete, and does not block. If the record is complete, the error is the
+// failure of any work before it.
 func (e *Event) Query() (done bool, err error) {
 	done, err = e.core.Query()
 	return done, e.dev.fail("query event", err)
 }
 
-// Synchronize blocks until the record that is the latest now is complete.
+// Synchronize blocks until the record that is the latest now is complete, and returns the failure of any work before
+// that record.
 func (e *Event) Synchronize(ctx context.Context) error {
 	return e.dev.fail("synchronize event", e.core.Synchronize(ctx))
 }
 
-// Elapsed returns the device time from e to end, without blocking. It fails with
-// [sdk.ErrWrongDevice], [sdk.ErrNotTimed], [sdk.ErrNotRecorded] or [sdk.ErrNotReady].
+// Elapsed returns the device's time from e to end, and does not block. Both events must belong to one device, have
+// timing, have been recorded, and be complete. Otherwise it gives [sdk.ErrWrongDevice], [sdk.ErrNotTimed],
+// [sdk.ErrNotRecorded] or [sdk.ErrNotReady].
 func (e *Event) Elapsed(end *Event) (time.Duration, error) {
 	elapsed, err := e.elapsed(end)
 	return elapsed, e.dev.fail("elapsed time", err)
@@ -90,7 +93,7 @@ func (e *Event) elapsed(end *Event) (time.Duration, error) {
 	return e.core.Elapsed(&end.core)
 }
 
-// Close releases the event. Waits already queued keep their meaning.
+// Close releases the event, and does not block. Waits that are queued already still wait for its record.
 func (e *Event) Close() error {
 	if e == nil || e.dev == nil {
 		return errNil("event")

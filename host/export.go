@@ -11,7 +11,7 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// DLPackDevice says where the data really lies: a HIP device gives kDLROCM.
+// DLPackDevice returns where the data really lies. A HIP device that poses as CUDA thus gives kDLROCM.
 func (t *Tensor) DLPackDevice() dlpack.Device {
 	if t.buffer.pinned {
 		return exchange.HostMemory
@@ -19,19 +19,21 @@ func (t *Tensor) DLPackDevice() dlpack.Device {
 	return t.buffer.dev.info.DLPack
 }
 
-// DLPack shares the tensor with another library. The caller owns the result,
-// which keeps the memory until its deleter runs. It needs [sdk.CapDLPack], unless
-// the request asks for a copy in host memory.
+// DLPack shares the tensor with another library, which is called the consumer. The caller owns the result, and the
+// memory stays valid until the result's deleter has run. DLPack needs [sdk.CapDLPack], unless the request asks for a
+// copy in host memory. A request that would ruin a capture is refused.
 //
-// With no stream in the request, the consumer carries on in the producer's
-// stream, which [Buffer.Producer] tells, and nothing waits, in a capture or not.
-// With one, that stream is made to wait for the work on t, and is waited for in turn
-// soon after the deleter has run; it must exist until a [Device.Synchronize] after
-// that has returned. The call blocks for the work queued so far only where the
-// consumer cannot share a stream: for host memory, for [dlpack.DefaultStream] on a device
-// that is neither CUDA nor ROCm, for a plugin process with no
-// stream given, and for a device without [sdk.CapStableAddresses], whose exports
-// are also read-only. A request that would ruin a capture is refused.
+// If the request names no stream, the consumer must carry on in the stream that [Buffer.Producer] returns, and nothing
+// waits, even in a capture. If the request names a stream, that stream is made to wait for the work on t. Soon after
+// the deleter has run, the memory waits for that stream in turn. So the stream must exist until a [Device.Synchronize]
+// after the deleter has returned.
+//
+// DLPack blocks for the work queued so far only where the consumer cannot be ordered by a stream:
+//
+//   - The tensor is in host memory.
+//   - The request has [dlpack.DefaultStream], and the device is neither CUDA nor ROCm.
+//   - The device is in a plugin process, and the request names no stream.
+//   - The device lacks [sdk.CapStableAddresses]. Its exports are read-only too.
 func (t *Tensor) DLPack(ctx context.Context, req dlpack.Request) (m *dlpack.Managed, err error) {
 	const op = "export"
 	b := &t.buffer
@@ -57,18 +59,19 @@ func (t *Tensor) DLPack(ctx context.Context, req dlpack.Request) (m *dlpack.Mana
 	return m, nil
 }
 
-// export lends the memory of t, which was entered.
+// export lends the memory of t, which the caller has entered. copied says that t is a copy which was made for this
+// export.
 func (t *Tensor) export(ctx context.Context, req dlpack.Request, copied bool) (*dlpack.Managed, error) {
 	b := &t.buffer
 	if !b.pinned && !b.dev.Has(sdk.CapDLPack) {
 		return nil, b.dev.need(sdk.CapDLPack)
 	}
 	var view dlpack.View // A literal would be built aside and copied.
-	view.Data, view.Device, view.Layout, view.ReadOnly, view.Copied = uintptr(t.origin), t.DLPackDevice(), t.layout(), b.isReadOnly(), copied
+	view.Data, view.Device, view.Layout, view.ReadOnly, view.Copied = uintptr(t.first), t.DLPackDevice(), t.layout(), b.isReadOnly(), copied
 	return b.dev.port.Export(ctx, memory.Span{Storage: b.memory(), Offset: b.offset, Size: b.size}, &view, req)
 }
 
-// exportCopy lends a copy of t, which was entered.
+// exportCopy lends a copy of t on the same device. The caller has entered t.
 func (t *Tensor) exportCopy(ctx context.Context, req dlpack.Request) (m *dlpack.Managed, err error) {
 	err = t.buffer.with("export", func(data memory.Span) error {
 		clone, err := t.copyForExport(ctx, data, req)
@@ -86,7 +89,8 @@ func (t *Tensor) exportCopy(ctx context.Context, req dlpack.Request) (m *dlpack.
 	return m, err
 }
 
-// copyForExport makes the copy in the producer's capture only if the data or the consumer is in that capture too.
+// copyForExport makes the copy for exportCopy. If the producer's stream is capturing, the copy goes into that capture
+// only if the data or the consumer is in the capture too.
 func (t *Tensor) copyForExport(ctx context.Context, data memory.Span, req dlpack.Request) (clone *Tensor, err error) {
 	producer, err := t.buffer.Producer()
 	if err != nil {
@@ -110,6 +114,7 @@ func (t *Tensor) copyForExport(ctx context.Context, data memory.Span, req dlpack
 	return clone, err
 }
 
+// exportToHost lends a copy of t in host memory.
 func (t *Tensor) exportToHost(ctx context.Context, req dlpack.Request) (*dlpack.Managed, error) {
 	if req.Device != (dlpack.Device{}) && req.Device != exchange.HostMemory {
 		if err := req.Device.Validate(); err != nil {

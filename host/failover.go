@@ -8,30 +8,32 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// Failover keeps what a program has set up on a device, a T, across losses of that device. After a loss it
-// makes a new T in the background, with the function that made the first. With a spare it does so ahead of the loss.
+// Failover keeps a device set up across losses. T is whatever the program makes when it sets a device up, such as a
+// struct with its kernels, buffers and graphs. After a loss, the Failover makes a new T in the background, with the
+// function that made the first. With a spare, which is a second plugin process, it makes the new T before the loss.
 type Failover[T any] struct {
-	// first is the device that it began with, and may be long lost.
+	// first is the device that the Failover began with. It may have been lost long ago.
 	first  *Device
 	keeper *failover.Keeper[T]
 }
 
 // FailoverOptions qualifies a [Failover]. Nil means the defaults.
 type FailoverOptions struct {
-	// Spare keeps a second plugin process ready. A spare uses memory of its own, for its context and for whatever
-	// prepare allocates, and shares durable memory. The device must be isolated. One backend's failovers share a spare.
+	// Spare keeps a second plugin process ready to take over. The device must be isolated. A spare uses device memory
+	// of its own, for its driver context and for whatever prepare allocates. Durable memory is shared with the device
+	// that serves. All failovers of one backend share one spare.
 	Spare bool
 }
 
 // NewFailover calls prepare for d, and blocks meanwhile. The caller closes the result.
 //
-// prepare loads modules, opens libraries, attaches durable memory and captures graphs. It runs again for
-// each successor of d, never twice at once. Those calls are made on another goroutine, beside the program's
-// work. Their context has the values of ctx, and prepare must return when it ends: see [Timeouts.Prepare]. A spare
-// is ready once the work that prepare queued there has finished.
+// prepare loads modules, opens libraries, attaches durable memory and captures graphs. It is called again for each
+// device that follows d, but never twice at once. Those later calls run on another goroutine, beside the program's own
+// work. Their context has the values of ctx, and prepare must return when that context ends: see [Timeouts.Prepare]. A
+// spare is ready once the work that prepare has queued on it has finished.
 //
-// A T that [Failover.Current] has returned is the caller's. If a later T is never returned, and is
-// an [io.Closer], it is closed.
+// A T that [Failover.Current] has returned belongs to the caller. If a later T is never returned and is an [io.Closer],
+// the Failover closes it.
 func NewFailover[T any](ctx context.Context, d *Device, prepare func(context.Context, *Device) (T, error), opts *FailoverOptions) (*Failover[T], error) {
 	switch {
 	case d == nil || d.core == nil:
@@ -68,7 +70,7 @@ func NewFailover[T any](ctx context.Context, d *Device, prepare func(context.Con
 	return &Failover[T]{d, keeper}, nil
 }
 
-// successorIn opens the same hardware as d in a later instance of its backend.
+// successorIn opens the same hardware as d in a later instance of d's backend.
 func (d *Device) successorIn(ctx context.Context, inst *supervise.Instance) (*Device, error) {
 	was := &d.info
 	if devices := inst.Info.Devices; was.Ordinal >= len(devices) || devices[was.Ordinal].UUID != was.UUID {
@@ -77,16 +79,19 @@ func (d *Device) successorIn(ctx context.Context, inst *supervise.Instance) (*De
 	return d.runtime.open(ctx, inst, was.Ordinal)
 }
 
-// IsSpare reports whether the device stands by for another. The function that prepares it then leaves out
-// whatever writes durable memory.
+// IsSpare reports whether the device stands by for another. The function that prepares a device asks this, and on a
+// spare leaves out whatever would write durable memory.
 func (d *Device) IsSpare() bool { return d.core.Instance.IsSpare() }
 
-// Current returns the T of the live device. That is the same one, at once, until the device is lost. Current
-// then blocks until the spare has taken over, or else until a new plugin has started and been prepared;
-// [Health.LastFallback] says why. If ctx ends first, the recovery goes on. Work is never replayed.
+// Current returns the T of the device that is alive. Until that device is lost, Current returns the same T at once.
+//
+// After a loss, Current blocks until the spare has taken over. If there is no spare that is ready, it blocks until a
+// new plugin has started and has been prepared, and [Health.LastFallback] says why. If ctx ends first, the recovery
+// goes on in the background. Work that was queued on the lost device is never run again.
 //
 // A plugin that dies or hangs while it starts or is prepared is tried again a few times, and then Current gives
-// [sdk.ErrUnavailable]. An error of prepare is returned as it is. After either, the next call begins another recovery.
+// [sdk.ErrUnavailable]. If prepare returns an error, Current returns that error. In both cases the next call begins
+// another recovery.
 func (f *Failover[T]) Current(ctx context.Context) (T, error) {
 	value, err := f.keeper.Current(ctx)
 	if err != nil {
@@ -95,12 +100,13 @@ func (f *Failover[T]) Current(ctx context.Context) (T, error) {
 	return value, err
 }
 
-// WaitSpare blocks until a spare is ready. If the latest did not start or could not be prepared, it
-// returns why, with [sdk.ErrUnavailable]. More are tried in the background, and until one is ready a loss
-// means a cold start.
+// WaitSpare blocks until a spare is ready. If the latest spare did not start or could not be prepared, WaitSpare
+// returns the reason, with [sdk.ErrUnavailable]. More spares are then tried in the background. Until one is ready, a
+// loss means a cold start.
 func (f *Failover[T]) WaitSpare(ctx context.Context) error { return f.keeper.WaitSpare(ctx) }
 
-// Close stops the spare and any recovery, and blocks until a call of prepare has returned. The live device stays open.
+// Close stops the spare and any recovery, and blocks until a running call of prepare has returned. The device that is
+// alive stays open.
 func (f *Failover[T]) Close() error {
 	if f == nil || f.keeper == nil {
 		return errNil("failover")

@@ -8,18 +8,19 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// Gate holds a stream still until the host releases it.
+// Gate is a point in a stream that the stream cannot pass until the program releases the gate.
 type Gate struct {
 	dev      *Device
 	handle   sdk.Gate
 	released atomic.Bool
 }
 
-// Hold makes later work on s wait until the gate is released, which the caller
-// must see to. It needs [sdk.CapGates] and cannot be captured. On a GPU, loading
-// or unloading a module, a library call that loads its kernel, allocating or resizing
-// a growing buffer, and emptying the cache may wait for a held stream, and
-// queuing about [sdk.PropQueueDepth] operations behind the gate waits for its release.
+// Hold puts a gate into s, so that later work on s waits. The caller must release the gate. Hold needs [sdk.CapGates],
+// and cannot be captured.
+//
+// A goroutine that has yet to release a gate must avoid calls that wait for the held stream. On a GPU, those may
+// include loading or unloading a module, a library call that loads its kernel, allocating or resizing a growing buffer,
+// and emptying the cache. Queuing about [sdk.PropQueueDepth] operations behind the gate blocks too.
 func (s *Stream) Hold() (*Gate, error) {
 	g := &Gate{dev: s.dev}
 	err := cmp.Or(s.dev.need(sdk.CapGates), s.checkOpen())

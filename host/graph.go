@@ -5,14 +5,14 @@ import (
 	"github.com/backplane/backplane/host/internal/order"
 )
 
-// Graph is captured work that can be replayed. It keeps the buffers and modules
-// that it uses, so their own handles may be closed.
+// Graph is captured work that can be replayed any number of times. It keeps the buffers and the modules that its work
+// uses, so the program may close their handles.
 type Graph struct {
 	dev  *Device
 	core *graph.Graph
 }
 
-// enter checks that g is good for use on d, and keeps it until its core is released.
+// enter checks that g can be used on d, and takes a reference to it. The caller releases g.core.
 func (g *Graph) enter(d *Device) error {
 	switch {
 	case g == nil || g.core == nil:
@@ -25,8 +25,9 @@ func (g *Graph) enter(d *Device) error {
 	return nil
 }
 
-// Replay queues one run of g, which was captured on the stream's device. It runs after the earlier replays
-// of g, on whichever streams. It is refused if [Buffer.Resize] has moved a buffer that g uses.
+// Replay queues one run of g, which must have been captured on the stream's device. The run comes after all earlier
+// replays of g, even those on other streams, because they share g's temporaries. Replay is refused if [Buffer.Resize]
+// has moved a buffer that g uses.
 func (s *Stream) Replay(g *Graph) error { return s.dev.fail("replay", s.replay(g)) }
 
 func (s *Stream) replay(g *Graph) error {
@@ -40,7 +41,7 @@ func (s *Stream) replay(g *Graph) error {
 	return g.core.Replay(s.dev.lifetime, s.core)
 }
 
-// Close releases the graph and what it keeps, once its replays have finished. It does not block.
+// Close releases the graph and everything that it keeps, once its replays have finished. It does not block.
 func (g *Graph) Close() error {
 	if g == nil || g.core == nil {
 		return errNil("graph")

@@ -5,11 +5,11 @@ import (
 	"github.com/backplane/backplane/host/internal/order"
 )
 
-// GraphPool is memory that several graphs share for their temporaries, as when a server has a graph for each
-// batch size. Their replays take turns, on whichever streams.
+// GraphPool is memory that several graphs share for their temporaries, as when a server has one graph for each batch
+// size. The replays of all those graphs take turns, even on different streams.
 //
-// A temporary is a buffer that is allocated in a capture and closed in it. A buffer that is still open when its
-// capture ends gets memory of its own, so an input or a result is safe from the pool's other graphs.
+// A temporary is a buffer that is allocated in a capture and closed again in that capture. A buffer that is still open
+// when its capture ends gets memory of its own, so the pool's other graphs cannot change an input or a result.
 type GraphPool struct {
 	dev  *Device
 	core *graph.Pool
@@ -18,7 +18,7 @@ type GraphPool struct {
 // NewGraphPool returns an empty pool, which the caller closes. It does not block.
 func (d *Device) NewGraphPool() *GraphPool { return &GraphPool{d, graph.NewPool()} }
 
-// Close gives up the memory that no graph uses. Its graphs stay valid. It does not block.
+// Close gives up the pool's memory that no graph uses. The pool's graphs stay valid. Close does not block.
 func (p *GraphPool) Close() error {
 	if p == nil || p.core == nil {
 		return errNil("graph pool")
@@ -29,8 +29,8 @@ func (p *GraphPool) Close() error {
 	return nil
 }
 
-// BeginCaptureIn is [Stream.BeginCapture] with the allocations on s coming from p. One capture at a
-// time can use a pool.
+// BeginCaptureIn is [Stream.BeginCapture] for a capture whose temporaries come from p. Only one capture at a time can
+// use a pool.
 func (s *Stream) BeginCaptureIn(p *GraphPool) error {
 	switch {
 	case p == nil || p.core == nil:
@@ -41,7 +41,7 @@ func (s *Stream) BeginCaptureIn(p *GraphPool) error {
 	return s.beginCapture(p.core)
 }
 
-// CaptureIn is [Stream.Capture] with the allocations on s coming from p.
+// CaptureIn is [Stream.Capture] for a capture whose temporaries come from p.
 func (s *Stream) CaptureIn(p *GraphPool, fn func() error) (*Graph, error) {
 	return s.capture(func() error { return s.BeginCaptureIn(p) }, fn)
 }

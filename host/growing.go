@@ -4,11 +4,14 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// AllocGrowing returns size bytes of device memory, which the caller closes, and which
-// [Buffer.Resize] grows in place up to capacity. The capacity takes addresses, and no memory. As
-// a kernel's argument the whole buffer spans its capacity, so a graph that was captured earlier
-// reaches what it has grown by. It bypasses the cache, and needs [sdk.OpGrow]. It blocks as Alloc does,
-// and on a GPU both it and Resize may wait for all queued work.
+// AllocGrowing returns size bytes of device memory that [Buffer.Resize] can grow in place, up to capacity. The caller
+// closes the buffer. The capacity takes only addresses, and no memory. It needs [sdk.OpGrow].
+//
+// When the whole buffer is a kernel's argument, the argument spans the capacity. So a graph that was captured earlier
+// can reach what the buffer has grown by since.
+//
+// The memory does not come from the cache. AllocGrowing blocks as Alloc does, and on a GPU both AllocGrowing and Resize
+// may wait for all queued work.
 func (d *Device) AllocGrowing(size, capacity int64) (*Buffer, error) {
 	b := &Buffer{dev: d, size: size, growing: true}
 	err := d.with("allocate growing", 0, func() (err error) {
@@ -34,7 +37,8 @@ func checkCapacity(size, capacity int64) error {
 	return nil
 }
 
-// growInto fills the empty buffer into with a reference to b's memory, which was entered, at a new size.
+// growInto is Resize for a buffer that grows in place. It makes the empty buffer into a reference to b's memory at the
+// new size. The caller has entered b.
 func (b *Buffer) growInto(into *Buffer, size int64) error {
 	if capacity := b.storage.Segment.Size; size < 0 || size > capacity {
 		return sdk.Errorf(sdk.ErrOutOfRange, "%d bytes do not fit the buffer's capacity of %d", size, capacity)

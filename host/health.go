@@ -20,26 +20,29 @@ const (
 	CauseReset        = Cause(driver.Reset)        // The program called [Device.Reset].
 )
 
-// Health is the record of one backend in a runtime. All its devices are lost and restarted together.
+// Health is the history of one backend's losses in a runtime. All devices of a backend are lost and restarted together.
 type Health struct {
-	// Losses counts them by cause, and LastLoss is the error of the latest. A spare's do not count.
+	// Losses counts the losses by their cause, and LastLoss is the error of the latest. The loss of a spare does not
+	// count.
 	Losses   map[Cause]int
 	LastLoss error
-	// Restarts counts the times that the backend came back, and WarmStarts those at which a spare took over.
+	// Restarts counts the times that the backend came back. WarmStarts counts those at which a spare took over.
 	Restarts, WarmStarts int
-	// LastRecovery is the time from noticing the latest loss to having a device again, prepared if it has a
-	// [Failover]. Without one, that includes any time for which the program did not ask for a device.
+	// LastRecovery is the time from noticing the latest loss until the program had a device again. With a [Failover],
+	// that includes preparing the device. Without one, it includes any time for which the program did not ask for a
+	// device.
 	LastRecovery time.Duration
-	// LastFallback says why the latest restart was cold although a spare was asked for. Otherwise it is nil.
+	// LastFallback says why the latest restart was a cold start although the program had asked for a spare. Otherwise
+	// it is nil.
 	LastFallback error
 	// SpareReady is set while a spare could take over.
 	SpareReady bool
-	// SpareFailures counts the spares that did not start, were not prepared, died, or did not take over.
+	// SpareFailures counts the spares that did not start, could not be prepared, died, or failed to take over.
 	SpareFailures int
 }
 
-// Health returns the record of the device's backend, which the caller owns. It calls no driver, and a
-// lost device gives the same answer as its successor.
+// Health returns the history of the device's backend, which the caller owns. It calls no driver. A lost device gives
+// the same answer as the device that followed it.
 func (d *Device) Health() Health {
 	h := d.core.Instance.Backend.Health()
 	losses := map[Cause]int{}
@@ -52,8 +55,8 @@ func (d *Device) Health() Health {
 	}
 }
 
-// Reset kills the plugin of an isolated device, whatever it is doing, so that all its devices are lost
-// with [CauseReset]. It does not block. A device in this process gives [sdk.ErrUnsupported].
+// Reset kills the plugin process of an isolated device, whatever that process is doing. All devices of that plugin are
+// then lost with [CauseReset]. Reset does not block. A device in this process gives [sdk.ErrUnsupported].
 func (d *Device) Reset() error {
 	return d.with("reset", 0, func() error {
 		if err := d.needIsolation("be reset"); err != nil {
@@ -64,9 +67,9 @@ func (d *Device) Reset() error {
 	})
 }
 
-// WaitLimit returns how long queued work may wait for something outside the device, such as another machine,
-// before the plugin is taken to be stuck: the lesser of [Timeouts.Stall] and any [Timeouts.Progress]. It is
-// zero for a device in this process, which has no limit.
+// WaitLimit returns how long queued work may wait for something outside the device, such as another machine, before the
+// host takes the plugin to be stuck. That is [Timeouts.Stall], or [Timeouts.Progress] if that is set and is shorter. A
+// device in this process has no limit, and gives zero.
 func (d *Device) WaitLimit() time.Duration {
 	if !d.core.Instance.Isolated() {
 		return 0

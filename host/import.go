@@ -14,17 +14,17 @@ import (
 
 // ImportOptions qualifies an import. Nil means the zero value.
 type ImportOptions struct {
+	// Copy says whether the import may copy the data, must copy it, or must not.
 	Copy dlpack.CopyPolicy
 }
 
-// Import returns a tensor on the stream's device with the producer's data, ready
-// for work on s. The caller closes it. The producer gets its memory back when
-// that is done and the work on it has finished.
+// Import returns a tensor on the stream's device with the producer's data, ready for work on s. The caller closes the
+// tensor. The producer gets its memory back once the tensor is closed and the work on it has finished. If p is a
+// [*dlpack.Managed], Import consumes it, even if the import fails.
 //
-// The data is shared if the device can address it. Otherwise it is copied, which
-// may block and which [Tensor.Copied] tells: host memory on its way to a GPU,
-// misaligned memory, and anything on its way to a plugin process. A
-// [*dlpack.Managed] is consumed, also when the import fails.
+// The tensor shares the producer's memory if the device can address that memory. Otherwise Import copies the data and
+// may block, and [Tensor.Copied] says so. It copies host memory on its way to a GPU, memory that is not aligned, and
+// anything on its way to a plugin process.
 func (s *Stream) Import(ctx context.Context, p dlpack.Producer, opts *ImportOptions) (*Tensor, error) {
 	if opts == nil {
 		opts = &ImportOptions{}
@@ -36,6 +36,8 @@ func (s *Stream) Import(ctx context.Context, p dlpack.Producer, opts *ImportOpti
 	return t, nil
 }
 
+// importFrom takes the shortest way there is. A tensor of the stream's own device needs only a view. One of that
+// device's own exports is taken back with no call to the backend. Anything else is foreign.
 func (s *Stream) importFrom(ctx context.Context, p dlpack.Producer, policy dlpack.CopyPolicy) (*Tensor, error) {
 	m, exported := p.(*dlpack.Managed)
 	own, isTensor := p.(*Tensor)
@@ -43,7 +45,7 @@ func (s *Stream) importFrom(ctx context.Context, p dlpack.Producer, policy dlpac
 	case p == nil || (exported && m == nil) || (isTensor && (own == nil || own.buffer.dev == nil)):
 		return nil, errNil("producer")
 	case isTensor && own.buffer.dev == s.dev && !own.buffer.pinned:
-		t, err := own.buffer.view(own.origin, own.layout())
+		t, err := own.buffer.view(own.first, own.layout())
 		if err != nil {
 			return nil, err
 		}
@@ -69,7 +71,8 @@ func (s *Stream) importFrom(ctx context.Context, p dlpack.Producer, policy dlpac
 	return s.importForeign(ctx, t, m, &view, hi-lo, policy)
 }
 
-// finishImport readies t, which is memory of the stream's own device, for s.
+// finishImport makes t, which is memory of the stream's own device, ready for work on s. It takes over t, and returns a
+// copy instead if the policy demands one.
 func (s *Stream) finishImport(ctx context.Context, t *Tensor, policy dlpack.CopyPolicy) (*Tensor, error) {
 	if err := s.receive(ctx, &t.buffer); err != nil {
 		t.buffer.drop()
@@ -82,7 +85,7 @@ func (s *Stream) finishImport(ctx context.Context, t *Tensor, policy dlpack.Copy
 	return markCopied(t.CopyTo(ctx, s))
 }
 
-// receive orders s after the work on b, which the caller has made.
+// receive makes s follow the work on b, which the caller has just made and not handed out yet.
 func (s *Stream) receive(ctx context.Context, b *Buffer) error {
 	if b.temporary != nil {
 		if err := b.temporary.Bind(s.reading()); err != nil {
@@ -106,7 +109,7 @@ func markCopied(t *Tensor, err error) (*Tensor, error) {
 	return t, err
 }
 
-// request asks the producer for its tensor, ordered before s.
+// request asks the producer to export its tensor, and to order its own work before s.
 func (s *Stream) request(ctx context.Context, p dlpack.Producer, policy dlpack.CopyPolicy) (*dlpack.Managed, error) {
 	if err := s.enter(); err != nil {
 		return nil, err
@@ -121,8 +124,8 @@ func (s *Stream) request(ctx context.Context, p dlpack.Producer, policy dlpack.C
 	})
 }
 
-// importForeign imports another library's tensor m, which view describes and whose elements touch
-// size bytes. t has its layout, and no memory yet. It consumes m if it keeps it.
+// importForeign imports m, another library's tensor, by borrowing or by copying it. view describes m, whose elements
+// touch size bytes. t has m's layout and no memory yet. If the result borrows the memory, m has been consumed.
 func (s *Stream) importForeign(ctx context.Context, t *Tensor, m *dlpack.Managed, view *dlpack.View, size int64, policy dlpack.CopyPolicy) (*Tensor, error) {
 	if err := s.enter(); err != nil {
 		return nil, err
@@ -135,7 +138,7 @@ func (s *Stream) importForeign(ctx context.Context, t *Tensor, m *dlpack.Managed
 		t.copied = false
 		return orNil(t, s.alloc(&t.buffer, 0, sdk.AllocOptions{}))
 	}
-	extent, err := exchange.ExtentOf(view, t.origin, size)
+	extent, err := exchange.ExtentOf(view, t.first, size)
 	if err != nil {
 		return nil, err
 	}
@@ -158,7 +161,7 @@ func orNil(t *Tensor, err error) (*Tensor, error) {
 	return t, nil
 }
 
-// obstacleToSharing says why the device cannot use the memory of view in place, if it cannot.
+// obstacleToSharing says why the device cannot use the memory of view where it lies, or returns "" if it can.
 func (d *Device) obstacleToSharing(view *dlpack.View, start uintptr) string {
 	switch align := max(alignment(view.DType.Size()), d.info.ImportAlignment); {
 	case !exchange.SameMemory(d.info.DLPack, view.Device):
@@ -171,7 +174,7 @@ func (d *Device) obstacleToSharing(view *dlpack.View, start uintptr) string {
 	return ""
 }
 
-// borrow points an empty buffer at extent, which m keeps.
+// borrow makes the empty buffer into a reference to extent, which is the memory of m.
 func (s *Stream) borrow(ctx context.Context, into *Buffer, m *dlpack.Managed, extent exchange.Extent, opts sdk.AllocOptions) error {
 	span, err := s.dev.port.Borrow(ctx, s.core, m, extent, opts)
 	if err != nil {
@@ -182,13 +185,14 @@ func (s *Stream) borrow(ctx context.Context, into *Buffer, m *dlpack.Managed, ex
 	return nil
 }
 
-// copyFromHost returns a row-major copy of the elements that layout finds in extent.
+// copyFromHost returns a row-major copy, on the stream's device, of the elements that layout finds in extent.
 func (s *Stream) copyFromHost(ctx context.Context, layout dlpack.Layout, extent []byte) (*Tensor, error) {
 	data := layout.Gather(extent)
 	return s.newFilled(layout, func(t *Tensor) error { return s.upload(ctx, t.span(), data) })
 }
 
-// copyFromDevice borrows m as source, in this process, and returns a row-major copy of it on s.
+// copyFromDevice returns a row-major copy of m, which is device memory, on s. To read m, it borrows m as the tensor
+// source, on the same hardware in this process.
 func (s *Stream) copyFromDevice(ctx context.Context, source *Tensor, m *dlpack.Managed, extent exchange.Extent) (*Tensor, error) {
 	stream, err := s.dev.port.Local(ctx, s.core)
 	if err != nil {

@@ -8,16 +8,16 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// Module is code that is loaded on a device.
+// Module is code that has been loaded on a device.
 type Module struct {
 	dev  *Device
 	core *order.Module
-	// onHost is set for library calls.
+	// onHost is set for a module of library calls, which are host functions that the backend calls in a stream's order.
 	onHost bool
 }
 
-// LoadModule loads whichever of sources has the format that the device likes
-// best. It blocks while that compiles. The caller closes the result.
+// LoadModule loads one of the sources, which are the same code in different formats. It takes the source whose format
+// the device prefers. It blocks while that source compiles, and the caller closes the result.
 func (d *Device) LoadModule(ctx context.Context, sources ...sdk.Source) (m *Module, err error) {
 	err = d.with("load module", sdk.CapKernels, func() error {
 		src, err := d.choose(sources)
@@ -46,7 +46,7 @@ func (d *Device) choose(sources []sdk.Source) (sdk.Source, error) {
 	return sdk.Source{}, sdk.Errorf(sdk.ErrUnsupported, "the module comes as %v, and the device takes %v", offered, d.info.Formats)
 }
 
-// Close releases the module and its kernels, once no work or graph uses them. It does not block.
+// Close releases the module and its kernels, once no queued work and no graph uses them. It does not block.
 func (m *Module) Close() error {
 	if m == nil || m.core == nil {
 		return errNil("module")
@@ -57,7 +57,7 @@ func (m *Module) Close() error {
 	return nil
 }
 
-// enter checks that m is good for use on d, and keeps it until its core is released.
+// enter checks that m can be used on d, and takes a reference to it. The caller releases m.core.
 func (m *Module) enter(d *Device) error {
 	switch {
 	case m == nil || m.core == nil:
@@ -70,18 +70,19 @@ func (m *Module) enter(d *Device) error {
 	return nil
 }
 
-// Kernel is a function in a module: the device's own code, or a library call. The module owns it.
+// Kernel is a function of a module: either the device's own code or a library call. The module owns it.
 type Kernel struct {
 	module *Module
 	handle sdk.Kernel
 	name   string
 	params []sdk.Param
-	// hasStructs is set if a plain launch cannot carry its arguments.
+	// hasStructs is set if a parameter is a struct of more than eight bytes, which a plain launch cannot carry.
 	hasStructs bool
 }
 
-// Kernel finds the named function. params is its signature: every launch is
-// checked against it, and it says which buffers are read and which are written.
+// Kernel finds the function with that name. params is the function's signature. Every launch is checked against the
+// signature, and the host learns from it which buffers the kernel reads and which it writes. The module owns the
+// result. Kernel blocks while the backend looks, but does not wait for queued work.
 func (m *Module) Kernel(name string, params ...sdk.Param) (*Kernel, error) {
 	k := &Kernel{module: m, name: name, params: slices.Clone(params), hasStructs: slices.ContainsFunc(params, sdk.Param.IsStruct)}
 	if err := m.dev.with("find kernel "+name, 0, k.find); err != nil {

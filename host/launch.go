@@ -10,17 +10,17 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// Geometry is the shape of a launch. A zero Y or Z counts as one. Devices
-// without [sdk.CapGrids] take the shape from the code, and a library call needs none.
+// Geometry is the shape of a launch: a grid of blocks, each of which has the same threads. A Y or Z of zero counts as
+// one. A device without [sdk.CapGrids] takes the shape from the code instead, and a library call needs no shape.
 type Geometry struct {
 	Grid, Block sdk.Dim
 	SharedBytes uint32
-	// Attributes are for the devices that have them. Another refuses the launch.
+	// Attributes ask for features such as clusters. A device that lacks one of them refuses the launch.
 	Attributes sdk.LaunchAttributes
 }
 
-// Threads returns a geometry of at least n threads in one dimension. If n is less
-// than one or more than a grid can hold, the grid is empty, which a launch refuses.
+// Threads returns a geometry with at least n threads, in one dimension. If n is less than one, or more than a grid can
+// hold, the grid is empty, and a launch refuses it.
 func Threads(n int) Geometry {
 	const block = 256
 	blocks := (uint64(max(n, 0)) + block - 1) / block
@@ -30,11 +30,12 @@ func Threads(n int) Geometry {
 	return Geometry{Grid: sdk.Dim{X: uint32(blocks)}, Block: sdk.Dim{X: block}}
 }
 
-// check fills in the zeros that count as one.
+// check returns an error if no device could run g, or if its block is too large for this one. It also replaces the
+// zeros that count as one.
 func (g *Geometry) check(maxBlockThreads int) error {
 	grid, block := &g.Grid, &g.Block
 	grid.Y, grid.Z, block.Y, block.Z = max(grid.Y, 1), max(grid.Z, 1), max(block.Y, 1), max(block.Z, 1)
-	// Neither count of a plane overflows, since its two factors have 32 bits.
+	// X times Y cannot overflow, since both have 32 bits.
 	blockHigh, threads := bits.Mul64(uint64(block.X)*uint64(block.Y), uint64(block.Z))
 	gridHigh, blocks := bits.Mul64(uint64(grid.X)*uint64(grid.Y), uint64(grid.Z))
 	totalHigh, total := bits.Mul64(threads, blocks)
@@ -49,7 +50,8 @@ func (g *Geometry) check(maxBlockThreads int) error {
 	return nil
 }
 
-// Launch queues one run of k. Without attributes and structs it allocates nothing.
+// Launch queues one run of k with the given arguments. Their buffers may be closed as soon as it returns. The launch
+// can be captured. Unless it has attributes or large structs, Launch allocates nothing.
 func (s *Stream) Launch(k *Kernel, g Geometry, args ...Arg) error {
 	if k == nil || k.module == nil {
 		return s.dev.fail("launch", errNil("kernel"))
@@ -58,7 +60,8 @@ func (s *Stream) Launch(k *Kernel, g Geometry, args ...Arg) error {
 	if err == nil {
 		err = s.checkOpen()
 	}
-	// Clearing room for arguments takes time, so a launch gets little more than it needs.
+	// The two lists of a launch lie on this stack. Clearing room for the most arguments would take longer than all the
+	// checks, so a launch with few arguments gets less room.
 	l := sdk.Launch{Kernel: k.handle, Grid: g.Grid, Block: g.Block, SharedBytes: g.SharedBytes}
 	switch {
 	case err != nil:
@@ -77,8 +80,10 @@ func (s *Stream) Launch(k *Kernel, g Geometry, args ...Arg) error {
 	return nil
 }
 
+// fewArgs is the number of arguments that most kernels stay within.
 const fewArgs = 8
 
+// check returns an error unless k can be launched on d, with the geometry g and that many arguments.
 func (k *Kernel) check(d *Device, g *Geometry, args int) error {
 	if owner := k.module.dev; owner != d {
 		return d.errForeign("kernel", owner)
@@ -92,8 +97,8 @@ func (k *Kernel) check(d *Device, g *Geometry, args int) error {
 	return g.check(d.info.MaxBlockThreads)
 }
 
-// launch checks args, and keeps their buffers while it submits l. l.Args and accesses are empty,
-// with room for them all.
+// launch checks args, and keeps their buffers open while it submits l. It fills in l.Args and accesses, which are empty
+// and have room for all the arguments. The caller makes those two, so that they can lie on its stack.
 func (s *Stream) launch(k *Kernel, l *sdk.Launch, attributes *sdk.LaunchAttributes, args []Arg, accesses []order.Access) (err error) {
 	for i := range args {
 		a, p := &args[i], k.params[i]

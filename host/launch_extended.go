@@ -8,8 +8,9 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// submitExtended queues a launch that has attributes or structs, whose arguments have been checked
-// and entered. It keeps none of the slices, so that a plain launch can have them on its stack.
+// submitExtended queues a launch that has attributes or large structs, as an operation of an extension. The caller has
+// checked and entered the arguments. submitExtended keeps none of the slices, or the compiler would move those of every
+// plain launch to the heap too.
 func (s *Stream) submitExtended(k *Kernel, l *sdk.Launch, attributes sdk.LaunchAttributes, args []Arg, accesses []order.Access) error {
 	d := s.dev
 	if c := &attributes.Cluster; *c != (sdk.Dim{}) {
@@ -41,7 +42,7 @@ func (s *Stream) submitExtended(k *Kernel, l *sdk.Launch, attributes sdk.LaunchA
 	return s.core.Invoke(d.lifetime, extended.Encode(), slices.Concat(accesses, []order.Access{k.module.core.Access()}), "")
 }
 
-// checkStructs reports a signature with structs that the device cannot take.
+// checkStructs returns an error if the device cannot take a signature that has large structs.
 func (d *Device) checkStructs(params []sdk.Param) error {
 	if err := d.offers(&sdk.OpLaunch.Operation); err != nil {
 		return sdk.Errorf(sdk.ErrUnsupported, "a struct of over eight bytes cannot be passed by value: %w", sdk.AsError(err).Err)
@@ -60,9 +61,9 @@ func (d *Device) checkStructs(params []sdk.Param) error {
 	return nil
 }
 
-// Info returns the kernel's registers and limits, and its occupancy with the block and the shared
-// memory of g. If g has no block, that is left out. It blocks, but not for queued work, and needs
-// [sdk.OpDescribeKernel].
+// Info returns the kernel's registers and limits. If g has a block, the result also has the kernel's occupancy with
+// that block and with g's shared memory. Info needs [sdk.OpDescribeKernel]. It blocks, but does not wait for queued
+// work.
 func (k *Kernel) Info(ctx context.Context, g Geometry) (sdk.KernelInfo, error) {
 	if k == nil || k.module == nil {
 		return sdk.KernelInfo{}, errNil("kernel")

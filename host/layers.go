@@ -11,20 +11,20 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// WithTrace writes a timeline of every device to a file that Perfetto opens, as
-// BACKPLANE_TRACE does. It is complete once the runtime is closed. "%p" in path stands for
-// the process id. If another runtime is writing the file, this one writes NAME.PID.N.EXT.
+// WithTrace writes a timeline of every device to a file that Perfetto can open, as setting BACKPLANE_TRACE does. The
+// file is complete once the runtime is closed. "%p" in path stands for the process id. If another runtime is writing
+// the same file, this runtime writes NAME.PID.N.EXT instead.
 func WithTrace(path string) Option { return func(c *config) { c.tracePath = path } }
 
-// WithRaceChecker calls report for two accesses to the same bytes from different
-// streams, one of them a write, with no ordering between them. report runs inside
-// the second call, and must not call the device. BACKPLANE_SANITIZE=1 prints them.
+// WithRaceChecker calls report for each race: two accesses to the same bytes from different streams, of which at least
+// one writes, with nothing that orders them. report runs inside the call that queues the second access, and must not
+// call the device. Setting BACKPLANE_SANITIZE=1 prints races instead.
 func WithRaceChecker(report func(Race)) Option { return func(c *config) { c.onRace = report } }
 
-// Race is a pair of unordered accesses, in the order of their calls.
+// Race is a pair of accesses with nothing that orders them. First is the access whose call came first.
 type Race struct {
 	First, Second RaceAccess
-	// Bytes is how many they share.
+	// Bytes is how many bytes the two accesses share.
 	Bytes int64
 }
 
@@ -32,7 +32,7 @@ type Race struct {
 type RaceAccess struct {
 	// Op is the operation, and Site the file and line that called it.
 	Op, Site string
-	// Stream says where its stream was made.
+	// Stream says where in the program the access's stream was made.
 	Stream string
 	Writes bool
 }
@@ -46,6 +46,7 @@ func (r Race) String() string {
 		r.Bytes, r.First, r.Second, r.Second.Site, r.Second.Stream, r.First.Stream)
 }
 
+// startLayers switches the race checker and the trace on, if an option or the environment asks for them.
 func (r *Runtime) startLayers() (err error) {
 	const sanitize = "BACKPLANE_SANITIZE"
 	on, err := strconv.ParseBool(cmp.Or(os.Getenv(sanitize), "0"))

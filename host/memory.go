@@ -9,24 +9,24 @@ import (
 
 // MemoryStats describes an allocator. Sizes are in bytes.
 type MemoryStats struct {
-	// Allocated is in buffers, and in closed ones that work on another stream still uses.
+	// Allocated is the memory of open buffers, and of closed buffers that work on another stream is still using.
 	Allocated int64
-	// Reserved is taken from the backend: Allocated, the cache, and what growing and durable memory is rounded up by.
+	// Reserved is all the memory that has been taken from the backend. That is Allocated, the cache, and what growing
+	// and durable memory has been rounded up by.
 	Reserved int64
-	// Peak is the most that was allocated at once.
+	// Peak is the most that Allocated has been.
 	Peak int64
 	// Limit bounds Reserved. Zero means no bound.
 	Limit int64
-	// BackendAllocations counts the requests that reached the backend.
+	// BackendAllocations counts the allocations that the cache could not serve.
 	BackendAllocations int64
 	// Forgotten counts the buffers that became unreachable without being closed.
 	Forgotten int64
 }
 
-// Alloc returns size bytes of device memory with undefined contents. The caller
-// closes it. It is safe on every stream, and cheapest on s, whose cache it comes
-// from. When memory is short it blocks, for a few seconds at most, to release
-// the cache.
+// Alloc returns size bytes of device memory with undefined contents, which the caller closes. The memory comes from the
+// cache of s, and is cheapest to use on s, but is safe to use on any stream. When memory is short, Alloc gives the
+// cache back to the backend, and blocks for a few seconds at most.
 func (s *Stream) Alloc(size int64) (*Buffer, error) {
 	b := new(Buffer)
 	if err := s.alloc(b, size, sdk.AllocOptions{}); err != nil {
@@ -35,6 +35,7 @@ func (s *Stream) Alloc(size int64) (*Buffer, error) {
 	return b, nil
 }
 
+// alloc gives the empty buffer b its memory. In a capture that began on s, that memory is a temporary.
 func (s *Stream) alloc(b *Buffer, size int64, opts sdk.AllocOptions) (err error) {
 	if s.closed.Load() {
 		return errStreamClosed
@@ -49,13 +50,13 @@ func (s *Stream) alloc(b *Buffer, size int64, opts sdk.AllocOptions) (err error)
 	return err
 }
 
-// Alloc is [Stream.Alloc] from the cache of the default stream. The buffer is never one of a capture's temporaries.
+// Alloc is [Stream.Alloc] on the default stream, except that the buffer is never a temporary of a capture.
 func (d *Device) Alloc(size int64) (*Buffer, error) {
 	return (&Stream{dev: d, core: d.core.Default, real: true}).Alloc(size)
 }
 
-// AllocPinned returns size bytes of host memory that [Stream.Copy] can reach
-// without blocking. The caller closes it. It needs [sdk.CapPinnedMemory].
+// AllocPinned returns size bytes of pinned host memory, which the caller closes. [Stream.Copy] can copy from and to
+// such memory without blocking. AllocPinned needs [sdk.CapPinnedMemory], and blocks as Alloc does.
 func (d *Device) AllocPinned(size int64) (*Buffer, error) {
 	const op = "allocate pinned"
 	if err := d.need(sdk.CapPinnedMemory); err != nil {
@@ -68,20 +69,20 @@ func (d *Device) AllocPinned(size int64) (*Buffer, error) {
 	return &Buffer{dev: d, storage: st, size: size, pinned: true}, nil
 }
 
-// MemoryStats describes the allocator of device memory.
+// MemoryStats returns the figures of the allocator of device memory. It does not block.
 func (d *Device) MemoryStats() MemoryStats { return MemoryStats(d.core.Memory.Stats()) }
 
-// PinnedStats describes the allocator of pinned memory. It leaves out the
-// bounded pool through which Go slices are staged.
+// PinnedStats returns the figures of the allocator of pinned memory. They leave out the bounded pool through which
+// Backplane copies Go slices. It does not block.
 func (d *Device) PinnedStats() MemoryStats { return MemoryStats(d.core.Pinned.Stats()) }
 
-// SetMemoryLimit bounds the device memory that later allocations may reserve.
-// Zero or less removes the bound. Durable memory counts with what its pieces really take. The bound also holds
-// on a spare, and on the device that takes over after a loss.
+// SetMemoryLimit bounds the device memory that later allocations may reserve. Zero or less removes the bound. Durable
+// memory counts with all that its pieces really take. The bound also holds on a spare, and on the device that takes
+// over after a loss.
 func (d *Device) SetMemoryLimit(bytes int64) { d.core.Memory.SetLimit(max(bytes, 0)) }
 
-// MemoryInfo returns the free and total bytes as the backend sees them, for which
-// the cache is not free. It needs [sdk.CapMemoryInfo].
+// MemoryInfo returns the device's free and total bytes, as the backend sees them. To the backend, Backplane's cache is
+// not free. MemoryInfo needs [sdk.CapMemoryInfo], and does not wait for queued work.
 func (d *Device) MemoryInfo() (free, total int64, err error) {
 	err = d.with("memory info", sdk.CapMemoryInfo, func() (err error) {
 		free, total, err = d.core.Driver.MemoryInfo()
@@ -90,8 +91,8 @@ func (d *Device) MemoryInfo() (free, total int64, err error) {
 	return free, total, err
 }
 
-// EmptyCache gives cached device and pinned memory back to the backend. It blocks
-// for the work that still uses it, and is refused during a capture.
+// EmptyCache gives all cached device memory and pinned memory back to the backend. It blocks for the work that still
+// uses that memory, and is refused during a capture.
 func (d *Device) EmptyCache(ctx context.Context) error {
 	return d.with("empty cache", 0, func() error { return d.core.EmptyCache(ctx) })
 }

@@ -15,7 +15,7 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// opened is what an instance keeps of a device.
+// opened is what an instance keeps for an open device, and shuts down when it ends.
 type opened struct {
 	*core.Device
 	public *Device
@@ -35,13 +35,13 @@ func (d opened) Drain(ctx context.Context) error {
 	return d.public.groups.Wait(ctx)
 }
 
-// limitKey names a device in a way that holds across restarts.
+// limitKey names a device in a way that holds across restarts of its backend.
 type limitKey struct {
 	backend *supervise.Backend
 	ordinal int
 }
 
-// open returns a device of inst, and blocks if it is not open yet.
+// open returns the device of inst with that ordinal. It blocks if the device is not open yet.
 func (r *Runtime) open(ctx context.Context, inst *supervise.Instance, ordinal int) (*Device, error) {
 	d, err := inst.Open(ctx, ordinal, func(ctx context.Context) (supervise.Device, error) { return r.newDevice(ctx, inst, ordinal) })
 	if err != nil {
@@ -50,6 +50,7 @@ func (r *Runtime) open(ctx context.Context, inst *supervise.Instance, ordinal in
 	return d.(opened).public, nil // The instance has only what newDevice gave it.
 }
 
+// newDevice opens a device for the first time in the life of inst.
 func (r *Runtime) newDevice(ctx context.Context, inst *supervise.Instance, ordinal int) (_ opened, err error) {
 	d := &Device{runtime: r, info: r.describe(inst, ordinal), lifetime: inst.Context()}
 	d.argumentMask = driver.ArgumentMask(d.info.DeviceInfo)
@@ -79,10 +80,10 @@ func (r *Runtime) newDevice(ctx context.Context, inst *supervise.Instance, ordin
 	return opened{d.core, d}, nil
 }
 
-// publicOf returns the handle of a device that the runtime has opened.
+// publicOf returns the program's handle for a device that the runtime has opened.
 func publicOf(d *order.Device) *Device { return d.Instance.Opened(d.Ordinal).(opened).public }
 
-// openImporter returns the same hardware as d, a plugin's, opened in this process.
+// openImporter opens, in this process, the same hardware that d has in a plugin process.
 func (r *Runtime) openImporter(ctx context.Context, d *Device) (*order.Device, error) {
 	inst, err := d.core.Importer.Running(ctx)
 	if err != nil {
@@ -101,7 +102,7 @@ func (r *Runtime) openImporter(ctx context.Context, d *Device) (*order.Device, e
 	return importer.core.Device, nil
 }
 
-// findNative returns the same hardware as d under a linked backend that has native streams, or nil.
+// findNative returns the same hardware as d under a linked backend that has native streams, or nil if there is none.
 func (r *Runtime) findNative(ctx context.Context, d *Device) (*order.Device, error) {
 	linked := slices.DeleteFunc(slices.Clone(r.backends), func(b *supervise.Backend) bool { return b.Source.Mode != load.ModeLinked })
 	found, ok := r.search(linked, NeedCapabilities(sdk.CapNative)).First(ctx, func(c *candidate) bool { return c.DLPack == d.info.DLPack })

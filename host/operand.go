@@ -9,24 +9,25 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// Operand is what an operation works on: device memory as a [Memory], a [*Module], a [*Kernel]
-// or a [*Graph].
+// Operand is what an extension's operation works on: device memory as a [Memory], or a [*Module], a [*Kernel] or a
+// [*Graph].
 type Operand interface {
 	// addTo checks that the operand is a good one of that kind, and has c keep it.
 	addTo(c *call, kind sdk.Operand) error
 }
 
-// call is a use of an operation, which keeps its operands until it is released.
+// call is one use of an extension's operation. It keeps its operands open until it is released.
 type call struct {
 	sdk.Call
 	dev *Device
-	// stream is nil for a blocking call.
+	// stream is the stream that the operation is queued on. It is nil for a blocking call.
 	stream   *order.Stream
 	accesses []order.Access
 	releases []func()
 }
 
-// newCall checks a use of op. stream is nil for a blocking call.
+// newCall checks a use of op against the device's own description of op, and enters the operands. The caller releases
+// the result. stream is nil for a blocking call.
 func (d *Device) newCall(op *sdk.Operation, stream *order.Stream, payload []byte, operands []Operand) (*call, error) {
 	blocking := stream == nil
 	i, err := driver.Find(d.info.Operations, op)
@@ -100,7 +101,7 @@ func (s Span) addTo(c *call, kind sdk.Operand) error {
 	return nil
 }
 
-// NoMemory returns an empty region, for a place that a call leaves unused in an operation with
+// NoMemory returns an operand of no bytes. It fills a position that a call leaves unused, in an operation with
 // [sdk.OperandRepeat].
 func NoMemory() Operand { return noMemory{} }
 

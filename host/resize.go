@@ -5,16 +5,16 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// Resize returns a buffer of size bytes on b's device that starts with b's contents, and closes b. The caller
-// closes the result, which is ready for work on any stream. If Resize fails, b is unchanged.
+// Resize returns a buffer of size bytes on b's device that starts with b's contents, and closes b. The caller closes
+// the result, which is ready for work on any stream. If Resize fails, b is unchanged.
 //
-// The copy is queued after all work on b, on the stream that is [Buffer.Producer] of the result. It never
-// becomes part of a capture. Slices of b keep the old memory. A graph that was captured with b would go on using
-// the old memory too, so its replays are refused from then on. For that reason Resize itself is refused while a capture in
-// progress, or another library's graph, uses b.
+// An ordinary buffer is copied. The copy is queued after all work on b, on the stream that [Buffer.Producer] of the
+// result returns, and never becomes part of a capture. Slices of b keep the old memory. A graph that was captured with
+// b would go on using the old memory too, so its replays are refused from then on. The host cannot refuse the replays
+// of another library's graph, so Resize itself is refused if such a graph uses b, or a capture in progress does.
 //
 // A buffer from [Device.AllocGrowing], or of durable memory that can grow, is not copied. It keeps its address, so
-// graphs stay valid, and it fails rather than move. It keeps its memory too if it shrinks.
+// graphs stay valid, and Resize fails rather than move it. Such a buffer keeps all its memory if it shrinks.
 func (b *Buffer) Resize(size int64) (resized *Buffer, err error) {
 	err = b.with("resize", func(data memory.Span) error {
 		resized = new(Buffer)
@@ -41,7 +41,7 @@ func (b *Buffer) Resize(size int64) (resized *Buffer, err error) {
 	return resized, nil
 }
 
-// clone fills the empty buffer into with a copy of b that has the given size. The caller has entered the device.
+// clone makes the empty buffer into a copy of b with the given size. The caller has entered the device.
 func (s *Stream) clone(into, b *Buffer, size int64) error {
 	if err := s.alloc(into, size, sdk.AllocOptions{}); err != nil {
 		return err

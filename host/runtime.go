@@ -17,27 +17,27 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// Runtime is a set of backends and their open devices.
+// Runtime is a set of backends and their open devices. A program usually has one.
 type Runtime struct {
 	config
 	supervisor *supervise.Supervisor
-	// backends are in the order of their names, which is the order of "auto".
+	// backends are in the order of their names, which is the order in which "auto" tries them.
 	backends []*supervise.Backend
-	// importers open the memory of the plugin process with the same name in this one.
+	// importers has, by name, the backends that map a plugin process's GPU memory in this process.
 	importers map[string]*supervise.Backend
-	// passedOver says what discovery could not use, for when a name is not found.
+	// passedOver says which files the search for plugins could not use. It explains a name that is not found.
 	passedOver []string
 	closed     atomic.Bool
-	// limits has an *atomic.Int64 for the limitKey of each device that has been opened. It is the device's limit on
-	// memory, which so holds for a spare and after a restart too.
+	// limits has an *atomic.Int64 for the limitKey of each device that has been opened, which is that device's limit on
+	// memory. Keeping the limit here makes it hold for a spare, and after a restart.
 	limits sync.Map
-	// These are nil unless they are switched on.
+	// trace and checker are nil unless they are switched on.
 	trace   *trace.File
 	checker *race.Checker
 }
 
-// New returns a runtime with the given backends and the plugins that it
-// discovers. It loads and starts nothing. The caller closes it.
+// New returns a runtime with the backends that the options add, and with the plugins that it discovers. The caller
+// closes the runtime. New loads and starts nothing: a backend is loaded when a device is first asked of it.
 func New(options ...Option) (*Runtime, error) {
 	if err := load.CheckNotPlugin(); err != nil {
 		return nil, err
@@ -89,6 +89,7 @@ func (r *Runtime) add(source load.Source) *supervise.Backend {
 	return r.supervisor.Add(source)
 }
 
+// sources returns, by name, where each backend comes from. A backend that an option names hides a discovered one.
 func (r *Runtime) sources() (map[string]load.Source, error) {
 	var given []load.Source
 	for _, p := range r.linked {
@@ -137,8 +138,8 @@ type Unavailable struct {
 	Err     error
 }
 
-// Devices loads every backend and lists its devices, without opening them. A
-// backend that does not load is listed as unavailable and harms no other.
+// Devices loads every backend and lists its devices, without opening them. It blocks meanwhile, and the caller owns the
+// results. A backend that does not load is listed as unavailable, and does no harm to the others.
 func (r *Runtime) Devices(ctx context.Context) ([]DeviceInfo, []Unavailable) {
 	_ = ctx.Err() // A nil context panics here, on the goroutine that passed it.
 	instances := make([]*supervise.Instance, len(r.backends))
@@ -162,9 +163,9 @@ func (r *Runtime) Devices(ctx context.Context) ([]DeviceInfo, []Unavailable) {
 	return devices, unavailable
 }
 
-// Close waits for queued work, releases every handle and stops the plugins.
-// Memory whose address was handed out stays valid until its own handle is closed
-// or its deleter runs. It blocks for [Timeouts.Close] and a second at most, whatever is stuck.
+// Close waits for queued work, releases every handle, and stops the plugins. Whatever is stuck, it blocks for no longer
+// than [Timeouts.Close] and one second. Memory whose address was handed out stays valid until its own buffer is closed
+// or its deleter runs.
 func (r *Runtime) Close() error {
 	if r == nil {
 		return errNil("runtime")

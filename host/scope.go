@@ -9,22 +9,27 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// Scope holds a current device and each device's current stream, for code that
-// wants them implicit. One goroutine owns it; others derive their own through
-// [Scope.Context] and [ScopeFrom]. Nothing else in the package reads it.
+// Scope holds a current device, and a current stream for each device, for code that wants those to be implicit. Go has
+// no thread-local variables, so the program passes the scope along. One goroutine owns a scope. Another goroutine gets
+// a copy through [Scope.Context] and [ScopeFrom]. No other part of this package reads a scope.
 type Scope struct {
-	// frames is a stack. The top names the current device, and the topmost frame
-	// with a stream of a device names that device's current stream.
+	// frames is a stack with one frame for each open guard. The top frame has the current device. The topmost frame
+	// that has a stream of some device has that device's current stream.
 	frames []frame
+	// serial numbers the frames, so that a guard can tell its own frame from a later one at the same depth.
 	serial uint64
-	room   [8]frame
+	// room holds the first few frames, so that a guard allocates nothing.
+	room [8]frame
 }
 
+// frame is one change to a scope.
 type frame struct {
 	device *Device
 	serial uint64
-	stream *order.Stream // Retained, or nil.
-	// bound is set by a native guard that changed the thread's state.
+	// stream is the stream that the frame makes current, with a reference, or nil.
+	stream *order.Stream
+	// bound is set by a native guard that has changed the thread's driver context, and previous is the driver context
+	// before that.
 	bound    *Device
 	previous uintptr
 }
@@ -113,10 +118,9 @@ func errUnusable(stream *Stream) error {
 	return stream.dev.fail("use stream", errStreamClosed)
 }
 
-// UseNative makes d current, locks the goroutine to its thread, and makes the
-// vendor's context current there, for calling a library such as cuBLAS. Directly
-// inside a native guard of the same device it calls no driver. It needs
-// [sdk.CapNative].
+// UseNative prepares for calling a vendor's library, such as cuBLAS, from this goroutine. Until the guard is restored,
+// it makes d current, locks the goroutine to its thread, and makes d's driver context current on that thread. Directly
+// inside another native guard of the same device, it calls no driver. It needs [sdk.CapNative].
 func (s *Scope) UseNative(d *Device) (Guard, error) {
 	const op = "native guard"
 	if d == nil || d.core == nil {
@@ -143,6 +147,7 @@ func (s *Scope) UseNative(d *Device) (Guard, error) {
 	return g, nil
 }
 
+// boundDevice returns the device whose driver context the scope has made current on the thread, or nil.
 func (s *Scope) boundDevice() *Device {
 	for i := len(s.frames) - 1; i >= 0; i-- {
 		if d := s.frames[i].bound; d != nil {
@@ -152,8 +157,8 @@ func (s *Scope) boundDevice() *Device {
 	return nil
 }
 
-// Restore undoes the guard's change, and those of guards inside it that are
-// still open. It cannot fail, and does nothing the second time.
+// Restore undoes the guard's change, and the changes of any guards inside it that are still open. It cannot fail, and
+// does nothing the second time.
 func (g Guard) Restore() {
 	if s := g.scope; s != nil && g.depth < len(s.frames) && s.frames[g.depth].serial == g.serial {
 		s.unwind(g.depth)
@@ -175,8 +180,8 @@ func (s *Scope) unwind(depth int) {
 	s.frames = s.frames[:depth]
 }
 
-// Close restores every open guard and gives up the streams that the scope was
-// derived with. The scope is then as [Device.NewScope] makes it.
+// Close restores every open guard, and gives up the streams that the scope got from [ScopeFrom]. The scope is then as
+// [Device.NewScope] makes it.
 func (s *Scope) Close() {
 	if s != nil && len(s.frames) > 0 {
 		s.unwind(1)
@@ -185,14 +190,14 @@ func (s *Scope) Close() {
 
 type snapshotKey struct{}
 
-// Context returns a context that carries the scope's state as it is now. It
-// keeps no stream open.
+// Context returns a context that carries the scope's state as it is now, for [ScopeFrom]. The context keeps no stream
+// open.
 func (s *Scope) Context(parent context.Context) context.Context {
 	return context.WithValue(parent, snapshotKey{}, slices.Clone(s.frames))
 }
 
-// ScopeFrom returns a new scope with the state that ctx carries. The caller
-// closes it. Native guards are not inherited.
+// ScopeFrom returns a new scope with the current device and streams that ctx carries. The caller closes the scope.
+// Native guards are not inherited.
 func ScopeFrom(ctx context.Context) (*Scope, error) {
 	frames, ok := ctx.Value(snapshotKey{}).([]frame)
 	if !ok {

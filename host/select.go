@@ -32,13 +32,13 @@ func NeedCapabilities(c sdk.Capabilities) Requirement { return Requirement{capab
 // NeedFreeMemory accepts only a device with that many bytes free or cached.
 func NeedFreeMemory(bytes int64) Requirement { return Requirement{freeMemory: bytes} }
 
-// NeedFormat accepts only a device that runs kernels in at least one of these formats. Without it,
-// "auto" may choose a device for which the program has no code.
+// NeedFormat accepts only a device that runs kernels in at least one of these formats. Without this requirement, "auto"
+// may choose a device for which the program has no code.
 func NeedFormat(formats ...sdk.Format) Requirement {
 	return Requirement{capabilities: sdk.CapKernels, formats: new(slices.Clone(formats))}
 }
 
-// check says why a device does not meet r, as far as its description tells.
+// check says why a device does not meet r. It leaves out free memory, which only an open device can tell.
 func (r Requirement) check(info DeviceInfo) error {
 	if lacking := r.capabilities &^ info.Capabilities; lacking != 0 {
 		return fmt.Errorf("%s: it lacks %v", info.Name, lacking)
@@ -49,15 +49,18 @@ func (r Requirement) check(info DeviceInfo) error {
 	return nil
 }
 
-// Device opens the first device that selector names and that meets needs. It
-// blocks while backends load. The runtime owns the result, and returns the same
-// one until that is lost.
+// Device opens the first device that selector names and that meets needs. It blocks while backends load. The runtime
+// owns the result, and returns the same Device until that device is lost.
 //
-// A selector is a comma-separated list of "NAME:N", "NAME", "gpu" and "auto", in
-// any letter case. NAME is a backend, or else the type that a device poses as.
-// "gpu" is any accelerator; "auto" is that, or else any device. An empty
-// selector means BACKPLANE_DEVICE, or else "auto". The error of a failed
-// selection gives the reason for each candidate.
+// A selector is a list of terms with commas between them, in any letter case. The terms are:
+//
+//   - "NAME" is any device of the backend with that name, and "NAME:N" is its device number N. If that backend is
+//     missing or does not load, a device that poses as that type will do, as HIP's do for "cuda".
+//   - "gpu" is any accelerator.
+//   - "auto" is any accelerator, or else any other device.
+//
+// An empty selector means the value of BACKPLANE_DEVICE, or else "auto". If no device is found, the error gives the
+// reason for each candidate.
 func (r *Runtime) Device(ctx context.Context, selector string, needs ...Requirement) (*Device, error) {
 	selector = cmp.Or(strings.TrimSpace(selector), strings.TrimSpace(os.Getenv("BACKPLANE_DEVICE")), load.Auto)
 	terms, err := selection.Parse(selector)
@@ -84,7 +87,7 @@ func (r *Runtime) DeviceOf(ctx context.Context, where dlpack.Device) (*Device, e
 	return nil, r.explain(ctx, search.Err(where.String()))
 }
 
-// explain returns notFound, unless the search was cut short.
+// explain returns the error for a search that has found nothing. That is notFound, unless the search was cut short.
 func (r *Runtime) explain(ctx context.Context, notFound error) error {
 	switch {
 	case r.closed.Load():

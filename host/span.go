@@ -7,15 +7,15 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// Span is a part of a buffer. It holds no reference, and is checked when used.
+// Span is a part of a buffer. It holds no reference to the buffer, and its bounds are checked when a call uses it.
 type Span struct {
 	buffer       *Buffer
 	offset, size int64
-	// strided is set for a tensor whose elements are not one run of bytes.
+	// strided is set for the span of a tensor whose elements are not one run of bytes. Most calls refuse such a span.
 	strided bool
-	// whole is set if the program named the buffer itself, and no part of it.
+	// whole is set if the program named the buffer itself, and not a part of it.
 	whole bool
-	// sparse is set if a call that writes the span leaves gaps in it.
+	// sparse is set if a call that writes the span leaves gaps in it, and so does not repair its damage.
 	sparse bool
 }
 
@@ -41,11 +41,12 @@ func spanOf(m Memory) Span {
 	return m.span()
 }
 
-// Span returns size bytes at offset in b.
+// Span returns size bytes at offset in b. Unlike [Buffer.Slice], it makes no new reference, and the result needs no
+// Close.
 func (b *Buffer) Span(offset, size int64) Span { return Span{buffer: b, offset: offset, size: size} }
 
-// hold checks that s lies in an open buffer of d, and keeps that buffer until exit. It is for a call that makes a
-// new reference, and touches no data.
+// hold checks that s lies within an open buffer of d, and keeps that buffer open until the caller calls exit. Calling
+// hold alone is right for a call that makes a new reference and touches no data.
 func (s Span) hold(d *Device, writes bool) error {
 	b := s.buffer
 	switch {
@@ -65,8 +66,11 @@ func (s Span) hold(d *Device, writes bool) error {
 	return nil
 }
 
-// enter is how every call gets at the data of its operands. It is hold for that use, and returns the memory
-// behind s. What can change while work is queued is checked by [core.Stream.Submit], or by [core.Span.Verify].
+// enter is how every call gets at the data of its operands. It holds the buffer until the caller calls exit, gives a
+// temporary the memory that suits the use, and returns the memory behind s.
+//
+// Whether the bytes are sealed or damaged can change while work is queued. So enter does not check that:
+// [order.Stream.Submit] does, and [memory.Span.Verify] does for a read by the host.
 func (s Span) enter(d *Device, use graph.Use) (memory.Span, error) {
 	if err := s.hold(d, use.Mode&damage.Writes != 0); err != nil {
 		return memory.Span{}, err
@@ -81,7 +85,7 @@ func (s Span) enter(d *Device, use graph.Use) (memory.Span, error) {
 	return s.inStorage(), nil
 }
 
-// modeOf returns what an operation does with s, given what its signature says.
+// modeOf returns what an operation does with the bytes of s, given the access that the operation's signature declares.
 func (s Span) modeOf(access sdk.Access) damage.Mode {
 	switch {
 	case access == sdk.Reads:
@@ -94,23 +98,24 @@ func (s Span) modeOf(access sdk.Access) damage.Mode {
 	return damage.Overwrites
 }
 
-// reading and overwriting are the uses of a copy's two sides, and of a fill.
+// reading returns the use of a copy's source on s.
 func (s *Stream) reading() graph.Use { return graph.Use{Stream: s.core, Mode: damage.Reads} }
 
+// overwriting returns the use of a copy's destination, or of a fill, on s.
 func (s *Stream) overwriting() graph.Use {
 	return graph.Use{Stream: s.core, Mode: damage.Overwrites, Certain: true}
 }
 
 func (s Span) exit() { s.buffer.exit() }
 
-// inStorage returns s, whose buffer was entered, as a part of the memory behind that.
+// inStorage returns s as a range of its buffer's storage. The caller has entered the buffer.
 func (s Span) inStorage() memory.Span {
 	return memory.Span{Storage: s.buffer.memory(), Offset: s.buffer.offset + s.offset, Size: s.size}
 }
 
 func (s Span) slice(offset, size int64) Span { return s.buffer.Span(s.offset+offset, size) }
 
-// share turns an empty buffer into a new reference to s, whose own buffer is held.
+// share makes the empty buffer into a new reference to the bytes of s. The caller holds the buffer of s.
 func (s Span) share(into *Buffer) {
 	b := s.buffer
 	if b.temporary != nil {

@@ -10,10 +10,11 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// CopyTensor queues a copy between two tensors of the same type and shape on the stream's
-// device, whatever their strides. They may share memory. It can be captured. Unless both are
-// contiguous it needs [sdk.ExtCopy] and elements of whole bytes, and the first such copy on a
-// device may block while the backend compiles its kernel.
+// CopyTensor queues a copy between two tensors of the same type and shape on the stream's device, whatever their
+// strides. The two may share memory. The copy can be captured.
+//
+// Unless both tensors are contiguous, the copy needs [sdk.ExtCopy] and elements of whole bytes. The first such copy on
+// a device may block while the backend compiles its kernel.
 func (s *Stream) CopyTensor(ctx context.Context, dst, src *Tensor) error {
 	return s.dev.fail("copy tensor", s.copyTensor(ctx, dst, src))
 }
@@ -83,12 +84,13 @@ func checkSameElements(dst, src *Tensor) error {
 	return nil
 }
 
-// side is for a tensor that was entered.
+// side returns where the elements of t lie, for planning a copy. The caller has entered t.
 func (t *Tensor) side() strided.Side {
-	return strided.Side{Region: t.buffer.span().inStorage().Region(), First: t.origin, Strides: t.layout().Strides}
+	return strided.Side{Region: t.buffer.span().inStorage().Region(), First: t.first, Strides: t.layout().Strides}
 }
 
-// prepareStridedCopy returns why the device cannot copy between those tensors, or readies it to.
+// prepareStridedCopy makes the device ready for a strided copy of those tensors, or returns why the device cannot make
+// one.
 func (d *Device) prepareStridedCopy(ctx context.Context, tensors ...*Tensor) error {
 	for _, t := range tensors {
 		if t.buffer.pinned {

@@ -7,15 +7,15 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// Tensor is a reference to memory with a data type, a shape and strides. It is
-// a [dlpack.Producer].
+// Tensor is a reference to memory with a data type, a shape and strides. It is a [dlpack.Producer], so other libraries
+// can import it.
 type Tensor struct {
 	// buffer spans the bytes that the elements touch.
 	buffer Buffer
-	// origin is the offset of the first element, which negative strides move.
-	origin int64
-	// The layout is kept small, since allocating it is much of an import's cost. The
-	// shape and then the strides lie in few if they fit, or else in many.
+	// first is the offset of the first element in the buffer. It is zero unless a stride is negative.
+	first int64
+	// The shape and then the strides lie in few if they fit there, and otherwise in many. A Tensor is kept this small
+	// because allocating it is much of the cost of an import.
 	many           *[]int64
 	few            [4]int64
 	dtype          dlpack.DType
@@ -23,10 +23,10 @@ type Tensor struct {
 	padded, copied bool
 }
 
-// newTensor returns a tensor that has no memory yet. layout is valid.
+// newTensor returns a tensor with a valid layout and no memory yet. lo is the start of the layout's extent.
 func newTensor(layout *dlpack.Layout, lo int64) *Tensor {
 	n := len(layout.Shape)
-	t := &Tensor{origin: -lo, dtype: layout.DType, ndim: uint8(n), padded: layout.Padded}
+	t := &Tensor{first: -lo, dtype: layout.DType, ndim: uint8(n), padded: layout.Padded}
 	dims := t.few[:]
 	if 2*n > len(dims) {
 		t.many = new(make([]int64, 2*n))
@@ -40,7 +40,7 @@ func newTensor(layout *dlpack.Layout, lo int64) *Tensor {
 	return t
 }
 
-// layout returns slices of t's own, which must not be changed.
+// layout returns the tensor's layout without copying its slices, so the caller must not change them.
 func (t *Tensor) layout() dlpack.Layout {
 	dims, n := t.few[:], int(t.ndim)
 	if t.many != nil {
@@ -68,7 +68,8 @@ func (s *Stream) newTensor(layout dlpack.Layout) (*Tensor, error) {
 	return t, nil
 }
 
-// newFilled returns a row-major tensor with the type and the shape of layout, unless fill fails.
+// newFilled returns a new row-major tensor with the type and the shape of layout, once fill has queued the work that
+// writes it. If fill fails, the tensor is freed again.
 func (s *Stream) newFilled(layout dlpack.Layout, fill func(*Tensor) error) (*Tensor, error) {
 	layout.Strides = nil
 	t, err := s.newTensor(layout)
@@ -82,6 +83,7 @@ func (s *Stream) newFilled(layout dlpack.Layout, fill func(*Tensor) error) (*Ten
 	return t, nil
 }
 
+// allocOptions returns what a backend that keeps typed arrays, such as XLA, needs to know of the tensor.
 func (t *Tensor) allocOptions() sdk.AllocOptions {
 	l := t.layout()
 	if !l.IsContiguous() || l.ElementBits()%8 != 0 || l.Padded {
@@ -90,8 +92,8 @@ func (t *Tensor) allocOptions() sdk.AllocOptions {
 	return sdk.AllocOptions{DType: l.DType, Shape: l.Shape}
 }
 
-// View returns a tensor over b whose first element lies at offset, in bytes. The
-// caller closes it. The two share memory, and can be closed in either order.
+// View returns a tensor over the memory of b, whose first element lies offset bytes into b. The caller closes the
+// tensor. It shares memory with b, and the two can be closed in either order.
 func (b *Buffer) View(offset int64, layout dlpack.Layout) (*Tensor, error) {
 	t, err := b.view(offset, layout)
 	return t, b.dev.fail("view", err)
@@ -126,9 +128,9 @@ func (t *Tensor) Layout() dlpack.Layout {
 	return l
 }
 
-// Buffer returns the bytes that the elements touch, and the offset of the first
-// element in them. It is the tensor's own reference: closing either closes both.
-func (t *Tensor) Buffer() (b *Buffer, offset int64) { return &t.buffer, t.origin }
+// Buffer returns the bytes that the tensor's elements touch, and the offset of the first element in those bytes. The
+// buffer is the tensor's own reference and not a new one, so closing either closes both.
+func (t *Tensor) Buffer() (b *Buffer, offset int64) { return &t.buffer, t.first }
 
 // ReadOnly reports whether writes to the tensor are refused.
 func (t *Tensor) ReadOnly() bool { return t.buffer.ReadOnly() }
@@ -137,8 +139,7 @@ func (t *Tensor) ReadOnly() bool { return t.buffer.ReadOnly() }
 // shares nothing with its source.
 func (t *Tensor) Copied() bool { return t.copied }
 
-// Overlaps reports whether the bytes that the two tensors' elements span have any in common. One
-// that is closed has none.
+// Overlaps reports whether the two tensors' buffers have any byte in common. A tensor that is closed overlaps nothing.
 func (t *Tensor) Overlaps(other *Tensor) bool {
 	if t == nil || other == nil || t.buffer.dev != other.buffer.dev {
 		return false
@@ -165,8 +166,8 @@ func (t *Tensor) span() Span {
 	return s
 }
 
-// Arg returns a contiguous tensor as a kernel argument, whose data type is then
-// checked too. Pass any other through its [Tensor.Buffer].
+// Arg returns a contiguous tensor as a kernel argument. A launch then checks the tensor's data type too. To pass a
+// tensor that is not contiguous, use its [Tensor.Buffer].
 func (t *Tensor) Arg() Arg {
 	if t == nil {
 		return Arg{}

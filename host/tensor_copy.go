@@ -6,8 +6,9 @@ import (
 	"github.com/backplane/backplane/host/internal/memory"
 )
 
-// ToBytes returns a copy of the elements in row-major order. It blocks until all
-// work on the tensor has finished, and fails as [Stream.Download] does. It is refused while a capture in progress writes the tensor.
+// ToBytes returns a copy of the elements in row-major order, which the caller owns. It blocks until all work on the
+// tensor has finished, and reports failures as [Stream.Download] does. It is refused while a capture in progress writes
+// the tensor.
 func (t *Tensor) ToBytes(ctx context.Context) ([]byte, error) {
 	b := &t.buffer
 	var extent []byte
@@ -21,10 +22,12 @@ func (t *Tensor) ToBytes(ctx context.Context) ([]byte, error) {
 	return t.layout().Gather(extent), nil
 }
 
-// CopyTo returns a row-major copy of t on the device of s, made after all work on
-// t. The caller closes it. On t's own device it is queued as by
-// [Stream.CopyTensor], and otherwise it blocks if [Stream.CopyPeer] does. Where the
-// device cannot follow t's strides, it goes through the host, and blocks.
+// CopyTo returns a row-major copy of t on the device of s, which the caller closes. The copy comes after all the work
+// on t.
+//
+// On t's own device, CopyTo queues the copy as [Stream.CopyTensor] does. For another device, it blocks if
+// [Stream.CopyPeer] would. If t's device cannot follow t's strides, the elements go through the host, and CopyTo
+// blocks.
 func (t *Tensor) CopyTo(ctx context.Context, s *Stream) (*Tensor, error) {
 	const op = "copy tensor"
 	if s == nil || s.core == nil {
@@ -41,7 +44,7 @@ func (t *Tensor) copyInto(ctx context.Context, s *Stream, dst *Tensor) error {
 	return t.after(ctx, s, func() error { return s.CopyPeer(ctx, dst, &t.buffer) })
 }
 
-// after calls read, which queues work on s that reads t, once s follows all the work on t.
+// after makes s follow all the work on t, and then calls read, which queues work on s that reads t.
 func (t *Tensor) after(ctx context.Context, s *Stream, read func() error) error {
 	const op = "copy tensor"
 	b := &t.buffer
@@ -58,8 +61,8 @@ func (t *Tensor) after(ctx context.Context, s *Stream, read func() error) error 
 	})
 }
 
-// gatherInto copies t, which is not contiguous, to the contiguous dst on s. The elements are
-// gathered by t's own device if it can, and otherwise here.
+// gatherInto copies t, which is not contiguous, to the contiguous tensor dst on s. The device of t gathers the elements
+// if it can, and otherwise the host does.
 func (t *Tensor) gatherInto(ctx context.Context, s *Stream, dst *Tensor) error {
 	b := &t.buffer
 	if b.dev.prepareStridedCopy(ctx, t) != nil {

@@ -4,7 +4,7 @@ import (
 	"github.com/tidwall/btree"
 )
 
-// Addresses hands out ranges of a window that do not overlap. It goes round the window, so a range
+// Addresses hands out ranges of a window of addresses, so that no two overlap. It goes round the window, so a range
 // that was given back is not soon used again. It is not safe for concurrent use.
 type Addresses struct {
 	// Start and End bound the window, and Next is where to look first.

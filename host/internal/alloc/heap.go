@@ -1,6 +1,5 @@
-// Package alloc carves large segments into blocks and caches them by pool. It
-// only keeps the books: its caller gets segments from a driver, decides when a
-// block is safe to reuse, and holds the lock.
+// Package alloc cuts large segments into blocks, and caches the free blocks in pools. It only keeps the books. Its
+// caller gets the segments from a driver, decides when a block is safe to reuse, and holds the lock.
 package alloc
 
 const (
@@ -28,8 +27,8 @@ func SegmentSize(size int64) int64 {
 	return RoundUp(size, smallSegment)
 }
 
-// GrownSegmentSize is SegmentSize for a heap that holds reserved bytes, and whose segments
-// must stay few. They grow with the heap, which wastes a small share of it at most.
+// GrownSegmentSize is SegmentSize for a heap whose segments must stay few, and that has reserved that many bytes so
+// far. The segments grow with the heap, and so waste only a small share of it.
 func GrownSegmentSize(size, reserved int64) int64 {
 	const share = 64
 	return max(SegmentSize(size), min(RoundUp(reserved/share, smallSegment), maxSplit))
@@ -41,7 +40,7 @@ func Round(size int64) int64 { return RoundUp(size, Granule) }
 // RoundUp returns the least multiple of unit that is no less than n.
 func RoundUp(n, unit int64) int64 { return (n + unit - 1) / unit * unit }
 
-// Segment is one allocation of the driver, with the caller's data in it.
+// Segment is one allocation of the driver. Data is whatever the caller needs to know of it.
 type Segment[T any] struct {
 	Data  T
 	size  int64
@@ -57,10 +56,12 @@ func (s *Segment[T]) Pool() *Pool[T] { return s.pool }
 type Block[T any] struct {
 	Segment      *Segment[T]
 	Offset, Size int64
-	// After is the position in the pool's stream up to which earlier owners used
-	// the block. It is the highest of all blocks that were merged into it.
+	// After is the number of the last operation on the pool's stream that an earlier owner of the block has queued.
+	// When blocks are merged, the result has the highest of their numbers.
 	After uint64
 
+	// free is set while the block is in a bin. left and right are its neighbours in the segment, and prevFree and
+	// nextFree are its neighbours in the bin.
 	free               bool
 	left, right        *Block[T]
 	prevFree, nextFree *Block[T]
@@ -87,6 +88,7 @@ func (p *Pool[T]) bins(small bool) *bins[T] {
 	return *which
 }
 
+// own makes p the pool that the blocks of s go back to.
 func (p *Pool[T]) own(s *Segment[T]) {
 	if p.segments == nil {
 		p.segments = map[*Segment[T]]struct{}{}
@@ -97,8 +99,8 @@ func (p *Pool[T]) own(s *Segment[T]) {
 	s.pool, p.segments[s] = p, struct{}{}
 }
 
-// Heap recycles the records of blocks, so that a warm one allocates nothing.
-// The zero Heap is ready.
+// Heap has the methods that change pools. It reuses Block values, so that it allocates nothing once it is warm. The
+// zero Heap is ready.
 type Heap[T any] struct {
 	unused *Block[T]
 }
@@ -114,7 +116,7 @@ func (h *Heap[T]) newBlock(s *Segment[T], offset, size int64) *Block[T] {
 	return b
 }
 
-// recycle takes a block that is in no bin.
+// recycle keeps the value of a block that no longer exists, and is in no bin, for newBlock.
 func (h *Heap[T]) recycle(b *Block[T]) {
 	b.Segment, b.left, b.right, b.After = nil, nil, nil, 0
 	b.nextFree, h.unused = h.unused, b
@@ -137,7 +139,8 @@ func (h *Heap[T]) Take(p *Pool[T], size int64) *Block[T] {
 	return h.trim(b, size)
 }
 
-// suits keeps an unsplittable block for requests that nearly fill it.
+// suits reports whether the free block b should serve a request of size bytes. A block that is too large to be split
+// serves only a request that nearly fills it.
 func suits[T any](b *Block[T], size int64) bool { return b.Size <= maxSplit || b.Size-size <= size/8 }
 
 // Grow adds a segment of segmentSize bytes to p and takes size bytes from it.
@@ -148,8 +151,8 @@ func (h *Heap[T]) Grow(p *Pool[T], data T, segmentSize, size int64) *Block[T] {
 	return h.trim(s.first, Round(size))
 }
 
-// Steal moves to p a segment that has room in from, whose work has all finished, and takes size
-// bytes from it. It returns nil if none suits. The segment's live blocks come back to p later.
+// Steal takes size bytes from the pool from, whose work has all finished, and moves the segment that they are in to p.
+// The segment's other blocks then come back to p too. Steal returns nil if no block suits.
 func (h *Heap[T]) Steal(p, from *Pool[T], size int64) *Block[T] {
 	b := h.Take(from, size)
 	if b != nil {
@@ -170,6 +173,7 @@ func (p *Pool[T]) adopt(s *Segment[T]) {
 	p.own(s)
 }
 
+// trim cuts b down to size bytes and makes the rest a free block, unless the rest would be too small to be useful.
 func (h *Heap[T]) trim(b *Block[T], size int64) *Block[T] {
 	s, rest := b.Segment, b.Size-size
 	if rest < Granule || s.size > maxSplit || (!s.small && rest <= maxSmall) {
@@ -185,8 +189,8 @@ func (h *Heap[T]) trim(b *Block[T], size int64) *Block[T] {
 	return b
 }
 
-// Put returns b to its segment's pool and merges it with free neighbours. after
-// is the last position in the pool's stream that used it.
+// Put gives b back to its segment's pool, and merges it with its free neighbours. after is the number of the last
+// operation on the pool's stream that used b.
 func (h *Heap[T]) Put(b *Block[T], after uint64) {
 	free := b.Segment.pool.bins(b.Segment.small)
 	b.After = max(b.After, after)
@@ -203,7 +207,7 @@ func (h *Heap[T]) Put(b *Block[T], after uint64) {
 }
 
 // Park is Put for a block that is likely to be wanted again at once, as in a loop that allocates and frees one size.
-// It puts off merging the block until the pool's next use, which spares such a loop a merge and a split in each round.
+// It puts off merging the block until the pool's next use, which saves such a loop a merge and a split in each round.
 func (h *Heap[T]) Park(b *Block[T], after uint64) {
 	p := b.Segment.pool
 	h.unpark(p)
@@ -235,9 +239,8 @@ func (h *Heap[T]) Merge(p, from *Pool[T]) {
 	}
 }
 
-// Evict removes the wholly free segments of p that were last used at or before
-// position finished, and returns their data. latest is the latest position among
-// all the wholly free segments, whether or not they stay.
+// Evict takes the wholly free segments out of p whose last use is no later than the operation finished, and returns
+// their data. latest is the last use of any wholly free segment, whether or not that segment was taken.
 func (h *Heap[T]) Evict(p *Pool[T], finished uint64) (evicted []T, latest uint64) {
 	h.unpark(p)
 	for s := range p.segments {

@@ -22,8 +22,8 @@ type listing struct {
 	// end is the address after the last byte, and start the offset of the first byte.
 	end   Address
 	start uintptr
-	// origin is the offset that is byte zero of the record.
-	origin uintptr
+	// zero is the offset that is byte zero of the record.
+	zero   uintptr
 	record *Record
 	// journal belongs to the device that made the listing.
 	journal *Journal
@@ -57,7 +57,7 @@ func firstOverlapLocked(start Address, end uintptr) (found *listing) {
 }
 
 func addListingLocked(start Address, end uintptr, r *Record, j *Journal) *listing {
-	l := &listing{end: Address{start.Device, start.Handle, end}, start: start.Offset, origin: start.Offset, record: r, journal: j}
+	l := &listing{end: Address{start.Device, start.Handle, end}, start: start.Offset, zero: start.Offset, record: r, journal: j}
 	directory.Set(l)
 	return l
 }
@@ -106,7 +106,7 @@ func Borrow(start Address, from, to int64, j *Journal) *Borrowing {
 		if n := len(b.parts); n > 0 && b.parts[n-1].listing == found {
 			b.parts[n-1].to = int64(partEnd - base)
 		} else {
-			b.parts = append(b.parts, part{found, int64(next.Offset - base), int64(partEnd - base), int64(base - found.origin)})
+			b.parts = append(b.parts, part{found, int64(next.Offset - base), int64(partEnd - base), int64(base - found.zero)})
 		}
 		next.Offset = partEnd
 	}

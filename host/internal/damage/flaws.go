@@ -5,7 +5,8 @@ import (
 	"sort"
 )
 
-// flaw is a run of damaged bytes, from its first to just after its last, and the failure that damaged them.
+// flaw is a run of damaged bytes, from the offset from up to but not including to. cause is the failure that damaged
+// them.
 type flaw struct {
 	from, to int64
 	cause    error

@@ -8,20 +8,22 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// Failure is what a wait for a lane has reported.
+// Failure is what a wait for one stream has reported.
 type Failure struct {
 	Lane *Lane
-	// The wait is sure to have covered the operations up to Seen. The failure lies after the operation After, and
-	// no later than UpTo.
+	// The operation that failed comes after the one with the number After, and no later than UpTo. The wait is sure to
+	// have covered the operations up to Seen.
 	After, Seen, UpTo uint64
-	// Backend is the backend's failure, or nil.
+	// Backend is the failure that the backend has reported, or nil. It may name the failed operations by their tickets.
 	Backend error
-	// Host is the failure of the operation HostSeq, which is a callback or a wait for another backend. It may be nil.
+	// Host is a failure that only the host knows, or nil. It is that of the operation HostSeq, which is a callback or a
+	// wait for another backend.
 	Host    error
 	HostSeq uint64
 }
 
-// Judge damages what the failed operations should have written, and all that was computed from it.
+// Judge marks as damaged what the failed operations should have written, and everything that was computed from that. If
+// the backend has not said which operations failed, all that the wait covered count as failed.
 func (j *Journal) Judge(f Failure) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
@@ -54,7 +56,7 @@ func (st *step) has(mode Mode) bool {
 // readsOtherDevice reports whether the step reads bytes whose writer may be in another device's journal.
 func (st *step) readsOtherDevice() bool { return st.kind == Peer || st.has(Reads|elsewhere) }
 
-// Fail is Judge for an operation that has failed at the call, and may have written a part of its results.
+// Fail is Judge for an operation whose call has returned a failure, and that may have written a part of its results.
 func (j *Journal) Fail(ticket sdk.Ticket, cause error) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
@@ -63,8 +65,8 @@ func (j *Journal) Fail(ticket sdk.Ticket, cause error) {
 	}
 }
 
-// Abandon is for a device that is gone. What its unsettled operations should have written is torn, and the
-// journal takes no more of them.
+// Abandon is for a device that is gone. It marks as torn whatever the device's unsettled operations should have
+// written. The journal takes no more operations afterwards.
 func (j *Journal) Abandon() {
 	j.mu.Lock()
 	defer j.mu.Unlock()
@@ -74,8 +76,10 @@ func (j *Journal) Abandon() {
 	}
 }
 
-// followLocked goes through the operations in their order, and finds the bytes that are damaged after the last of them.
-// failed says which of them have failed themselves. Each step of a replay counts as an operation.
+// followLocked follows one failure through the data. It goes through the journal's operations in their order, and each
+// step of a replay counts as an operation. failed says which operations have failed themselves. Any other operation is
+// spoiled if it reads damaged bytes, and repairs the bytes that it overwrites if it is not spoiled. The bytes that are
+// still damaged after the last operation go into their records.
 func (j *Journal) followLocked(cause error, failed func(*entry, *step) bool) {
 	j.changes++
 	t := trail{cause: cause, damaged: map[memory]flaws{}, marked: map[*Record]bool{}, sets: map[markSet]*markState{}}
@@ -100,8 +104,9 @@ func (j *Journal) followLocked(cause error, failed func(*entry, *step) bool) {
 	}
 }
 
-// blame notes that step k of the operation has failed, and reports whether that is news. A second wait may report the
-// same failure, after the operations that repaired it have been dropped.
+// blame remembers that step k of the operation has failed, and reports whether that is news. A second wait may report
+// the same failure after the operations that repaired its damage have left the journal. That report must damage nothing
+// again.
 func (e *entry) blame(k int) bool {
 	if e.blamed[k] {
 		return false
@@ -113,38 +118,43 @@ func (e *entry) blame(k int) bool {
 	return true
 }
 
-// memory is one life of a record. Damage can pass through memory that has been closed since.
+// memory is one life of a record. The trail needs the life, because damage can pass through a buffer that has been
+// closed since.
 type memory struct {
 	record *Record
 	life   uint32
 }
 
-// trail is the damage that one failure has done, up to some point in the journal.
+// trail is the damage that one failure has done, up to the operation that followLocked has reached.
 type trail struct {
 	cause   error
 	damaged map[memory]flaws
 
-	// A stream may have many marks and many kernels, so a kernel passes the marks only if they could matter. marked has
-	// the records of all sets that were met, and changes counts the times that another use has damaged or repaired one.
+	// A stream may have many marks and many kernels, so the trail avoids going through all marks for each kernel. sets
+	// caches what is known of each set of marks, and marked has the records of all those sets. changes counts the times
+	// that one of those records was damaged or repaired, which makes the cache stale.
 	sets    map[markSet]*markState
 	marked  map[*Record]bool
 	changes int
 }
 
-// markSet names the marks that the kernels of some operations share.
+// markSet names the marks that a kernel may reach: those of its stream, and those of its graph if it is a step of a
+// replay.
 type markSet struct {
 	lane   *Lane
 	script *Script
 }
 
+// markState is what the trail knows of one set of marks.
 type markState struct {
 	uses []Use
-	// The other fields are true of the trail when it had that count of changes.
+	// reached and spoiled were worked out when the trail had this count of changes.
 	changes int
 	// reached is set if a mark reads damaged bytes, and spoiled if all the bytes that the marks write are damaged.
 	reached, spoiled bool
 }
 
+// marksOf returns the state, brought up to date, of the marks that the kernels of e may reach.
 func (t *trail) marksOf(e *entry) *markState {
 	set := markSet{e.lane, e.script}
 	m := t.sets[set]
@@ -165,12 +175,13 @@ func (t *trail) readsDamage(uses []Use) bool {
 	return slices.ContainsFunc(uses, func(u Use) bool { return u.Mode&Reads != 0 && t.reaches(u) })
 }
 
+// reaches reports whether the damage so far includes any byte of u.
 func (t *trail) reaches(u Use) bool {
 	_, found := t.damaged[memory{u.Record, u.life}].find(u.From, u.To)
 	return found
 }
 
-// pass takes the trail past one step of the operation e.
+// pass takes the trail past st, which is one step of the operation e. failed says whether that step has failed itself.
 func (t *trail) pass(e *entry, st *step, failed bool) {
 	if !failed && len(t.damaged) == 0 {
 		return
@@ -188,7 +199,8 @@ func (t *trail) pass(e *entry, st *step, failed bool) {
 	}
 }
 
-// write damages what the uses write if their step is spoiled, and otherwise repairs what they overwrite.
+// write applies the writes among uses. A spoiled step damages what it writes, and a sound step repairs what it
+// overwrites.
 func (t *trail) write(e *entry, uses []Use, spoiled bool) {
 	for _, u := range uses {
 		m := memory{u.Record, u.life}

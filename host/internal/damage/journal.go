@@ -10,40 +10,45 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// Kind says how an operation can reach memory that is not among its uses.
+// Kind says whether an operation can reach memory that is not among its uses, and how.
 type Kind uint8
 
 const (
 	// Plain operations touch only their uses.
 	Plain Kind = iota
-	// Kernel operations may also follow a pointer into the memory that their lane has marked.
+	// Kernel operations may also follow a pointer into any memory that has been marked on their stream.
 	Kernel
-	// Mark is no work. It says that the lane's kernels may reach its uses through pointers from now on.
+	// A Mark is no work. It stands for a call of MarkUsed, and says that the stream's kernels may reach the mark's uses
+	// from now on.
 	Mark
-	// Peer operations read another device's memory, whose failures are in another journal.
+	// Peer operations read another device's memory, whose failures are in that device's journal.
 	Peer
 )
 
-// Unfinished is the number of an operation that is not queued in one step. It lasts until [Journal.Finish].
+// Unfinished is the number of an operation that is not queued in one step, such as an upload in pieces. The operation
+// keeps that number until [Journal.Finish].
 const Unfinished = math.MaxUint64
 
 // Lane is a stream, as a journal knows it.
 type Lane struct {
-	// Finished counts the stream's operations that are known to be over, with no failure that the journal has not heard of.
+	// Finished points at the stream's count of operations that are known to be over, with no failure that the journal
+	// has not heard of.
 	Finished *atomic.Uint64
 
-	// The journal's mutex guards the fields below. judged counts the operations that a failed wait has covered.
+	// The journal's mutex guards the fields below. judged counts the operations whose outcome a failed wait has
+	// decided.
 	judged uint64
-	marks  map[*Record]Use
-	// pruneAt is how many marks there must be before those of closed memory are dropped.
+	// marks has the memory that the stream's kernels may reach through pointers.
+	marks map[*Record]Use
+	// pruneAt is how many marks there must be before the marks of closed buffers are dropped.
 	pruneAt int
-	// marksChecked is the journal's count of changes when the marks were last found whole.
+	// marksChecked is the journal's count of changes at the time when the marks were last found undamaged.
 	marksChecked uint64
 }
 
-// Operation is one that is being submitted.
+// Operation is an operation that is being submitted.
 type Operation struct {
-	// Lane is nil for a blocking call. Seq is the operation's number in its lane, or Unfinished.
+	// Lane is the operation's stream, or nil for a blocking call. Seq is the operation's number there, or Unfinished.
 	Lane *Lane
 	Seq  uint64
 	Kind Kind
@@ -57,18 +62,19 @@ type entry struct {
 	lane   *Lane
 	seq    uint64
 	script *Script
-	// repaired is what had damaged bytes that the operation overwrites. If the operation is withdrawn, they are damaged again.
+	// repaired is the cause of any damage that the operation overwrites. If the operation is withdrawn, those bytes are
+	// damaged again.
 	repaired error
 	ticket   sdk.Ticket
-	// first and end are the range of its uses in the journal's list.
+	// first and end are the range of the operation's uses in the journal's list.
 	first, end uint32
 	kind       Kind
-	// withdrawn is set if it never ran, and blamed has the steps whose own failure has been followed.
+	// withdrawn is set if the operation never ran. blamed has the steps whose own failure has been followed already.
 	withdrawn bool
 	blamed    map[int]bool
 }
 
-// settled reports whether the outcome of the operation is known, so that the journal no longer needs it.
+// settled reports whether the outcome of the operation is known, so that the journal no longer needs the operation.
 func (e *entry) settled() bool {
 	if e.withdrawn || e.seq == Unfinished {
 		return e.withdrawn
@@ -81,32 +87,35 @@ func (e *entry) settled() bool {
 type Journal struct {
 	// marked is set once any lane has marked memory.
 	marked atomic.Bool
-	// Doubts counts the waits that may have taken a failure from the backend, and not reported it here yet. While
-	// there are any, an operation that looks settled may have failed, and the journal keeps it.
+	// Doubts counts the waits that may have taken a failure from the backend, and have not told the journal yet. While
+	// there are any, an operation that looks settled may have failed, so the journal keeps it.
 	Doubts atomic.Int32
 
-	// mu guards the fields below and those of the lanes. It is held while damage is added or repaired, so that
-	// each operation either sees a failure in its records, or is in the journal when that failure is followed.
+	// mu guards the fields below, and those of the lanes. It is held while damage is added or repaired. So each
+	// operation either sees a failure in its records when it is added, or is in the journal when that failure is
+	// followed.
 	mu      lock.Mutex[lock.Journal]
 	entries []entry
 	uses    []Use
 	// ticket is the one that was given out last.
 	ticket sdk.Ticket
-	// changes counts the failures that were followed.
+	// changes counts the failures that have been followed.
 	changes uint64
 	// abandoned is set once the device is gone.
 	abandoned bool
 }
 
-// Harmless is the ticket of every operation that can damage nothing.
+// Harmless is the ticket of every operation that can damage nothing, and so needs no entry in the journal.
 const Harmless sdk.Ticket = 1
 
-// Journals take their tickets in rolls from one supply, since a failure reaches the streams of other devices that wait for it.
+// rollSize is how many tickets a journal takes at a time. All journals take theirs from one supply, because a failure
+// also reaches the streams of other devices that wait for the failed work.
 const rollSize = 1 << 12
 
 var rollsTaken atomic.Uint32
 
-// Tickets repeat after millions of operations. Two operations with one ticket are blamed together, which errs on the safe side.
+// newTicketLocked returns the next ticket. Tickets repeat after millions of operations. Two operations with the same
+// ticket are then blamed together, which errs on the safe side.
 func (j *Journal) newTicketLocked() sdk.Ticket {
 	if j.ticket == 0 || j.ticket%rollSize == rollSize-1 {
 		j.ticket = max(sdk.Ticket(rollsTaken.Add(1)*rollSize&blame.MaxTicket), Harmless)
@@ -125,8 +134,9 @@ func (j *Journal) NewTicket() sdk.Ticket {
 // ReachesMarks reports whether an operation of that kind may use memory that is not among its uses.
 func (j *Journal) ReachesMarks(k Kind) bool { return k == Kernel && j.marked.Load() }
 
-// Add refuses an operation that would read damaged bytes. Otherwise it takes the bytes that the operation
-// overwrites for whole, and returns the operation's ticket. It keeps nothing of op.Uses, and allocates only to grow.
+// Add puts an operation into the journal, and returns its ticket. It refuses an operation that would read damaged
+// bytes. The bytes that the operation overwrites count as whole from now on. Add keeps nothing of op.Uses, and
+// allocates only when the journal has to grow.
 func (j *Journal) Add(op *Operation) (sdk.Ticket, error) {
 	if len(op.Uses) == 0 && op.Script == nil && !j.ReachesMarks(op.Kind) {
 		return Harmless, nil
@@ -176,8 +186,8 @@ func (j *Journal) addLocked(op *Operation) (_ sdk.Ticket, err error) {
 	return j.ticket, nil
 }
 
-// checkMarksLocked refuses a kernel or a replay that could reach damaged bytes through a pointer. It looks at a lane's
-// marks only once after each change.
+// checkMarksLocked refuses a kernel or a replay that could reach damaged bytes through a pointer. It looks at a
+// stream's marks only once after each failure.
 func (j *Journal) checkMarksLocked(op *Operation) error {
 	l := op.Lane
 	if l == nil || l.marksChecked == j.changes || (op.Kind != Kernel && op.Script == nil) {
@@ -202,7 +212,7 @@ func CheckReads(uses []Use) error {
 	return nil
 }
 
-// repair makes whole the bytes that the uses overwrite, and returns what had damaged any of them.
+// repair makes whole the bytes that the uses overwrite. It returns the cause of any damage that those had.
 func repair(uses []Use) (repaired error) {
 	for _, u := range uses {
 		if u.Mode&replaces == 0 {
@@ -215,6 +225,7 @@ func repair(uses []Use) (repaired error) {
 	return repaired
 }
 
+// markLocked adds uses to the marks of l. Two marks of the same memory become one that spans both.
 func (j *Journal) markLocked(l *Lane, uses []Use) {
 	raise(&j.marked)
 	if len(l.marks) >= l.pruneAt {
@@ -234,7 +245,8 @@ func (j *Journal) markLocked(l *Lane, uses []Use) {
 	}
 }
 
-// compactLocked drops the settled operations, and leaves room for as many again as remain. That keeps the cost of adding one flat.
+// compactLocked drops the settled operations, and leaves room for as many again as remain. That keeps the average cost
+// of adding an operation constant.
 func (j *Journal) compactLocked() {
 	// A doubt can last as long as a stream is held, so the journal grows for its sake only up to a bound.
 	const fewest, mostInDoubt = 64, 1 << 16
@@ -274,7 +286,7 @@ func (j *Journal) Finish(ticket sdk.Ticket, seq uint64) {
 	}
 }
 
-// Withdraw takes back an operation that the backend has refused, and that so has written nothing.
+// Withdraw takes back an operation that the backend has refused, and that has therefore written nothing.
 func (j *Journal) Withdraw(ticket sdk.Ticket) {
 	j.mu.Lock()
 	defer j.mu.Unlock()

@@ -28,21 +28,23 @@ const (
 	Overwrites = Writes | replaces
 )
 
-// Use is one operation's use of the bytes of some memory, from the first to just after the last.
+// Use is one operation's use of some bytes of a record's memory, from the offset From up to but not including To.
 type Use struct {
 	Record   *Record
 	From, To int64
 	Mode     Mode
-	// life is that of the record when the operation was made.
+	// life is the life that the record had when the operation was submitted.
 	life uint32
 }
 
-// Record knows which bytes of some memory are damaged. The zero Record has none. It points at no memory, so
-// a journal that has it does not keep a forgotten buffer from the garbage collector.
+// Record knows which bytes of some memory are damaged. The zero Record has no damage. A Record points at no memory, so
+// a journal that refers to it does not keep the garbage collector from a buffer that the program forgot.
 type Record struct {
-	// life counts the owners that the memory has had. A use from an earlier life damages nothing.
+	// life counts the owners that the memory has had. A use from an earlier life damages nothing, because its buffer is
+	// gone.
 	life atomic.Uint32
-	// used is set once a journal or a script may know of this life, and damaged while flaws may have any.
+	// used is set once a journal or a script may know of this life. damaged is set while flaws may have an entry. Both
+	// let the usual case do without the mutex.
 	used, damaged atomic.Bool
 	// shared is set once code that the host cannot see is able to write the memory.
 	shared atomic.Bool
@@ -52,18 +54,19 @@ type Record struct {
 	// mu guards the fields below, and each change of life.
 	mu    lock.Mutex[lock.Leaf]
 	flaws flaws
-	// size is how many bytes of growing memory are usable. Only those can be damaged, since only those can be repaired.
+	// size is how many bytes are usable, if the memory is growing. Only those bytes can be damaged, because only those
+	// can be repaired.
 	size    int64
 	growing bool
 	// torn is set if a lost device was writing the memory.
 	torn bool
 	// sealed is set if nothing can write the memory any more.
 	sealed bool
-	// scripts has the scripts that use the memory.
+	// scripts has the scripts that use the memory, so that a move of the memory can find them.
 	scripts map[*Script]struct{}
 }
 
-// Renew forgets everything, for memory that goes to a new owner.
+// Renew forgets all damage and all uses so far. It is for memory that goes to a new owner.
 func (r *Record) Renew() {
 	if r.used.Load() {
 		r.renew()
@@ -81,7 +84,7 @@ func (r *Record) renew() {
 	r.flaws, r.scripts, r.growing, r.torn, r.sealed = nil, nil, false, false, false
 }
 
-// raise and lower look first, because an atomic store is slow and is seldom needed.
+// raise sets a flag. Like lower, it looks first, because an atomic store is slow and is seldom needed.
 func raise(flag *atomic.Bool) {
 	if !flag.Load() {
 		flag.Store(true)
@@ -94,7 +97,7 @@ func lower(flag *atomic.Bool) {
 	}
 }
 
-// Share says that code which the host cannot see is able to write the memory, as a callback may.
+// Share says that code which the host cannot see is able to write the memory, such as a callback that has its address.
 func (r *Record) Share() {
 	raise(&r.used)
 	raise(&r.shared)
@@ -117,7 +120,7 @@ func (r *Record) Seal() {
 	r.sealed, r.torn = true, false
 }
 
-// stamp ties u to the present life of its record.
+// stamp ties u to the present life of its record, and adds to its mode who else can write the memory.
 func (u *Use) stamp() {
 	r := u.Record
 	raise(&r.used)
@@ -151,6 +154,7 @@ func (r *Record) check(from, to int64) error {
 // refuses to read the bytes is a later one, and is alive.
 var errTorn = errors.New("torn")
 
+// refusal returns the error for a call that would read the bytes of f.
 func (f flaw) refusal() error {
 	if errors.Is(f.cause, errTorn) {
 		return sdk.Errorf(sdk.ErrWorkFailed, "bytes %d to %d of the memory are torn, because a device was lost while it wrote them. "+
@@ -159,7 +163,7 @@ func (f flaw) refusal() error {
 	return sdk.Errorf(sdk.ErrWorkFailed, "bytes %d to %d of the memory come from work that failed, and cannot be read until they are overwritten: %w", f.from, f.to, f.cause)
 }
 
-// spoil adds damage, unless the memory has had a new owner since that life.
+// spoil marks the bytes of f as damaged, unless the memory has had a new owner since the given life.
 func (r *Record) spoil(life uint32, f flaw) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -174,7 +178,7 @@ func (r *Record) spoil(life uint32, f flaw) {
 	raise(&r.damaged)
 }
 
-// repair makes the bytes between from and to whole, and returns what had damaged any of them.
+// repair makes the bytes between from and to whole. It returns the cause of any damage that they had.
 func (r *Record) repair(from, to int64) (cause error) {
 	if !r.damaged.Load() {
 		return nil
@@ -187,7 +191,8 @@ func (r *Record) repair(from, to int64) (cause error) {
 	return f.cause
 }
 
-// Torn reports whether a device was lost while it wrote the memory. Overwriting the bytes does not change that.
+// Torn reports whether a device was lost while it was writing the memory. Overwriting the bytes does not change the
+// answer.
 func (r *Record) Torn() bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()

@@ -11,10 +11,10 @@ import (
 
 // Script lists what the operations of one capture use, in their order. The zero Script is empty.
 type Script struct {
-	// finished is set once the capture has ended, and the host is the one that replays its graph. Nothing is
-	// added from then on, so a journal reads the fields below without the mutex.
+	// finished is set once the capture has ended and the host is the one that replays its graph. Nothing is added from
+	// then on, so a journal may read the fields below without the mutex.
 	finished atomic.Bool
-	// moved is set once memory that the script uses has moved.
+	// moved is set once Resize has moved memory that the script uses.
 	moved atomic.Bool
 
 	// mu guards the fields below until the script is finished.
@@ -26,7 +26,7 @@ type Script struct {
 	uses map[*Record][]Use
 	// firstKinds has the kind of the step that uses each record first.
 	firstKinds map[*Record]Kind
-	// records has the keys of uses, which a replay can go through faster.
+	// records has the keys of uses as a slice, which a replay can go through faster than a map.
 	records []*Record
 }
 
@@ -60,7 +60,7 @@ func (s *Script) Add(ticket sdk.Ticket, kind Kind, uses []Use) {
 	s.steps = append(s.steps, step{ticket, kind, uses})
 }
 
-// Finish ends the script of a graph that the host will replay.
+// Finish says that the capture has ended, and that the host will replay its graph.
 func (s *Script) Finish() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -69,7 +69,7 @@ func (s *Script) Finish() {
 	s.finished.Store(true)
 }
 
-// Close says that the script's graph is gone.
+// Close says that the script's graph is gone, so that its memory may move again.
 func (s *Script) Close() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -89,15 +89,14 @@ func (r *Record) addScript(s *Script) {
 	r.scripts[s] = struct{}{}
 }
 
-// Touches reports whether the script uses any byte of u, in any of the ways that u's mode has.
+// Touches reports whether the script uses any byte of u in any of the ways that u's mode names.
 func (s *Script) Touches(u Use) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return slices.ContainsFunc(s.uses[u.Record], func(own Use) bool { return own.Mode&u.Mode != 0 && own.From < u.To && u.From < own.To })
 }
 
-// Overwrites reports whether the first thing that the script does with a record is a plain operation that overwrites its
-// first size bytes.
+// Overwrites reports whether the script's first use of r is a plain operation that overwrites the first size bytes.
 func (s *Script) Overwrites(r *Record, size int64) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -105,7 +104,8 @@ func (s *Script) Overwrites(r *Record, size int64) bool {
 	return len(uses) > 0 && uses[0].Mode&Overwrites == Overwrites && uses[0].From == 0 && uses[0].To >= size && s.firstKinds[r] == Plain
 }
 
-// AppendUses appends all that a finished script uses, for an operation that may or may not run it.
+// AppendUses appends all the uses of a finished script, for an operation that may or may not replay the script's graph.
+// None of them counts as a repair.
 func (s *Script) AppendUses(uses []Use) []Use {
 	for _, r := range s.records {
 		for _, u := range s.uses[r] {
@@ -148,7 +148,8 @@ func (l *Ledger) PrepareMove(from, to int64) (moved func(), _ error) {
 	}, nil
 }
 
-// admit checks a replay of a finished script, and repairs what that overwrites. It returns what had damaged that.
+// admit returns an error if a replay of the finished script would use moved memory or read damaged bytes. Otherwise it
+// repairs what the replay overwrites, and returns the cause of any damage that those bytes had.
 func (s *Script) admit() (repaired, err error) {
 	if err := s.CheckMoved(); err != nil {
 		return nil, err

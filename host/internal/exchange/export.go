@@ -14,10 +14,10 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// export owns the memory of one exported struct.
+// export is the owner of one exported DLPack struct. It keeps the memory until the struct's deleter runs.
 type export struct {
 	memory.Loan
-	// offset and size are the exported bytes within the storage, and start is their address.
+	// offset and size are the exported bytes within the storage, and start is the address of the first of them.
 	offset, size int64
 	start        uintptr
 }
@@ -37,8 +37,9 @@ func (e *export) Release() {
 	exports.Put(e)
 }
 
-// Export lends span, to which the caller has a reference. view describes it, with Data as the
-// offset of the first element in the span. The caller owns the result.
+// Export lends span to another library, and returns the DLPack struct, which the caller owns. The caller has a
+// reference to the span's storage. view describes the tensor. Its Data comes in as the offset of the first element in
+// the span, and Export makes an address of that.
 func (p *Port) Export(ctx context.Context, span memory.Span, view *dlpack.View, req dlpack.Request) (m *dlpack.Managed, err error) {
 	native, ordered, err := req.Stream.Resolve(view.Device.Type)
 	if err != nil {
@@ -78,8 +79,8 @@ func (p *Port) Export(ctx context.Context, span memory.Span, view *dlpack.View, 
 	return m, err
 }
 
-// tryHandOver is handOver for the usual case, which needs no call to the backend: the address is
-// known, and the consumer carries on in the stream that the memory was allocated on.
+// tryHandOver is handOver for the usual case, which needs no call to the backend. That is the case if the address is
+// known already, and the consumer carries on in the stream that the memory was allocated on.
 func (p *Port) tryHandOver(e *export) bool {
 	st := e.Storage
 	address := st.Segment.Address.Load()
@@ -90,8 +91,8 @@ func (p *Port) tryHandOver(e *export) bool {
 	return e.Consumer != nil
 }
 
-// handOver makes the data ready for the consumer, and finds its address. With order, the
-// consumer's stream is native. With finished, the work on the data must be over.
+// handOver makes the data ready for the consumer, and finds its address. If ordered is set, the consumer has named the
+// stream native, which must follow the work on the data. If finished is set, that work must be over.
 func (p *Port) handOver(ctx context.Context, e *export, native uintptr, ordered, finished bool) (err error) {
 	if err := p.Device.Enter(); err != nil {
 		return err
@@ -121,7 +122,7 @@ func (p *Port) handOver(ctx context.Context, e *export, native uintptr, ordered,
 	return err
 }
 
-// nativeDevice returns the device that can wrap a consumer's stream, or else the port's own.
+// nativeDevice returns the device that can wrap a consumer's stream, or the port's own device if there is none.
 func (p *Port) nativeDevice(ctx context.Context) (*order.Device, error) {
 	if p.Device.Mapped {
 		return p.OpenImporter(ctx)
@@ -130,7 +131,8 @@ func (p *Port) nativeDevice(ctx context.Context) (*order.Device, error) {
 	return cmp.Or(d, p.Device), err
 }
 
-// orderConsumer finds the consumer's stream on d, and makes it wait unless the host is going to.
+// orderConsumer finds the consumer's stream on d. It makes that stream follow the work on the data, unless the host is
+// going to wait for that work.
 func (e *export) orderConsumer(ctx context.Context, d *order.Device, native uintptr, ordered, finished bool) (err error) {
 	if err := d.Enter(); err != nil {
 		return err
@@ -147,9 +149,9 @@ func (e *export) orderConsumer(ctx context.Context, d *order.Device, native uint
 	return e.Consumer.Receive(ctx, e.span().Access(damage.Reads), ordered)
 }
 
-// TakeBack returns the memory of m, if that is an export of the port's own device memory, with no
-// trip through the backend. It then releases m, and the caller gets a reference. lo and hi are the
-// extent of view, which describes m.
+// TakeBack recognizes m if it is an export of the port's own device, and returns its memory with no call to the
+// backend. It then releases m, and the caller gets a reference to the storage. view describes m, and lo and hi are the
+// extent of view.
 func (p *Port) TakeBack(m *dlpack.Managed, view *dlpack.View, lo, hi int64) (span memory.Span, ok bool) {
 	e, ok := m.Owner().(*export)
 	if !ok || e.Storage.Device() != p.Device || e.Storage.Pinned() {
@@ -168,13 +170,13 @@ func (p *Port) TakeBack(m *dlpack.Managed, view *dlpack.View, lo, hi int64) (spa
 	return span, true
 }
 
-// hostCopy owns the memory of an export to the host.
+// hostCopy is the owner of an exported struct whose memory is a copy on the host.
 type hostCopy struct{ pages *shm.Mapping }
 
 func (h hostCopy) Release() { _ = h.pages.Close() } // Unmapping a whole mapping cannot fail.
 
-// ExportCopy returns a struct over a copy of data, which has the elements of layout in row-major
-// order. The caller owns the result.
+// ExportCopy returns a DLPack struct for a copy of data, which has the elements of layout in row-major order. The
+// caller owns the result.
 func ExportCopy(data []byte, layout dlpack.Layout, legacy bool) (*dlpack.Managed, error) {
 	pages, err := shm.Private(int64(max(len(data), 1)))
 	if err != nil {

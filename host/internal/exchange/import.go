@@ -11,7 +11,7 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// CheckImport reports memory that can reach the device neither by sharing nor by a copy.
+// CheckImport returns an error if memory that lies at where can reach the device neither by sharing nor by a copy.
 func (p *Port) CheckImport(where dlpack.Device) error {
 	d := p.Device
 	switch err := where.Validate(); {
@@ -25,9 +25,9 @@ func (p *Port) CheckImport(where dlpack.Device) error {
 	return nil
 }
 
-// Request asks a producer for its tensor, ordered before s. If the device has no stream that the
-// producer could order, finish must wait for the producer's work. The caller owns the result,
-// and has entered the device.
+// Request asks a producer for its tensor, and has the producer order its work before s. If the device has no stream
+// that a producer could order, Request calls finish, which must wait for the producer's work. The caller owns the
+// result, and has entered the device.
 func (p *Port) Request(ctx context.Context, s *order.Stream, from dlpack.Producer, policy dlpack.CopyPolicy, finish func() error) (*dlpack.Managed, error) {
 	where := from.DLPackDevice()
 	if err := p.CheckImport(where); err != nil {
@@ -68,17 +68,18 @@ func ask(ctx context.Context, from dlpack.Producer, req dlpack.Request) (*dlpack
 	return m, err
 }
 
-// Extent is the bytes that a foreign tensor's elements touch.
+// Extent is the bytes that the elements of another library's tensor touch.
 type Extent struct {
 	Start uintptr
 	Size  int64
-	// Handle is the tensor's data, on a device where that is no address. Start then counts from it.
+	// Handle is the tensor's data pointer on a device where that is an opaque handle, such as OpenCL's. Start is then
+	// the handle plus an offset. Handle is zero on other devices.
 	Handle uintptr
 }
 
-// ExtentOf returns the extent of view, whose first element lies origin bytes into it.
-func ExtentOf(view *dlpack.View, origin, size int64) (Extent, error) {
-	e := Extent{Start: view.Data - uintptr(origin), Size: size}
+// ExtentOf returns the extent of view, which has size bytes. The first element lies first bytes into the extent.
+func ExtentOf(view *dlpack.View, first, size int64) (Extent, error) {
+	e := Extent{Start: view.Data - uintptr(first), Size: size}
 	if view.Device.Type.HasHandles() {
 		if e.Handle = view.Data - view.HandleOffset; e.Start < e.Handle {
 			return e, sdk.Errorf(sdk.ErrInvalidArgument, "the strides lead %d bytes before the start of the tensor's handle", e.Handle-e.Start)
@@ -87,8 +88,8 @@ func ExtentOf(view *dlpack.View, origin, size int64) (Extent, error) {
 	return e, nil
 }
 
-// Borrow returns a span over e, which m keeps. The caller gets a reference, and has entered the
-// device of s. On success m has been consumed.
+// Borrow returns a span for e, which is the memory of m, ready for work on s. The caller gets a reference to the span's
+// storage, and has entered the device. If Borrow succeeds, m has been consumed.
 func (p *Port) Borrow(ctx context.Context, s *order.Stream, m *dlpack.Managed, e Extent, opts sdk.AllocOptions) (memory.Span, error) {
 	d, start, size := s.Device, e.Start, e.Size
 	// Offsets are checked for alignment, so they count from an aligned address, or from the handle.
@@ -120,8 +121,8 @@ func (p *Port) Borrow(ctx context.Context, s *order.Stream, m *dlpack.Managed, e
 	return span, nil
 }
 
-// CopyAcross copies src, which the importer has borrowed, into dst, the plugin's memory. It does so
-// on the device, in the importer's stream local, and blocks until that is done.
+// CopyAcross copies src, which the importer has borrowed in this process, into dst, which is the plugin's memory. The
+// copy runs on the device, in the importer's stream local, and CopyAcross blocks until it has finished.
 func (p *Port) CopyAcross(ctx context.Context, local *order.Stream, dst, src memory.Span) error {
 	if _, err := p.Locate(ctx, dst.Storage); err != nil {
 		return err

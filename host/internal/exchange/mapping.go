@@ -12,8 +12,8 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// Locate returns the address of st, which is not empty, in this process. On a device without
-// stable addresses it begins a loan in the backend. The caller has entered the device.
+// Locate returns the address of st in this process. st is not empty. A device without stable addresses holds the memory
+// still from now on, until the caller has the backend reclaim it. The caller has entered the device.
 func (p *Port) Locate(ctx context.Context, st *memory.Storage) (address uintptr, err error) {
 	d, seg := p.Device, st.Segment
 	switch address = seg.Address.Load(); {
@@ -31,7 +31,8 @@ func (p *Port) Locate(ctx context.Context, st *memory.Storage) (address uintptr,
 	return address + uintptr(st.Offset), err
 }
 
-// mapSegment maps a plugin's memory here, once, for as long as the segment lives.
+// mapSegment maps a plugin's segment in this process, unless that has been done. The mapping lasts as long as the
+// segment.
 func (p *Port) mapSegment(ctx context.Context, seg *memory.Segment) (address uintptr, err error) {
 	var importer *order.Device
 	if !p.Device.Info.DLPack.Type.IsHost() {
@@ -65,6 +66,7 @@ func (p *Port) mapSegment(ctx context.Context, seg *memory.Segment) (address uin
 	return address, err
 }
 
+// mapOnHost maps a plugin's host memory from its file. The caller holds the mutex of the segment's Mapping.
 func mapOnHost(seg *memory.Segment, shared sdk.SharedMemory) (uintptr, error) {
 	if shared.File == nil {
 		return 0, sdk.Errorf(sdk.ErrInternal, "the plugin shared host memory without a file")
@@ -79,6 +81,8 @@ func mapOnHost(seg *memory.Segment, shared sdk.SharedMemory) (uintptr, error) {
 	return ffi.Address(pages.Bytes), nil
 }
 
+// mapOnImporter has d, a GPU in this process, open a plugin's GPU memory. The caller holds the mutex of the segment's
+// Mapping.
 func mapOnImporter(ctx context.Context, d *order.Device, seg *memory.Segment, shared sdk.SharedMemory) (uintptr, error) {
 	if shared.File != nil {
 		defer shared.File.Close()

@@ -1,7 +1,8 @@
-// Package failover prepares each instance of a backend for a program, in the background.
+// Package failover sets each new instance of a backend up for a program, in the background.
 //
-// Package supervise gets a backend its next instance. This package runs the program's function on that instance,
-// tries again if the plugin dies meanwhile, and hands the function's result to whoever asks.
+// Package supervise gives a backend its next instance after a loss. This package runs the program's function on that
+// instance, tries again if the plugin dies meanwhile, and hands the function's result, called a T, to whoever asks. If
+// the program wants a spare, the function runs on the spare before any loss, and its T waits for the takeover.
 package failover
 
 import (
@@ -23,12 +24,13 @@ type Config[T any] struct {
 	Prepare func(context.Context, *supervise.Instance) (T, error)
 	// Settle blocks until the work that Prepare has queued on a spare has finished.
 	Settle func(context.Context, *supervise.Instance) error
-	// Limit bounds the two together. Zero means the default.
+	// Limit bounds Prepare and Settle together. Zero means the default.
 	Limit time.Duration
+	// Spare says whether to keep a spare prepared.
 	Spare bool
 }
 
-// Keeper keeps a T for the live instance of one backend.
+// Keeper keeps a T for whichever instance of one backend serves.
 type Keeper[T any] struct {
 	Config[T]
 	backend *supervise.Backend
@@ -38,32 +40,33 @@ type Keeper[T any] struct {
 	stopSpare func()
 	closed    atomic.Bool
 
-	// current is the T of the instance that serves, or did so last.
+	// current is the T of the instance that serves, or that served last.
 	current atomic.Pointer[prepared[T]]
 	// preparing is held across Prepare, so that two calls never overlap.
 	preparing lock.Cancelable[lock.Prepare]
 
 	// mu guards the fields below.
 	mu lock.Mutex[lock.Failover]
-	// spares has the T of each spare, until that takes over or is lost.
+	// spares has the T of each spare, until that spare takes over or is lost.
 	spares map[*supervise.Instance]*prepared[T]
-	// recovery is the one that is under way, or one that failed and that no caller has heard of. Otherwise it is nil.
+	// recovery is the recovery that is under way, or one that has failed and that no caller has heard of yet. Otherwise
+	// it is nil.
 	recovery *recovery
 	// unwanted counts the instances in a row that were lost before anybody asked for their T.
 	unwanted int
 }
 
-// recovery is the effort to get a T after one loss.
+// recovery is the effort to get a new T after one loss.
 type recovery struct {
-	// done is closed once failure is set, or the Keeper has the next T.
+	// done is closed when the Keeper has the new T, or when failure has been set.
 	done    chan struct{}
 	failure error
 }
 
 var errClosed = sdk.Errorf(sdk.ErrClosed, "the failover was closed")
 
-// Keep returns a Keeper whose first T is value, which belongs to inst. The caller closes it. Every call of
-// Prepare gets the values of ctx.
+// Keep returns a Keeper whose first T is value, which the program has made for inst. The caller closes the Keeper. The
+// context of every later call of Prepare has the values of ctx.
 func Keep[T any](ctx context.Context, inst *supervise.Instance, value T, config Config[T]) *Keeper[T] {
 	config.Limit = cmp.Or(config.Limit, defaultLimit)
 	k := &Keeper[T]{Config: config, backend: inst.Backend, spares: map[*supervise.Instance]*prepared[T]{}}
@@ -78,7 +81,7 @@ func Keep[T any](ctx context.Context, inst *supervise.Instance, value T, config 
 	return k
 }
 
-// Current returns the T of the live instance. It blocks while there is none.
+// Current returns the T of the instance that is alive. After a loss, it blocks until there is a new one.
 func (k *Keeper[T]) Current(ctx context.Context) (none T, _ error) {
 	p := k.current.Load()
 	if k.closed.Load() {
@@ -96,7 +99,7 @@ func (k *Keeper[T]) Current(ctx context.Context) (none T, _ error) {
 	return p.value, nil
 }
 
-// await blocks until r, which may be nil, is over.
+// await blocks until the recovery r is over, and returns its failure. r may be nil.
 func (k *Keeper[T]) await(ctx context.Context, r *recovery) error {
 	if r == nil {
 		return nil
@@ -114,7 +117,8 @@ func (k *Keeper[T]) await(ctx context.Context, r *recovery) error {
 	return r.failure
 }
 
-// recoverFrom returns the recovery from the loss of lost's instance, and begins it if need be. It returns nil if that is over.
+// recoverFrom returns the recovery from the loss of the instance that lost belongs to, and begins that recovery if
+// nobody has. It returns nil if the Keeper has a newer T already.
 func (k *Keeper[T]) recoverFrom(lost *prepared[T]) *recovery {
 	k.mu.Lock()
 	defer k.mu.Unlock()
@@ -125,6 +129,7 @@ func (k *Keeper[T]) recoverFrom(lost *prepared[T]) *recovery {
 	return k.recovery
 }
 
+// run is the goroutine of one recovery.
 func (k *Keeper[T]) run(r *recovery) {
 	defer close(r.done)
 	next, err := k.recover()

@@ -13,7 +13,7 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// prepared is the T of one instance. It is either taken by the program, or discarded.
+// prepared is the T of one instance. Its fate is decided once: either the program takes it, or the Keeper discards it.
 type prepared[T any] struct {
 	instance *supervise.Instance
 	value    T
@@ -26,12 +26,12 @@ const (
 	discarded
 )
 
-// take gives the value to the program, unless it has been discarded.
+// take gives the value to the program, and reports whether that was still possible.
 func (p *prepared[T]) take() bool {
 	return p.fate.Load() == taken || p.fate.CompareAndSwap(undecided, taken) || p.fate.Load() == taken
 }
 
-// discard closes the value, unless the program has it.
+// discard closes the value, unless the program has taken it.
 func (p *prepared[T]) discard() {
 	if p.fate.CompareAndSwap(undecided, discarded) {
 		if closer, ok := any(p.value).(io.Closer); ok {
@@ -59,8 +59,9 @@ func (k *Keeper[T]) afterLife(inst *supervise.Instance, fn func()) {
 	})
 }
 
-// watch begins a recovery as soon as the instance of p is lost. If instance after instance dies with nobody asking
-// for it, the next recovery is left to the next caller.
+// watch begins a recovery as soon as the instance of p is lost, so that the recovery need not wait for a caller. If
+// instance after instance dies with nobody asking for its T, watch stops doing so, and the next caller begins the
+// recovery.
 func (k *Keeper[T]) watch(p *prepared[T]) {
 	k.afterLife(p.instance, func() {
 		p.discard()
@@ -77,7 +78,8 @@ func (k *Keeper[T]) watch(p *prepared[T]) {
 	})
 }
 
-// recover returns the T of the backend's next instance.
+// recover returns the T of the backend's next instance. A spare that has taken over has its T already. Any other
+// instance is prepared now.
 func (k *Keeper[T]) recover() (*prepared[T], error) {
 	for try := 1; ; try++ {
 		inst, err := k.backend.Running(k.life)
@@ -104,6 +106,7 @@ func (k *Keeper[T]) recover() (*prepared[T], error) {
 	}
 }
 
+// prepareCold makes the T of an instance that serves, and that was no spare.
 func (k *Keeper[T]) prepareCold(inst *supervise.Instance) (p *prepared[T], err error) {
 	if k.Spare {
 		// Pause the spare during a cold start. Otherwise the new spare could take the turn to be prepared, or the
@@ -118,7 +121,7 @@ func (k *Keeper[T]) prepareCold(inst *supervise.Instance) (p *prepared[T], err e
 	return p, err
 }
 
-// prepareSpare is a [supervise.Preparer].
+// prepareSpare makes the T of a spare, and keeps it for the takeover. It is a [supervise.Preparer].
 func (k *Keeper[T]) prepareSpare(_ context.Context, inst *supervise.Instance) error {
 	return k.bounded(inst, func(ctx context.Context) error {
 		p, err := k.prepare(ctx, inst)
@@ -138,6 +141,7 @@ func (k *Keeper[T]) prepareSpare(_ context.Context, inst *supervise.Instance) er
 	})
 }
 
+// takeSpare returns the T that was made for inst while inst was a spare, or nil. Only the first call gets it.
 func (k *Keeper[T]) takeSpare(inst *supervise.Instance) *prepared[T] {
 	k.mu.Lock()
 	defer k.mu.Unlock()
@@ -146,8 +150,8 @@ func (k *Keeper[T]) takeSpare(inst *supervise.Instance) *prepared[T] {
 	return p
 }
 
-// bounded calls fn with a context for preparing the instance. If fn outlasts the limit, that context ends, and
-// the instance's plugin is killed.
+// bounded calls fn with a context for preparing inst. If fn takes longer than the limit, that context ends, and the
+// plugin of inst is killed.
 func (k *Keeper[T]) bounded(inst *supervise.Instance, fn func(context.Context) error) error {
 	life, cancel := k.lifeOf(inst)
 	context.AfterFunc(life, cancel) // What Prepare has started with the context may go on for as long as the instance.

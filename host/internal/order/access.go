@@ -6,7 +6,8 @@ import (
 	"github.com/backplane/backplane/host/internal/damage"
 )
 
-// Access is the use of a resource by one operation.
+// Access is one operation's use of a resource. Every operation lists its accesses, and that list is all the host needs
+// to order the operation, to keep its memory alive, and to follow a failure through its data.
 type Access struct {
 	Resource *Resource
 	// Owner is the storage, the module or the graph that the resource is a part of.
@@ -23,10 +24,11 @@ type Owner interface{ Release() }
 
 func (a *Access) writes() bool { return a.Mode&damage.Writes != 0 }
 
+// knownWrite reports whether the access is sure to write, so that read-only memory must refuse it.
 func (a *Access) knownWrite() bool { return a.writes() && !a.assumed }
 
-// with returns the access that a graph keeps for both a and an earlier one to the same resource. It has no
-// bytes, since the graph's script knows those.
+// with returns the one access that a graph keeps for a and for an earlier access to the same resource. The result names
+// no bytes, because the graph's script knows those.
 func (a Access) with(earlier Access) Access {
 	a.assumed = !a.knownWrite() && !earlier.knownWrite()
 	a.Mode |= earlier.Mode
@@ -34,13 +36,14 @@ func (a Access) with(earlier Access) Access {
 	return a
 }
 
+// ReleaseAll gives up one reference to the owner of each access.
 func ReleaseAll(accesses []Access) {
 	for _, a := range accesses {
 		a.Owner.Release()
 	}
 }
 
-// appendUses appends the bytes that the accesses use, as the journal knows them.
+// appendUses appends the bytes that the accesses use, in the form that the journal takes.
 func appendUses(uses []damage.Use, accesses []Access) []damage.Use {
 	for i := range accesses {
 		if a := &accesses[i]; a.Size > 0 {

@@ -9,16 +9,16 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// The methods here serve the calls that name no stream, such as Resize. Those usually queue their work on the
-// stream that wrote the memory last. That stream may be capturing for another goroutine, and then the work must
-// stay out of the capture.
+// This file serves the calls that name no stream, such as Resize. Such a call usually queues its work on the producer,
+// which is the stream that wrote the memory last. But the producer may be capturing for another goroutine, and the
+// call's work must stay out of that capture. The call then gets a stream of its own, called an aside.
 
-// Streamless is what a capture calls such work when it refuses it.
+// Streamless is the name under which a capture refuses the work of such a call.
 const Streamless = "work that names no stream"
 
-// OnProducer calls work with a stream that follows all work on the span, and is in no capture. work queues only
-// what a capture refuses, and may be called a second time if the first stream has begun to capture meanwhile. The
-// caller has entered the device.
+// OnProducer calls work with a stream that follows all the work on the resource of a, and that is in no capture.
+// Everything that work queues must be uncapturable. If the first stream begins to capture meanwhile, it then refuses
+// the work, and OnProducer calls work a second time with another stream. The caller has entered the device.
 func (d *Device) OnProducer(ctx context.Context, a Access, work func(*Stream) error) error {
 	on := func(stream *Stream) error {
 		defer stream.Release()
@@ -48,7 +48,7 @@ func (d *Device) OnProducer(ctx context.Context, a Access, work func(*Stream) er
 	return on(aside)
 }
 
-// WrittenInCapture reports whether a capture in progress has work that writes the span.
+// WrittenInCapture reports whether a capture in progress has work that writes the bytes of a.
 func (a Access) WrittenInCapture() bool {
 	producer := a.Resource.producer.Load()
 	if producer == nil || !producer.TryRetain() {
@@ -59,8 +59,8 @@ func (a Access) WrittenInCapture() bool {
 	return c != nil && slices.ContainsFunc(a.uses(damage.Writes), c.Script.Touches)
 }
 
-// newAside returns a new stream that the program does not know, which the caller releases. One that all callers
-// shared would make each of them wait for the others' gates.
+// newAside returns a new stream that the program does not know, which the caller releases. Each call gets its own,
+// because on a shared stream one caller would have to wait for another caller's gate.
 func (d *Device) newAside() (*Stream, error) {
 	s, err := d.NewStream(0)
 	if err == nil {
@@ -69,9 +69,9 @@ func (d *Device) newAside() (*Stream, error) {
 	return s, err
 }
 
-// Producer returns the stream of the last write, or else the one that allocated it. If that is
-// gone, it returns another, made to wait for it: the default stream, unless that is capturing. The caller releases
-// the result, and has entered the device.
+// ProducerOf returns the stream that wrote r last, or else the stream that r was allocated on. If that stream has been
+// closed, ProducerOf returns another that follows it: the default stream, or a new one if the default stream is
+// capturing. The caller releases the result, and has entered the device.
 func (d *Device) ProducerOf(ctx context.Context, r *Resource) (s *Stream, err error) {
 	last := r.producer.Load()
 	if last != nil && last.TryRetain() {

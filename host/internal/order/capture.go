@@ -12,7 +12,11 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// capture collects what the work captured on some streams uses, for its graph to keep.
+// Capture is work that one or more streams record instead of running it. The capture keeps every resource that the work
+// uses, until a graph takes those references over.
+//
+// Usually the host begins a capture, for package graph. A foreign capture is one that another library has begun on a
+// stream whose handle it has. The host's work on that stream then goes into the other library's graph.
 type Capture struct {
 	// Root is the stream where the capture began. Root, Tape and recorder are nil for a foreign capture.
 	Root *Stream
@@ -44,7 +48,7 @@ type Recorder interface {
 	Ended()
 }
 
-// keep makes the graph keep what a captured operation on s uses.
+// keep makes the graph keep the resources that a captured operation on s uses.
 func (c *Capture) keep(s *Stream, accesses []Access) {
 	if len(accesses) == 0 {
 		return
@@ -77,13 +81,13 @@ func (c *Capture) keepLocked(a Access) {
 	c.kept[a.Resource] = a.with(before)
 }
 
-// discard lets go of all that the capture keeps, when there is no graph to take it over.
+// discard releases everything that the capture keeps. It is for a capture that no graph takes over.
 func (c *Capture) discard() {
 	c.Script.Close()
 	ReleaseAll(c.take())
 }
 
-// take hands over the references that the capture holds.
+// take returns the accesses that the capture keeps. The caller gets the reference to each.
 func (c *Capture) take() []Access {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -126,7 +130,12 @@ func (c *Capture) begin() error {
 	return err
 }
 
-// endCapture is EndCapture once the temporaries are settled. If refusal is not nil, it makes no graph and returns that.
+// End ends the capture, even if it fails to make a graph. It returns the backend's graph, and the accesses that the
+// caller now has to keep for that graph. The caller has entered the device.
+//
+// moves says which buffers have left the address that the captured work has for them. If there are any, End throws the
+// backend's first graph away, and captures the tape again with the new addresses. If refusal is not nil, End makes no
+// graph and returns refusal.
 func (c *Capture) End(moves []tape.Move, refusal error) (graph sdk.Graph, kept []Access, err error) {
 	d, s := c.dev, c.Root
 	s.mu.Lock()
@@ -141,7 +150,7 @@ func (c *Capture) End(moves []tape.Move, refusal error) (graph sdk.Graph, kept [
 		refusal = cmp.Or(refusal, errCannotMove)
 	}
 	c.mu.Unlock()
-	// No member may queue work between the backend's end and its own.
+	// Until the host has marked each member as out of the capture, no member may be given work.
 	for _, member := range members {
 		member.mu.Lock()
 	}

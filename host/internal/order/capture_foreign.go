@@ -8,7 +8,9 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// foreignCapture asks the driver whether other code is capturing s.
+// foreignCapture asks the driver whether other code is capturing s, and returns that capture or nil. The first time
+// that the host sees a foreign capture, it asks to be told when the capture's graph is destroyed, so that it can
+// release what the graph uses.
 func (s *Stream) foreignCapture() (*Capture, error) {
 	d := s.Device
 	if !d.Has(sdk.CapForeignCapture) {
@@ -46,8 +48,8 @@ func (s *Stream) foreignCapture() (*Capture, error) {
 	return c, nil
 }
 
-// NoticeForeignCapture is for a stream that another library was asked to order. If that one is
-// capturing, it has pulled s into its capture.
+// NoticeForeignCapture is for a stream that another library has just made wait for a stream of its own. If that
+// library's stream is capturing, the wait has pulled s into the capture, and the host has to know.
 func (s *Stream) NoticeForeignCapture() {
 	if s.capture.Load() != nil {
 		return
@@ -57,6 +59,8 @@ func (s *Stream) NoticeForeignCapture() {
 	}
 }
 
+// foreignEnded takes a foreign capture that is over off the device's and the streams' books. What it keeps stays until
+// its graph is released.
 func (d *Device) foreignEnded(c *Capture) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -73,8 +77,8 @@ func (d *Device) foreignEnded(c *Capture) {
 // MayBeCapturing is false if no capture is in progress on the device. Unlike AnyCapture, it calls no driver.
 func (d *Device) MayBeCapturing() bool { return d.captures.Load() > 0 }
 
-// AnyCapture reports whether a capture is in progress. Nobody says when a foreign one ends, so
-// it asks. The caller has entered the device.
+// AnyCapture reports whether a capture is in progress on the device. Nobody tells the host when a foreign capture ends,
+// so AnyCapture asks the driver about each. The caller has entered the device.
 func (d *Device) AnyCapture() bool {
 	if d.captures.Load() == 0 {
 		return false
@@ -93,6 +97,7 @@ func (d *Device) AnyCapture() bool {
 	return d.captures.Load() > 0
 }
 
+// releaseForeign releases what a foreign capture keeps, once the driver has said that the capture's graph is gone.
 func (d *Device) releaseForeign(c *Capture) {
 	d.mu.Lock()
 	d.unreleased = slices.DeleteFunc(d.unreleased, func(other *Capture) bool { return other == c })
@@ -100,8 +105,8 @@ func (d *Device) releaseForeign(c *Capture) {
 	c.discard()
 }
 
-// ReleaseForeignGraphs lets go of what is kept for the graphs that other libraries captured. The
-// caller has entered the device.
+// ReleaseForeignGraphs releases what the host keeps for all the graphs that other libraries have captured. The caller
+// has entered the device.
 func (d *Device) ReleaseForeignGraphs() error {
 	if d.AnyCapture() {
 		return sdk.Errorf(sdk.ErrCapture, "a capture is in progress")

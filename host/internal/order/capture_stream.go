@@ -6,10 +6,11 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// MayCapture is false if s is sure not to be in a capture. It calls no driver.
+// MayCapture is false if s is sure not to be in a capture. It calls no driver, so for a stream that other code knows it
+// is always true.
 func (s *Stream) MayCapture() bool { return s.exposed.Load() || s.capture.Load() != nil }
 
-// capturing returns the capture that s is in, or nil.
+// capturing returns the capture that s is in, or nil. It asks the driver if other code may have begun a capture on s.
 func (s *Stream) capturing() (*Capture, error) {
 	c := s.capture.Load()
 	if (c != nil && c.foreign == 0) || !s.exposed.Load() {
@@ -24,7 +25,7 @@ func (s *Stream) IsCapturing() (bool, error) {
 	return c != nil, err
 }
 
-// RefuseCapture returns an error that names what, if s is in a capture.
+// RefuseCapture returns an error if s is in a capture. what names the call that a capture cannot take.
 func (s *Stream) RefuseCapture(what string) error {
 	c, err := s.capturing()
 	if c != nil {
@@ -41,8 +42,9 @@ func (s *Stream) Recorder() Recorder {
 	return nil
 }
 
-// enterCaptureLocked first fences the end of the real work, which cannot be done once begin has
-// made the stream capture.
+// enterCaptureLocked puts s into the capture c, for which begin makes the backend's call. Once a stream is capturing, a
+// fence on it would be captured too. So the stream's real work gets its fence first, and that fence stays the stream's
+// tail until the capture ends.
 func (s *Stream) enterCaptureLocked(c *Capture, begin func() error) error {
 	if err := s.fenceTailLocked(); err != nil {
 		return err
@@ -55,7 +57,8 @@ func (s *Stream) enterCaptureLocked(c *Capture, begin func() error) error {
 	return nil
 }
 
-// joinLocked is a wait for the captured record f. current is the capture that s is in.
+// joinLocked makes s follow f, which was recorded in a capture. Following such a fence is how a stream joins that
+// capture. current is the capture that s is in already, or nil.
 func (s *Stream) joinLocked(current *Capture, f *Fence) error {
 	c, d := f.capture, s.Device
 	wait := func() error {

@@ -9,19 +9,23 @@ import (
 	"github.com/backplane/backplane/internal/base/lock"
 )
 
-// A claim is a call to the backend that takes a stream's failure, if there is one: a wait for the stream, a query
-// of it, or a blocking copy. The backend forgets the failure a moment before the caller can tell the journal. In that
-// moment another goroutine could see the stream succeed, and read what the failed work has left behind.
+// claim is a call to the backend that takes a stream's failure, if the stream has one: a wait for the stream, a query
+// of the stream, or a blocking copy.
 //
-// So each claim gets a witness, which is the first fence that is recorded on its stream while it is open. Nobody can
-// see the stream succeed behind the claim's back without such a fence. Once the witness has passed, the claim is
-// about to end, and whoever hands data to the program waits for that.
+// The backend reports a stream's failure once, and then forgets it. So there is a moment, after the backend has
+// answered a claim and before the caller has told the journal, in which nobody knows of the failure. In that moment
+// another goroutine could see the stream succeed, and read what the failed work has left behind.
+//
+// To see the stream succeed, that other goroutine needs a fence that was recorded while the claim was open. The first
+// such fence is called the claim's witness. Once the witness has passed, the claim is about to end. Whoever hands data
+// to the program waits for those claims first, in [Device.awaitClaims].
 type claim struct {
 	id     uint64
 	stream *Stream
-	// The stream had finished the operations up to after, and was given those up to seq, when the claim began.
+	// When the claim began, the stream had finished its operations up to after, and had been given those up to seq.
 	after, seq uint64
-	witness    *Fence
+	// witness is nil until a fence has been recorded. The claim holds a reference to it.
+	witness *Fence
 }
 
 // claimList has the open claims of a device.
@@ -32,8 +36,8 @@ type claimList struct {
 	lastID uint64
 }
 
-// claim makes call, which is a claim, and tells the journal of any failure that it returns. seq counts the
-// operations that had been submitted before the call. The caller has entered the device.
+// claim makes call, which is a claim, and tells the journal of any failure that call returns. seq counts the operations
+// that had been submitted before the call. The caller has entered the device.
 func (s *Stream) claim(ctx context.Context, call func() error) (seq uint64, err error) {
 	own, began := s.beginClaim(false)
 	for !began {
@@ -56,25 +60,26 @@ func (s *Stream) claim(ctx context.Context, call func() error) (seq uint64, err 
 		s.judge(damage.Failure{After: own.after, Seen: own.seq, UpTo: Unbounded, Backend: err})
 	}
 	if witness := s.endClaim(own.id); witness != nil {
-		witness.poll() // A later claim may have taken a failure that came before this one. The witness has that too.
+		witness.poll() // A later claim may have taken a failure that this claim's wait covered. The witness has that failure too.
 		s.Device.Journal.Doubts.Add(-1)
 		witness.Release()
 	}
 	return own.seq, err
 }
 
-// refuseClaim keeps a claim away from a capture that another goroutine has begun since the caller looked. A driver
-// would end the capture with an error, or take a copy into it.
+// refuseClaim keeps a claim away from a capture that another goroutine has begun since the caller last looked. A driver
+// would answer a wait by ending that capture with an error, and would take a blocking copy into it.
 func (s *Stream) refuseClaim() error {
-	beginning := s.beginningCaptures.Load() > 0 // It is read first, since it falls only once the capture is set.
+	beginning := s.beginningCaptures.Load() > 0 // The count is read first, because it falls only after the capture is set.
 	if c := s.capture.Load(); beginning || (c != nil && c.foreign == 0) {
 		return errCapturing("waiting for the stream")
 	}
 	return nil
 }
 
-// excludeClaims is the other side of refuseClaim. It blocks until the stream's open claims have ended, or have had time
-// to reach the backend, and refuses new ones until the caller calls done.
+// excludeClaims is the other side of refuseClaim, for a capture that is beginning. It refuses new claims until the
+// caller calls done. It also blocks until the stream's open claims have ended, or have had ample time to reach the
+// backend.
 func (s *Stream) excludeClaims() (done func()) {
 	s.beginningCaptures.Add(1)
 	for waited := time.Duration(0); s.claims.Load() > 0 && waited < briefPatience; waited += time.Millisecond {
@@ -83,7 +88,9 @@ func (s *Stream) excludeClaims() (done func()) {
 	return func() { s.beginningCaptures.Add(-1) }
 }
 
-// beginClaim begins none while another claim on the stream lacks a witness, unless the stream is idle.
+// beginClaim lists a new claim. It refuses while another claim on the stream has no witness, because the new claim
+// would let its caller see the stream succeed. idle says that the stream has no unfinished work, so that no failure can
+// be lost.
 func (s *Stream) beginClaim(idle bool) (_ claim, began bool) {
 	l := &s.Device.claims
 	l.mu.Lock()
@@ -97,7 +104,7 @@ func (s *Stream) beginClaim(idle bool) (_ claim, began bool) {
 	return l.open[len(l.open)-1], true
 }
 
-// endClaim returns the claim's witness, which the caller releases, or nil.
+// endClaim takes a claim off the list. It returns the claim's witness, which the caller releases, or nil.
 func (s *Stream) endClaim(id uint64) *Fence {
 	l := &s.Device.claims
 	l.mu.Lock()
@@ -113,7 +120,7 @@ func (l *claimList) indexLocked(id uint64) int {
 	return slices.IndexFunc(l.open, func(c claim) bool { return c.id == id })
 }
 
-// witness makes f the witness of the stream's claims that it covers, and that have none.
+// witness makes f the witness of each open claim on the stream that has none yet, and whose work f covers.
 func (s *Stream) witness(f *Fence) {
 	l := &s.Device.claims
 	l.mu.Lock()
@@ -127,8 +134,9 @@ func (s *Stream) witness(f *Fence) {
 	}
 }
 
-// awaitClaims blocks until the claims whose witness has passed have ended: those of one stream, or all if that is nil.
-// A wait for one stream hands out no data, and so waits only briefly. The caller has entered the device.
+// awaitClaims blocks until the claims whose witness has passed have ended, so that the journal knows every failure that
+// they took. A caller that hands out data passes nil for only, and waits for the claims of all streams. A wait for one
+// stream passes that stream. It hands out no data, and so waits only briefly. The caller has entered the device.
 func (d *Device) awaitClaims(ctx context.Context, only *Stream) (err error) {
 	if d.Journal.Doubts.Load() == 0 {
 		return nil
@@ -151,17 +159,19 @@ func (d *Device) awaitClaims(ctx context.Context, only *Stream) (err error) {
 	return err
 }
 
-// briefPatience bounds a wait for a claim that may itself be waiting for work behind a gate.
+// briefPatience is how long the host waits for a claim before it considers that a gate may be holding the claim.
 const briefPatience = 250 * time.Millisecond
 
-// mayBeHeld reports whether the claim may be waiting for work after its witness, as it does if it reached the backend late.
-// A gate can hold such work for good. Any other claim whose witness has passed is sure to end.
+// mayBeHeld reports whether the claim may be waiting for work that came after its witness. That happens if the claim
+// reached the backend late, and a gate can then hold it for good. Any other claim whose witness has passed is sure to
+// end.
 func (c claim) mayBeHeld() bool {
 	s := c.stream
 	return !s.End().poll()
 }
 
-// await blocks until a claim whose witness has passed has ended. It stops waiting for one that seems to be held.
+// await blocks until a claim whose witness has passed has ended. If the claim seems to be held, await stops waiting,
+// and the stream's next fence becomes the claim's witness.
 func (c claim) await(ctx context.Context, briefly bool) error {
 	d := c.stream.Device
 	for start := time.Now(); ; {
@@ -171,7 +181,7 @@ func (c claim) await(ctx context.Context, briefly bool) error {
 		i := d.claims.indexLocked(c.id)
 		over := i < 0 || d.claims.open[i].witness != c.witness
 		if !over && held {
-			d.claims.open[i].witness = nil // The stream's next fence takes its place.
+			d.claims.open[i].witness = nil // The stream's next fence becomes the witness.
 			d.Journal.Doubts.Add(-1)
 		}
 		d.claims.mu.Unlock()
@@ -190,7 +200,8 @@ func (c claim) await(ctx context.Context, briefly bool) error {
 	}
 }
 
-// judge tells the journal of a failure on the stream.
+// judge tells the journal of a failure on the stream, so that the journal marks the bytes which the failure has
+// damaged.
 func (s *Stream) judge(f damage.Failure) {
 	f.Lane = &s.lane
 	s.Device.Journal.Judge(f)

@@ -22,30 +22,33 @@ import (
 
 // Config says which device to open, and how.
 type Config struct {
+	// Instance is the life of the backend that the device belongs to, and Ordinal is the device's number there.
 	Instance *supervise.Instance
 	Ordinal  int
-	// Name is how errors call it, as in "cuda:0".
+	// Name is what errors call the device, such as "cuda:0".
 	Name string
 	// Mapped is set for a device in a plugin process whose memory can be mapped in this one.
 	Mapped bool
-	// Importer is the backend that maps it, or nil for host memory.
+	// Importer is the backend in this process that maps a mapped GPU's memory. It is nil for host memory.
 	Importer *supervise.Backend
 	Logger   *slog.Logger
 	// Progress is how long one operation may run before the device counts as hung, or zero.
 	Progress time.Duration
-	// Trace and Checker are nil unless they are switched on.
+	// Trace and Checker are nil unless the program has switched the timeline or the race checker on.
 	Trace   *trace.File
 	Checker *race.Checker
 }
 
-// Device is an open device.
+// Device is the part of an open device that orders work: its streams, and the goroutines that release things once work
+// has finished.
 type Device struct {
 	Config
-	// Info is what the backend declared.
+	// Info is what the backend has declared about the device.
 	Info sdk.DeviceInfo
-	// Driver is the backend's device, under whichever of the layers are on.
+	// Driver is the backend's device, wrapped in whichever of the layers are switched on.
 	Driver driver.Device
-	// Objects lists what the backend has made, so that all of it is destroyed with the device.
+	// Objects lists everything that the backend has made for this device, so that all of it is destroyed with the
+	// device.
 	Objects *ref.Registry
 	// Default is the default stream, which the device owns.
 	Default *Stream
@@ -60,37 +63,40 @@ type Device struct {
 	// queueDepth is how many unfinished operations a stream may have, or zero for any number.
 	queueDepth uint64
 
-	// calls has a reference for each call in the backend that holds no stream's lock. idle is
-	// closed when the last has returned, after Stop.
+	// calls has a reference for each caller that has entered the device. After Stop, idle is closed when the last of
+	// them exits.
 	calls ref.Count
 	idle  chan struct{}
 
 	reclaimer reclaimer
 	disposer  disposer
-	waits     waitSlots
+	waits     waiterCounts
 	fences    fenceCache
 	claims    claimList
-	// gates has those that are closed.
+	// gates has the gates that are still holding a stream.
 	gates handle.Table[sdk.Gate, struct{}]
-	// captures counts those that are known to be in progress, foreign ones too.
+	// captures counts the captures that are known to be in progress, foreign ones too. While there is one, the host
+	// frees nothing and polls nothing, because either could ruin the capture.
 	captures atomic.Int32
 
 	// mu guards the fields below, and the members of foreign captures.
 	mu lock.Mutex[lock.Device]
-	// streams has every stream that is open or still has work.
+	// streams has every stream that is open or still has unfinished work.
 	streams map[*Stream]struct{}
-	// natives has the open ones, by the vendor's handle.
+	// natives has the open streams, by the vendor's handle.
 	natives map[uintptr]*Stream
-	pools   map[int]*sharedStreams
+	// pools has the streams that PooledStream hands out, by their priority.
+	pools map[int]*sharedStreams
 	// foreign has other libraries' captures in progress, by the vendor's number.
 	foreign map[uint64]*Capture
 	// unreleased has the foreign captures whose graphs may still exist.
 	unreleased []*Capture
-	// orphans has the failures of closed streams, until Synchronize reports them.
+	// orphans has the failures of streams that were closed, until Synchronize reports them.
 	orphans []error
 }
 
-// Open opens a device, and blocks meanwhile. Its instance shuts it down.
+// Open opens a device, and blocks meanwhile. newCache makes what each new stream keeps in its Cache slot. The caller
+// sees to it that the instance calls Stop, Drain and Destroy when it ends.
 func Open(ctx context.Context, config Config, newCache func() Cache) (_ *Device, err error) {
 	inst := config.Instance
 	d := &Device{
@@ -128,8 +134,9 @@ func Open(ctx context.Context, config Config, newCache func() Cache) (_ *Device,
 // Has reports whether the backend declared all of c.
 func (d *Device) Has(c sdk.Capabilities) bool { return d.Info.Capabilities.Has(c) }
 
-// Enter keeps the device open until Exit, for a call to the backend. Work that is submitted
-// under a stream's lock needs none, since Drain takes those locks.
+// Enter keeps the device from being destroyed until Exit, so that the caller can call the backend. It fails once the
+// device is lost or closed. Submitting work needs no Enter: that happens under the stream's lock, and shutting down
+// takes every stream's lock.
 func (d *Device) Enter() error {
 	if err := d.Instance.Err(); err != nil {
 		return err
@@ -147,6 +154,7 @@ func (d *Device) Exit() {
 	}
 }
 
+// Streams returns the streams that are open or still have unfinished work. The caller gets no references.
 func (d *Device) Streams() []*Stream {
 	d.mu.Lock()
 	defer d.mu.Unlock()

@@ -6,8 +6,9 @@ import (
 	"github.com/backplane/backplane/internal/base/lock"
 )
 
-// disposer runs, in order, the tasks that may block: freeing, unloading, and other libraries'
-// deleters. It has a goroutine while there are any, so no caller ever runs another's.
+// disposer runs the releases that may block, one after another: freeing a segment, unloading a module, or calling
+// another library's deleter. A driver may wait for the whole device in any of those. The disposer has a goroutine of
+// its own while it has tasks, so that no caller is ever stuck in another caller's release.
 type disposer struct {
 	// mu guards tasks and running.
 	mu      lock.Mutex[lock.Leaf]
@@ -38,8 +39,8 @@ func (d *disposer) loop() {
 	}
 }
 
-// wait blocks until the tasks that were added so far have run. It reports whether there were
-// any, since those may have added more.
+// wait blocks until the tasks that were added so far have run. It reports whether there were any, since those tasks may
+// have added more.
 func (d *disposer) wait(ctx context.Context) (busy bool, err error) {
 	done := make(chan struct{})
 	d.mu.Lock()
@@ -58,8 +59,8 @@ func (d *disposer) wait(ctx context.Context) (busy bool, err error) {
 	}
 }
 
-// OutsideCapture runs task, which may block: now, or else on another goroutine once no capture
-// is in progress.
+// OutsideCapture runs task, which may call the backend. If no capture is in progress, task runs now, on this goroutine.
+// Otherwise the disposer runs it once the captures have ended.
 func (d *Device) OutsideCapture(task func()) {
 	if d.captures.Load() == 0 {
 		task()
@@ -68,7 +69,7 @@ func (d *Device) OutsideCapture(task func()) {
 	}
 }
 
-// catchUp blocks until all that can be released now has been.
+// CatchUp blocks until everything that could be released by now has been released. It waits for no queued work.
 func (d *Device) CatchUp(ctx context.Context) (err error) {
 	// Releasing one thing can release another, as a graph does its module. The rounds are
 	// bounded, since other goroutines may be closing things all the while.

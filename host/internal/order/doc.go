@@ -1,15 +1,17 @@
-// Package order keeps a device's streams in order, and its memory alive for as long as queued
-// work uses it. Those two cannot be separated: freeing asks the streams how far they are, and a
-// stream's work keeps what it uses. Arguments have been checked by package host.
+// Package order keeps a device's streams in order, and knows how far their work has come. It is the bottom of the
+// host's core: package memory asks it when a block may be reused, and packages graph and durable build on both. Package
+// host has checked all arguments before they arrive here.
 //
-// Each [Stream] numbers the operations that are submitted to it. A [resource] remembers the
-// number of its latest use on each stream, which is a [position], and each successful wait
-// raises the stream's finished count. Most questions of "is it still in use?" thus compare two
-// numbers. Otherwise a [Fence] is recorded, and the reclaimer polls it.
+// Each [Stream] numbers the operations that are submitted to it. A stream and such a number are a [Position]. A
+// [Resource], which is memory, a module or a graph, remembers the position of its latest use on each stream. Every
+// successful wait raises the stream's count of finished operations. So the question "is this still in use?" usually
+// compares two numbers. When the numbers do not settle it, the host records a [Fence] behind the work, and the
+// reclaimer's goroutine polls that fence.
 //
-// All work is counted and ordered by [Stream.Submit], or its two halves. docs/design.md
-// follows a launch and a free step by step, and package lock has the order of the mutexes.
+// All queued work goes through [Stream.Submit], or through [Stream.Launch], which takes the same steps. To follow a
+// launch, start there. Two words are used strictly. To follow is to make one stream wait for another on the device,
+// which blocks no goroutine. To wait is to block a goroutine.
 //
-// A method whose name ends in Locked needs its receiver's mutex. "Entered" means that the
-// caller is between [Device.Enter] and [Device.Exit].
+// A method whose name ends in Locked needs its receiver's mutex. Package lock has the order of the mutexes. A caller
+// "has entered the device" if it is between [Device.Enter] and [Device.Exit].
 package order

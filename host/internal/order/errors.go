@@ -6,7 +6,8 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// Fail names the device and the operation in err, unless that is nil, and notices a lost device.
+// Fail returns err with the names of the operation and the device, or nil if err is nil. Every error of the backend
+// passes through here, so this is also where the host notices that the device is lost.
 func (d *Device) Fail(op string, err error) error {
 	if err == nil {
 		return nil
@@ -14,7 +15,7 @@ func (d *Device) Fail(op string, err error) error {
 	return d.describe(op, err)
 }
 
-// describe is apart from Fail so that the check for nil is inlined.
+// describe is a function apart from Fail so that the compiler inlines Fail's check for nil.
 func (d *Device) describe(op string, err error) error {
 	e := sdk.AsError(err)
 	if e.Device != "" {
@@ -27,7 +28,7 @@ func (d *Device) describe(op string, err error) error {
 	return e
 }
 
-// Note is Fail for an error that has no caller to go to.
+// Log is Fail for the error of housekeeping, which has no caller to be returned to.
 func (d *Device) Log(op string, err error) {
 	err = d.Fail(op, err)
 	if err != nil && !errors.Is(err, sdk.ErrDeviceLost) && !errors.Is(err, sdk.ErrClosed) {
@@ -35,8 +36,9 @@ func (d *Device) Log(op string, err error) {
 	}
 }
 
-// IsWorkFailure reports whether the error of a wait is that of the work before it, rather
-// than the wait's own. It may have any code: a plugin process reports a refused call this way.
+// IsWorkFailure reports whether the error of a wait comes from the work that was waited for, and not from the wait
+// itself. Such an error may have any code, because a plugin process reports a call that it refused only at the next
+// wait.
 func IsWorkFailure(err error) bool {
 	if err == nil {
 		return false
@@ -45,7 +47,7 @@ func IsWorkFailure(err error) bool {
 	return code != sdk.ErrCanceled && code != sdk.ErrDeviceLost && code != sdk.ErrClosed && code != sdk.ErrCapture
 }
 
-// ErrClosed is for a handle that is used after its Close.
+// ErrClosed returns the error for a handle that is used after its Close. what is the kind of handle, such as "stream".
 func ErrClosed(what string) error { return sdk.Errorf(sdk.ErrClosed, "the %s was closed", what) }
 
 func errCapturing(what string) error {

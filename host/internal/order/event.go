@@ -8,12 +8,15 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// Event stands for its latest record, which is a fence. It must not be copied after use.
+// Event is an event of the program. Each record makes a fence, and the event stands for the latest of them. A wait
+// keeps the fence that it started with, so recording again does not disturb the wait. An Event must not be copied after
+// its first use.
 type Event struct {
 	Device *Device
 	Timing bool
 
-	// mu guards closed and latest, and keeps latest from being recorded again while it is queried.
+	// mu guards closed and latest. It also keeps the fence in latest from being recorded again while Query asks about
+	// it.
 	mu     lock.Mutex[lock.Event]
 	closed bool
 	latest *Fence
@@ -33,8 +36,9 @@ func (e *Event) Record(s *Stream) error {
 	return s.recordLocked(&e.latest, sdk.EventOptions{Timing: e.Timing}, c)
 }
 
-// lockWith is [Stream.begin] with the event's lock too. It does not hold that while it waits for
-// room, so that the event can be queried meanwhile.
+// lockWith takes the event's lock and then the stream's, once the stream can take an operation. It returns the capture
+// that s is in, or nil. While it waits for room in the queue it holds neither lock, so the event can be queried
+// meanwhile.
 func (e *Event) lockWith(s *Stream) (*Capture, error) {
 	for {
 		e.mu.Lock()
@@ -56,7 +60,8 @@ func (e *Event) lockWith(s *Stream) (*Capture, error) {
 	}
 }
 
-// enter enters the device and returns the latest record, or nil, for use until exit.
+// enter enters the event's device, and returns the latest record, or nil if there is none. The caller passes that to
+// exit.
 func (e *Event) enter() (*Fence, error) {
 	if err := e.Device.Enter(); err != nil {
 		return nil, err
@@ -76,7 +81,8 @@ func (e *Event) exit(f *Fence) {
 	e.Device.Exit()
 }
 
-// Query reports whether the latest record is complete, and then any failure before it.
+// Query reports whether the latest record is complete. If it is, the error is the failure of any work before the
+// record.
 func (e *Event) Query() (done bool, err error) {
 	if err := e.Device.Enter(); err != nil {
 		return false, err
@@ -135,7 +141,7 @@ func (e *Event) Elapsed(end *Event) (time.Duration, error) {
 	return e.Device.Driver.Elapsed(first.handle, second.handle)
 }
 
-// Close releases the latest record. Whoever waits for that keeps it.
+// Close releases the latest record. Whoever is waiting for that record has a reference of its own.
 func (e *Event) Close() error {
 	e.mu.Lock()
 	defer e.mu.Unlock()

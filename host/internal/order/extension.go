@@ -11,8 +11,8 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// Invoke queues an operation of an extension. c has everything but the stream and the ticket. uncapturable is as
-// for [Stream.Submit].
+// Invoke queues an operation of an extension. The caller has filled in all of c but the stream and the ticket.
+// uncapturable is as in [Operation].
 func (s *Stream) Invoke(ctx context.Context, c *sdk.Call, accesses []Access, uncapturable string) error {
 	op := Operation{Uncapturable: uncapturable, mayRun: scriptsOf(accesses), variables: variablesOf(c, accesses)}
 	if c.Op.Mode == sdk.QueuedOutsideCapture {
@@ -43,8 +43,8 @@ func scriptsOf(accesses []Access) (scripts []*damage.Script) {
 	return scripts
 }
 
-// Call runs a blocking operation of an extension once its operands are idle. release runs when
-// the backend is done with them, which is after Call has returned if ctx ended first.
+// Call runs a blocking operation of an extension, once all queued work on its accesses has finished. It calls release
+// when the backend is done with the operands. If ctx ends first, that is after Call has returned.
 func (d *Device) Call(ctx context.Context, c *sdk.Call, accesses []Access, release func()) ([]byte, error) {
 	err := cmp.Or(ctx.Err(), refuseWrites(accesses, false))
 	for i := 0; i < len(accesses) && err == nil; i++ {
@@ -80,6 +80,8 @@ func (d *Device) Call(ctx context.Context, c *sdk.Call, accesses []Access, relea
 	}
 }
 
+// invokeOnIdle makes the backend's call for Call. A blocking call does not pass through Submit, so this function
+// applies the same rules: it reads no damaged bytes, writes no sealed ones, and is in the journal while it runs.
 func (d *Device) invokeOnIdle(ctx context.Context, c *sdk.Call, accesses []Access) (err error) {
 	for _, a := range accesses {
 		if a.Size > 0 && a.Mode&damage.Reads != 0 {

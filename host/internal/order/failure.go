@@ -10,40 +10,43 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// failureLog has the failures of a stream that its backend cannot know of: a callback that
-// panicked, a wait through the host for work that failed, or a wait for a stream with either.
+// failureLog has those failures of a stream that its backend cannot know of. They are a callback that panicked, a wait
+// through the host for work that failed, and a wait for another stream that has either.
 //
-// They follow the SDK's rule for the backend's own. A fence completes with a failure that came
-// before it, and the stream reports each once. When it does, it starts a new log, and the fences
-// that were recorded until then keep the old one.
+// The log keeps the rule that package sdk sets for the backend's own failures: a fence completes with any failure that
+// came before it, and the stream reports each failure once. When the stream reports one, it starts a new log, and the
+// fences that were recorded until then keep the old log.
 type failureLog struct {
 	// latest is the number of the latest operation that can add to the log.
 	latest atomic.Uint64
 	// filled is set while either list has an entry, so that most waits need no lock.
 	filled atomic.Bool
-	// Both lists are in the order of the stream.
+	// failed has the failures that are known, and waits has the waits whose outcome is not known yet. Both are in the
+	// order of the stream.
 	failed []failure
 	waits  []dependency
 }
 
-// failureLogs guards the lists of all logs, which refer to each other across streams and devices.
+// failureLogs guards the lists of all logs. One mutex serves them all, because logs refer to each other across streams
+// and devices.
 var failureLogs lock.Mutex[lock.Leaf]
 
-// failure is that of the operation seq. The zero failure stands for none.
+// failure is the failure of the operation with the number seq. The zero failure stands for none.
 type failure struct {
 	seq uint64
 	err error
 }
 
-// dependency is the operation seq, a wait for a fence whose outcome was not known then.
+// dependency says that the operation seq is a wait for a fence whose outcome was not known at the time. The fence has
+// the number fenceSeq on the stream whose log is fenceLog.
 type dependency struct {
 	seq      uint64
 	fenceLog *failureLog
 	fenceSeq uint64
 }
 
-// mayFailLocked announces that the operation which is being submitted can fail in the host, and
-// returns its position.
+// mayFailLocked announces that the operation which is being submitted can fail in the host, and returns that
+// operation's position.
 func (s *Stream) mayFailLocked() Position {
 	p := s.NextLocked()
 	failureLogs.Lock()
@@ -55,7 +58,7 @@ func (s *Stream) mayFailLocked() Position {
 	return p
 }
 
-// fail says that the operation at p has failed. It is called before the stream can pass p.
+// fail says that the operation at p has failed with err. The caller still keeps the stream from passing p.
 func (p Position) fail(err error) {
 	failureLogs.Lock()
 	defer failureLogs.Unlock()
@@ -71,7 +74,8 @@ func (l *failureLog) addLocked(f failure) {
 	l.filled.Store(true)
 }
 
-// dependOnLocked makes the wait that is being submitted fail if f does.
+// dependOnLocked makes the wait for f that is being submitted fail, if f turns out to have a failure that only the host
+// knows.
 func (s *Stream) dependOnLocked(f *Fence) {
 	if l := f.failures; l == nil || (l.latest.Load() <= f.Stream.finished.Load() && !l.filled.Load()) {
 		return // All that could have failed has finished.
@@ -84,7 +88,7 @@ func (s *Stream) dependOnLocked(f *Fence) {
 	l.filled.Store(true)
 }
 
-// firstUpTo returns the first failure up to seq, which the stream has passed. l may be nil.
+// firstUpTo returns the first failure among the operations up to seq, which the stream has passed. l may be nil.
 func (l *failureLog) firstUpTo(seq uint64) failure {
 	if l == nil || !l.filled.Load() {
 		return failure{}
@@ -95,8 +99,8 @@ func (l *failureLog) firstUpTo(seq uint64) failure {
 	return l.firstUpToLocked(seq)
 }
 
-// updateFilledLocked is called only once all waits are settled. One that is being looked into is in
-// neither list, and the log must not seem empty meanwhile.
+// updateFilledLocked must not be called while firstUpToLocked is at work. The wait that it is looking into is in
+// neither list, and the log must not seem empty to a reader meanwhile.
 func (l *failureLog) updateFilledLocked() { l.filled.Store(len(l.waits)+len(l.failed) > 0) }
 
 func (l *failureLog) firstUpToLocked(seq uint64) failure {
@@ -114,7 +118,8 @@ func (l *failureLog) firstUpToLocked(seq uint64) failure {
 	return failure{}
 }
 
-// takeHostFailure returns the first failure up to seq, and forgets all up to there.
+// takeHostFailure returns the first failure in the stream's log up to seq, and makes the stream forget all failures up
+// to there.
 func (s *Stream) takeHostFailure(seq uint64) error {
 	if l := s.failures.Load(); l == nil || !l.filled.Load() {
 		return nil
@@ -134,8 +139,8 @@ func (s *Stream) takeHostFailure(seq uint64) error {
 	return err
 }
 
-// firstAfterWait is firstUpTo for a wait to which the backend answered err. An error other than these may be
-// that of the wait itself, and then the stream has not passed seq.
+// firstAfterWait is firstUpTo after a wait to which the backend has answered err. It finds nothing if err may be the
+// wait's own error, because the stream need not have passed seq then.
 func (l *failureLog) firstAfterWait(seq uint64, err error) failure {
 	if err == nil || errors.Is(err, sdk.ErrWorkFailed) || blame.Of(err) != nil {
 		return l.firstUpTo(seq)

@@ -9,34 +9,35 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// Fence is one record of one of the backend's events. It is recorded again only while it has a
-// single holder, so it keeps its meaning for whoever waits for it.
+// Fence is one record of one of the backend's events. It passes when the work before it on its stream has finished. The
+// event is recorded again only while the fence has a single holder, so a fence keeps its meaning for everybody who
+// waits for it.
 type Fence struct {
 	dev    *Device
 	handle sdk.Event
 	object *ref.Object
 	refs   ref.Count
-	// reusable is set if it was made with no options.
+	// reusable is set if the event was made with no options, so that it can serve as any other plain fence later.
 	reusable bool
 
-	// position is that of the record itself.
+	// Position is that of the record itself.
 	Position
-	// capture is set if the record was captured, and so stands for no real work.
+	// capture is the capture that the record went into, or nil. A captured record stands for no real work.
 	capture *Capture
 	// failures is the stream's log at the time of the record.
 	failures *failureLog
-	// passed is set once it was seen to complete with no failure. Under the race checker, only
-	// the program's own waits count.
+	// passed is set once the host has seen the fence complete with no failure. Under the race checker only the
+	// program's own waits set it, so that the checker hears of each.
 	passed atomic.Bool
-	// failure is set once it was seen to complete with one, and the journal has been told.
+	// failure is set once the host has seen the fence complete with a failure, and has told the journal.
 	failure atomic.Pointer[error]
 }
 
 const maxUnusedFences = 256
 
-// fenceCache keeps unused fences, since making an event costs several records.
+// fenceCache keeps fences that nobody holds, because making an event costs as much as several records.
 type fenceCache struct {
-	// mu guards spare.
+	// mu guards unused.
 	mu     lock.Mutex[lock.Leaf]
 	unused []*Fence
 }
@@ -62,6 +63,7 @@ func (c *fenceCache) put(f *Fence) bool {
 	return true
 }
 
+// newFence returns a fence that has not been recorded yet, which the caller releases.
 func (d *Device) newFence(opts sdk.EventOptions) (*Fence, error) {
 	reusable := opts == sdk.EventOptions{}
 	if reusable {
@@ -78,6 +80,7 @@ func (d *Device) newFence(opts sdk.EventOptions) (*Fence, error) {
 	return f, nil
 }
 
+// adoptFence returns a fence for the backend's event h, and takes over the duty to destroy h.
 func (d *Device) adoptFence(h sdk.Event) *Fence {
 	return &Fence{dev: d, handle: h, object: d.Objects.Add(func() error { return d.Driver.DestroyEvent(h) })}
 }
@@ -97,10 +100,10 @@ func (f *Fence) Release() {
 	}
 }
 
-// recordLocked makes *slot a fence for the work so far. c is the capture that s is in. If it
-// fails, *slot is unchanged.
-func (s *Stream) recordLocked(slot **Fence, opts sdk.EventOptions, c *Capture) (err error) {
-	f := *slot
+// recordLocked records a fence behind the stream's work so far, and stores it in *into. It reuses the fence that is
+// there if nobody else holds that one. c is the capture that s is in, or nil. If the record fails, *into is unchanged.
+func (s *Stream) recordLocked(into **Fence, opts sdk.EventOptions, c *Capture) (err error) {
+	f := *into
 	if f == nil || !f.refs.Sole() {
 		if f, err = s.Device.newFence(opts); err != nil {
 			return err
@@ -112,7 +115,7 @@ func (s *Stream) recordLocked(slot **Fence, opts sdk.EventOptions, c *Capture) (
 		err = s.QueuerLocked().RecordEvent(f.handle, s.Handle)
 	}
 	if err != nil {
-		if f != *slot {
+		if f != *into {
 			f.Release()
 		}
 		return err
@@ -121,7 +124,7 @@ func (s *Stream) recordLocked(slot **Fence, opts sdk.EventOptions, c *Capture) (
 		s.submitted.Add(1)
 	}
 	f.Position, f.capture, f.failures = s.End(), c, s.failures.Load()
-	if f.passed.Load() { // Looking first spares an atomic store, which is slow.
+	if f.passed.Load() { // Looking first saves an atomic store, which is slow.
 		f.passed.Store(false)
 	}
 	if f.failure.Load() != nil {
@@ -130,20 +133,21 @@ func (s *Stream) recordLocked(slot **Fence, opts sdk.EventOptions, c *Capture) (
 	if c == nil && s.claims.Load() > 0 {
 		s.witness(f)
 	}
-	if f != *slot {
-		(*slot).Release()
-		*slot = f
+	if f != *into {
+		(*into).Release()
+		*into = f
 	}
 	return nil
 }
 
-// tailIsCurrentLocked reports whether the tail stands for all the stream's work.
+// tailIsCurrentLocked reports whether the stream's tail still stands for all its work. That is never sure if other code
+// can queue work on the stream.
 func (s *Stream) tailIsCurrentLocked() bool {
 	return s.frozen || (s.tail != nil && s.tail.Seq == s.submitted.Load() && !s.exposed.Load())
 }
 
-// fenceTailLocked makes the tail current. However many callers ask, it takes one place in the
-// driver's queue until more work is submitted.
+// fenceTailLocked makes the tail stand for all the stream's work. All callers share the tail until more work is
+// submitted, so any number of waiters take only one slot in the driver's queue.
 func (s *Stream) fenceTailLocked() error {
 	const what = "waiting for earlier work"
 	if s.tailIsCurrentLocked() {
@@ -155,7 +159,7 @@ func (s *Stream) fenceTailLocked() error {
 	if err := s.recordLocked(&s.tail, sdk.EventOptions{}, nil); err != nil {
 		return err
 	}
-	// A foreign owner may have begun to capture meanwhile, and the record with it.
+	// Other code may have begun to capture the stream meanwhile, and then the record went into that capture.
 	err := s.RefuseCapture(what)
 	if err != nil {
 		s.tail.Release()
@@ -164,9 +168,9 @@ func (s *Stream) fenceTailLocked() error {
 	return err
 }
 
-// Tail returns a fence for the work submitted so far, which the caller releases. It is nil if
-// that is known to have finished. In a capture that began here, it is for the work before that.
-// It blocks only if the queue is so full that even the reserve is used up.
+// Tail returns a fence for the work that was submitted so far, which the caller releases. The fence is nil if that work
+// is known to have finished. While s is in a capture that the host began, the fence is for the real work before the
+// capture. Tail blocks only if the driver's queue has no slot left at all.
 func (s *Stream) Tail(ctx context.Context) (*Fence, error) {
 	if s.IsIdle() {
 		return nil, nil
@@ -184,6 +188,7 @@ func (s *Stream) Tail(ctx context.Context) (*Fence, error) {
 	}
 }
 
+// tailLocked is one try of Tail. full says that the driver's queue has no slot for the fence.
 func (s *Stream) tailLocked() (f *Fence, full bool, err error) {
 	if !s.tailIsCurrentLocked() && s.isFullLocked() {
 		return nil, true, nil

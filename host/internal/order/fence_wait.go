@@ -9,13 +9,13 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// observer says on whose behalf the host asks how far a stream is.
+// observer says on whose behalf the host asks how far a stream has come.
 type observer bool
 
 const (
-	// program is a caller, whose later work is then ordered after what it has seen finish.
+	// program is a call of the program. The program's later work is ordered after whatever that call has seen finish.
 	program observer = false
-	// housekeeping is the host itself. The race checker does not hear of it.
+	// housekeeping is the host itself. The race checker does not hear of its waits.
 	housekeeping observer = true
 )
 
@@ -28,7 +28,7 @@ func (d *Device) driverFor(who observer) *driver.Device {
 
 var errCapturedEvent = sdk.Errorf(sdk.ErrCapture, "the event was recorded in a capture, so it marks no real work")
 
-// queryAs reports whether f is complete, and then the failure of any work before it.
+// queryAs reports whether f is complete. If it is, the error is the failure of any work before f.
 func (f *Fence) queryAs(who observer) (bool, error) {
 	if f.capture != nil {
 		return false, errCapturedEvent
@@ -43,18 +43,18 @@ func (f *Fence) queryAs(who observer) (bool, error) {
 	return done, err
 }
 
-// poll reports whether f is complete, on the host's own behalf. The journal hears of any failure before it.
+// poll reports whether f is complete, on the host's own behalf. The journal hears of any failure before f.
 func (f *Fence) poll() bool {
 	done, _ := unobtrusively(f.dev, func() (bool, error) { return f.queryAs(housekeeping) }) // The stream reports its failure itself.
 	return done
 }
 
-// Wait blocks until f is complete, and returns the failure of any work before it. That stays
-// for the stream's own next wait to report too. The caller has entered the device.
+// Wait blocks until f is complete, and returns the failure of any work before f. The stream's own next wait reports
+// that failure too. The caller has entered the device.
 func (f *Fence) Wait(ctx context.Context) error { return f.waitAs(ctx, program) }
 
-// WaitEagerly is Wait without taking turns with other waiters, which saves the time of waking
-// each in turn. It is for a caller that bounds its own number of threads.
+// WaitEagerly is Wait without taking turns with the stream's other waiters, which saves the time of waking each in
+// turn. It takes a thread, so it is for a caller that bounds its own number of waiters.
 func (f *Fence) WaitEagerly(ctx context.Context) error {
 	return f.complete(program, f.dev.Driver.SyncEvent(ctx, f.handle))
 }
@@ -66,7 +66,8 @@ func (f *Fence) waitAs(ctx context.Context, who observer) error {
 	return f.complete(who, f.waitInBackend(ctx, who))
 }
 
-// complete ends a wait for f, to which the backend answered err. It returns the failure of any work before f.
+// complete ends a wait for f, to which the backend has answered err. After a success it raises the stream's finished
+// count. After a failure it tells the journal, and returns the failure.
 func (f *Fence) complete(who observer, err error) error {
 	if (err == nil && f.passed.Load()) || (err != nil && !IsWorkFailure(err)) {
 		return err
@@ -97,7 +98,8 @@ func (f *Fence) failed() error {
 	return *f.failure.Load()
 }
 
-// requirePassed is for a capturing stream, which cannot wait for real work.
+// requirePassed is how a capturing stream follows a fence from outside its capture. A graph cannot wait for real work,
+// so the fence must have passed already.
 func (f *Fence) requirePassed() error {
 	done, err := unobtrusively(f.dev, func() (bool, error) { return f.queryAs(program) })
 	if !done && err == nil {

@@ -6,10 +6,10 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// The methods here make one stream wait for another, which is called following it. The
-// caller has entered the device of the stream that waits.
+// The methods in this file make one stream follow another's work: the stream waits on the device, and no goroutine
+// blocks. The caller has entered the device of the stream that follows.
 
-// FollowEvent makes later work on s wait for the latest record of e.
+// FollowEvent makes later work on s follow the latest record of e.
 func (s *Stream) FollowEvent(ctx context.Context, e *Event) error {
 	f, err := e.enter()
 	if err != nil {
@@ -22,7 +22,8 @@ func (s *Stream) FollowEvent(ctx context.Context, e *Event) error {
 	return s.followFence(ctx, f)
 }
 
-// FollowStream makes later work on s wait for the work on other so far, captured or not.
+// FollowStream makes later work on s follow the work that other has been given so far. If other is capturing, s joins
+// that capture.
 func (s *Stream) FollowStream(ctx context.Context, other *Stream) error {
 	c, err := other.capturing()
 	if c == nil && err == nil {
@@ -36,7 +37,7 @@ func (s *Stream) FollowStream(ctx context.Context, other *Stream) error {
 	return s.FollowEvent(ctx, &e)
 }
 
-// FollowAll makes later work on s wait for all the work that is known to use st.
+// FollowAll makes later work on s follow all the work that is known to use r.
 func (s *Stream) FollowAll(ctx context.Context, r *Resource) error {
 	if r.onlyOn(s) {
 		return nil
@@ -50,7 +51,7 @@ func (s *Stream) FollowAll(ctx context.Context, r *Resource) error {
 	return nil
 }
 
-// follow makes later work on s wait for the real work up to p, unless it does already.
+// Follow makes later work on s follow the real work up to p, unless s is known to follow that work already.
 func (s *Stream) Follow(ctx context.Context, p Position) error {
 	other := p.Stream
 	if other == s || p.needsNoWait() || s.follows(p) {
@@ -63,16 +64,20 @@ func (s *Stream) Follow(ctx context.Context, p Position) error {
 	return s.followTail(ctx, other)
 }
 
+// follows reports whether s is known to follow the work up to p.
 func (s *Stream) follows(p Position) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.followedLocked(p.Stream).covers(p)
 }
 
+// followedLocked returns the entry in which s remembers how far it follows other. Several streams share an entry, so
+// the entry may be about another stream.
 func (s *Stream) followedLocked(other *Stream) *Position {
 	return &s.followed[other.ID%uint64(len(s.followed))]
 }
 
+// followTail makes later work on s follow all the real work that other has been given so far.
 func (s *Stream) followTail(ctx context.Context, other *Stream) error {
 	if err := other.Device.Enter(); err != nil {
 		return other.Device.Fail("wait", err)
@@ -89,7 +94,9 @@ func (s *Stream) followTail(ctx context.Context, other *Stream) error {
 	return other.Device.Fail("wait", err)
 }
 
-// followFence takes the fastest way there is. The caller has entered the fence's device too.
+// followFence makes later work on s follow f, in the fastest way there is. A fence of the same backend is waited for on
+// the device. For any other fence, the host holds s behind a gate, or blocks here if the device has no gates. The
+// caller has entered the fence's device too.
 func (s *Stream) followFence(ctx context.Context, f *Fence) error {
 	d := s.Device
 	onDevice := f.dev == d || (f.dev.Instance == d.Instance && d.Has(sdk.CapPeer))
@@ -115,13 +122,14 @@ func (s *Stream) followFence(ctx context.Context, f *Fence) error {
 	default:
 		err = s.relayLocked(f)
 	}
-	if slot := s.followedLocked(f.Stream); err == nil && !slot.covers(f.Position) {
-		*slot = f.Position
+	if entry := s.followedLocked(f.Stream); err == nil && !entry.covers(f.Position) {
+		*entry = f.Position
 	}
 	s.countLocked()
 	return err
 }
 
+// waitOnDeviceLocked has the stream's own backend wait for f.
 func (s *Stream) waitOnDeviceLocked(f *Fence) (err error) {
 	if d := s.Device; f.dev == d {
 		err = d.Driver.WaitEvent(s.Handle, f.handle)
@@ -135,8 +143,8 @@ func (s *Stream) waitOnDeviceLocked(f *Fence) (err error) {
 	return err
 }
 
-// relayLocked holds s behind a gate until the host has seen f pass. It is for a fence that the
-// stream's own backend knows nothing of.
+// relayLocked makes s follow a fence that the stream's own backend knows nothing of. It holds s behind a gate, which a
+// goroutine opens when it sees f pass.
 func (s *Stream) relayLocked(f *Fence) error {
 	d := s.Device
 	if err := f.dev.Enter(); err != nil {
@@ -163,8 +171,8 @@ func (s *Stream) relayLocked(f *Fence) error {
 	return nil
 }
 
-// followPreviousOwners orders s after the work of those who had the memory before, which may
-// still be running on the stream that it was cached for.
+// followPreviousOwners makes s follow the work of whoever had the accesses' memory before. That work may still be
+// running on the memory's home stream.
 func (s *Stream) followPreviousOwners(ctx context.Context, accesses []Access) error {
 	for i := range accesses {
 		if p := accesses[i].Resource.Inherited; p.Stream != s && !p.Finished() {

@@ -6,8 +6,9 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// sharesEventsWith reports whether s is an importer's stream, and can follow other, a plugin's,
-// on the device. Nothing ends such a wait if the plugin dies, so a device with gates uses those.
+// sharesEventsWith reports whether s should follow other, a stream in a plugin process, through an event that both
+// processes have open. That takes the same GPU on both sides. Nothing would end such a wait if the plugin died, so a
+// device that has gates uses those instead.
 func (s *Stream) sharesEventsWith(other *Stream) bool {
 	d, remote := s.Device, other.Device
 	return remote.Mapped && d.Instance.Backend == remote.Importer && d.Info.UUID == remote.Info.UUID &&
@@ -15,7 +16,7 @@ func (s *Stream) sharesEventsWith(other *Stream) bool {
 		s.capture.Load() == nil && other.capture.Load() == nil
 }
 
-// followShared waits for an event that both processes have open.
+// followShared makes s follow other through an event that both processes have open.
 func (s *Stream) followShared(ctx context.Context, other *Stream) error {
 	d := s.Device
 	source, token, err := other.shareTail(ctx)
@@ -37,7 +38,8 @@ func (s *Stream) followShared(ctx context.Context, other *Stream) error {
 	return err
 }
 
-// shareTail returns a new fence, which the caller releases, and its name in other processes.
+// shareTail records a new fence, which the caller releases, and returns the token by which another process opens that
+// fence's event.
 func (s *Stream) shareTail(ctx context.Context) (f *Fence, token []byte, err error) {
 	if err := s.Device.Enter(); err != nil {
 		return nil, nil, err

@@ -7,11 +7,11 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// Hold makes later work on s wait until the gate is opened, or the device shuts down.
+// Hold makes later work on s wait until the gate is opened, or until the device shuts down.
 func (s *Stream) Hold(ctx context.Context) (gate sdk.Gate, err error) {
 	err = s.Submit(ctx, Operation{Uncapturable: "a gate"}, nil, func() (err error) {
-		// The caller may fill the queue before it opens the gate, so it must be able to see the
-		// earlier work leave.
+		// The caller may fill the queue behind the gate before it opens the gate. A checkpoint here lets the host see the
+		// work before the gate finish, so that the caller has the whole queue.
 		if s.Device.queueDepth > 0 {
 			_ = s.checkpointLocked(reserve) // Holding will meet whatever is wrong, and report it.
 		}

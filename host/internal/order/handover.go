@@ -7,8 +7,9 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// TryProducer returns the stream of the last write, which the caller releases, if another library
-// can carry on there with no more ado. Otherwise it returns nil. It calls no driver.
+// TryProducer returns the stream that wrote r last, which the caller releases, if another library can simply carry on
+// in that stream. It can if the stream is r's home and is not capturing. Otherwise TryProducer returns nil. It calls no
+// driver.
 func (r *Resource) TryProducer() *Stream {
 	s := r.Inherited.Stream
 	if s == nil || r.producer.Load() != s || s.MayCapture() || !s.TryRetain() {
@@ -17,13 +18,14 @@ func (r *Resource) TryProducer() *Stream {
 	return s
 }
 
-// IsReadyOn reports whether work on s comes after all work on st anyway. It calls no driver.
+// IsReadyOn reports whether work on s comes after all work on r without any wait. It calls no driver.
 func (r *Resource) IsReadyOn(s *Stream) bool {
 	return r.onlyOn(s) && r.producer.Load() == s && !s.MayCapture()
 }
 
-// Receive prepares s for another library's work on a span. With order it follows all the work on its storage;
-// without, only that of the memory's previous owners. The caller has entered the device.
+// Receive prepares s for work that another library will queue there on the bytes of a. With followAll, s follows all
+// the work on the resource. Without it, s follows only the work of the memory's previous owners. If s is capturing, the
+// capture keeps the resource. The caller has entered the device.
 func (s *Stream) Receive(ctx context.Context, a Access, followAll bool) error {
 	r, accesses := a.Resource, []Access{a}
 	if !followAll {
@@ -45,8 +47,8 @@ func (s *Stream) Receive(ctx context.Context, a Access, followAll bool) error {
 	return err
 }
 
-// followProducer covers what the count of operations cannot see: work that was captured, and
-// other libraries' work on the producer's stream. c is the capture that s is in.
+// followProducer makes s follow the work on r's producer that the producer's count does not include: captured work, and
+// work that other libraries have queued there. c is the capture that s is in, or nil.
 func (s *Stream) followProducer(ctx context.Context, r *Resource, c *Capture) error {
 	p := r.producer.Load()
 	if p == nil || p == s || !p.TryRetain() {

@@ -7,8 +7,9 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// Launch queues l, a kernel of m, which it copies. It is [Stream.Submit] written out: code around
-// a driver's launch was measured at several times its usual cost, so there is no closure.
+// Launch queues l, a launch of one of the kernels of m, and keeps nothing of l. It takes the same steps as
+// [Stream.Submit], without the closure, because each frame around a driver's launch was measured at several times its
+// usual cost.
 func (s *Stream) Launch(ctx context.Context, m *Module, l *sdk.Launch, accesses []Access) error {
 	if !m.Refs.Open() {
 		return errModuleClosed
@@ -33,7 +34,8 @@ func (s *Stream) Launch(ctx context.Context, m *Module, l *sdk.Launch, accesses 
 
 var errModuleClosed = ErrClosed("kernel's module")
 
-// useModuleLocked keeps m for the launch that is being submitted, unless it is closed.
+// useModuleLocked keeps m loaded for the launch that is being submitted, and reports whether m is still open. c is the
+// capture that s is in, or nil.
 func (s *Stream) useModuleLocked(c *Capture, m *Module) bool {
 	if c == nil {
 		if s.launches.module != m {
@@ -41,7 +43,8 @@ func (s *Stream) useModuleLocked(c *Capture, m *Module) bool {
 			s.launches.module = m
 		}
 		s.launches.seq = s.submitted.Load() + 1
-		// This needs no reference: either it sees the module closed, or unload sees this launch.
+		// The launch needs no reference. Either this check sees the module closed, or unload takes the stream's lock
+		// later and sees the launch.
 		return m.Refs.Open()
 	}
 	if !m.TryRetain() {
@@ -52,8 +55,9 @@ func (s *Stream) useModuleLocked(c *Capture, m *Module) bool {
 	return true
 }
 
-// launches is a stream's latest launch. It is noted in its module only when the stream goes on to
-// another, or somebody needs to know, which spares a run of launches a second lock.
+// launches is a stream's latest launch. Adding a use to a module takes the module's lock, so a stream puts that off
+// until it launches from another module, or until somebody needs to know. A run of launches from one module then takes
+// only the stream's lock.
 type launches struct {
 	module *Module
 	seq    uint64
@@ -66,7 +70,8 @@ func (s *Stream) flushLaunchesLocked() {
 	}
 }
 
-// noteLaunches brings the uses of all modules up to date, and returns the ends of the busy streams.
+// flushLaunches makes every stream add its latest launch to the uses of that launch's module. It returns the end of
+// each stream that has unfinished work.
 func (d *Device) flushLaunches() (busy []Position) {
 	for _, s := range d.Streams() {
 		s.mu.Lock()

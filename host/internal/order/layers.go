@@ -9,15 +9,16 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// layers are what lies between [Device.Driver] and the backend. One that is off is nil.
+// layers are the wrappers that lie between [Device.Driver] and the backend. A layer that is switched off is nil.
 type layers struct {
 	trace   *trace.Device
 	checker *race.Device
-	// unchecked is the device below the race checker. Housekeeping waits through it, since what
-	// that happens to see is no ordering that the program has.
+	// unchecked is the device below the race checker. The host's housekeeping waits through it, because what
+	// housekeeping happens to see finish does not order the program's work.
 	unchecked driver.Device
 }
 
+// addLayers wraps the device's driver in the layers that are switched on.
 func (d *Device) addLayers(ctx context.Context) {
 	if d.Trace != nil {
 		d.trace = d.Trace.Wrap(ctx, d.Driver, d.Name, d.Has(sdk.CapTiming))

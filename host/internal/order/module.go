@@ -7,8 +7,8 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// Module is loaded code. Its references are its handle's, those of graphs, and those of calls
-// other than launches.
+// Module is loaded code. The program's handle holds a reference to it, and so do graphs and calls of extensions. A
+// plain launch takes no reference: see [Stream.useModuleLocked].
 type Module struct {
 	Resource
 	Device    *Device
@@ -17,7 +17,7 @@ type Module struct {
 	variables variables
 }
 
-// LoadModule blocks while src compiles. The caller closes the result, and has entered the device.
+// LoadModule loads src, and blocks while that compiles. The caller closes the result, and has entered the device.
 func (d *Device) LoadModule(ctx context.Context, src sdk.Source) (*Module, error) {
 	h, err := d.Driver.LoadModule(ctx, src)
 	if err != nil {
@@ -29,7 +29,7 @@ func (d *Device) LoadModule(ctx context.Context, src sdk.Source) (*Module, error
 // Access returns the module as something that an operation uses.
 func (m *Module) Access() Access { return Access{Resource: &m.Resource, Owner: m} }
 
-// Close gives up the handle's reference, and reports whether this was the first call.
+// Close gives up the reference of the program's handle, and reports whether this was the first call.
 func (m *Module) Close() bool {
 	first, last := m.Refs.Close()
 	if last {
@@ -45,12 +45,14 @@ func (m *Module) Release() {
 	}
 }
 
+// unload has the backend unload the module once the module's launches have finished. It does not block.
 func (m *Module) unload() {
 	d := m.Device
 	d.disposer.add(func() { // Collecting the launches waits for each stream's lock.
 		busy := d.flushLaunches()
-		// A driver with a queue waits for the whole device before it unloads, and keeps other calls
-		// waiting meanwhile. Waiting out here holds up nobody. Any other needs only the module's own work.
+		// A GPU's driver waits for the whole device before it unloads a module, and keeps other calls waiting
+		// meanwhile. So the host first waits for all streams, which holds up nobody. A backend without a bounded queue
+		// needs only the module's own launches to have finished.
 		if d.queueDepth == 0 {
 			busy = nil
 		}

@@ -9,20 +9,23 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// position is an operation on a stream, by its number.
+// Position is an operation on a stream, by its number. The first operation has the number one. The zero Position stands
+// for no work.
 type Position struct {
 	Stream *Stream
 	Seq    uint64
 }
 
-// unbounded is the position of foreign work, which may be queued at any time.
+// Unbounded is the number of work that other code may queue at any time. A stream passes it only once the stream is
+// closed and all its work has finished.
 const Unbounded = math.MaxUint64
 
-// finished reports whether the work up to p is over, so that what it used can be reused.
+// Finished reports whether the work up to p is known to be over, so that the memory it used can be reused. It calls no
+// driver.
 func (p Position) Finished() bool { return p.Stream == nil || p.Seq <= p.Stream.finished.Load() }
 
-// needsNoWait is finished for a caller that would otherwise wait. The race checker must see a
-// wait unless the program has made one already.
+// needsNoWait is Finished for a caller that would otherwise wait. Under the race checker, only the program's own waits
+// count as order. So there, a caller must still wait for work that only housekeeping has seen finish.
 func (p Position) needsNoWait() bool {
 	s := p.Stream
 	if s == nil || s.timeline == nil {
@@ -31,6 +34,7 @@ func (p Position) needsNoWait() bool {
 	return p.Seq <= s.awaited.Load() || (s.finished.Load() == Unbounded && s.Device.checker.IsOver(s.timeline))
 }
 
+// raise sets count to at least to.
 func raise(count *atomic.Uint64, to uint64) {
 	for old := count.Load(); old < to && !count.CompareAndSwap(old, to); {
 		old = count.Load()
@@ -46,10 +50,11 @@ func (s *Stream) NextLocked() Position { return Position{s, s.submitted.Load() +
 // Finished returns how many of the stream's operations are known to have finished.
 func (s *Stream) Finished() uint64 { return s.finished.Load() }
 
+// covers reports whether whoever comes after p also comes after other.
 func (p Position) covers(other Position) bool { return p.Stream == other.Stream && p.Seq >= other.Seq }
 
-// tryFence returns a fence that covers the real work up to p, or nil if there is none to be had without waiting.
-// The caller has entered the device.
+// tryFence returns a fence that covers the real work up to p, which the caller releases. It returns nil if it would
+// have to wait for the stream's lock or for room in the queue. The caller has entered the device.
 func (p Position) tryFence() *Fence {
 	s := p.Stream
 	if !s.mu.TryLock() {
@@ -76,7 +81,7 @@ func (p Position) fenceLocked() *Fence {
 	return f
 }
 
-// poll lets the journal hear of a failure up to p, if the stream has come that far, and reports whether it has.
+// poll reports whether the stream has passed p. If it has, the journal hears of any failure up to there.
 func (p Position) poll() (passed bool) {
 	d := p.Stream.Device
 	if d.Enter() != nil {

@@ -13,27 +13,30 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// progress has a fence after each of a stream's unfinished operations. With fewer, a long run of short
-// kernels could not be told from one that never ends.
+// progress lets the watchdog tell a hung stream from a busy one. It has a fence, called a milestone, after each of the
+// stream's unfinished operations. A driver tells only whether a fence has passed, so with fewer fences a long run of
+// short kernels would look like one kernel that never ends.
 type progress struct {
 	// nextWaits is set while an operation that only waits is being submitted. The stream's mutex guards it.
 	nextWaits bool
-	// stuck is the watchdog's own: the oldest mark at its last look, and for how long it has been that.
+	// stuck is the oldest milestone at the watchdog's last look, and for how long that has been the oldest. Only the
+	// watchdog uses it.
 	stuck struct {
 		seq uint64
 		age time.Duration
 	}
 
-	// mu guards marks, which are in the order of the stream. It is apart from the stream's mutex, which
-	// a producer may hold for as long as the plugin is stuck.
+	// mu guards milestones, which are in the order of the stream. The stream's own mutex cannot serve, because a caller
+	// may hold that one for as long as the plugin is stuck.
 	mu         lock.Mutex[lock.Leaf]
 	milestones []milestone
 }
 
+// milestone is the fence after one operation.
 type milestone struct {
 	*Fence
-	// waits is set for a gate, a callback, or a wait for another stream. Such an operation is never hung
-	// itself: it is the host's turn, or the other stream is found to be hung.
+	// waits is set if the operation is a gate, a callback, or a wait for another stream. Such an operation is never
+	// hung itself. Either it is the program's turn, or the watchdog will find the other stream hung.
 	waits bool
 }
 
@@ -44,7 +47,8 @@ func (s *Stream) willWaitLocked() {
 	}
 }
 
-// markProgressLocked fences the operation that was just submitted. A wait for the stream uses the same fence.
+// addMilestoneLocked records a fence after the operation that was just submitted. That fence is the stream's tail, so a
+// wait for the stream needs no other.
 func (s *Stream) addMilestoneLocked() {
 	p := s.progress
 	waits := p.nextWaits
@@ -58,6 +62,7 @@ func (s *Stream) addMilestoneLocked() {
 	p.milestones = append(p.milestones, milestone{s.tail.retain(), waits})
 }
 
+// dropUpTo releases the milestones up to the operation seq, which the stream has passed.
 func (p *progress) dropUpTo(seq uint64) {
 	p.mu.Lock()
 	passed := p.milestones[:sort.Search(len(p.milestones), func(i int) bool { return p.milestones[i].Seq > seq })]
@@ -69,7 +74,8 @@ func (p *progress) dropUpTo(seq uint64) {
 	clear(passed)
 }
 
-// between returns the middle one of the marks after from and before to, which the caller releases, or nil.
+// between returns the middle one of the milestones after from and before to, which the caller releases. It returns nil
+// if there are none.
 func (p *progress) between(from, to uint64) *Fence {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -83,7 +89,8 @@ func (p *progress) between(from, to uint64) *Fence {
 	return nil
 }
 
-// pollProgress drops the marks that the stream has passed. It finds the last by halving.
+// pollProgress drops the milestones that the stream has passed. It finds the last of them by a binary search, so a long
+// queue takes few queries.
 func (s *Stream) pollProgress() error {
 	p, passed, pending := s.progress, s.finished.Load(), s.submitted.Load()+1
 	defer func() { p.dropUpTo(passed) }()
@@ -105,7 +112,7 @@ func (s *Stream) pollProgress() error {
 	return nil
 }
 
-// age adds period to the time for which the oldest operation has been running, and returns that.
+// age adds period to the time for which the stream's oldest operation has been running, and returns that time.
 func (p *progress) age(period time.Duration) time.Duration {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -120,8 +127,9 @@ func (p *progress) age(period time.Duration) time.Duration {
 	return p.stuck.age
 }
 
-// watchProgress kills the plugin once an operation has outlasted the deadline. It counts ticks, of which
-// a suspended process misses all but one.
+// watchProgress is the watchdog's goroutine. It kills the plugin once one operation has run for longer than the
+// device's deadline. It counts ticks instead of reading the clock, so the time for which this process was suspended
+// does not count.
 func (d *Device) watchProgress() {
 	period := min(max(d.Progress/8, time.Millisecond), 100*time.Millisecond)
 	ticker := time.NewTicker(period)

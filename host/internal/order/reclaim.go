@@ -18,38 +18,45 @@ const (
 	maxPoll = 5 * time.Millisecond
 )
 
-// reclaimer runs tasks once streams have passed their positions. It has a goroutine only while
-// something is waiting, and an allocation that misses the cache sweeps too. So its tasks wait
-// for no work: they leave that to the disposer. During a capture it neither queries nor releases.
+// reclaimer runs tasks once streams have passed given positions. It finds that out by polling fences, and one round of
+// polling is called a sweep.
+//
+// The reclaimer has a goroutine only while a task is waiting. An allocation that misses the cache sweeps too, on its
+// own goroutine. So a task must never wait for queued work, and leaves anything that may block to the disposer. During
+// a capture the reclaimer polls nothing and releases nothing.
 type reclaimer struct {
 	dev  *Device
 	wake chan struct{}
-	// dozing is set while the goroutine's pause is longer than the shortest.
+	// dozing is set while the goroutine pauses for longer than minPoll, so that a posted task has to wake it.
 	dozing atomic.Bool
-	// sweeping is held for a whole sweep, so that one which returns has seen the effects of all
-	// earlier ones.
+	// sweeping is held for a whole sweep. A caller whose own sweep has returned has thus seen the effects of all
+	// earlier sweeps.
 	sweeping lock.Mutex[lock.Sweep]
 
 	// mu guards the fields below.
 	mu      lock.Mutex[lock.Leaf]
 	running bool
-	// flushed is set once the device has shut down, after which nothing waits for a stream.
+	// flushed is set once the device has shut down. From then on no task waits for a stream.
 	flushed bool
-	// watchers are in stream order, so only the first of each stream needs polling.
+	// watchers has, for each stream, the positions that tasks are waiting for. They are in the order of the stream, so
+	// polling stops at the first that has not passed.
 	watchers map[*Stream][]watcher
-	// posted tasks run in the next sweep, and deferred ones in the next outside a capture.
+	// posted has the tasks for the next sweep, and deferred has those for the next sweep outside a capture.
 	posted, deferred []func()
 	// retiring has the closed streams whose end could not be fenced yet.
 	retiring []*Stream
 }
 
+// watcher is one position that a task is waiting for.
 type watcher struct {
 	Position
-	fence *Fence // Nil until one could be recorded.
+	// fence covers the position. It is nil until one could be recorded.
+	fence *Fence
 	then  *countdown
 }
 
-// countdown calls done when it has been ticked once by its maker, and once for each stream.
+// countdown calls done after its last tick. Its maker ticks it once, and each watcher ticks it when its position has
+// passed.
 type countdown struct {
 	left ref.Count
 	done func()
@@ -63,8 +70,8 @@ func (c *countdown) tick() {
 	}
 }
 
-// after calls task once the streams have passed the positions and no capture is in progress.
-// That may be now, on this goroutine, or in a sweep, so it must not block.
+// After calls task once the streams have passed all the positions and no capture is in progress. That may be at once on
+// this goroutine, or later in a sweep, so task must not block.
 func (d *Device) After(positions []Position, task func()) {
 	c := newCountdown(func() {
 		if d.captures.Load() > 0 {
@@ -80,7 +87,7 @@ func (d *Device) After(positions []Position, task func()) {
 	c.tick()
 }
 
-// disposeAfter is after for a task that may block.
+// DisposeAfter is After for a task that may block. The disposer runs the task.
 func (d *Device) DisposeAfter(positions []Position, task func()) {
 	d.After(positions, func() { d.disposer.add(task) })
 }
@@ -89,7 +96,7 @@ func (r *reclaimer) init(d *Device) {
 	r.dev, r.wake, r.watchers = d, make(chan struct{}, 1), map[*Stream][]watcher{}
 }
 
-// watch ticks then once p has passed.
+// watch ticks then once the stream has passed p.
 func (r *reclaimer) watch(p Position, then *countdown) {
 	w := watcher{Position: p, then: then}
 	if r.dev.Enter() == nil {
@@ -112,7 +119,8 @@ func (r *reclaimer) addWatcher(w watcher) {
 	}
 }
 
-// post runs task soon, on another goroutine. It is safe on any thread.
+// Post runs task soon, on another goroutine. task must not block. Post is safe on any thread, even inside a driver's
+// callback.
 func (d *Device) Post(task func()) {
 	r := &d.reclaimer
 	r.add(&r.posted, task)
@@ -129,6 +137,7 @@ func (r *reclaimer) rouse() {
 	}
 }
 
+// add appends task to list, which is posted or deferred.
 func (r *reclaimer) add(list *[]func(), task func()) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -139,6 +148,7 @@ func (r *reclaimer) add(list *[]func(), task func()) {
 	r.startLocked()
 }
 
+// retireLater has a later sweep try again to retire a closed stream.
 func (r *reclaimer) retireLater(s *Stream) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -155,6 +165,8 @@ func (r *reclaimer) startLocked() {
 	}
 }
 
+// loop is the reclaimer's goroutine. It sweeps less and less often while nothing happens, and ends when nothing is
+// waiting.
 func (r *reclaimer) loop() {
 	timer := time.NewTimer(minPoll)
 	defer timer.Stop()
@@ -184,6 +196,7 @@ func (r *reclaimer) loop() {
 	}
 }
 
+// take empties one of the reclaimer's lists, and returns what the list had.
 func take[T any](r *reclaimer, list *[]T) []T {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -192,6 +205,7 @@ func take[T any](r *reclaimer, list *[]T) []T {
 	return taken
 }
 
+// runAll runs the tasks, and reports whether there were any.
 func runAll(tasks []func()) bool {
 	for _, task := range tasks {
 		task()
@@ -199,7 +213,8 @@ func runAll(tasks []func()) bool {
 	return len(tasks) > 0
 }
 
-// sweep blocks until a whole sweep has run. That asks the backend, so it has a goroutine of its own.
+// sweep blocks until a whole sweep has run. A sweep calls the backend, which cannot be interrupted, so it runs on
+// another goroutine.
 func (r *reclaimer) sweep(ctx context.Context) error {
 	done := make(chan struct{})
 	go func() {
@@ -216,7 +231,8 @@ func (r *reclaimer) sweep(ctx context.Context) error {
 	}
 }
 
-// trySweep sweeps unless somebody else is at it.
+// TrySweep releases what has been waiting for work that has now finished, unless another goroutine is doing that
+// already.
 func (d *Device) TrySweep() {
 	r := &d.reclaimer
 	if r.sweeping.TryLock() {
@@ -225,7 +241,7 @@ func (d *Device) TrySweep() {
 	}
 }
 
-// sweepLocked runs the tasks that are due, and reports whether there were any. It needs sweeping.
+// sweepLocked runs the tasks that are due, and reports whether there were any. The caller holds sweeping.
 func (r *reclaimer) sweepLocked() bool {
 	d := r.dev
 	progress := runAll(take(r, &r.posted))
@@ -246,6 +262,7 @@ func (r *reclaimer) sweepLocked() bool {
 	return runAll(due) || progress
 }
 
+// poll removes the watchers whose position has passed, and returns their ticks for the caller to run.
 func (r *reclaimer) poll() (due []func()) {
 	r.mu.Lock()
 	all := maps.Clone(r.watchers) // Others only append, so these entries are the sweep's alone.
@@ -270,7 +287,7 @@ func (r *reclaimer) poll() (due []func()) {
 	return due
 }
 
-// hasPassed polls w, which is at that index in its stream's list.
+// hasPassed polls w, which has that index in its stream's list. It records a fence for w if w has none yet.
 func (r *reclaimer) hasPassed(w *watcher, index int) bool {
 	if w.Finished() {
 		return true
@@ -291,7 +308,7 @@ func (r *reclaimer) hasPassed(w *watcher, index int) bool {
 	return done // Work that failed is over too, and its stream reports it.
 }
 
-// watched returns, for each stream, the position that its newest task is waiting for.
+// Awaited returns, for each stream, the position that the newest of the reclaimer's tasks is waiting for.
 func (d *Device) Awaited() (latest []Position) {
 	r := &d.reclaimer
 	r.mu.Lock()
@@ -302,7 +319,7 @@ func (d *Device) Awaited() (latest []Position) {
 	return latest
 }
 
-// flush runs every task, once the device's work has finished or is lost.
+// flush runs every task that is still waiting. It is for a device whose work has finished or is lost.
 func (r *reclaimer) flush() {
 	r.sweeping.Lock()
 	defer r.sweeping.Unlock()

@@ -10,8 +10,8 @@ import (
 	"github.com/backplane/backplane/internal/base/ref"
 )
 
-// resource is something that queued work uses: memory, a module or a graph. It is destroyed
-// only when its last reference is gone and that work has finished.
+// Resource is something that queued work uses: a storage, a module or a graph. Each of those embeds a Resource, and is
+// destroyed only when its last reference is gone and the work that uses it has finished.
 type Resource struct {
 	// Refs counts the references. The owner destroys the resource when the last one goes.
 	Refs ref.Count
@@ -38,7 +38,7 @@ type Resource struct {
 	index map[*Stream]int
 }
 
-// use is one stream's latest operation on a resource, and the number of its latest write.
+// use is one stream's latest operation on a resource. wrote is the number of that stream's latest write to it.
 type use struct {
 	Position
 	wrote uint64
@@ -47,19 +47,20 @@ type use struct {
 // Retain adds a reference for a caller that has one.
 func (r *Resource) Retain() { r.Refs.Retain() }
 
-// TryRetain adds a reference, unless the handle is closed.
+// TryRetain adds a reference, unless the program's handle is closed.
 func (r *Resource) TryRetain() bool { return r.Refs.TryRetain() }
 
+// SetProducer says that s is the stream that wrote r last.
 func (r *Resource) SetProducer(s *Stream) {
-	if r.producer.Load() != s { // Looking first spares an atomic store, which is slow.
+	if r.producer.Load() != s { // Looking first saves an atomic store, which is slow.
 		r.producer.Store(s)
 	}
 }
 
-// onlyOn reports whether all work on r, its previous owners' too, is on s.
+// onlyOn reports whether all work on r is on s, including the work of its previous owners.
 func (r *Resource) onlyOn(s *Stream) bool { return r.Inherited.Stream == s && !r.strayed.Load() }
 
-// note remembers that the operation at p uses r.
+// AddUse remembers that the operation at p uses r, and whether that operation writes r.
 func (r *Resource) AddUse(p Position, writes bool) {
 	if p.Stream != r.Inherited.Stream && !r.strayed.Load() {
 		r.strayed.Store(true)
@@ -74,6 +75,7 @@ func (r *Resource) AddUse(p Position, writes bool) {
 	r.mu.Unlock()
 }
 
+// useLocked returns the entry of s in uses, and adds one if need be.
 func (r *Resource) useLocked(s *Stream) *use {
 	if r.index == nil {
 		for i := range r.uses {
@@ -94,8 +96,8 @@ func (r *Resource) useLocked(s *Stream) *use {
 	return &r.uses[len(r.uses)-1]
 }
 
-// compactLocked drops finished uses, so that the list is about as long as the streams at work. It
-// leaves room for as many again, which keeps the cost of adding one flat.
+// compactLocked drops the uses that have finished, so that the list stays about as long as the number of streams at
+// work. It leaves room for as many again, which keeps the average cost of adding a use constant.
 func (r *Resource) compactLocked() {
 	const few = 8
 	r.uses = slices.DeleteFunc(r.uses, use.needsNoWait)
@@ -108,7 +110,8 @@ func (r *Resource) compactLocked() {
 	}
 }
 
-// pending appends to dst the positions of the work on r that is not over.
+// pending appends to dst the positions of the work on r for which over is false, and any unfinished work of its
+// previous owners.
 func (r *Resource) pending(dst []Position, over func(Position) bool) []Position {
 	if !r.Inherited.Finished() {
 		dst = append(dst, r.Inherited)
@@ -167,7 +170,7 @@ func (r *Resource) Reset() {
 	r.uses, r.index, r.Inherited = r.uses[:0], nil, Position{}
 }
 
-// Wait blocks until all the work that is known to use r has finished.
+// Wait blocks until all the work that is known to use r has finished, and returns the failure of any of that work.
 func (r *Resource) Wait(ctx context.Context) error {
 	var room [4]Position
 	for _, p := range r.pending(room[:0], Position.needsNoWait) {

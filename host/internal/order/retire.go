@@ -6,6 +6,7 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
+// close runs when the last reference to the stream has gone. It does not wait for the stream's work.
 func (s *Stream) close() {
 	d := s.Device
 	if d.Enter() != nil {
@@ -18,7 +19,8 @@ func (s *Stream) close() {
 	}
 }
 
-// retire returns false if the end of the work cannot be fenced yet, as in a foreign capture.
+// retire destroys the backend's stream, and has the device forget the stream once its work has finished. It returns
+// false if the end of that work cannot be fenced yet, as in a foreign capture. The reclaimer then tries again.
 func (s *Stream) retire() bool {
 	d := s.Device
 	unfinished, err := s.freezeForGood()
@@ -42,6 +44,7 @@ func (s *Stream) retire() bool {
 	return true
 }
 
+// freezeForGood makes the stream refuse all further work, and gives it a last tail if its work may be unfinished.
 func (s *Stream) freezeForGood() (unfinished bool, err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -53,7 +56,8 @@ func (s *Stream) freezeForGood() (unfinished bool, err error) {
 	return unfinished, err
 }
 
-// forget runs when a retired stream's work has finished.
+// forget runs when the work of a retired stream has finished. It hands the stream's cache on, and keeps any failure
+// that nobody has heard of for [Device.Synchronize].
 func (s *Stream) forget() {
 	d := s.Device
 	if d.Instance.Err() != nil {

@@ -2,7 +2,8 @@ package order
 
 import "context"
 
-// Stop implements [supervise.Device].
+// Stop is the first step in shutting the device down. It refuses new calls, and opens the gates that would keep work
+// from finishing.
 func (d *Device) Stop() error {
 	if _, last := d.calls.Close(); last {
 		close(d.idle)
@@ -10,7 +11,8 @@ func (d *Device) Stop() error {
 	return d.Fail("close", d.openGates())
 }
 
-// Drain implements [supervise.Device].
+// Drain is the second step in shutting the device down. It blocks until the calls and the work that began before Stop
+// are over.
 func (d *Device) Drain(ctx context.Context) error {
 	select {
 	case <-d.idle:
@@ -30,7 +32,8 @@ func (d *Device) Drain(ctx context.Context) error {
 	return ctx.Err()
 }
 
-// drain ignores failures. They do not make closing fail, and other streams may still be running.
+// drain blocks until the stream's work is over. It ignores a failure of that work: closing does not report those, and
+// the other streams must be drained all the same.
 func (s *Stream) drain(ctx context.Context) {
 	var end *Fence
 	s.mu.Lock()
@@ -44,7 +47,8 @@ func (s *Stream) drain(ctx context.Context) {
 	}
 }
 
-// Destroy implements [supervise.Device]. Memory that was lent out stays until it is returned.
+// Destroy is the last step in shutting the device down. It runs every release that was waiting for work, and destroys
+// what the backend has made. Memory that was lent to another library stays until it is returned.
 func (d *Device) Destroy() {
 	if d.trace != nil {
 		d.trace.Stop()

@@ -19,7 +19,7 @@ var signals struct {
 	latest map[*Stream]uint64
 }
 
-// signal says that the program is about to learn that the stream has passed p. It does not block.
+// signal says that a callback is about to show the program that the stream has passed p. It does not block.
 func (p Position) signal() {
 	signals.mu.Lock()
 	defer signals.mu.Unlock()
@@ -33,7 +33,7 @@ func (p Position) signal() {
 	signals.any.Store(true)
 }
 
-// dropSignalsUpTo forgets the stream's signal, unless that is for a later position than p.
+// dropSignalsUpTo forgets the signal of p's stream, unless that signal is for a later position than p.
 func (p Position) dropSignalsUpTo() {
 	signals.mu.Lock()
 	defer signals.mu.Unlock()
@@ -43,7 +43,8 @@ func (p Position) dropSignalsUpTo() {
 	}
 }
 
-// hearOfSignals lets the journals learn of any failure before a callback that has run, if st may have a second storage.
+// hearOfSignals lets the journals learn of any failure before a callback that has run. It does nothing unless the bytes
+// of r may have a second storage.
 func (r *Resource) hearOfSignals() {
 	if !signals.any.Load() || !r.Ledger.Published() {
 		return

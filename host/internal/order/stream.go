@@ -10,10 +10,10 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// Stream is a stream of the backend, which any number of handles share.
+// Stream is a stream of the backend. Any number of the program's handles may share it.
 //
-// When its last reference goes it is retired: the end of its work is fenced, and the backend's
-// stream is destroyed. When that work has finished, the device forgets it.
+// When the last reference goes, the stream is retired: the host records a fence at the end of its work, and destroys
+// the backend's stream. When that fence has passed, the device forgets the stream.
 type Stream struct {
 	Device   *Device
 	ID       uint64
@@ -22,54 +22,57 @@ type Stream struct {
 	// Cache is the slot in which the allocator keeps the free blocks that were last used on this stream.
 	Cache Cache
 
+	// native is the vendor's own handle, if the device has [sdk.CapNative].
 	native uintptr
 	object *ref.Object
 	refs   ref.Count
 
-	// submitted counts the operations, records among them. It changes only under mu.
+	// submitted counts the operations that the backend has been given, records of fences included. It changes only
+	// under mu.
 	submitted atomic.Uint64
-	// finished is the count up to which the work is known to be over, with no failure to report.
+	// finished counts the operations that are known to be over, with no failure left to report.
 	finished atomic.Uint64
-	// These two are for the race checker, and unused without it. awaited is the part of finished
-	// that the program itself has waited for.
+	// timeline is the stream as the race checker knows it, or nil if the checker is off. awaited is the part of
+	// finished that the program itself has waited for.
 	timeline *race.Timeline
 	awaited  atomic.Uint64
 
-	// exposed is set once other code may queue work on the stream, or capture it.
+	// exposed is set once other code has the vendor's handle, and so may queue work on the stream or capture it unseen.
 	exposed atomic.Bool
+	// capture is the capture that the stream was last seen to be in, or nil.
 	capture atomic.Pointer[Capture]
 	// failures is nil until the stream has an operation that can fail unknown to the backend.
 	failures atomic.Pointer[failureLog]
 	waiters  waitQueue
 	// lane is the stream's part in the device's journal.
 	lane damage.Lane
-	// claims counts those that are open.
+	// claims counts the open claims on the stream.
 	claims atomic.Int32
-	// beginningCaptures counts the calls of BeginCapture that are under way.
+	// beginningCaptures counts the captures that are about to begin on the stream.
 	beginningCaptures atomic.Int32
 	// reported is set once the program has heard of a failure that the stream had when it was closed.
 	reported atomic.Bool
-	// aside is set if the program does not know the stream. What fails there is reported with its data alone.
+	// aside is set if the program does not know the stream. A failure there is reported only by a read of its data.
 	aside bool
-	// progress is nil unless the device has a deadline for it.
+	// progress is nil unless the device has a deadline for each operation.
 	progress *progress
 
 	// mu guards the fields below, and is held across each call that queues work.
 	mu      lock.Mutex[lock.Stream]
 	retired bool
-	// tail is the latest fence that the host recorded for its own purposes, or nil. No other can
-	// be recorded while the stream is frozen: in a capture that began here, and once retired.
+	// tail is the latest fence that the host has recorded for its own purposes, or nil. While frozen is set, no newer
+	// one can be recorded. A stream is frozen in a capture that the host began, and once it is retired.
 	tail   *Fence
 	frozen bool
 	window window
 	// usedMemory is set if an operation has used memory since the last callback.
 	usedMemory bool
-	// followed has the latest positions of a few other streams that this one waits for.
+	// followed remembers how far the stream follows a few other streams, so that it need not follow them again.
 	followed [4]Position
 	launches launches
-	// launch is reused, so that launching allocates nothing.
+	// launch is what the backend is handed for each launch. It is reused, so that a launch allocates nothing.
 	launch sdk.Launch
-	// ticket and uses are those of the operation that is being submitted.
+	// ticket and uses belong to the operation that is being submitted. The ticket names that operation in the journal.
 	ticket sdk.Ticket
 	uses   []damage.Use
 }
@@ -80,7 +83,7 @@ type Cache interface {
 	StreamGone()
 }
 
-// Expose returns the vendor's handle. From now on, other code may use the stream unseen.
+// Expose returns the vendor's handle. From now on, the host assumes that other code may use the stream unseen.
 func (s *Stream) Expose() uintptr {
 	s.exposed.Store(true)
 	return s.native

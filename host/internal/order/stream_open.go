@@ -7,7 +7,7 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// NewStream returns a stream, which the caller releases. The caller has entered the device.
+// NewStream returns a new stream, which the caller releases. The caller has entered the device.
 func (d *Device) NewStream(priority int) (*Stream, error) {
 	h, err := d.Driver.NewStream(sdk.StreamOptions{Priority: priority})
 	if err != nil {
@@ -24,6 +24,7 @@ func (d *Device) NewStream(priority int) (*Stream, error) {
 	return s, nil
 }
 
+// adoptStream returns a Stream for the backend's stream h, and takes over the duty to destroy h.
 func (d *Device) adoptStream(h sdk.Stream) (s *Stream, err error) {
 	s = &Stream{Device: d, ID: handle.Next(), Handle: h, Cache: d.newCache()}
 	s.object = d.Objects.Add(func() error { return d.Driver.DestroyStream(h) })
@@ -50,8 +51,8 @@ func (d *Device) registerLocked(s *Stream) {
 	}
 }
 
-// WrapStream returns the one Stream of a vendor's handle, which the caller releases. The caller
-// has entered the device.
+// WrapStream returns the Stream for a vendor's handle, which the caller releases. One handle always gives the same
+// Stream, so that all work on it is counted together. The caller has entered the device.
 func (d *Device) WrapStream(native uintptr) (*Stream, error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -76,22 +77,23 @@ func (d *Device) WrapStream(native uintptr) (*Stream, error) {
 	return s, nil
 }
 
-// streamPool has the shared streams of one priority, which are made as they are reached.
+// sharedStreams has the streams of one priority that PooledStream hands out in turn. Each is made when its turn first
+// comes.
 type sharedStreams struct {
 	streams []*Stream
 	next    int
 }
 
-// poolSize is the number of hardware queues, since a larger pool adds no overlap, and its
-// streams only get in each other's way.
+// poolSize returns the number of the device's hardware queues. More streams than that would not run side by side, and
+// would only get in each other's way.
 func (d *Device) poolSize() int64 {
 	const fewest, usual, most = 2, 8, 32
 	queues, _ := d.Info.Properties.Int(sdk.PropHardwareQueues)
 	return min(max(cmp.Or(queues, usual), fewest), most)
 }
 
-// PooledStream returns the pool's next stream, which the caller releases. The caller has
-// entered the device.
+// PooledStream returns the next of the shared streams with that priority. The caller releases it, and has entered the
+// device.
 func (d *Device) PooledStream(priority int) (*Stream, error) {
 	d.mu.Lock()
 	pool := d.pools[priority]
@@ -99,9 +101,9 @@ func (d *Device) PooledStream(priority int) (*Stream, error) {
 		pool = &sharedStreams{streams: make([]*Stream, d.poolSize())}
 		d.pools[priority] = pool
 	}
-	slot := &pool.streams[pool.next%len(pool.streams)]
+	entry := &pool.streams[pool.next%len(pool.streams)]
 	pool.next++
-	s := *slot
+	s := *entry
 	d.mu.Unlock()
 	if s != nil {
 		s.Retain()
@@ -113,9 +115,9 @@ func (d *Device) PooledStream(priority int) (*Stream, error) {
 	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if *slot == nil { // If another caller was faster, this one has a stream to itself.
+	if *entry == nil { // If another caller was faster, this one has a stream to itself.
 		s.Retain()
-		*slot = s
+		*entry = s
 	}
 	return s, nil
 }

@@ -10,8 +10,11 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// operation describes work that is being submitted. Its accesses travel beside it, since the journal keeps its script,
-// and the compiler would then move the caller's accesses to the heap with it.
+// Operation describes work that is being submitted, apart from its accesses. The zero Operation is plain work that a
+// capture can take.
+//
+// The accesses are a separate argument for the sake of speed. The journal keeps Script, so the compiler would move
+// everything that an Operation points at to the heap, the caller's accesses included.
 type Operation struct {
 	// Uncapturable is the name under which a capture refuses the work, such as "a callback". It is empty for work that
 	// a capture can take.
@@ -26,12 +29,11 @@ type Operation struct {
 	variables []damage.Use
 }
 
-// Submit is the path of all work that does not block. It decides whether the accesses are allowed now, and then
-// makes call, which hands one operation to the backend, under the stream's lock. The caller holds a reference to
-// each of the accesses.
+// Submit is the one path by which work is queued. It checks that the accesses are allowed now, and then runs call under
+// the stream's lock. call hands one operation to the backend. The caller holds a reference to the owner of each access.
 //
-// If the stream is capturing, the capture keeps the accesses, or else the operation is refused
-// under the name in uncapturable. Submit blocks only while the stream's queue is full.
+// If the stream is capturing, the capture keeps the accesses, or refuses the operation if op says that it cannot be
+// captured. Submit blocks only while the driver's queue for the stream is full.
 func (s *Stream) Submit(ctx context.Context, op Operation, accesses []Access, call func() error) error {
 	c, err := s.begin(ctx, &op, accesses)
 	if err != nil {
@@ -41,8 +43,8 @@ func (s *Stream) Submit(ctx context.Context, op Operation, accesses []Access, ca
 	return s.endLocked(c, &op, accesses, call())
 }
 
-// begin is the first half of Submit. Unless it fails, it returns with the lock held, with the operation's ticket
-// in the stream, and with the capture that the operation goes to, if any.
+// begin is the first half of Submit. If it succeeds, the caller holds the stream's lock, and s.ticket names the
+// operation. It returns the capture that the operation goes into, or nil.
 func (s *Stream) begin(ctx context.Context, op *Operation, accesses []Access) (*Capture, error) {
 	if len(accesses) > 0 {
 		if err := s.prepareAccesses(ctx, accesses); err != nil {
@@ -60,7 +62,8 @@ func (s *Stream) begin(ctx context.Context, op *Operation, accesses []Access) (*
 	return c, nil
 }
 
-// prepareAccesses does what an operation needs before it takes the stream's lock, since that may take other streams' locks.
+// prepareAccesses does the part of begin that may take other streams' locks, and so must come before this stream's
+// lock.
 func (s *Stream) prepareAccesses(ctx context.Context, accesses []Access) error {
 	if err := s.followPreviousOwners(ctx, accesses); err != nil {
 		return err
@@ -77,9 +80,11 @@ func (s *Stream) prepareAccesses(ctx context.Context, accesses []Access) error {
 	return nil
 }
 
-// hearOfWriters lets the journal learn how other streams' writes to r have ended, before s reads it. A stream that s
-// follows passes its failure on. The program may have ordered any other by its own means, such as a callback, and the
-// failures of another device go to another journal.
+// hearOfWriters lets the journal learn how other streams' writes to r have ended, before s reads r.
+//
+// If s follows the writer on the same device, the writer's failure will reach s by itself. But the program may have
+// ordered the two streams by its own means, such as a callback. And a writer on another device reports to that device's
+// journal. In those two cases the host polls the writer now.
 func (s *Stream) hearOfWriters(r *Resource) {
 	if last := r.producer.Load(); last == nil || last.finished.Load() >= last.submitted.Load() || s.capture.Load() != nil {
 		return
@@ -92,8 +97,11 @@ func (s *Stream) hearOfWriters(r *Resource) {
 	}
 }
 
-// admitLocked is the one place that decides whether queued work may use its memory now. The memory must not
-// be sealed if it is written, damaged if it is read, or moved if a graph has its address.
+// admitLocked is the only code that decides whether queued work may use its memory now. Memory that is written must not
+// be sealed, memory that is read must not be damaged, and memory whose address a graph has must not have moved.
+//
+// Real work that is admitted goes into the journal, and becomes a use of each of its resources. Captured work only gets
+// a ticket here, and goes into the capture's script in endLocked.
 func (s *Stream) admitLocked(c *Capture, op *Operation, accesses []Access) (err error) {
 	journal := &s.Device.Journal
 	switch {
@@ -122,13 +130,15 @@ func (s *Stream) admitLocked(c *Capture, op *Operation, accesses []Access) (err 
 		return cmp.Or(s.Device.Instance.Err(), err)
 	}
 	s.usedMemory = s.usedMemory || len(accesses) > 0
-	// The uses are noted before the call, since one that fails may have begun its work.
+	// The uses are added before the backend's call, because a call that fails may have begun its work.
 	for i := range accesses {
 		accesses[i].Resource.AddUse(next, accesses[i].writes())
 	}
 	return nil
 }
 
+// appendUses appends all the bytes that the operation and its accesses use. It fails if a graph that the operation may
+// run uses memory that has moved.
 func (op *Operation) appendUses(uses []damage.Use, accesses []Access) ([]damage.Use, error) {
 	for _, script := range op.mayRun {
 		if err := script.CheckMoved(); err != nil {
@@ -139,7 +149,8 @@ func (op *Operation) appendUses(uses []damage.Use, accesses []Access) ([]damage.
 	return appendUses(append(uses, op.variables...), accesses), nil
 }
 
-// lock takes the stream's lock once an operation can be queued, and returns the capture that the stream is in.
+// lock takes the stream's lock once an operation can be queued, and returns the capture that the stream is in, or nil.
+// While the driver's queue is full, it waits without the lock.
 func (s *Stream) lock(ctx context.Context) (*Capture, error) {
 	for {
 		s.mu.Lock()
@@ -175,7 +186,8 @@ func (s *Stream) keepLockIfReady() (c *Capture, locked bool, err error) {
 	return nil, false, err
 }
 
-// checkOpenLocked returns the capture that the stream is in, or why it takes no work.
+// checkOpenLocked returns an error if the stream takes no more work. Otherwise it returns the capture that the stream
+// is in, or nil.
 func (s *Stream) checkOpenLocked() (*Capture, error) {
 	if err := s.Device.Instance.Err(); err != nil {
 		return nil, err
@@ -186,8 +198,8 @@ func (s *Stream) checkOpenLocked() (*Capture, error) {
 	return s.capturing()
 }
 
-// queuer returns where the stream's work goes: to the backend, by way of the tape in a capture of our own.
-// The caller holds the stream's lock.
+// QueuerLocked returns where a capturable operation must be sent. That is the backend, except in a capture that the
+// host began, where the operation passes through the capture's tape. It is for the call that Submit makes.
 func (s *Stream) QueuerLocked() tape.Queuer {
 	if c := s.capture.Load(); c != nil && c.Tape != nil {
 		return c.Tape
@@ -195,7 +207,8 @@ func (s *Stream) QueuerLocked() tape.Queuer {
 	return &s.Device.Driver
 }
 
-// endLocked is the second half of Submit. err is that of the backend's call, and is passed on.
+// endLocked is the second half of Submit. err is the result of the backend's call, and endLocked returns it. Real work
+// is counted even if the call failed, because its resources have its position already.
 func (s *Stream) endLocked(c *Capture, op *Operation, accesses []Access, err error) error {
 	switch {
 	case c == nil:
@@ -210,8 +223,8 @@ func (s *Stream) endLocked(c *Capture, op *Operation, accesses []Access, err err
 	return err
 }
 
-// countLocked counts an operation that the backend has been given. The count moves only now, so that a wait
-// which reads it covers the operation.
+// countLocked counts an operation that the backend has been given. The count moves only after the backend's call, so
+// that a wait which has read the count is sure to cover the operation.
 func (s *Stream) countLocked() {
 	s.submitted.Add(1)
 	if s.progress != nil {
@@ -219,7 +232,7 @@ func (s *Stream) countLocked() {
 	}
 }
 
-// takeBack tells the journal of an operation whose call has given err.
+// takeBack tells the journal that the backend's call for an operation has returned err.
 func (d *Device) takeBack(t sdk.Ticket, err error) {
 	switch {
 	case errors.Is(err, sdk.ErrDeviceLost): // The operation stays unsettled, so its memory counts as torn.
@@ -230,7 +243,8 @@ func (d *Device) takeBack(t sdk.Ticket, err error) {
 	}
 }
 
-// addUnfinished puts an operation into the journal that is not queued in one step. lane may be nil.
+// addUnfinished puts an operation into the journal that is not queued in one step, such as a blocking call. It stays
+// unsettled until finish is called. lane is nil if the operation belongs to no stream.
 func (d *Device) addUnfinished(lane *damage.Lane, uses ...damage.Use) (sdk.Ticket, error) {
 	t, err := d.Journal.Add(&damage.Operation{Lane: lane, Seq: damage.Unfinished, Uses: uses})
 	if err != nil {
@@ -239,7 +253,8 @@ func (d *Device) addUnfinished(lane *damage.Lane, uses ...damage.Use) (sdk.Ticke
 	return t, nil
 }
 
-// finish ends what addUnfinished began. err is not nil if the operation was given up.
+// finish ends what addUnfinished began. seq is the operation's number on its stream. err is not nil if the operation
+// was given up.
 func (d *Device) finish(t sdk.Ticket, seq uint64, err error) {
 	switch {
 	case !d.Instance.Alive(): // The operation stays unsettled, so its memory counts as torn.
@@ -250,8 +265,8 @@ func (d *Device) finish(t sdk.Ticket, seq uint64, err error) {
 	}
 }
 
-// countUnseenWork counts an operation that did not pass through Submit, so that no earlier wait
-// or fence is taken to cover it, and returns its position.
+// CountUnseenWork counts one operation that did not pass through Submit, such as another library's, and returns its
+// position. No earlier wait or fence is then taken to cover that work.
 func (s *Stream) CountUnseenWork() Position {
 	s.mu.Lock()
 	defer s.mu.Unlock()

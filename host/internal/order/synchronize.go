@@ -5,12 +5,13 @@ import (
 	"context"
 )
 
-// Synchronize blocks until the work queued so far on all streams has finished, and what waited
-// for it is released. It reports one stream's failure. The caller has entered the device.
+// Synchronize blocks until the work that all streams have been given so far has finished, and until what was waiting
+// for that work is released. It reports the failure of one stream, and leaves any others for later waits. The caller
+// has entered the device.
 func (d *Device) Synchronize(ctx context.Context) error {
-	// A fault of the whole device shows only if the backend is asked about something.
+	// A fault of the whole device shows only if the backend is asked about something, so one stream must look busy.
 	d.Default.CountUnseenWork()
-	// The ends are fixed first, or waiting for one stream would let work pile up on the next.
+	// All ends are fixed before the first wait. Otherwise other goroutines could keep adding work to the later streams.
 	ends := map[*Stream]streamEnd{}
 	defer func() {
 		for _, end := range ends {
@@ -21,7 +22,8 @@ func (d *Device) Synchronize(ctx context.Context) error {
 		ends[s] = s.end(ctx)
 	}
 	err := d.CatchUp(ctx)
-	// That may have ended a loan, whose memory now waits for a later position.
+	// Catching up may have ended a loan to another library. That memory now waits for the library's work, which has a
+	// later position than the ends above.
 	for _, p := range d.Awaited() {
 		if old, ok := ends[p.Stream]; ok && p.Seq > old.seq && p.Seq != Unbounded {
 			old.fence.Release()
@@ -32,7 +34,7 @@ func (d *Device) Synchronize(ctx context.Context) error {
 		if end.fence != nil {
 			end.err = end.fence.Wait(ctx)
 		}
-		// A stream reports a failure once, so none is asked whose answer would be dropped.
+		// A stream reports a failure only once, so only the failure that this call returns is taken from its stream.
 		if err == nil && IsWorkFailure(end.err) {
 			end.err = s.takeFailure(ctx, end.fence, end.err)
 		}
@@ -44,7 +46,8 @@ func (d *Device) Synchronize(ctx context.Context) error {
 	return d.takeOrphan()
 }
 
-// maxOrphans bounds the failures of closed streams that wait for a report. The rest stay with their data alone.
+// maxOrphans bounds how many failures of closed streams wait for a report. Any further one shows only when its data is
+// read.
 const maxOrphans = 64
 
 // takeOrphan returns the oldest failure of a closed stream that nobody has been told of, if any.
@@ -57,14 +60,16 @@ func (d *Device) takeOrphan() (failure error) {
 	return failure
 }
 
-// streamEnd is a fence that covers a stream's first seq operations, if they need one.
+// streamEnd is how far Synchronize has to wait for one stream. fence covers the stream's first seq operations, and is
+// nil if those have finished.
 type streamEnd struct {
 	seq   uint64
 	fence *Fence
 	err   error
 }
 
-// end leaves a capture alone. The end of a capturing stream is that of its real work, from before the capture.
+// end returns the end of the stream's work so far. For a capturing stream, that is the end of the real work before the
+// capture.
 func (s *Stream) end(ctx context.Context) (end streamEnd) {
 	end.seq = s.submitted.Load()
 	end.fence, end.err = s.Tail(ctx)

@@ -9,8 +9,8 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// markFinished counts the work up to seq as finished. Losing a device opens its gates, so what
-// finishes after that may have run too early, and does not count.
+// markFinished counts the work up to seq as finished, unless the device is lost. A loss opens the device's gates, so
+// work that finishes after the loss may have run too early.
 func (s *Stream) markFinished(seq uint64, who observer) error {
 	if err := s.Device.Instance.Err(); err != nil && errors.Is(err, sdk.ErrDeviceLost) {
 		return err
@@ -22,20 +22,21 @@ func (s *Stream) markFinished(seq uint64, who observer) error {
 	return nil
 }
 
-// IsIdle reports whether all the stream's work is known to have finished, with nothing to
-// report. It calls no driver.
+// IsIdle reports whether all the stream's work is known to have finished, with no failure left to report. It calls no
+// driver.
 func (s *Stream) IsIdle() bool {
 	return s.End().needsNoWait() && !s.MayCapture()
 }
 
-// noWait has ended, and so is for a call that must not block. Such a call gives up where the stream's queue is full.
+// noWait is a context that has ended. A call that must not block passes it, and so gives up where the stream's queue is
+// full.
 var noWait = func() context.Context {
 	ctx, cancel := context.WithCancel(context.Background())
 	cancel()
 	return ctx
 }()
 
-// Query reports whether all the stream's work has finished, and then any failure that was not
+// Query reports whether all the stream's work has finished. If it has, the error is any failure that has not been
 // reported yet. The caller has entered the device.
 func (s *Stream) Query() (bool, error) {
 	if err := s.RefuseCapture("a query"); err != nil {
@@ -52,8 +53,8 @@ func (s *Stream) Query() (bool, error) {
 	return done, s.report(seq, err)
 }
 
-// Synchronize blocks until the work submitted so far has finished, and returns any failure that
-// was not reported yet. The caller has entered the device, and holds a reference.
+// Synchronize blocks until the work that was submitted so far has finished, and returns any failure that has not been
+// reported yet. The caller has entered the device, and holds a reference to s.
 func (s *Stream) Synchronize(ctx context.Context) error {
 	if err := s.RefuseCapture("synchronizing"); err != nil {
 		return err
@@ -76,11 +77,13 @@ func (s *Stream) synchronize(ctx context.Context) error {
 	return s.reportUpTo(ctx, end, end.waitInBackend(ctx, program))
 }
 
+// syncInBackend has the backend wait for the stream itself. Unlike a wait for a fence, that makes the backend forget
+// the stream's failure.
 func (s *Stream) syncInBackend(ctx context.Context) error {
 	return s.report(s.claim(ctx, func() error { return s.Device.Driver.SyncStream(ctx, s.Handle) }))
 }
 
-// reportUpTo is report for a wait for the fence end, to which the backend answered err.
+// reportUpTo is report after a wait for the fence end, to which the backend has answered err.
 func (s *Stream) reportUpTo(ctx context.Context, end *Fence, err error) error {
 	if IsWorkFailure(err) {
 		_ = end.complete(program, err) // The journal must hear of the failure even if another caller takes it.
@@ -91,8 +94,9 @@ func (s *Stream) reportUpTo(ctx context.Context, end *Fence, err error) error {
 	return s.report(end.Seq, err)
 }
 
-// takeFailure is reportUpTo for a failure that a wait for end has returned, so it may block. It
-// returns nil if somebody else has been told. A capturing stream cannot be asked, and keeps its failure.
+// takeFailure makes the stream forget a failure that a wait for its fence end has returned, and may block for that. It
+// returns the failure, or nil if somebody else has been told meanwhile. A capturing stream cannot be asked, and so
+// keeps its failure.
 func (s *Stream) takeFailure(ctx context.Context, end *Fence, failure error) error {
 	if end == nil {
 		return failure
@@ -113,9 +117,9 @@ func (s *Stream) takeFailure(ctx context.Context, end *Fence, failure error) err
 	return failure
 }
 
-// report ends a wait for the stream itself, which began when seq operations had been submitted,
-// and to which the backend answered err. It returns the failure that the caller is to be told
-// of, which later waits then are not.
+// report ends a wait for the stream itself. That wait began when seq operations had been submitted, and the backend has
+// answered err. report returns the failure that the caller is to be told of. Later waits are not told of that failure
+// again.
 func (s *Stream) report(seq uint64, err error) error {
 	if err != nil && !IsWorkFailure(err) {
 		return err
@@ -131,8 +135,8 @@ func (s *Stream) report(seq uint64, err error) error {
 	return s.markFinished(seq, program)
 }
 
-// waitUpTo blocks until the operation seq has finished. Like a wait for a fence, it leaves a
-// failure for the stream's own next wait. The caller has entered the device.
+// WaitUpTo blocks until the operation seq has finished. Like a wait for a fence, it returns a failure, and leaves that
+// failure for the stream's own next wait too. The caller has entered the device.
 func (s *Stream) WaitUpTo(ctx context.Context, seq uint64) error {
 	if (Position{s, seq}).needsNoWait() {
 		return nil

@@ -13,13 +13,13 @@ import (
 	"github.com/backplane/backplane/internal/base/lock"
 )
 
-// A wait inside a backend may take a thread, and a vendor's own wait also spins on a core. Any
-// number of goroutines can wait all the same, because few of them get that far:
+// waitLimits bounds how many waiters reach the backend. A wait there may take a thread, and a vendor's own wait also
+// spins on a core. Any number of goroutines can wait all the same, because few of them get that far:
 //
-//   - Of the waiters of one stream, the first few go ahead. The others queue up, and only the one
-//     with the earliest fence waits in the backend, since no later fence can pass before it.
-//   - Of those that go ahead on one device, a few get the vendor's own wait, some more get the
-//     backend's interruptible one, and the rest poll from here, more slowly the more they are.
+//   - Of one stream's waiters, the first perStream go ahead. The others queue up, and of those only the one with the
+//     earliest fence waits in the backend, since no later fence can pass before that one.
+//   - Of the waiters that go ahead on one device, the first spinning get the vendor's own wait. Up to inBackend get the
+//     backend's interruptible wait. The rest poll from Go, and the more they are, the more slowly they poll.
 type waitLimits struct {
 	perStream, spinning, inBackend int32
 }
@@ -31,14 +31,14 @@ func (d *Device) waitLimits() waitLimits {
 	return waitLimits{perStream: 16, spinning: 256, inBackend: 256} // Such a backend's waits sleep, and cost only a thread at most.
 }
 
-// waitSlots counts a device's waiters that are in the backend, and those that poll.
-type waitSlots struct {
+// waiterCounts counts a device's waiters that are in the backend, and those that poll.
+type waiterCounts struct {
 	inBackend, polling atomic.Int32
 }
 
-// tryWaitDirectly waits for the stream itself, which needs no fence, unless it has too many
-// waiters. A backend with a bounded queue gets no such wait that can be interrupted: it would
-// record an event for each, and fill the queue.
+// tryWaitDirectly waits for the stream itself, which is fastest since it needs no fence. It does not wait if there are
+// too many waiters. Nor does it if ctx can end and the driver's queue is bounded: the backend would record an event for
+// each such wait, and that could fill the queue.
 func (s *Stream) tryWaitDirectly(ctx context.Context) (waited bool, err error) {
 	d, limits := s.Device, s.Device.waitLimits()
 	if d.queueDepth > 0 && ctx.Done() != nil {
@@ -53,7 +53,7 @@ func (s *Stream) tryWaitDirectly(ctx context.Context) (waited bool, err error) {
 	return true, s.syncInBackend(ctx)
 }
 
-// waitInBackend blocks until the backend says that f is complete, and returns its answer.
+// waitInBackend blocks until the backend says that f is complete, and returns the backend's answer.
 func (f *Fence) waitInBackend(ctx context.Context, who observer) error {
 	queue := &f.Stream.waiters
 	crowded := queue.count.Add(1) > f.dev.waitLimits().perStream
@@ -78,16 +78,17 @@ func (f *Fence) waitInBackend(ctx context.Context, who observer) error {
 	return nil
 }
 
-// waitOrQuery waits if the device has a slot for that, and otherwise only asks.
+// waitOrQuery waits for f if the device allows one more waiter in the backend, and otherwise only asks whether f is
+// complete.
 func (f *Fence) waitOrQuery(ctx context.Context, who observer, crowded bool) (done bool, err error) {
 	d, limits := f.dev, f.dev.waitLimits()
-	slot := d.waits.inBackend.Add(1)
+	count := d.waits.inBackend.Add(1)
 	defer d.waits.inBackend.Add(-1)
-	if ctx.Done() == nil && (crowded || slot > limits.spinning) {
+	if ctx.Done() == nil && (crowded || count > limits.spinning) {
 		ctx = interruptible
 	}
 	ask := func() (bool, error) {
-		if slot > limits.inBackend {
+		if count > limits.inBackend {
 			return d.driverFor(who).QueryEvent(f.handle)
 		}
 		return true, d.driverFor(who).SyncEvent(ctx, f.handle)
@@ -98,18 +99,19 @@ func (f *Fence) waitOrQuery(ctx context.Context, who observer, crowded bool) (do
 	return unobtrusively(d, ask)
 }
 
-// interruptible never ends, but a backend cannot know that, and so avoids its vendor's wait.
+// interruptible is a context that never ends. A backend cannot know that, and so uses its interruptible wait instead of
+// the vendor's spinning one.
 var interruptible, _ = context.WithCancel(context.Background()) //nolint:govet // It is never to be cancelled.
 
-// unobtrusively asks the backend in a way that cannot ruin another library's capture.
+// unobtrusively calls ask, a query of the backend, in a way that cannot ruin another library's capture.
 func unobtrusively(d *Device, ask func() (bool, error)) (done bool, err error) {
 	d.Driver.Unobtrusively(func() { done, err = ask() })
 	return done, err
 }
 
-// pause blocks a waiter that polls, and has waited for that long. A new one is prompt. Old ones
-// make a few thousand queries a second between them, however many they are.
-func (w *waitSlots) pause(ctx context.Context, waited time.Duration) error {
+// pause blocks a polling waiter between two queries. waited is how long that waiter has waited so far. A new waiter is
+// prompt. Old waiters make a few thousand queries a second between them, however many they are.
+func (w *waiterCounts) pause(ctx context.Context, waited time.Duration) error {
 	const eager, share, pausePerWaiter = 100 * time.Microsecond, 16, 250 * time.Microsecond
 	if waited < eager {
 		runtime.Gosched()
@@ -125,7 +127,7 @@ func (w *waitSlots) pause(ctx context.Context, waited time.Duration) error {
 	}
 }
 
-// waitQueue orders a stream's waiters by their fences.
+// waitQueue orders a stream's waiters by their fences, so that only the first has to wait in the backend.
 type waitQueue struct {
 	// count includes those that went ahead without queuing.
 	count atomic.Int32

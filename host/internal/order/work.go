@@ -9,7 +9,7 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// Callback queues fn. A panic in it is a failure of queued work.
+// Callback queues a call of fn. A panic in fn is a failure of queued work.
 func (s *Stream) Callback(ctx context.Context, fn func()) error {
 	return s.Submit(ctx, Operation{Uncapturable: "a callback"}, nil, func() error {
 		// The program may take the callback as its sign that the work before is done. A fence there lets the host find out
@@ -38,7 +38,7 @@ func (s *Stream) Callback(ctx context.Context, fn func()) error {
 	})
 }
 
-// MarkUsed says that work which the host cannot see will use a on s, at any time from now on.
+// MarkUsed says that work which the host cannot see may use a on s, at any time from now on.
 func (s *Stream) MarkUsed(ctx context.Context, a Access) error {
 	a.assumed = true
 	return s.Submit(ctx, Operation{Kind: damage.Mark}, []Access{a}, func() error {
@@ -49,7 +49,7 @@ func (s *Stream) MarkUsed(ctx context.Context, a Access) error {
 	})
 }
 
-// takeNoPlaceLocked is the call of an operation that gives the backend nothing.
+// takeNoSlotLocked is the call that Submit makes for an operation which gives the backend nothing.
 func (s *Stream) takeNoSlotLocked() error {
 	if s.capture.Load() == nil {
 		s.window.slotless++
@@ -57,16 +57,17 @@ func (s *Stream) takeNoSlotLocked() error {
 	return nil
 }
 
-// CountWork counts work that other code has queued on s as one operation, which uses a.
+// CountWork counts the work that other code has just queued on s as one operation, which uses a.
 func (s *Stream) CountWork(ctx context.Context, a Access) error {
 	return s.Submit(ctx, Operation{}, []Access{a}, s.takeNoSlotLocked)
 }
 
-// SliceCopy is what a capture calls the copies that it refuses.
+// SliceCopy is the name under which a capture refuses a copy from or to a Go slice.
 const SliceCopy = "a copy of a Go slice"
 
-// Write lets the backend copy src to dst. That blocks, so it runs outside the stream's lock,
-// and is counted before and after. The caller has entered the device.
+// Write has the backend copy src to dst, whose bytes are those of a. That call blocks, so it cannot run under the
+// stream's lock. It is counted both before and after instead, so that no wait in between is taken to cover it. The
+// caller has entered the device.
 func (s *Stream) Write(ctx context.Context, a Access, dst sdk.Region, src []byte) error {
 	d := s.Device
 	if err := s.beforeBlockingCopy(ctx, a); err != nil {
@@ -83,7 +84,8 @@ func (s *Stream) Write(ctx context.Context, a Access, dst sdk.Region, src []byte
 	return cmp.Or(err, d.Instance.Err())
 }
 
-// Read is Write in the other direction. It is a wait for the stream too.
+// Read has the backend copy src, whose bytes are those of a, to dst. It blocks, and reports a failure as a wait for the
+// stream does. The caller has entered the device.
 func (s *Stream) Read(ctx context.Context, a Access, dst []byte, src sdk.Region) error {
 	if err := s.beforeBlockingCopy(ctx, a); err != nil {
 		return err
@@ -91,12 +93,14 @@ func (s *Stream) Read(ctx context.Context, a Access, dst []byte, src sdk.Region)
 	return s.report(s.claim(ctx, func() error { return s.Device.Driver.Read(ctx, s.Handle, dst, src) }))
 }
 
+// beforeBlockingCopy puts the access of a blocking copy through Submit's checks. If the driver's queue is bounded, it
+// also waits for the stream's earlier work.
 func (s *Stream) beforeBlockingCopy(ctx context.Context, a Access) error {
 	err := s.Submit(ctx, Operation{Uncapturable: SliceCopy}, []Access{a}, func() error { return nil })
 	if err != nil || s.Device.queueDepth == 0 {
 		return err
 	}
-	// The backend's own wait would leave an event in the queue each time that it is given up.
+	// The backend's own wait would leave an event in the driver's queue each time that a caller gives it up.
 	if err := s.WaitUpTo(ctx, Unbounded); !IsWorkFailure(err) {
 		return err
 	}

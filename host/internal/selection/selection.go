@@ -14,7 +14,7 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// Backend is a name that can be asked for. D is an open device.
+// Backend is a backend as a search knows it. D is the type of an open device.
 type Backend[D any] struct {
 	Name string
 	// Devices loads the backend, and blocks meanwhile.
@@ -29,19 +29,20 @@ type Candidate[D any] struct {
 	Ordinal int
 	// Alone is set for the only device of its backend.
 	Alone bool
-	// Open opens it, or says why it will not do.
+	// Open opens the device, or says why the device does not meet the caller's needs.
 	Open func(ctx context.Context) (D, error)
 }
 
-// Term is one entry of a selector's list.
+// Term is one entry of a selector's list, such as "cuda:1".
 type Term struct {
-	name    string
-	ordinal int // Negative for any.
+	name string
+	// ordinal is the number of the device that the term asks for. It is negative if any device will do.
+	ordinal int
 	// only is set if the term asks for a device that is the only one of its backend.
 	only bool
 }
 
-// Parse takes a selector in any letter case, and with stray spaces and commas.
+// Parse splits a selector into its terms. It takes any letter case, and stray spaces and commas.
 func Parse(selector string) ([]Term, error) {
 	var terms []Term
 	for text := range strings.SplitSeq(strings.ToLower(selector), ",") {
@@ -67,8 +68,8 @@ func Parse(selector string) ([]Term, error) {
 	return terms, nil
 }
 
-// Search tries candidates and remembers why each was passed over. It loads a backend only when
-// it reaches it.
+// Search tries one candidate after another, and remembers why each was passed over. It loads a backend only when it
+// reaches that backend.
 type Search[D any] struct {
 	// Backends are in the order in which "auto" tries them.
 	Backends []Backend[D]
@@ -93,6 +94,7 @@ func (s *Search[D]) Select(ctx context.Context, terms []Term) (d D, ok bool) {
 	return d, ok
 }
 
+// byKind serves the terms "gpu" and "auto". numbered says whether a candidate has the number that the term asks for.
 func (s *Search[D]) byKind(ctx context.Context, t Term, numbered func(*Candidate[D]) bool) (D, bool) {
 	d, ok := s.First(ctx, func(c *Candidate[D]) bool { return c.Accelerator && numbered(c) })
 	// A rank whose accelerator is missing must not fall back to the CPU beside ranks that have one.
@@ -110,6 +112,7 @@ func (s *Search[D]) hasAccelerator(ctx context.Context) bool {
 	})
 }
 
+// byName serves a term that names a backend, or a type that devices pose as.
 func (s *Search[D]) byName(ctx context.Context, t Term, numbered func(*Candidate[D]) bool) (d D, ok bool) {
 	candidates, err := s.named(ctx, t.name)
 	if err == nil {
@@ -165,6 +168,7 @@ func (s *Search[D]) open(ctx context.Context, candidates []Candidate[D], match f
 	return none, false
 }
 
+// reject remembers why a candidate was passed over, unless the reason is nil or is known already.
 func (s *Search[D]) reject(reason error) {
 	if reason != nil && !slices.ContainsFunc(s.reasons, func(e error) bool { return e.Error() == reason.Error() }) {
 		s.reasons = append(s.reasons, reason)

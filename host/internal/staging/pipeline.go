@@ -11,8 +11,8 @@ import (
 	"github.com/backplane/backplane/host/internal/order"
 )
 
-// runStaged gives each thread two chunks, so that the device works on one while the thread
-// copies the other. It releases the chunks.
+// runStaged makes the copy through the chunks, and then releases them. Each thread gets two chunks, so that the device
+// can work on one while the thread copies the other.
 func (t transfer) runStaged(ctx context.Context, chunks []*memory.Storage) error {
 	defer func() {
 		for _, chunk := range chunks {
@@ -35,19 +35,22 @@ func (t transfer) runStaged(ctx context.Context, chunks []*memory.Storage) error
 	return err
 }
 
-// earlierFailure is a failure of queued work that a fence told of. The stream still holds it.
+// earlierFailure is a failure of queued work that a chunk's fence has told of. The stream has not reported that failure
+// yet.
 type earlierFailure struct{ error }
 
-// piece is a part of the transfer that is on its way through a chunk.
+// piece is the part of a transfer that is on its way through one chunk.
 type piece struct {
 	chunk  memory.Span
 	offset int64
-	// copied passes when the device is done with the chunk. It is nil if nobody needs to know.
+	// copied passes when the device is done with the chunk. It is nil if nobody needs to know, or if the device is done
+	// already.
 	copied *order.Fence
 	active bool
 }
 
-// movePieces takes pieces from next, which counts bytes, until none is left.
+// movePieces is the work of one thread. It takes piece after piece until none is left. next is the offset of the next
+// piece that no thread has taken.
 func (t transfer) movePieces(ctx context.Context, chunks []*memory.Storage, next *atomic.Int64) (err error) {
 	var pieces [2]piece
 	for turn := 0; err == nil; turn++ {
@@ -73,7 +76,7 @@ func (t transfer) movePieces(ctx context.Context, chunks []*memory.Storage, next
 	return err
 }
 
-// start queues the device's half of a piece.
+// start queues the device's copy of a piece. For an upload, it first fills the chunk.
 func (t transfer) start(ctx context.Context, p *piece) (err error) {
 	dst, src := p.chunk, t.device.Slice(p.offset, p.chunk.Size)
 	if t.up {
@@ -90,7 +93,8 @@ func (t transfer) start(ctx context.Context, p *piece) (err error) {
 	return err
 }
 
-// finish waits for the device's half of a piece, if one was started, and frees its chunk for the next.
+// finish waits for the device's copy of a piece, if one was started. For a download, it then empties the chunk. The
+// chunk is free for the next piece afterwards.
 func (t transfer) finish(ctx context.Context, p *piece) error {
 	if !p.active {
 		return nil

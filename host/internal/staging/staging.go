@@ -1,8 +1,8 @@
 // Package staging copies between Go slices and a device's memory.
 //
-// A driver copies pageable memory with one thread, and blocks meanwhile. Passing it through
-// pinned chunks on several threads gets close to the speed of the bus, and lets a small upload
-// return before its stream has reached it.
+// A driver copies ordinary memory with one thread, and blocks meanwhile. This package passes the data through chunks of
+// pinned memory instead, on several threads, which comes close to the speed of the bus. It also lets a small upload
+// return before its stream has reached the copy.
 package staging
 
 import (
@@ -21,14 +21,15 @@ const (
 	maxThreads = 12
 )
 
-// Upload copies src to dst, which has the same size, in the order of s. It is done with src when
-// it returns. The caller has entered the device, and holds references to s and to dst.
+// Upload copies src to dst, which has the same size, in the order of s. pool is the heap that the chunks come from.
+// Upload is done with src when it returns. The caller has entered the device, and holds references to s and to the
+// storage of dst.
 func Upload(ctx context.Context, s *order.Stream, pool *memory.Heap, dst memory.Span, src []byte) error {
 	return transfer{stream: s, pool: pool, device: dst, host: src, up: true}.run(ctx)
 }
 
-// Download is Upload in the other direction. It blocks until dst is filled, and reports failed
-// work as a wait for s does.
+// Download is Upload in the other direction. It blocks until dst is filled, and reports failed work as a wait for s
+// does.
 func Download(ctx context.Context, s *order.Stream, pool *memory.Heap, dst []byte, src memory.Span) error {
 	if err := src.Check(); err != nil {
 		// The stream may still hold the same failure, and this is its report.
@@ -43,6 +44,7 @@ func Download(ctx context.Context, s *order.Stream, pool *memory.Heap, dst []byt
 	return src.Verify(ctx)
 }
 
+// transfer is one upload or download. up says which of the two it is.
 type transfer struct {
 	stream *order.Stream
 	pool   *memory.Heap
@@ -77,7 +79,8 @@ func (t transfer) run(ctx context.Context) error {
 	return t.stream.Read(ctx, t.device.Access(damage.Reads), t.host, t.device.Region())
 }
 
-// runOnHost is for a pinned buffer, which this thread can copy once the stream has come that far.
+// runOnHost is for a buffer that is pinned memory itself. This thread copies it, once the stream has finished its
+// earlier work.
 func (t transfer) runOnHost(ctx context.Context) error {
 	if err := t.stream.Synchronize(ctx); err != nil {
 		return err
@@ -93,7 +96,7 @@ func (t transfer) runOnHost(ctx context.Context) error {
 	return nil
 }
 
-// copyOnHost copies between pinned memory and the part of the slice at offset.
+// copyOnHost copies between pinned memory and the part of the Go slice that starts at offset.
 func (t transfer) copyOnHost(pinned []byte, offset int64) {
 	switch {
 	case !t.up:
@@ -105,8 +108,8 @@ func (t transfer) copyOnHost(pinned []byte, offset int64) {
 	}
 }
 
-// takeChunks returns as many pinned chunks as are useful and to be had, which the caller
-// releases. When other streams hold them all it returns none, rather than wait for those streams.
+// takeChunks returns as many pinned chunks as are useful and available, which the caller releases. If other streams
+// hold all the chunks, it returns none rather than wait for those streams, and the backend then makes the copy itself.
 func (t transfer) takeChunks() (chunks []*memory.Storage) {
 	d, size := t.stream.Device, t.device.Size
 	// A device in this process's own memory gains only that a small upload need not wait.

@@ -1,5 +1,5 @@
-// Package strided turns a copy between two tensors into the simplest equal ones: the fewest
-// dimensions and the widest elements, in the order of the destination's memory.
+// Package strided plans a copy between two tensors with any strides. It finds the simplest copies that have the same
+// effect: those with the fewest dimensions and the widest elements, which run in the order of the destination's memory.
 package strided
 
 import (
@@ -22,8 +22,8 @@ type Side struct {
 // dim is one dimension, with its steps in bytes.
 type dim struct{ size, dst, src int64 }
 
-// Plan returns the copies that together copy src to dst. That is one, unless many dimensions
-// remain. The shape has no empty dimension, and an element has size bytes.
+// Plan returns the copies that together copy src to dst. That is one copy, unless more dimensions remain than a backend
+// takes. The shape has no empty dimension, and an element has size bytes.
 func Plan(shape []int64, size int64, dst, src Side) iter.Seq[sdk.StridedCopy] {
 	// An element's own bytes are the innermost dimension, so that they merge like any other.
 	dims := []dim{{size, 1, 1}}
@@ -57,7 +57,7 @@ func Plan(shape []int64, size int64, dst, src Side) iter.Seq[sdk.StridedCopy] {
 	return func(yield func(sdk.StridedCopy) bool) { repeat(c, dims[c.Dims:], yield) }
 }
 
-// merge joins each dimension to the one inside it, where it only continues that on both sides.
+// merge joins each dimension to the one inside it, if on both sides it only continues where the inner one ends.
 func merge(dims []dim) []dim {
 	merged := dims[:1]
 	for _, d := range dims[1:] {

@@ -12,16 +12,16 @@ import (
 
 const (
 	firstBackoff = 50 * time.Millisecond
-	// An instance that lasted this long was not part of a crash loop.
+	// healthyAge is how long an instance must have lasted for its death not to count as part of a crash loop.
 	healthyAge = 10 * time.Second
-	// A backend that did not load is not tried again for this long, so that one
-	// selection does not wait for the same hung plugin twice.
+	// failureMemory is how long a backend that did not load is not tried again. It keeps one selection from waiting for
+	// the same hung plugin twice.
 	failureMemory = 2 * time.Second
-	// MaxTries bounds how often in a row one recovery starts a plugin, or prepares one, that then dies or hangs.
+	// MaxTries bounds how often in a row one recovery starts or prepares a plugin that then dies or hangs.
 	MaxTries = 4
 )
 
-// Backend is a name in a runtime. It starts one instance after another.
+// Backend is a name in a runtime. It has one instance that serves at a time, and starts the next after a loss.
 type Backend struct {
 	Source     load.Source
 	supervisor *Supervisor
@@ -30,27 +30,30 @@ type Backend struct {
 
 	// crashes counts the instances in a row that died young.
 	crashes int
-	// fallback is why the restart that is under way has no spare. It outlasts a try that fails.
+	// fallback is the reason why the restart that is under way has no spare. It is kept if that restart fails, for the
+	// next try.
 	fallback error
 
-	// mu guards the fields below, and the roles and the ends of the instances. No lock is taken under it
-	// but that of a plugin's process.
+	// mu guards the fields below, and the role and the end of each instance. The only lock that is taken under it is
+	// that of a plugin's process.
 	mu lock.Mutex[lock.Backend]
-	// current is the instance that serves, or did so last. Only a start changes it.
+	// current is the instance that serves, or that served last. Only a start changes it.
 	current *Instance
 	// latest is the start that is under way, or else the last one. It is nil before the first.
-	latest    *startup
-	health    Health
+	latest *startup
+	health Health
+	// preparers set each spare up. No spare is wanted while there are none.
 	preparers []*Preparer
 	// sparePauses counts the callers for whom no spare may be started.
 	sparePauses int
-	// standby is nil unless a spare is wanted, and during a restart.
+	// standby is the effort to keep a spare ready. It is nil if no spare is wanted, and during a restart.
 	standby *standby
-	// spareChanged is closed when that has news. It is nil while nobody waits.
+	// spareChanged is closed when a spare becomes ready, fails or is dismissed. It is nil while nobody waits for that.
 	spareChanged chan struct{}
 }
 
-// startup is the effort to get a backend an instance. It belongs to the backend, so no caller's context can end it.
+// startup is the effort to give a backend an instance. It belongs to the backend and not to a caller, so no caller's
+// context can end it.
 type startup struct {
 	// done is closed once the fields below are set.
 	done     chan struct{}
@@ -59,7 +62,8 @@ type startup struct {
 	ended    time.Time
 }
 
-// Running returns the live instance. It blocks while one starts. If ctx ends first, the start goes on.
+// Running returns the instance that is alive. If there is none, it blocks while one starts. If ctx ends first, the
+// start goes on in the background.
 func (b *Backend) Running(ctx context.Context) (*Instance, error) {
 	if err := ctx.Err(); err != nil {
 		return nil, sdk.AsError(err)
@@ -80,7 +84,8 @@ func (b *Backend) Running(ctx context.Context) (*Instance, error) {
 	return s.instance, s.failure
 }
 
-// startAfter returns the start that replaces the instance lost, which is nil before the first. It begins one if need be.
+// startAfter returns the start that replaces the instance lost, and begins that start if nobody has. lost is nil for
+// the backend's first start.
 func (b *Backend) startAfter(lost *Instance) (*startup, error) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
@@ -102,7 +107,7 @@ func (b *Backend) startAfter(lost *Instance) (*startup, error) {
 	return s, nil
 }
 
-// restart puts the spare in the place of the lost instance, or else starts a new one.
+// restart makes the spare the instance that serves, or else starts a new instance. It also makes the very first start.
 func (b *Backend) restart(ctx context.Context) (*Instance, error) {
 	crashes, pause := b.backoff()
 	inst, dismissed, fallback, err := b.promote(ctx)
@@ -139,7 +144,8 @@ func (b *Backend) restart(ctx context.Context) (*Instance, error) {
 	return inst, nil
 }
 
-// promote returns the spare, once that owns the durable memory. The next two results are those of claimSpare.
+// promote returns the spare, once that has taken over the durable memory. If there is no such spare, inst is nil. Then
+// fallback says why, if a spare was wanted, and dismissed is a spare that is being killed, if any.
 func (b *Backend) promote(ctx context.Context) (inst, dismissed *Instance, fallback, err error) {
 	b.mu.Lock()
 	wanted := b.standby != nil
@@ -160,8 +166,9 @@ func (b *Backend) promote(ctx context.Context) (inst, dismissed *Instance, fallb
 	return inst, dismissed, fallback, nil
 }
 
-// startCold starts an instance after the pause. A plugin that has worked before is tried several times, since what
-// killed the last one may not be over yet. One that has never worked is not, or every selection would wait for it.
+// startCold starts a new instance after the pause. A plugin that has worked before is tried several times, since
+// whatever killed the last instance may not be over yet. A plugin that has never worked is tried once, or every
+// selection would wait for it.
 func (b *Backend) startCold(ctx context.Context, pause time.Duration) (*Instance, error) {
 	tries := 1
 	if b.current != nil && b.current.Isolated() {
@@ -187,8 +194,8 @@ func (b *Backend) startCold(ctx context.Context, pause time.Duration) (*Instance
 	}
 }
 
-// backoff counts the crash of the current instance, if there is one, and returns how much
-// longer to wait before the next. That is nothing after one crash, and then doubles.
+// backoff counts the crash of the current instance, if there is one, and returns how much longer to wait before
+// starting the next. There is no pause after one crash. With each further crash in a row, the pause doubles.
 func (b *Backend) backoff() (crashes int, pause time.Duration) {
 	if b.current == nil {
 		return 0, 0
@@ -201,6 +208,7 @@ func (b *Backend) backoff() (crashes int, pause time.Duration) {
 	return b.crashes + 1, pause - time.Since(died)
 }
 
+// close stops the instance that serves, and dismisses the spare. It blocks until the instance's work has finished.
 func (b *Backend) close() error {
 	b.mu.Lock()
 	s := b.latest

@@ -8,7 +8,7 @@ import (
 	"github.com/backplane/backplane/internal/driver"
 )
 
-// Health is host.Health.
+// Health has the fields of host.Health, which explains them.
 type Health struct {
 	Losses               map[driver.Cause]int
 	LastLoss             error
@@ -28,7 +28,8 @@ func (b *Backend) Health() Health {
 	return h
 }
 
-// causeOf takes any error but a plugin's own end for the driver's word that the device is lost.
+// causeOf returns the kind of loss that err reports. An error that is not about the plugin process itself is the
+// driver's report of a fault.
 func causeOf(err error) driver.Cause {
 	if loss, ok := errors.AsType[*driver.Loss](err); ok {
 		return loss.Cause
@@ -44,7 +45,8 @@ func (h *Health) countLoss(err error) {
 	h.LastLoss = err
 }
 
-// Recovered notes that the instance has become usable. For one that followed a loss, that ends the recovery.
+// Recovered says that the instance has become usable. If the instance follows a loss, that is the end of the recovery's
+// time.
 func (inst *Instance) Recovered() {
 	b := inst.Backend
 	b.mu.Lock()

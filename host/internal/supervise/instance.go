@@ -17,7 +17,7 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// Instance is one life of a backend. It ends when its device is lost or its runtime is closed.
+// Instance is one life of a backend. It ends when one of its devices is lost, or when its runtime is closed.
 type Instance struct {
 	Backend *Backend
 	Impl    sdk.Backend
@@ -25,38 +25,41 @@ type Instance struct {
 
 	// process is nil unless the backend runs in a plugin process.
 	process driver.Supervised
-	// predecessors are closed once the plugins before this one are gone.
+	// predecessors has a channel for each earlier plugin that may still be running, which is closed once that plugin
+	// has exited.
 	predecessors []<-chan struct{}
 	started      time.Time
 	role         atomic.Int32
-	// replaces is when the instance before was lost, if there was one. The backend's mutex guards it.
+	// replaces is the time when the instance before this one was lost, or zero. The backend's mutex guards it.
 	replaces time.Time
 
 	// beforeLoss has the functions of BeforeLoss. Only the holder of opening replaces the list.
 	beforeLoss atomic.Pointer[[]func()]
 
+	// end is nil while the instance is alive.
 	end    atomic.Pointer[ending]
 	ctx    context.Context // It is the instance's lifetime, not a call's.
 	cancel context.CancelFunc
 
-	// opening guards devices, and is held while one opens.
+	// opening guards devices. It is held while a device opens, during a takeover, and while the devices shut down.
 	opening lock.Cancelable[lock.Opening]
 	devices []Device
-	// opened counts those that are open, or about to be.
+	// opened counts the devices that are open, or are about to be.
 	opened    atomic.Int32
 	firstOpen sync.Once
-	// refs has one for each device that is not yet closed in the backend, and the instance's own.
+	// refs has the instance's own reference, and one for each device that the backend has not closed yet.
 	refs      ref.Count
 	closeImpl func() error
 }
 
+// ending says why and when an instance has ended.
 type ending struct {
 	cause error
 	at    time.Time
 }
 
-// Device is an open device, which the end of its instance shuts down in three phases. Each
-// phase is done on all devices before the next, since a stream of one may wait for another.
+// Device is an open device. When its instance ends, the device is shut down in three steps: Stop, Drain and Destroy.
+// Each step is done on all devices before the next, because a stream of one device may be waiting for another device.
 type Device interface {
 	// Stop refuses new calls, and opens the gates that would keep work from finishing.
 	Stop() error
@@ -68,6 +71,7 @@ type Device interface {
 	TakeOver() error
 }
 
+// startInstance starts the backend's plugin, or makes its linked object, and blocks meanwhile.
 func startInstance(ctx context.Context, b *Backend, r role) (*Instance, error) {
 	logger, t := b.supervisor.logger, b.supervisor.timeouts
 	impl, info, err := b.Source.Start(ctx, load.Options{Logger: logger, Start: t.Start, Heartbeat: t.Heartbeat, Stall: t.Stall})
@@ -88,6 +92,7 @@ func startInstance(ctx context.Context, b *Backend, r role) (*Instance, error) {
 	return inst, nil
 }
 
+// watchProcess ends the instance when its plugin process is lost, even if no call notices.
 func (inst *Instance) watchProcess() {
 	select {
 	case <-inst.process.Lost():
@@ -104,7 +109,7 @@ func (inst *Instance) Err() error {
 	return nil
 }
 
-// Alive is Err for a caller that must not miss a plugin which has only just died.
+// Alive reports whether the instance has not ended. Unlike Err, it also notices a plugin that has only just died.
 func (inst *Instance) Alive() bool {
 	if inst.process != nil {
 		if err := inst.process.Err(); err != nil {
@@ -114,14 +119,14 @@ func (inst *Instance) Alive() bool {
 	return inst.end.Load() == nil
 }
 
-// Context ends with the instance.
+// Context returns a context that ends with the instance.
 func (inst *Instance) Context() context.Context { return inst.ctx }
 
 // Isolated reports whether the backend runs in a plugin process.
 func (inst *Instance) Isolated() bool { return inst.process != nil }
 
-// Open returns the device with that ordinal. The first time it calls open, with the instance's own context, and
-// blocks meanwhile. If ctx ends first, the opening goes on.
+// Open returns the device with that ordinal. The first time, it calls open with the instance's own context, and blocks
+// meanwhile. If ctx ends first, the opening goes on in the background.
 func (inst *Instance) Open(ctx context.Context, ordinal int, open func(context.Context) (Device, error)) (Device, error) {
 	if err := inst.Err(); err != nil {
 		return nil, err // Its teardown may hold the mutex for long.
@@ -182,7 +187,8 @@ var closed = func() chan struct{} {
 	return c
 }()
 
-// exited is closed once the instance's plugin is gone, or at once if it has none. inst may be nil.
+// exited returns a channel that is closed once the instance's plugin process is gone, or at once if it has none. inst
+// may be nil.
 func (inst *Instance) exited() <-chan struct{} {
 	if inst == nil || inst.process == nil {
 		return closed
@@ -190,8 +196,11 @@ func (inst *Instance) exited() <-chan struct{} {
 	return inst.process.Exited()
 }
 
-// Harmless is closed once an instance that has ended can write no memory. That is at its plugin's exit,
-// which takes a GPU's driver long, or at once if the driver has stopped all work. A second device would go on.
+// Harmless returns a channel that is closed once an instance that has ended can write no more memory.
+//
+// In general that is when its plugin has exited, which takes a GPU's driver a long time. But a backend may declare that
+// a fault stops all work on the device. If the driver has reported such a fault, and the plugin has no second device
+// open, the instance is harmless at once.
 func (inst *Instance) Harmless() <-chan struct{} {
 	cause := inst.Err()
 	sticky := errors.Is(cause, sdk.ErrDeviceLost) && causeOf(cause) == driver.Fault && sdk.AsError(cause).VendorCode != 0
@@ -205,8 +214,8 @@ func (inst *Instance) Harmless() <-chan struct{} {
 // Opened returns a device that Open has returned before.
 func (inst *Instance) Opened(ordinal int) Device { return inst.devices[ordinal] }
 
-// Retain keeps the backend open until Release. A device does so, since memory that it has
-// lent out may outlive the instance.
+// Retain keeps the backend open until Release. Each device does that, because memory that the device has lent out may
+// outlive the instance.
 func (inst *Instance) Retain() { inst.refs.Retain() }
 
 // Release undoes Retain, and closes the backend if that was the last reference.
@@ -217,7 +226,8 @@ func (inst *Instance) Release() error {
 	return inst.closeImpl()
 }
 
-// finish ends the instance. It reports whether the caller is the first, and must tear it down.
+// finish marks the instance as ended. It reports whether the caller is the first to do so, and so has to tear the
+// instance down.
 func (inst *Instance) finish(cause error) bool {
 	b := inst.Backend
 	b.mu.Lock()
@@ -231,7 +241,7 @@ func (inst *Instance) finish(cause error) bool {
 	return true
 }
 
-// Kill ends an isolated instance, and its plugin at once. It does not block.
+// Kill kills the plugin of an isolated instance at once, and ends the instance. It does not block.
 func (inst *Instance) Kill(cause driver.Cause, why string) {
 	inst.process.Kill(cause, why)
 	inst.Lose(inst.process.Err())
@@ -250,7 +260,8 @@ func (inst *Instance) lossNotices() []func() {
 	return nil
 }
 
-// Lose ends the instance because its device or plugin is gone. It does not block.
+// Lose ends the instance because one of its devices or its plugin is gone. It does not block: the devices are shut down
+// in the background.
 func (inst *Instance) Lose(cause error) {
 	if inst.end.Load() != nil {
 		return
@@ -273,6 +284,8 @@ func (inst *Instance) Lose(cause error) {
 	}()
 }
 
+// teardown shuts down the devices of an instance that has ended, and then the backend. The timeout for closing bounds
+// how long it waits for queued work.
 func (inst *Instance) teardown() error {
 	inst.cancel()
 	ctx, cancel := awake.WithTimeout(context.Background(), inst.Backend.supervisor.timeouts.Close, nil)

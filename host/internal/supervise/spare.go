@@ -13,37 +13,41 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// maxSparePause bounds the pause after a spare that failed. Each try makes a context, which disturbs the
-// device at work, so it is far longer than a restart's.
+// maxSparePause bounds the pause after a spare that has failed. Each new spare makes a driver context, which disturbs
+// the device that serves, so the bound is far longer than that of a restart.
 const maxSparePause = time.Minute
 
 // role is the part that an instance plays. It changes only under its backend's mutex.
 type role = int32
 
 const (
+	// serving is the instance that the program's work runs on.
 	serving role = iota
+	// A spare stands by for a loss.
 	spare
-	// takingOver is a spare that is about to serve. Its loss is still not the program's.
+	// takingOver is a spare that is about to serve. If it is lost now, that does not count as a loss of the program's.
 	takingOver
 )
 
 // A Preparer sets up a spare, and blocks meanwhile. ctx ends if the spare is lost or no longer wanted.
 type Preparer func(ctx context.Context, inst *Instance) error
 
-// standby is the effort to keep one spare ready, until the serving instance changes or a preparer goes.
-// The backend's mutex guards its fields.
+// standby is the effort to keep one spare ready. It lasts until another instance serves or a preparer is removed. The
+// backend's mutex guards its fields.
 type standby struct {
 	cancel context.CancelFunc
-	// added gets a value when the backend has a preparer more.
+	// added gets a value when the backend has got another preparer.
 	added chan struct{}
-	// latest is the spare that was started last, and ready is set once it is prepared.
+	// latest is the spare that was started last, and ready is set once that spare is prepared.
 	latest *Instance
 	ready  bool
-	// failure is why the spare before is gone, until the next is ready. wasReady says how far that one got.
+	// failure says why the previous spare is gone, until the next is ready. wasReady says whether the previous spare
+	// had become ready.
 	failure  error
 	wasReady bool
 }
 
+// readyLocked returns the spare if it could take over now, and otherwise nil. s may be nil.
 func (s *standby) readyLocked() *Instance {
 	if s == nil || !s.ready || s.latest.Err() != nil {
 		return nil
@@ -51,7 +55,8 @@ func (s *standby) readyLocked() *Instance {
 	return s.latest
 }
 
-// KeepSpare has a spare stand by, which p prepares along with any others, until stop is called. It does not block.
+// KeepSpare has a spare stand by until the caller calls stop. p prepares each spare, along with any other preparers.
+// KeepSpare does not block.
 func (b *Backend) KeepSpare(p Preparer) (stop func()) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
@@ -86,7 +91,8 @@ func (b *Backend) PauseSpare() (resume func()) {
 	return func() { add(-1) }
 }
 
-// renewSpareLocked dismisses the spare, and starts on the next if one is wanted, once the plugin of after is gone.
+// renewSpareLocked dismisses the spare. If a spare is still wanted, it has a new one started in the background, once
+// the plugin of the instance after has exited. after may be nil.
 func (b *Backend) renewSpareLocked(after *Instance) {
 	if b.standby != nil {
 		b.standby.cancel()
@@ -108,6 +114,7 @@ func (b *Backend) renewSpareLocked(after *Instance) {
 	})
 }
 
+// announceLocked wakes the callers of WaitSpare.
 func (b *Backend) announceLocked() {
 	if b.spareChanged != nil {
 		close(b.spareChanged)
@@ -115,7 +122,7 @@ func (b *Backend) announceLocked() {
 	}
 }
 
-// standBy starts one spare after another, until ctx ends.
+// standBy starts a spare, and another whenever that one fails, until ctx ends.
 func (b *Backend) standBy(ctx context.Context, s *standby) {
 	for pause := firstBackoff; ; pause = min(2*pause, maxSparePause) {
 		began := time.Now()
@@ -168,7 +175,8 @@ func (b *Backend) runSpare(ctx context.Context, s *standby) error {
 	}
 }
 
-// nextPreparer returns the one after those that are done. If there is none, the spare is ready.
+// nextPreparer returns the preparer that comes after the first done ones. If there is none, it marks the spare as ready
+// and returns nil.
 func (b *Backend) nextPreparer(s *standby, done int) *Preparer {
 	b.mu.Lock()
 	defer b.mu.Unlock()
@@ -183,7 +191,7 @@ func (b *Backend) nextPreparer(s *standby, done int) *Preparer {
 	return nil
 }
 
-// dismiss kills the instance if it is still a spare.
+// dismiss kills the instance, unless it has stopped being a spare.
 func (inst *Instance) dismiss() {
 	b := inst.Backend
 	b.mu.Lock()
@@ -231,8 +239,9 @@ func (b *Backend) WaitSpare(ctx context.Context) error {
 	}
 }
 
-// claimSpare ends the standby, and returns its spare if that is ready. Otherwise it returns why not, if one
-// was wanted, and the spare that is being killed, if any.
+// claimSpare ends the standby, and returns its spare if that is ready. Otherwise why says why there is no spare, if one
+// was wanted, and dismissed is the spare that is being killed, if there is one. A spare that is not ready is never
+// waited for: its preparation may be the very thing that is stuck.
 func (b *Backend) claimSpare() (claimed, dismissed *Instance, why error) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
@@ -257,8 +266,8 @@ func (b *Backend) claimSpare() (claimed, dismissed *Instance, why error) {
 
 var errNotReady = errors.New("the spare was not ready yet")
 
-// takeOver gives a claimed spare the durable memory. If that fails, or takes as long as a start may, or ctx
-// ends first, it kills the spare.
+// takeOver makes each device of a claimed spare the owner of its durable memory. If that fails, takes as long as a
+// start may take, or outlasts ctx, takeOver kills the spare.
 func (inst *Instance) takeOver(ctx context.Context) error {
 	limit := inst.Backend.supervisor.timeouts.Start
 	ctx, cancel := awake.WithTimeout(ctx, limit, fmt.Errorf("it did not answer in %v", limit))

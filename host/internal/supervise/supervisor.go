@@ -1,8 +1,13 @@
 // Package supervise starts backends, starts them again after a crash, and stops them.
 //
-// A [Backend] is a name. An [Instance] is one life of it: one plugin process, or one linked
-// object. Every handle points at its instance, so none can reach a later one. A spare is an instance
-// that was started and prepared ahead of a loss.
+// A [Backend] is a name in a runtime. An [Instance] is one life of a backend: one plugin process, or one linked object.
+// Every handle of the program points at its instance, so an old handle can never reach a later instance.
+//
+// A spare is an instance that was started and prepared before any loss. A takeover goes like this. [Instance.Lose] ends
+// the instance that serves. The next call of [Backend.Running] begins a restart on a goroutine of its own. The restart
+// waits until the lost plugin can write no more memory, claims the spare, and has each of the spare's devices take over
+// its durable memory. The spare then serves, and a new spare is started. If no spare is ready, the restart starts a new
+// plugin instead, which is called a cold start.
 package supervise
 
 import (
@@ -19,11 +24,11 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// closeGrace is the time that stopping plugins gets, once waiting for their work has used up
-// the limit.
+// closeGrace is the extra time for stopping the plugins, after waiting for their work has used up the timeout for
+// closing.
 const closeGrace = time.Second
 
-// Timeouts are those of host.Timeouts. A zero field keeps its default.
+// Timeouts has the fields of host.Timeouts, which explains them.
 type Timeouts struct {
 	Start, Heartbeat, Stall, Backoff, Close, Progress, Prepare time.Duration
 }
@@ -35,11 +40,12 @@ type Supervisor struct {
 	// closing ends when Close is called, and interrupts backends that are starting.
 	closing      context.Context
 	beginClosing context.CancelFunc
-	// retiring counts the lost instances that are still being cleaned up, and the goroutines that keep spares.
+	// retiring counts the goroutines that Close waits for: those that clean up after a lost instance, and those that
+	// keep a spare.
 	retiring sync.WaitGroup
 }
 
-// ErrClosed is what everything of a runtime gives once that is closed.
+// ErrClosed is the error that every handle of a runtime gives once the runtime is closed.
 var ErrClosed = sdk.Errorf(sdk.ErrClosed, "the runtime was closed")
 
 // New returns a supervisor with no backends.
@@ -59,9 +65,9 @@ func (s *Supervisor) Add(source load.Source) *Backend {
 // Closed reports whether Close has been called.
 func (s *Supervisor) Closed() bool { return s.closing.Err() != nil }
 
-// Close stops the backends, and then the importers, in which their memory may be mapped. It
-// blocks for the limit and a second at most, whatever is stuck. What is stuck in this
-// process cannot be interrupted, and is left behind.
+// Close stops the backends, and then the importers, in which the backends' memory may be mapped. Whatever is stuck, it
+// blocks for no longer than the timeout for closing and closeGrace. A backend that is stuck in this process cannot be
+// interrupted, and is left behind.
 func (s *Supervisor) Close(backends, importers []*Backend) error {
 	s.beginClosing()
 	done := make(chan error, 1)

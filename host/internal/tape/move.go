@@ -8,14 +8,16 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// Move says that a buffer has left the region From for one of the same size, To. The buffer had From in the calls
-// from the index Since on, and earlier calls used that region for other buffers. No two moves share a byte of From.
+// Move says that a buffer has left the region From for the region To, which has the same size. The buffer had From only
+// in the calls from the index Since on. Earlier calls used that region for other buffers. No two moves share a byte of
+// From.
 type Move struct {
 	From, To sdk.Region
 	Since    int
 }
 
-// player translates the calls of a tape for a second capture. The zero player changes nothing.
+// player translates the calls of a tape for the second capture. The zero player changes nothing, and serves for the
+// first.
 type player struct {
 	// moves are in the order of their From.
 	moves []Move

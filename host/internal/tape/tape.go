@@ -15,7 +15,7 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// Queuer is the calls of a device that a capture can take.
+// Queuer has those calls of a device that a capture can take.
 type Queuer interface {
 	Copy(s sdk.Stream, dst, src sdk.Region) error
 	Fill(s sdk.Stream, dst sdk.Region, pattern uint32, width int) error
@@ -51,7 +51,7 @@ func (t *Tape) Clear() {
 	t.calls = nil
 }
 
-// add makes a call for the first time, when nothing has moved.
+// add makes call for the first capture, and remembers it if it succeeds.
 func (t *Tape) add(call func(*player) error) error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -124,12 +124,13 @@ func (t *Tape) WaitEvent(s sdk.Stream, e sdk.Event) error {
 	})
 }
 
-// Recapture captures the tape's calls again, with the moves applied, and returns the new graph. origin is the
-// stream on which the first capture began. That capture has ended, and nothing else uses its streams meanwhile.
-func (t *Tape) Recapture(origin sdk.Stream, moves []Move) (sdk.Graph, error) {
+// Recapture captures the tape's calls a second time, with the moves applied, and returns the new graph. root is the
+// stream where the first capture began. That capture has ended, and the caller keeps all other work off its streams
+// meanwhile.
+func (t *Tape) Recapture(root sdk.Stream, moves []Move) (sdk.Graph, error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if err := t.device.BeginCapture(origin); err != nil {
+	if err := t.device.BeginCapture(root); err != nil {
 		return 0, err
 	}
 	p := newPlayer(moves)
@@ -137,7 +138,7 @@ func (t *Tape) Recapture(origin sdk.Stream, moves []Move) (sdk.Graph, error) {
 	for ; p.index < len(t.calls) && err == nil; p.index++ {
 		err = t.calls[p.index](p)
 	}
-	graph, endErr := t.device.EndCapture(origin)
+	graph, endErr := t.device.EndCapture(root)
 	for _, e := range p.events {
 		err = errors.Join(err, t.device.DestroyEvent(e))
 	}
