@@ -18,8 +18,6 @@ func (t *trial) grow(r sdk.Region, size int64) {
 	get(ask(t, sdk.OpGrow, struct{}{}, 0, r.Slice(0, size)))
 }
 
-func (t *trial) addressOf(r sdk.Region) uint64 { return get(ask(t, sdk.OpAddress, struct{}{}, 0, r)) }
-
 var addressCases = []Case{
 	rule("backend.address.table", sdk.CapKernels, "A kernel reaches memory through a table of the addresses that the backend gave.", func(t *trial) {
 		s, k, out := t.stream(), t.kernel("bp_gather"), t.alloc(16)

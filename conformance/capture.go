@@ -2,17 +2,6 @@ package conformance
 
 import "github.com/backplane/backplane/sdk"
 
-func (t *trial) capture(s sdk.Stream, queue func()) sdk.Graph {
-	ok(t.BeginCapture(s))
-	seen := catch(queue)
-	g, err := t.EndCapture(s)
-	if err == nil {
-		t.atEnd(release, func() { ok(t.DestroyGraph(g)) })
-	}
-	expect(seen == "", "%s", seen)
-	return get(g, err)
-}
-
 var captureCases = []Case{
 	rule("backend.capture.defers", sdk.CapCapture, "Captured work does not run until its graph is launched.", func(t *trial) {
 		s := t.stream()

@@ -10,46 +10,6 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// many is more than a table that is indexed by a byte holds.
-const many = 300
-
-// tally is a buffer with a cell for each of many operations.
-type tally struct {
-	*trial
-	cells sdk.Region
-}
-
-func (t *trial) tally(s sdk.Stream, n int) tally { return tally{t, t.holding(s, make([]byte, 4*n))} }
-
-// mark queues a fill of cell i.
-func (c tally) mark(s sdk.Stream, i int) { ok(c.Fill(s, c.cells.Slice(4*int64(i), 4), uint32(i+1), 4)) }
-
-// shows checks that the first n cells are marked, and no other.
-func (c tally) shows(s sdk.Stream, when string, n int) {
-	got := noise(c.cells.Size, 1)
-	ok(c.Read(c.ctx, s, got, c.cells))
-	for i := range len(got) / 4 {
-		want := filled(4, uint32(i+1), 4)
-		if i >= n {
-			clear(want)
-		}
-		expect(slices.Equal(got[4*i:4*i+4], want), "%s, the first %d of %d operations should have run, and the cell of number %d holds %v", when, n, len(got)/4, i, got[4*i:4*i+4])
-	}
-}
-
-// independentStreams returns how many streams, up to most, must be able to stand still side by
-// side. A GPU has few queues, and one held stream there holds up those that share its queue.
-// NVIDIA's have half as many for copies as they declare for kernels.
-func (t *trial) independentStreams(most int) int {
-	switch queues, declared := t.info.Properties.Int(sdk.PropHardwareQueues); {
-	case t.info.Accelerator:
-		return min(most, max(int(queues)/2, 2))
-	case declared:
-		return min(most, max(int(queues), 2))
-	}
-	return most
-}
-
 // queueMany calls queue, which queues one operation on a held stream, up to most times or as
 // often as the stream must take it. It checks that no call blocks, and returns how many it made.
 func (t *trial) queueMany(what string, most int, queue func(i int)) (n int) {

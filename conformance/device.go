@@ -65,12 +65,3 @@ var deviceCases = []Case{
 		})
 	}),
 }
-
-// onFreshThread runs fn on a thread that ends with it, so that the next call
-// cannot find state that this one left there.
-func onFreshThread(fn func()) {
-	together(1, func(int) {
-		runtime.LockOSThread()
-		fn()
-	})
-}

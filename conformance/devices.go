@@ -9,17 +9,6 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// all returns a trial for each device, this one first.
-func (t *trial) all() []*trial {
-	trials := []*trial{t}
-	for ordinal := 1; ordinal < len(t.subject.devices); ordinal++ {
-		trials = append(trials, t.on(ordinal))
-	}
-	return trials
-}
-
-func (t *trial) name() string { return fmt.Sprint("device ", t.realOrdinal(t.ordinal)) }
-
 // onOthers returns a case that runs other cases on every device but the one under test.
 func onOthers(id, text string, cases ...[]Case) Case {
 	return rule("backend.devices."+id, core, text, func(t *trial) {

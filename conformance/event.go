@@ -7,19 +7,6 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// pending checks that e cannot complete.
-func (t *trial) pending(e sdk.Event, why string) {
-	err := briefly(t.ctx, func(ctx context.Context) error { return t.SyncEvent(ctx, e) })
-	expect(err != nil, "a wait for the event returned although %s", why)
-	refused("a wait that ran out of time", err, context.DeadlineExceeded)
-}
-
-func (t *trial) timed(s sdk.Stream) sdk.Event {
-	e := t.eventWith(sdk.EventOptions{Timing: true})
-	ok(t.RecordEvent(e, s))
-	return e
-}
-
 var eventCases = []Case{
 	rule("backend.event.unrecorded", core, "An event that was never recorded is complete, and waiting for it holds nothing.", func(t *trial) {
 		s, e := t.stream(), t.event()

@@ -7,46 +7,10 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/backplane/backplane/dlpack"
 	"github.com/backplane/backplane/internal/sys/ffi"
 	"github.com/backplane/backplane/internal/sys/shm"
 	"github.com/backplane/backplane/sdk"
 )
-
-// share names r to other processes, and closes the file at the end of the case.
-func (t *trial) share(r sdk.Region) sdk.SharedMemory {
-	shared := get(t.ShareMemory(r.Memory))
-	if shared.File != nil {
-		t.atEnd(release, func() { ok(shared.File.Close()) })
-	}
-	return shared
-}
-
-func (t *trial) shareable(s sdk.Stream, data []byte) sdk.Region {
-	r := t.keep(get(t.Alloc(int64(len(data)), sdk.AllocOptions{Shareable: true})), int64(len(data)))
-	ok(t.Write(t.ctx, s, r, data))
-	t.sync(s)
-	return r
-}
-
-func bytesOf(size int64) sdk.AllocOptions {
-	return sdk.AllocOptions{DType: dlpack.Uint8, Shape: []int64{size}}
-}
-
-// aliasJobs returns jobs that write r past its own handle: through another, and at its address.
-// They need an idle stream.
-func (t *trial) aliasJobs(r sdk.Region) (jobs []job) {
-	if !t.has(sdk.CapDLPack | sdk.CapStableAddresses) {
-		return nil
-	}
-	addr, data := t.lend(r), noise(r.Size, 9)
-	alias := t.keep(get(t.Borrow(addr, r.Size, bytesOf(r.Size))), r.Size)
-	jobs = append(jobs, job{"a fill through a borrowed handle", r, repeat(r.Size, 6), func(s sdk.Stream) { t.set(s, alias, 6); t.sync(s) }, true})
-	if t.info.DLPack.Type.IsHost() {
-		jobs = append(jobs, job{"a write at the lent address", r, data, func(sdk.Stream) { copy(ffi.Bytes(addr, r.Size), data) }, true})
-	}
-	return jobs
-}
 
 var exchangeCases = []Case{
 	rule("backend.exchange.pins", sdk.CapPinnedMemory, "Many ranges can be pinned at once, and pages keep their contents when freed and can be pinned again at another size.", func(t *trial) {

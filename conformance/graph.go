@@ -6,9 +6,6 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// follow makes s wait for what is queued on earlier.
-func (t *trial) follow(s, earlier sdk.Stream) { ok(t.WaitEvent(s, t.recorded(earlier))) }
-
 var graphCases = []Case{
 	rule("backend.graph.every-operation", sdk.CapCapture, "Work of every kind and size is captured, in its order, and runs at each launch and not before.", func(t *trial) {
 		t.openWindow(8 << 20)

@@ -94,3 +94,12 @@ func (h *hostTrial) kernel(name string) (*host.Kernel, *host.Module) {
 }
 
 var overArray = host.Threads(probeElements)
+
+// hostRule is rule for a case that runs on the public API.
+func hostRule(id string, needs sdk.Capabilities, text string, run func(*hostTrial)) Case {
+	return rule("host."+id, needs, text, func(t *trial) { run(t.onHost()) })
+}
+
+func (h *hostTrial) capture(s *host.Stream, queue func()) *host.Graph {
+	return closing(h, get(s.Capture(func() error { queue(); return nil })))
+}

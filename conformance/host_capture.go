@@ -7,10 +7,6 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-func (h *hostTrial) capture(s *host.Stream, queue func()) *host.Graph {
-	return closing(h, get(s.Capture(func() error { queue(); return nil })))
-}
-
 var hostCaptureCases = []Case{
 	hostRule("capture.fork-join", sdk.CapCapture, "A stream is capturing from the wait that forks it until the capture ends.", func(h *hostTrial) {
 		s, side := h.stream(), h.stream()

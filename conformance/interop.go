@@ -6,21 +6,9 @@ import (
 	"runtime"
 	"sync/atomic"
 
-	"github.com/backplane/backplane/dlpack"
 	"github.com/backplane/backplane/internal/sys/ffi"
 	"github.com/backplane/backplane/sdk"
 )
-
-func (t *trial) lend(r sdk.Region) uintptr {
-	addr := get(t.Lend(t.ctx, r.Memory))
-	if !t.info.Capabilities.Has(sdk.CapStableAddresses) {
-		t.atEnd(release, func() { ok(t.Reclaim(r.Memory)) })
-	}
-	expect(addr != 0, "the address is NULL")
-	return addr
-}
-
-var byteArray = sdk.AllocOptions{DType: dlpack.Uint8, Shape: []int64{small}}
 
 var interopCases = []Case{
 	rule("backend.dlpack.identity", sdk.CapDLPack, "The DLPack device is the true one: host memory unless it is an accelerator, and then with its own number.", func(t *trial) {

@@ -87,3 +87,20 @@ func (t *trial) checkQueued(s sdk.Stream, out sdk.Region, want []byte, queue fun
 		}
 	}
 }
+
+func (t *trial) prepareStrided() {
+	if op := &sdk.OpPrepareCopy.Operation; t.offers(op) {
+		ok(t.Invoke(t.ctx, &sdk.Call{Op: op}))
+	}
+}
+
+func (t *trial) copyStrided(s sdk.Stream, dst, src sdk.Region, c sdk.StridedCopy) error {
+	return enqueue(t, s, sdk.OpCopyStrided, c, 0, dst, src)
+}
+
+// dense returns the strided form of a plain copy.
+func dense(size int64) sdk.StridedCopy {
+	c := sdk.StridedCopy{Width: 1, Dims: 1}
+	c.Shape[0], c.Dst.Step[0], c.Src.Step[0] = size, 1, 1
+	return c
+}

@@ -1,9 +1,9 @@
 package conformance
 
 import (
-	"context"
 	"fmt"
 
+	"github.com/backplane/backplane/internal/sys/ffi"
 	"github.com/backplane/backplane/sdk"
 )
 
@@ -75,42 +75,17 @@ func (t *trial) writeJob(dst sdk.Region) job {
 	return job{fmt.Sprintf("a write of %d bytes", dst.Size), dst, data, func(s sdk.Stream) { ok(t.Write(t.ctx, s, dst, data)) }, true}
 }
 
-// A way is one means of waiting for the work on a stream. Most ways need e, which they record.
-type way struct {
-	name string
-	wait func(ctx context.Context, t *trial, s sdk.Stream, e sdk.Event) error
-}
-
-var ways = []way{
-	{"a wait for the stream", func(ctx context.Context, t *trial, s sdk.Stream, _ sdk.Event) error { return t.SyncStream(ctx, s) }},
-	{"queries of the stream", func(ctx context.Context, t *trial, s sdk.Stream, _ sdk.Event) error {
-		return poll(ctx, func() (bool, error) { return t.QueryStream(s) })
-	}},
-	{"a wait for an event", func(ctx context.Context, t *trial, s sdk.Stream, e sdk.Event) error {
-		ok(t.RecordEvent(e, s))
-		return t.SyncEvent(ctx, e)
-	}},
-	{"queries of an event", func(ctx context.Context, t *trial, s sdk.Stream, e sdk.Event) error {
-		ok(t.RecordEvent(e, s))
-		return poll(ctx, func() (bool, error) { return t.QueryEvent(e) })
-	}},
-}
-
-// issued returns a function that returns once the backend has been given every earlier call. A
-// plugin process is posted most calls, so one that blocks there shows only in a later answer.
-func (t *trial) issued() func() {
-	idle := t.event()
-	return func() { expect(get(t.QueryEvent(idle)), "an event that was never recorded is pending") }
-}
-
-// depth returns how many operations, up to most, one held stream must take without blocking.
-func (t *trial) depth(most int) int {
-	depth, declared := t.info.Properties.Int(sdk.PropQueueDepth)
-	switch {
-	case declared:
-		return min(most, int(depth))
-	case t.info.Accelerator: // Plugins older than properties cannot say, and every GPU's queue is bounded.
-		return min(most, 500)
+// aliasJobs returns jobs that write r past its own handle: through another, and at its address.
+// They need an idle stream.
+func (t *trial) aliasJobs(r sdk.Region) (jobs []job) {
+	if !t.has(sdk.CapDLPack | sdk.CapStableAddresses) {
+		return nil
 	}
-	return most
+	addr, data := t.lend(r), noise(r.Size, 9)
+	alias := t.keep(get(t.Borrow(addr, r.Size, bytesOf(r.Size))), r.Size)
+	jobs = append(jobs, job{"a fill through a borrowed handle", r, repeat(r.Size, 6), func(s sdk.Stream) { t.set(s, alias, 6); t.sync(s) }, true})
+	if t.info.DLPack.Type.IsHost() {
+		jobs = append(jobs, job{"a write at the lent address", r, data, func(sdk.Stream) { copy(ffi.Bytes(addr, r.Size), data) }, true})
+	}
+	return jobs
 }

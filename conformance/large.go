@@ -8,9 +8,6 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// large is a size that 32 bits cannot hold.
-const large = 1<<32 + 1<<20
-
 // landmarks are the offsets of some small ranges in a large allocation: at its ends, across the
 // points where 31 and 32 bits run out, and where an offset that lost its high bits would land.
 var landmarks = []int64{0, 1 << 16, 1<<26 - small/2, 1<<30 - small/2, 1<<31 - small/2, 1<<31 + 1<<16, 1<<32 - small/2, 1<<32 + 1<<16, large - small}

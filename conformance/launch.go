@@ -34,16 +34,6 @@ func along(dimension int, n uint32) sdk.Dim {
 	return sdk.Dim{X: d[0], Y: d[1], Z: d[2]}
 }
 
-// spoil overwrites a launch, as a caller may once the call has returned.
-func spoil(l *sdk.Launch, other sdk.Kernel, elsewhere sdk.Region) {
-	for i := range l.Args {
-		if l.Args[i].Bits++; l.Args[i].Region.Memory != 0 {
-			l.Args[i].Region = elsewhere
-		}
-	}
-	l.Kernel, l.Grid, l.Block = other, line(1), line(1)
-}
-
 // checkInFlight has several launches of one kernel queued at once, and then captured. launch
 // returns one that writes size bytes to out, and those bytes.
 func (t *trial) checkInFlight(s sdk.Stream, size int64, launch func(out sdk.Region, round int) (*sdk.Launch, []byte)) {

@@ -8,9 +8,6 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// The sizes of bp_struct's two structs. Both need more than a register, and neither is a multiple of eight.
-const smallStruct, largeStruct = 12, 3004
-
 func (t *trial) launchWith(s sdk.Stream, l *sdk.Launch, attributes sdk.LaunchAttributes) error {
 	return t.invoke(s, (&sdk.ExtendedLaunch{Launch: *l, LaunchAttributes: attributes}).Encode())
 }
@@ -100,5 +97,3 @@ var extendedLaunchCases = []Case{
 		t.holds(s, "the output of the next call", out, filled(small, 9, 4))
 	}).with(libraryCalls),
 }
-
-var libraryProbes = text(sdk.FormatHostBuiltin, "backplane-probes")

@@ -2,17 +2,10 @@ package conformance
 
 import (
 	"context"
-	"slices"
 
 	"github.com/backplane/backplane/dlpack"
 	"github.com/backplane/backplane/sdk"
 )
-
-func spliced(base []byte, offset int64, part []byte) []byte {
-	out := slices.Clone(base)
-	copy(out[offset:], part)
-	return out
-}
 
 var memoryCases = []Case{
 	rule("backend.memory.round-trip", core, "What is written is read back, at sizes that are no multiple of anything.", func(t *trial) {
@@ -167,19 +160,4 @@ var memoryCases = []Case{
 		open()
 		t.holds(s, "the destination", dst, spliced(repeat(small, 9), 40, noise(small, 1)[7:107]))
 	}),
-}
-
-// whileHeld runs a call that may wait for a gate. The gate opens once the call
-// has had time to overtake it.
-func whileHeld(open, call func()) {
-	returned := make(chan struct{})
-	together(2, func(i int) {
-		if i == 0 {
-			defer close(returned)
-			call()
-			return
-		}
-		within(5*patience, func() { <-returned })
-		open()
-	})
 }

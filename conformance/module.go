@@ -11,12 +11,6 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-func (t *trial) load(src sdk.Source) sdk.Module {
-	m := get(t.LoadModule(t.ctx, src))
-	t.atEnd(release, func() { ok(t.UnloadModule(m)) })
-	return m
-}
-
 // checkTwins loads two modules whose kernels have one name. The first's stores 1, and the second's 2.
 func (t *trial) checkTwins(source func(value int) sdk.Source) {
 	s, out := t.stream(), t.alloc(4)
@@ -28,10 +22,6 @@ func (t *trial) checkTwins(source func(value int) sdk.Source) {
 		ok(t.Launch(s, alone(kernels[i], sdk.Arg{Region: out})))
 		t.holds(s, fmt.Sprintf("the output of module number %d", i+1), out, filled(4, uint32(i+1), 4))
 	}
-}
-
-func text(format sdk.Format, code string, options ...string) sdk.Source {
-	return sdk.Source{Format: format, Code: []byte(code), Options: options}
 }
 
 const (

@@ -1,37 +1,14 @@
 package conformance
 
 import (
-	"context"
 	"fmt"
 	"slices"
 	"strings"
-	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/backplane/backplane/sdk"
 )
-
-// pathSizes has a size for each path that a driver is likely to have: immediate values, staging, and DMA.
-var pathSizes = []int64{1, 4, 64, small, 1<<16 + 3, 1 << 20, 5 << 20}
-
-// blockingCallback queues a callback that returns only after leave is called, and waits until it runs.
-func (t *trial) blockingCallback(s sdk.Stream) (leave func()) {
-	entered, left := make(chan struct{}), make(chan struct{})
-	leave = t.atEnd(unblock, func() { close(left) })
-	ok(t.Callback(s, sync.OnceFunc(func() { close(entered); <-left })))
-	expect(within(t.timeout/2, func() { <-entered }), "the callback never ran")
-	return leave
-}
-
-// unfinished checks that every way of waiting sees that s has work left.
-func (t *trial) unfinished(s sdk.Stream, e sdk.Event, why string) {
-	for _, w := range ways {
-		ctx, cancel := context.WithTimeout(t.ctx, patience/4)
-		refused(fmt.Sprintf("%s, although %s,", w.name, why), w.wait(ctx, t, s, e), context.DeadlineExceeded)
-		cancel()
-	}
-}
 
 var orderCases = []Case{
 	rule("backend.order.every-operation", core, "Work of every kind and size comes after what was queued before it, and before what is queued after it.", func(t *trial) {

@@ -7,12 +7,6 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// peers returns a trial for each device that declares peer, this one first.
-func (t *trial) peers() []*trial {
-	t.peer()
-	return slices.DeleteFunc(t.all(), func(d *trial) bool { return !d.has(sdk.CapPeer) })
-}
-
 // gather has one stream of each device copy from all the others in turn.
 func gather(devices []*trial) {
 	devices[0].apart("copying from each peer", func(t *trial) {

@@ -172,3 +172,14 @@ var streamCases = []Case{
 		expect(len(order) == 2100 && slices.IsSorted(order), "%d of 2100 ran; in order: %t", len(order), slices.IsSorted(order))
 	}),
 }
+
+var quickStreamCases = except(streamCases, "backend.stream.many-callbacks", "backend.stream.deep")
+
+// blockingCallback queues a callback that returns only after leave is called, and waits until it runs.
+func (t *trial) blockingCallback(s sdk.Stream) (leave func()) {
+	entered, left := make(chan struct{}), make(chan struct{})
+	leave = t.atEnd(unblock, func() { close(left) })
+	ok(t.Callback(s, sync.OnceFunc(func() { close(entered); <-left })))
+	expect(within(t.timeout/2, func() { <-entered }), "the callback never ran")
+	return leave
+}

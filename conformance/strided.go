@@ -7,23 +7,6 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-func (t *trial) prepareStrided() {
-	if op := &sdk.OpPrepareCopy.Operation; t.offers(op) {
-		ok(t.Invoke(t.ctx, &sdk.Call{Op: op}))
-	}
-}
-
-func (t *trial) copyStrided(s sdk.Stream, dst, src sdk.Region, c sdk.StridedCopy) error {
-	return enqueue(t, s, sdk.OpCopyStrided, c, 0, dst, src)
-}
-
-// dense returns the strided form of a plain copy.
-func dense(size int64) sdk.StridedCopy {
-	c := sdk.StridedCopy{Width: 1, Dims: 1}
-	c.Shape[0], c.Dst.Step[0], c.Src.Step[0] = size, 1, 1
-	return c
-}
-
 // randomStrides lays c's shape out with its dimensions permuted, spread and reversed, and
 // returns the bytes that this takes. A source may also repeat its elements.
 func (t *trial) randomStrides(c *sdk.StridedCopy, source bool) (side sdk.Strides, size int64) {

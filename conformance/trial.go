@@ -4,20 +4,16 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"iter"
 	"math/rand/v2"
-	"os"
 	"slices"
 	"sync"
 	"time"
 
 	"github.com/backplane/backplane/internal/load"
-	"github.com/backplane/backplane/internal/sys/shm"
 	"github.com/backplane/backplane/sdk"
 )
-
-// small is the size of most buffers: that of the probe kernels' arrays.
-const small = 4 * probeElements
 
 // setting is what all trials of one run of a case have in common.
 type setting struct {
@@ -145,111 +141,19 @@ func (t *trial) rounds(least, most int) iter.Seq[int] {
 // pick returns one of the choices at random.
 func pick[T any](t *trial, choices ...T) T { return choices[t.rng.IntN(len(choices))] }
 
-func (t *trial) stream() sdk.Stream { return t.own(get(t.NewStream(t.streamOptions))) }
-
-func (t *trial) own(s sdk.Stream) sdk.Stream {
-	t.atEnd(settle, func() { t.sync(s) })
-	t.atEnd(release, func() { ok(t.DestroyStream(s)) })
-	return s
+// peers returns a trial for each device that declares peer, this one first.
+func (t *trial) peers() []*trial {
+	t.peer()
+	return slices.DeleteFunc(t.all(), func(d *trial) bool { return !d.has(sdk.CapPeer) })
 }
 
-func (t *trial) sync(s sdk.Stream) { ok(t.SyncStream(t.ctx, s)) }
-
-func (t *trial) eventWith(opts sdk.EventOptions) sdk.Event {
-	e := get(t.NewEvent(opts))
-	t.atEnd(release, func() { ok(t.DestroyEvent(e)) })
-	return e
-}
-
-func (t *trial) event() sdk.Event { return t.eventWith(t.eventOptions) }
-
-func (t *trial) recorded(s sdk.Stream) sdk.Event {
-	e := t.event()
-	ok(t.RecordEvent(e, s))
-	return e
-}
-
-func (t *trial) keep(m sdk.Memory, size int64) sdk.Region {
-	expect(m != 0, "a memory handle is zero")
-	t.freeAtEnd(func() error { return t.Free(m) })
-	return sdk.Region{Memory: m, Size: size}
-}
-
-func (t *trial) alloc(size int64) sdk.Region {
-	var opts sdk.AllocOptions
-	if t.allocOptions != nil {
-		opts = t.allocOptions(size)
+// all returns a trial for each device, this one first.
+func (t *trial) all() []*trial {
+	trials := []*trial{t}
+	for ordinal := 1; ordinal < len(t.subject.devices); ordinal++ {
+		trials = append(trials, t.on(ordinal))
 	}
-	return t.keep(get(t.Alloc(size, opts)), size)
+	return trials
 }
 
-// holding returns memory that has data in it, written through s.
-func (t *trial) holding(s sdk.Stream, data []byte) sdk.Region {
-	r := t.alloc(int64(len(data)))
-	ok(t.Write(t.ctx, s, r, data))
-	t.sync(s)
-	return r
-}
-
-func (t *trial) zeroed(s sdk.Stream) sdk.Region { return t.holding(s, make([]byte, small)) }
-
-func (t *trial) pinned(size int64) (sdk.Region, []byte) {
-	pages := get(shm.New(max(size, int64(os.Getpagesize()))))
-	t.freeAtEnd(pages.Close)
-	return t.keep(get(t.Pin(pages.Bytes)), size), pages.Bytes[:size]
-}
-
-func (t *trial) set(s sdk.Stream, r sdk.Region, value byte) { ok(t.Fill(s, r, uint32(value), 1)) }
-
-func (t *trial) holds(s sdk.Stream, what string, r sdk.Region, want []byte) {
-	got := unlike(want)
-	t.look(s, got, r)
-	same(what, got, want)
-}
-
-// hold closes a gate on s, and returns the function that opens it.
-func (t *trial) hold(s sdk.Stream) (open func()) {
-	expect(t.info.Capabilities.Has(sdk.CapGates), "the device does not declare gates, which every certified backend has")
-	g := get(t.Hold(s))
-	return t.atEnd(unblock, func() { ok(t.Release(g)) })
-}
-
-// blocked checks that the work queued on s cannot finish.
-func (t *trial) blocked(s sdk.Stream, why string) {
-	err := briefly(t.ctx, func(ctx context.Context) error { return t.SyncStream(ctx, s) })
-	expect(err != nil, "the stream finished although %s", why)
-	refused("a wait that ran out of time", err, context.DeadlineExceeded)
-}
-
-// expectUnsupported makes one call of each capability that is not declared.
-func (t *trial) expectUnsupported(lacking sdk.Capabilities) {
-	s, e, r := t.stream(), t.event(), t.alloc(small)
-	pages := get(shm.New(small))
-	t.freeAtEnd(pages.Close)
-	for c, call := range map[sdk.Capabilities]func() error{
-		sdk.CapTiming:       func() error { return errOf[time.Duration](t.Elapsed(e, e)) },
-		sdk.CapPriorities:   func() error { _, _, err := t.PriorityRange(); return err },
-		sdk.CapPinnedMemory: func() error { return errOf(t.Pin(pages.Bytes)) },
-		sdk.CapPeer:         func() error { return t.WaitPeerEvent(s, 1, e) },
-		sdk.CapCallbacks:    func() error { return t.Callback(s, func() {}) },
-		sdk.CapKernels:      func() error { return errOf(t.Probes()) },
-		sdk.CapCapture: func() error {
-			err := t.BeginCapture(s)
-			if err == nil {
-				ok(t.DestroyGraph(get(t.EndCapture(s))))
-			}
-			return err
-		},
-		sdk.CapForeignCapture: func() error { return errOf(t.CaptureID(s)) },
-		sdk.CapDLPack:         func() error { return errOf(t.Lend(t.ctx, r.Memory)) },
-		sdk.CapNative:         func() error { return errOf(t.NativeStream(s)) },
-		sdk.CapMemoryInfo:     func() error { _, _, err := t.MemoryInfo(); return err },
-		sdk.CapSharedMemory:   func() error { return errOf(t.ShareMemory(r.Memory)) },
-		sdk.CapSharedEvents:   func() error { return errOf(t.ShareEvent(e)) },
-	} {
-		if lacking.Has(c) {
-			err := call()
-			expect(errors.Is(err, sdk.ErrUnsupported), "%v is not declared, and its call gave %v, not the unsupported error", c, err)
-		}
-	}
-}
+func (t *trial) name() string { return fmt.Sprint("device ", t.realOrdinal(t.ordinal)) }

@@ -8,39 +8,7 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// rerun runs those of the cases that the trial's device can run alone, each in its shortest form.
-func (t *trial) rerun(what string, v variant, cases ...[]Case) {
-	v.brief = true
-	for _, c := range slices.Concat(cases...) {
-		if t.has(c.Needs) && !c.Needs.Has(sdk.CapPeer) && t.hasFeatures(c) {
-			t.apart(what+", "+c.ID, func(t *trial) {
-				t.variant = v
-				c.run(t)
-			})
-		}
-	}
-}
-
-// hasFeatures reports whether the device has those that c needs. They were found on the device
-// under test, so they count only for others of its model.
-func (t *trial) hasFeatures(c Case) bool {
-	twin := t.info.Model == t.subject.info.Devices[0].Model
-	return !slices.ContainsFunc(c.Features, func(f string) bool { return !twin || !slices.Contains(t.features, f) })
-}
-
-// except returns the cases without some that are slow, and have nothing to do with what is varied.
-func except(cases []Case, ids ...string) []Case {
-	return slices.DeleteFunc(slices.Clone(cases), func(c Case) bool { return slices.Contains(ids, c.ID) })
-}
-
-func only(cases []Case, id string) []Case {
-	return []Case{cases[slices.IndexFunc(cases, func(c Case) bool { return c.ID == id })]}
-}
-
-var (
-	quickStreamCases = except(streamCases, "backend.stream.many-callbacks", "backend.stream.deep")
-	quickMemoryCases = except(memoryCases, "backend.memory.write-releases-source", "backend.memory.write-in-order", "backend.memory.read-in-order")
-)
+var quickMemoryCases = except(memoryCases, "backend.memory.write-releases-source", "backend.memory.write-in-order", "backend.memory.read-in-order")
 
 // typed describes an allocation as an array of floats, where its size allows.
 func typed(size int64) sdk.AllocOptions {

@@ -20,10 +20,6 @@ type listedCase struct {
 	needs       []string
 }
 
-// besidePrefix marks a need that is not what the case's profile is about. A backend that lacks
-// it can still earn the profile, as one with capture and no DLPack does.
-const besidePrefix = "+"
-
 // lacks reports whether the case needs anything that is not offered, and whether that costs its profile.
 func (c listedCase) lacks(offered []string) (anything, essential bool) {
 	for _, need := range c.needs {
