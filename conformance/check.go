@@ -4,9 +4,10 @@ import (
 	"cmp"
 	"context"
 	"regexp"
-	"slices"
 	"time"
 
+	"github.com/backplane/backplane/conformance/internal/cases"
+	"github.com/backplane/backplane/conformance/internal/harness"
 	"github.com/backplane/backplane/internal/load"
 	"github.com/backplane/backplane/sdk"
 )
@@ -14,62 +15,95 @@ import (
 // DefaultTimeout is how long a case may take before it counts as hung.
 const DefaultTimeout = 30 * time.Second
 
-// Options tunes [Check]. Nil means the zero value.
+// SlowFactor is how many timeouts the few slow cases may take. A caller that watches [Check] from outside must allow
+// that long between two results.
+const SlowFactor = 5
+
+// Options tunes [Check]. A nil pointer means the zero value, which runs every case in full on device 0.
 type Options struct {
-	// Filter picks cases by id. Nil means all.
+	// Filter picks the cases whose id it matches. Nil picks all of them.
 	Filter *regexp.Regexp
 	// Device is the ordinal of the device to check.
 	Device int
-	// Seed drives the random programs.
+	// Seed drives the random programs and every other random choice of a case.
 	Seed uint64
-	// Timeout replaces [DefaultTimeout].
+	// Timeout replaces [DefaultTimeout]. Loops are cut to a share of the timeout, so a longer one also checks a slow
+	// backend more deeply.
 	Timeout time.Duration
-	// Brief shortens the cases' loops, and leaves out those that take seconds anyway.
+	// Brief shortens the cases' loops, and leaves out the cases that take seconds however short their loops are.
 	// It is for a backend that has been checked in full in another mode.
 	Brief bool
-	// Importer opens a plugin process's GPU memory here, as in host.WithImporters.
+	// Importer is a backend in this process that can open a plugin process's GPU memory, as in host.WithImporters.
 	Importer *sdk.Provider
-	// Started is told the run, without its cases, once the backend has loaded.
+	// Started, if set, is called once the backend has loaded, with a run that has no cases yet.
 	Started func(Run)
-	// Finished is told each result as it comes.
+	// Finished, if set, is called with the result of each case before the next case starts.
 	Finished func(Result)
 }
 
-// Check runs the cases on one of the backend's devices. Some go on to all the others.
-// It blocks until they are done. The error is for a backend that
-// does not load; failed cases are in the result.
+// Check runs the cases on one of the backend's devices, and blocks until they are done. A few cases go on to all the
+// backend's other devices.
+//
+// A case that fails is a [Result] in the run, and no error. Check returns an error if the backend does not load. It
+// also returns one, with the results so far, if ctx ends.
 func Check(ctx context.Context, backend sdk.Provider, opts *Options) (Run, error) {
-	r := runner{provider: backend}
-	if opts != nil {
-		r.Options = *opts
-	}
-	r.Timeout = cmp.Or(r.Timeout, DefaultTimeout)
-	if err := r.open(ctx); err != nil {
+	opts = cmp.Or(opts, &Options{})
+	timeout := cmp.Or(opts.Timeout, DefaultTimeout)
+	runner, err := harness.Start(ctx, harness.Config{
+		Provider: backend, Importer: opts.Importer, Device: opts.Device, Seed: opts.Seed, Brief: opts.Brief,
+		Timeout: timeout, SlowTimeout: SlowFactor * timeout,
+	})
+	if err != nil {
 		return Run{}, err
 	}
-	defer r.close()
-	run := r.subject.describe()
-	r.features = r.findFeatures(ctx)
-	run.Features = slices.Clone(r.features)
-	if r.Started != nil {
-		r.Started(run)
+	defer runner.Close()
+	run := describe(runner.Subject())
+	run.Features = runner.FindFeatures(ctx)
+	if opts.Started != nil {
+		opts.Started(run)
 	}
-	for _, c := range Cases() {
-		if r.Filter != nil && !r.Filter.MatchString(c.ID) {
+	for _, c := range cases.All() {
+		if opts.Filter != nil && !opts.Filter.MatchString(c.ID) {
 			continue
 		}
 		if err := ctx.Err(); err != nil {
 			return run, err
 		}
-		start := time.Now()
-		result := Result{ID: c.ID}
-		result.Status, result.Detail = r.check(ctx, c)
-		result.Seconds = time.Since(start).Round(time.Microsecond).Seconds()
-		if run.Cases = append(run.Cases, result); r.Finished != nil {
-			r.Finished(result)
+		result := runCase(ctx, runner, c)
+		run.Cases = append(run.Cases, result)
+		if opts.Finished != nil {
+			opts.Finished(result)
 		}
 	}
 	return run, nil
+}
+
+// runCase runs one case, and returns its entry in the report.
+func runCase(ctx context.Context, runner *harness.Runner, c harness.Case) Result {
+	start := time.Now()
+	failure, lacking := runner.Run(ctx, c)
+	result := Result{ID: c.ID, Status: Pass, Seconds: time.Since(start).Round(time.Microsecond).Seconds()}
+	switch {
+	case failure != "":
+		result.Status, result.Detail = Fail, failure
+	case lacking != "":
+		result.Status, result.Detail = Unsupported, "needs "+lacking
+	}
+	return result
+}
+
+// describe returns a run with no cases, which says what the backend under test is.
+func describe(s *harness.Subject) Run {
+	device := s.Info.Devices[0]
+	run := Run{
+		Backend: s.Name, Mode: load.ModeLinked, Library: s.Info.Library, Driver: s.Info.Driver, Emulation: s.Info.Emulation,
+		Ordinal: s.Chosen, Device: device.Model, Devices: len(s.Info.Devices),
+		Capabilities: device.Capabilities.Names(), HostCapabilities: s.HostCaps.Names(),
+	}
+	if run.Library != "" {
+		run.LibrarySHA256, _ = load.HashFile(run.Library) // A library need not be a file.
+	}
+	return run
 }
 
 // TB is the part of [testing.TB] that [Test] uses.
@@ -78,7 +112,8 @@ type TB interface {
 	Errorf(format string, args ...any)
 }
 
-// Test runs every case on the backend, and reports each failure to t.
+// Test runs every case on the backend's first device, and blocks until they are done. It reports each failure to t,
+// with the rule that was broken and what the case saw.
 func Test(t TB, backend sdk.Provider) {
 	t.Helper()
 	run, err := Check(context.Background(), backend, nil)
@@ -90,27 +125,4 @@ func Test(t TB, backend sdk.Provider) {
 			t.Errorf("%s\nrule: %s\nseen: %s", result.ID, RuleOf(result.ID), result.Detail)
 		}
 	}
-}
-
-// RuleOf returns the rule of the case with that id, or "".
-func RuleOf(id string) string {
-	for _, c := range Cases() {
-		if c.ID == id {
-			return c.Rule
-		}
-	}
-	return ""
-}
-
-func (s *subject) describe() Run {
-	first := s.info.Devices[0]
-	run := Run{
-		Backend: s.name, Mode: load.ModeLinked, Library: s.info.Library, Driver: s.info.Driver, Emulation: s.info.Emulation,
-		Ordinal: s.chosen, Device: first.Model, Devices: len(s.info.Devices),
-		Capabilities: first.Capabilities.Names(), HostCapabilities: s.hostCaps.Names(),
-	}
-	if run.Library != "" {
-		run.LibrarySHA256, _ = load.HashFile(run.Library) // A library need not be a file.
-	}
-	return run
 }

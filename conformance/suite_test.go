@@ -14,6 +14,7 @@ import (
 	"golang.org/x/text/encoding/unicode"
 
 	"github.com/backplane/backplane/conformance"
+	"github.com/backplane/backplane/conformance/internal/cases"
 	. "github.com/backplane/backplane/internal/testenv"
 	"github.com/backplane/backplane/plugins/cpu"
 	"github.com/backplane/backplane/sdk"
@@ -31,12 +32,12 @@ func TestCasesAreListed(t *testing.T) {
 	var list strings.Builder
 	var profiles []string
 	rows, seen := map[string]string{}, map[string]bool{}
-	for _, c := range conformance.Cases() {
+	for _, c := range cases.All() {
 		if seen[c.ID] || seen[c.Rule] {
 			t.Errorf("%s repeats an id or a rule", c.ID)
 		}
 		seen[c.ID], seen[c.Rule] = true, true
-		fmt.Fprintln(&list, conformance.Listing(c))
+		fmt.Fprintln(&list, c.Listing())
 		if !slices.Contains(profiles, c.Profile) {
 			profiles = append(profiles, c.Profile)
 		}
@@ -67,7 +68,7 @@ func TestAReportVerifiesHoweverItWasSaved(t *testing.T) {
 		"reordered":  strings.TrimSuffix(strings.Replace(text, `"format": 1,`, "", 1), "}\n") + `, "format": 1}`,
 		"UTF-16":     Must(unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().String(text)),
 	} {
-		if profiles := Must(Must(conformance.ReadReport(strings.NewReader(saved))).Verify())[0].Profiles; profiles[0] != conformance.CoreProfile || slices.Contains(profiles, "native") {
+		if profiles := Must(Must(conformance.ReadReport(strings.NewReader(saved))).Verify())[0].Profiles; profiles[0] != "core" || slices.Contains(profiles, "native") {
 			t.Errorf("%s: got %v", name, profiles)
 		}
 	}

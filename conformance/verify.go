@@ -6,6 +6,9 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+
+	"github.com/backplane/backplane/conformance/internal/feature"
+	"github.com/backplane/backplane/conformance/internal/harness"
 )
 
 // Each version's list is kept for good, so that its reports stay verifiable.
@@ -23,7 +26,7 @@ type listedCase struct {
 // lacks reports whether the case needs anything that is not offered, and whether that costs its profile.
 func (c listedCase) lacks(offered []string) (anything, essential bool) {
 	for _, need := range c.needs {
-		if name, beside := strings.CutPrefix(need, besidePrefix); !slices.Contains(offered, name) {
+		if name, beside := strings.CutPrefix(need, harness.BesidePrefix); !slices.Contains(offered, name) {
 			anything, essential = true, essential || !beside
 		}
 	}
@@ -61,10 +64,10 @@ func (r *Report) Verify() (verdicts []Verdict, err error) {
 	case len(r.Runs) == 0:
 		return nil, errors.New("the report has no runs")
 	}
-	knowsDepth := slices.ContainsFunc(cases, func(c listedCase) bool { return slices.Contains(c.needs, besidePrefix+fullDepth) })
+	knowsDepth := slices.ContainsFunc(cases, func(c listedCase) bool { return slices.Contains(c.needs, harness.BesidePrefix+feature.FullDepth) })
 	checkedInFull := map[[2]string]bool{}
 	for _, run := range r.Runs {
-		if slices.Contains(run.Features, fullDepth) {
+		if slices.Contains(run.Features, feature.FullDepth) {
 			checkedInFull[[2]string{run.Backend, run.PluginSHA256}] = true
 		}
 	}

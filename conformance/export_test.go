@@ -1,3 +1,0 @@
-package conformance
-
-var Listing = Case.listing

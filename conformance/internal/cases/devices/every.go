@@ -1,0 +1,133 @@
+package devices
+
+import (
+	"fmt"
+	"reflect"
+
+	"github.com/backplane/backplane/conformance/internal/cases/kernels"
+	"github.com/backplane/backplane/conformance/internal/cases/memory"
+	"github.com/backplane/backplane/conformance/internal/cases/programs"
+	"github.com/backplane/backplane/conformance/internal/cases/streams"
+	"github.com/backplane/backplane/conformance/internal/check"
+	"github.com/backplane/backplane/conformance/internal/feature"
+	"github.com/backplane/backplane/conformance/internal/harness"
+	"github.com/backplane/backplane/conformance/internal/sample"
+	"github.com/backplane/backplane/internal/driver"
+	"github.com/backplane/backplane/internal/load"
+	"github.com/backplane/backplane/sdk"
+)
+
+// onOthers returns a case that runs other cases on every device but the one under test.
+func onOthers(id, text string, cases ...[]harness.Case) harness.Case {
+	return harness.Rule("backend.devices."+id, harness.Core, text, func(t *harness.Trial) {
+		for _, other := range t.AllDevices()[1:] {
+			other.Rerun("on "+other.Name(), harness.Variant{}, cases...)
+		}
+	}).With(feature.SeveralDevices).Slowly() // It is dozens of cases, for each of any number of devices.
+}
+
+// useAll makes each kind of handle and each common call.
+func useAll(t *harness.Trial, n int) {
+	t.Apart("on "+t.Name(), func(t *harness.Trial) {
+		k := t.NewKit()
+		k.Round(n)
+		t.Lifetime(n)
+		if t.Offers(&sdk.OpCopyStrided.Operation) {
+			t.PrepareStrided()
+			check.OK(t.CopyStrided(k.Main, k.A, k.B, harness.Dense(small)))
+		}
+		if t.Has(sdk.CapSharedMemory) {
+			t.Share(t.Shareable(k.Main, sample.Noise(small, 1)))
+		}
+	})
+}
+
+var Every = []harness.Case{
+	onOthers("memory", "The rules of memory hold on every device.", memory.Basics, Limits, programs.Data),
+	onOthers("streams", "The rules of streams hold on every device.", streams.Quick, Basics, Repeats),
+	onOthers("events", "The rules of events hold on every device.", streams.Events, programs.Order, harness.Except(streams.Timing, "backend.timing.long")),
+	onOthers("kernels", "The rules of kernels and graphs hold on every device that has them.", kernels.Basics,
+		harness.Except(kernels.Launches, "backend.launch.large-grids"), streams.Captures, harness.Only(streams.Failures, "backend.failure.programs")),
+	onOthers("exchange", "The rules of lending and sharing hold on every device that has them.", memory.Interop, memory.Exchange, memory.Strided),
+	harness.Rule("backend.devices.apart", harness.Core, "Devices share no memory, handles or gates, whichever a thread used last.", func(t *harness.Trial) {
+		var kits []*harness.Kit
+		var kept []sdk.Region
+		for i, d := range t.AllDevices() {
+			kits = append(kits, d.NewKit())
+			kept = append(kept, d.MemoryWith(kits[i].Main, sample.Noise(small, byte(i))))
+		}
+		for i, k := range kits {
+			open := k.Gate(k.Main)
+			check.OnFreshThread(func() {
+				for j, other := range kits {
+					if j != i {
+						check.During("on "+other.Name(), func() { other.Round(i + j) })
+						check.That(!check.Get(k.QueryStream(k.Main)), "work on %s released a gate of %s", other.Name(), k.Name())
+					}
+				}
+			})
+			open()
+		}
+		check.Together(len(kits), func(i int) {
+			for round := range t.Rounds(2, 30) {
+				kits[i].Round(round*len(kits) + i)
+			}
+			kits[i].Expect(kits[i].Main, "the memory of "+kits[i].Name(), kept[i], sample.Noise(small, byte(i)))
+		})
+	}).With(feature.SeveralDevices),
+	harness.Rule("backend.devices.reopen", harness.Core, "A device that was closed opens again as good as new, and the description stays as it was.", func(t *harness.Trial) {
+		for round := range t.Rounds(2, 20) {
+			useAll(t, round)
+			t.Subject.Reopen(t.Ctx, t.Tracked, func() {})
+		}
+		useAll(t, 0)
+		t.Rerun("afterwards", harness.Variant{}, harness.Only(Basics, "backend.device.stable"))
+	}),
+	harness.Rule("backend.devices.reopen-beside", harness.Core, "Closing a device and opening it again leaves every other as it was.", func(t *harness.Trial) {
+		devices := t.AllDevices()
+		for i, closed := range devices {
+			other := devices[(i+1)%len(devices)]
+			useAll(closed, i)
+			other.Apart(fmt.Sprintf("on %s, while %s is reopened", other.Name(), closed.Name()), func(other *harness.Trial) {
+				k := other.NewKit()
+				kept := other.MemoryWith(k.Main, sample.Noise(small, 1))
+				t.Subject.Reopen(t.Ctx, closed.Tracked, func() { k.Round(0); useAll(other, 0) })
+				useAll(closed, i)
+				k.Round(1)
+				other.Expect(k.Main, "older memory", kept, sample.Noise(small, 1))
+			})
+		}
+	}).With(feature.SeveralDevices),
+	harness.Rule("backend.devices.second-backend", harness.Core, "A second instance of the backend describes the same devices, or refuses to start, and leaves the first as it was.", func(t *harness.Trial) {
+		k := t.NewKit()
+		kept := t.MemoryWith(k.Main, sample.Noise(small, 1))
+		t.Apart("in the second backend", func(t *harness.Trial) {
+			// A device may have room for one user only.
+			backend, info, err := t.Subject.Source.Start(t.Ctx, load.Options{Start: t.Timeout})
+			if err != nil {
+				return
+			}
+			t.AtEnd(harness.Release, func() { check.OK(backend.Close()) })
+			identity := func(d sdk.DeviceInfo) []any { return []any{d.Model, d.UUID, d.Capabilities, d.DLPack} }
+			check.That(len(info.Devices) == len(t.Subject.Devices), "it has %d devices, and the first has %d", len(info.Devices), len(t.Subject.Devices))
+			for i, d := range t.Subject.Arrange(info.Devices) {
+				first := t.Subject.Info.Devices[i]
+				check.That(reflect.DeepEqual(identity(d), identity(first)), "it has %v where the first has %v", identity(d), identity(first))
+			}
+			check.Together(min(len(info.Devices), 3), func(i int) {
+				d, err := driver.Open(t.Ctx, backend, t.RealOrdinal(i), sdk.DeviceInfo{})
+				if err != nil {
+					return
+				}
+				t.AtEnd(harness.Release, func() { check.OK(d.Close()) })
+				second := t.Child()
+				second.Tracked = &harness.Tracked{Device: d, Ordinal: i, Info: t.Subject.Info.Devices[i], RealOrdinal: t.RealOrdinal}
+				useAll(second, i)
+			})
+			k.Round(0)
+		})
+		k.Round(1)
+		useAll(t, 1)
+		t.Expect(k.Main, "the first backend's memory", kept, sample.Noise(small, 1))
+	}),
+}

@@ -1,0 +1,288 @@
+package programs
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/backplane/backplane/conformance/internal/check"
+	"github.com/backplane/backplane/conformance/internal/harness"
+	"github.com/backplane/backplane/conformance/internal/probes"
+	"github.com/backplane/backplane/conformance/internal/sample"
+	"github.com/backplane/backplane/sdk"
+)
+
+// A data program looks for shortcuts that are wrong in a corner: calls that are merged, dropped as
+// redundant, or answered from a cache. Those need calls that resemble each other, so most of its
+// operations are an earlier one with a thing or two changed.
+
+type opKind int
+
+const (
+	opFill opKind = iota
+	opCopy
+	opLaunch
+	opWrite
+	opRead
+)
+
+const (
+	dataBuffers = 3
+	// pinnedBuffer is the index of one more, which only copies use.
+	pinnedBuffer = dataBuffers
+	dataSize     = 4 * small
+)
+
+type location struct {
+	buffer int
+	offset int64
+}
+
+type dataOp struct {
+	kind     opKind
+	stream   int
+	dst, src location
+	size     int64
+	pattern  uint32
+	width    int
+}
+
+func (op dataOp) String() string {
+	return fmt.Sprintf([...]string{
+		opFill: "fill %[3]d bytes at %[1]v with %[5]d bytes of %#[4]x", opCopy: "copy %[3]d bytes from %[2]v to %[1]v",
+		opLaunch: "count from %#[4]x at %[1]v", opWrite: "write %[3]d bytes of %#[4]x at %[1]v", opRead: "read %[3]d bytes at %[1]v",
+	}[op.kind]+" on s%[6]d", op.dst, op.src, op.size, op.pattern, op.width, op.stream)
+}
+
+func (p location) String() string { return fmt.Sprintf("b%d+%d", p.buffer, p.offset) }
+
+// dataProgram runs operations on the device and on mirrors of its buffers. Each change of stream
+// comes with a wait, so the order of the calls is the only right order.
+type dataProgram struct {
+	*harness.Trial
+	streams [3]sdk.Stream
+	current int
+	handoff sdk.Event
+	buffers []harness.Arena
+	iota    sdk.Kernel
+	history []dataOp
+	log     []string
+}
+
+func (p *dataProgram) randomLocation() location {
+	return location{p.Rand.IntN(len(p.buffers)), harness.Pick[int64](p.Trial, 0, 0, 1, 4, 64, 256, small, small+2, 2*small)}
+}
+
+func (p *dataProgram) randomSize() int64 {
+	return harness.Pick[int64](p.Trial, 1, 4, 12, 64, 256, small, small, dataSize)
+}
+
+func (p *dataProgram) randomKind() opKind {
+	return harness.Pick(p.Trial, opFill, opFill, opFill, opCopy, opCopy, opCopy, opLaunch, opLaunch, opWrite, opRead)
+}
+
+// echo returns op with at most one thing changed.
+func (p *dataProgram) echo(op dataOp) dataOp {
+	harness.Pick(p.Trial,
+		func() {},
+		func() {},
+		func() { op.dst.offset += op.size },
+		func() { op.dst.offset += op.size; op.src.offset += op.size },
+		func() { op.dst.offset += op.size; op.pattern = p.Pattern() },
+		func() { op.dst.offset += op.size; op.width = 1 << p.Rand.IntN(3) },
+		func() {
+			op.dst.offset += op.size
+			op.src.offset += op.size
+			op.src.buffer = p.Rand.IntN(len(p.buffers))
+		},
+		func() { op.dst.offset += op.size; op.dst.buffer = p.Rand.IntN(len(p.buffers)) },
+		func() { op.dst.offset -= op.size },
+		func() { op.dst.offset += op.size / 2 },
+		func() { op.dst.buffer = p.Rand.IntN(len(p.buffers)) },
+		func() { op.src.buffer = p.Rand.IntN(len(p.buffers)) },
+		func() { op.dst, op.src = op.src, op.dst },
+		func() { op.kind, op.dst, op.src = opCopy, p.randomLocation(), op.dst },
+		func() { op.kind, op.dst, op.src = opCopy, location{op.dst.buffer, op.dst.offset + op.size}, op.dst },
+		func() { op.kind, op.dst = p.randomKind(), op.src },
+		func() { op.kind = p.randomKind() },
+		func() { op.kind = p.randomKind() },
+		func() { op.kind, op.size = p.randomKind(), p.randomSize() },
+		func() { op.kind, op.size, op.src = opCopy, p.randomSize(), p.randomLocation() },
+		func() { op.kind = opRead },
+		func() { op.size = p.randomSize() },
+		func() { op.pattern = p.Pattern() },
+		func() { op.width = 1 << p.Rand.IntN(3) },
+		func() { op.stream = p.Rand.IntN(len(p.streams)) },
+	)()
+	return op
+}
+
+// valid reports whether op keeps what a backend may assume.
+func (p *dataProgram) valid(op dataOp) bool {
+	inside := func(at location) bool { return at.offset >= 0 && at.offset+op.size <= dataSize }
+	if op.kind == opCopy {
+		apart := op.dst.buffer != op.src.buffer || (op.dst.buffer != pinnedBuffer && max(op.dst.offset-op.src.offset, op.src.offset-op.dst.offset) >= op.size)
+		return inside(op.dst) && inside(op.src) && apart
+	}
+	return inside(op.dst) && op.dst.buffer != pinnedBuffer &&
+		(op.kind != opFill || (op.dst.offset|op.size)%int64(op.width) == 0) &&
+		(op.kind != opLaunch || (p.iota != 0 && op.size == small && p.Aligned(op.dst.offset) == op.dst.offset))
+}
+
+// next returns a valid operation, which blocks only if that is allowed.
+func (p *dataProgram) next(mayBlock bool) dataOp {
+	for {
+		op := dataOp{p.randomKind(), p.current, p.randomLocation(), p.randomLocation(), p.randomSize(), p.Pattern(), 1 << p.Rand.IntN(3)}
+		if len(p.history) > 0 && p.Rand.IntN(5) > 0 {
+			if op = p.echo(p.history[max(len(p.history)-harness.Pick(p.Trial, 1, 1, 1, 1, 2, 2, 3, 6), 0)]); p.Rand.IntN(4) == 0 {
+				op = p.echo(op)
+			}
+		}
+		if p.valid(op) && (mayBlock || op.kind < opWrite) {
+			p.history = append(p.history, op)
+			return op
+		}
+	}
+}
+
+func (p *dataProgram) moveTo(stream int) sdk.Stream {
+	if stream != p.current {
+		check.OK(p.RecordEvent(p.handoff, p.streams[p.current]))
+		check.OK(p.WaitEvent(p.streams[stream], p.handoff))
+		p.current = stream
+	}
+	return p.streams[stream]
+}
+
+func (p *dataProgram) at(where location, size int64) harness.Arena {
+	b := p.buffers[where.buffer]
+	return harness.Arena{Region: b.Slice(where.offset, size), Mirror: b.Mirror[where.offset : where.offset+size]}
+}
+
+func (p *dataProgram) issue(op dataOp) {
+	p.log = append(p.log, op.String())
+	s, dst := p.moveTo(op.stream), p.at(op.dst, op.size)
+	switch op.kind {
+	case opFill:
+		check.OK(p.Fill(s, dst.Region, op.pattern, op.width))
+	case opCopy:
+		check.OK(p.Copy(s, dst.Region, p.at(op.src, op.size).Region))
+	case opLaunch:
+		check.OK(p.Launch(s, probes.Iota(p.iota, dst.Region, op.pattern)))
+	case opWrite:
+		check.OK(p.Write(p.Ctx, s, dst.Region, sample.Noise(op.size, byte(op.pattern))))
+	case opRead:
+		got := sample.Unlike(dst.Mirror)
+		check.OK(p.Read(p.Ctx, s, got, dst.Region))
+		check.Same("what was read", got, dst.Mirror)
+	}
+}
+
+func (p *dataProgram) mirror(op dataOp) {
+	switch dst := p.at(op.dst, op.size).Mirror; op.kind {
+	case opFill:
+		copy(dst, sample.Filled(op.size, op.pattern, op.width))
+	case opCopy:
+		copy(dst, p.at(op.src, op.size).Mirror)
+	case opLaunch:
+		copy(dst, probes.Counting(op.pattern))
+	case opWrite:
+		copy(dst, sample.Noise(op.size, byte(op.pattern)))
+	case opRead:
+	}
+}
+
+// captureSome returns a function that launches a new graph.
+func (p *dataProgram) captureSome() (launch func()) {
+	origin, ops, name := p.current, make([]dataOp, 1+p.Rand.IntN(8)), fmt.Sprint("graph ", len(p.log))
+	p.log = append(p.log, "begin "+name)
+	g := p.Capture(p.streams[origin], func() {
+		for i := range ops {
+			ops[i] = p.next(false)
+			p.issue(ops[i])
+		}
+		p.moveTo(origin)
+	})
+	p.log = append(p.log, "end "+name)
+	return func() {
+		p.log = append(p.log, fmt.Sprintf("launch %s on s%d", name, p.current))
+		check.OK(p.LaunchGraph(p.streams[p.current], g))
+		for _, op := range ops {
+			p.mirror(op)
+		}
+	}
+}
+
+// run makes a few batches of operations, some of them behind a gate, and checks every buffer after most.
+func (p *dataProgram) run(graphs bool) {
+	var launchers []func()
+	var pinned []byte
+	for i := range byte(dataBuffers) {
+		p.buffers = append(p.buffers, p.Arena(p.streams[0], dataSize, i))
+	}
+	if p.Has(sdk.CapPinnedMemory) {
+		var r sdk.Region
+		r, pinned = p.Pinned(dataSize)
+		p.buffers = append(p.buffers, harness.Arena{Region: r, Mirror: slices.Clone(pinned)})
+	}
+	for batch := range 10 {
+		if graphs && p.Rand.IntN(2) == 0 {
+			launchers = append(launchers, p.captureSome())
+			launchers[len(launchers)-1]()
+		}
+		open, held := func() {}, p.Rand.IntN(2) == 0
+		if held {
+			p.log = append(p.log, "hold until the next check")
+			open = p.Gate(p.streams[p.current])
+		}
+		for range 1 + p.Rand.IntN(10) {
+			if len(launchers) > 0 && p.Rand.IntN(4) == 0 {
+				harness.Pick(p.Trial, launchers...)()
+				continue
+			}
+			op := p.next(!held)
+			p.issue(op)
+			p.mirror(op)
+		}
+		if open(); batch%3 == 1 {
+			continue
+		}
+		p.log = append(p.log, "check")
+		for i, b := range p.buffers[:dataBuffers] {
+			p.Expect(p.streams[p.current], fmt.Sprint("b", i), b.Region, b.Mirror)
+		}
+		if pinned != nil {
+			check.Same(fmt.Sprint("the pinned b", pinnedBuffer), pinned, p.buffers[pinnedBuffer].Mirror)
+			copy(pinned, p.Scramble(p.buffers[pinnedBuffer].Mirror))
+		}
+	}
+}
+
+// explain runs a program, and adds its last steps to what it saw go wrong.
+func explain(t *harness.Trial, number int, log *[]string, run func()) {
+	seen := check.Catch(run)
+	check.That(seen == "", "%s, in program %d of seed %d, which ended:\n%s", seen, number, t.Seed, strings.Join((*log)[max(len(*log)-25, 0):], "\n"))
+}
+
+func runData(t *harness.Trial, graphs bool) {
+	t.OpenWindow(dataSize)
+	var iota sdk.Kernel
+	if t.Has(sdk.CapKernels) {
+		iota = t.Probe("bp_iota")
+	}
+	for number := range t.Rounds(6, 80) {
+		t.Apart("wrong data", func(t *harness.Trial) {
+			p := &dataProgram{Trial: t, streams: [...]sdk.Stream{t.Stream(), t.Stream(), t.Stream()}, handoff: t.Event(), iota: iota}
+			explain(t, number, &p.log, func() { p.run(graphs) })
+		})
+	}
+}
+
+var Data = []harness.Case{
+	harness.Rule("backend.program.data", harness.Core, "Random programs of operations that resemble each other leave every byte as a model says.", func(t *harness.Trial) {
+		runData(t, false)
+	}),
+	harness.Rule("backend.program.graphs", sdk.CapCapture, "Random programs that capture and launch graphs leave every byte as a model says.", func(t *harness.Trial) {
+		runData(t, true)
+	}),
+}

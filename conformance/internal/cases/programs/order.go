@@ -1,0 +1,240 @@
+package programs
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/backplane/backplane/conformance/internal/check"
+	"github.com/backplane/backplane/conformance/internal/harness"
+	"github.com/backplane/backplane/conformance/internal/probes"
+	"github.com/backplane/backplane/sdk"
+)
+
+// An order program makes random gates, records and waits. Its model knows at each step exactly
+// which streams and events can finish, and asks the device about them.
+
+// orderSteps keeps the gates and the marks of a program within the bits of a uint64.
+const orderSteps = 64
+
+// past is what a point in a stream comes after. Gates and marks are sets of the steps that made them.
+type past struct {
+	gates, marks uint64
+	failed       bool
+}
+
+func (p *past) join(other past) {
+	p.gates, p.marks, p.failed = p.gates|other.gates, p.marks|other.marks, p.failed || other.failed
+}
+
+type orderStream struct {
+	past
+	device *harness.Trial
+	handle sdk.Stream
+	// awaited is set once a goroutine waits for it, so that it must not be destroyed.
+	awaited bool
+}
+
+type orderEvent struct {
+	past
+	device *harness.Trial
+	handle sdk.Event
+}
+
+type orderProgram struct {
+	*harness.Trial
+	streams []*orderStream
+	events  []*orderEvent
+	// waiters are goroutines that wait for a stream, with the gates that each is behind.
+	waiters map[*harness.Background]uint64
+	// observer reads the marks, which are bytes of cells.
+	observer sdk.Stream
+	cells    sdk.Region
+	// behind has the gates that each mark waits for.
+	behind [orderSteps]uint64
+	closed uint64
+	open   [orderSteps]func()
+	// fail is zero in programs without failures.
+	fail sdk.Kernel
+	log  []string
+}
+
+func (p *orderProgram) logf(format string, args ...any) {
+	p.log = append(p.log, fmt.Sprintf(format, args...))
+}
+
+func (p *orderProgram) step(n int) {
+	i, j := p.Rand.IntN(len(p.streams)), p.Rand.IntN(len(p.events))
+	s, e, bit := p.streams[i], p.events[j], uint64(1)<<n
+	d := s.device
+	switch choice := p.Rand.IntN(34); {
+	case choice < 4:
+		p.logf("hold s%d with g%d", i, n)
+		p.open[n], p.closed, s.gates = d.Gate(s.handle), p.closed|bit, s.gates|bit
+	case choice < 8:
+		if gates := p.closedGates(); len(gates) > 0 {
+			p.release(gates[0])
+		}
+	case choice < 14 && e.device == d:
+		p.logf("record e%d on s%d", j, i)
+		check.OK(d.RecordEvent(e.handle, s.handle))
+		e.past = s.past
+	case choice < 20:
+		p.logf("s%d waits for e%d", i, j)
+		if s.join(e.past); e.device == d {
+			check.OK(d.WaitEvent(s.handle, e.handle))
+		} else {
+			check.OK(d.WaitPeerEvent(s.handle, e.device.Ordinal, e.handle))
+		}
+	case choice < 21:
+		p.logf("replace e%d", j)
+		check.OK(e.device.DestroyEvent(e.handle))
+		e.handle, e.past = check.Get(e.device.NewEvent(p.EventOptions)), past{}
+	case choice < 22 && !s.awaited && p.IndependentStreams(harness.Many) == harness.Many:
+		p.logf("replace s%d", i)
+		end := d.Recorded(s.handle)
+		p.AtEnd(harness.Settle, func() { _ = d.SyncEvent(p.Ctx, end) }) // It may have failed on purpose.
+		check.OK(d.DestroyStream(s.handle))
+		s.handle, s.past = check.Get(d.NewStream(p.StreamOptions)), past{}
+	case choice < 24 && p.fail != 0:
+		p.logf("fail on s%d", i)
+		check.OK(d.Launch(s.handle, probes.OverArray(p.fail)))
+		s.failed = true
+	case choice < 23:
+		p.logf("a goroutine waits for s%d", i)
+		handle := s.handle
+		p.waiters[p.InBackground(func() { d.Sync(handle) })], s.awaited = s.gates, true
+	case choice < 27 && d == p.Trial:
+		p.logf("mark %d on s%d", n, i)
+		p.Set(s.handle, p.cells.Slice(int64(n), 1), 1)
+		s.marks, p.behind[n] = s.marks|bit, s.gates
+	case choice < 31:
+		p.observeStream(i)
+	default:
+		// An event keeps its failure, so a second look must agree with the first.
+		for range 2 {
+			p.observe(fmt.Sprint("e", j), e.past, func() (bool, error) { return e.device.QueryEvent(e.handle) },
+				func(ctx context.Context) error { return e.device.SyncEvent(ctx, e.handle) })
+		}
+	}
+}
+
+// closedGates returns them in random order.
+func (p *orderProgram) closedGates() []int {
+	return slices.DeleteFunc(p.Rand.Perm(orderSteps), func(g int) bool { return p.closed>>g&1 == 0 })
+}
+
+func (p *orderProgram) release(g int) {
+	p.logf("release g%d", g)
+	p.open[g]()
+	p.closed &^= 1 << g
+}
+
+func (p *orderProgram) observeStream(i int) {
+	s := p.streams[i]
+	if p.observe(fmt.Sprint("s", i), s.past, func() (bool, error) { return s.device.QueryStream(s.handle) },
+		func(ctx context.Context) error { return s.device.SyncStream(ctx, s.handle) }) {
+		s.failed = false
+	}
+}
+
+// observe checks a stream or an event against its past, and reports whether it has finished.
+func (p *orderProgram) observe(name string, at past, query func() (bool, error), wait func(context.Context) error) (finished bool) {
+	if at.gates&p.closed != 0 {
+		p.logf("find %s pending", name)
+		p.checkMarks(0) // This also gives it time to finish wrongly.
+		if p.Rand.IntN(8) == 0 {
+			ctx, cancel := context.WithTimeout(p.Ctx, 100*time.Microsecond)
+			defer cancel()
+			check.Refused("a wait for "+name+", which is behind a gate,", wait(ctx), context.DeadlineExceeded)
+		}
+		check.That(!check.Get(query()), "%s is reported as finished, although it is behind a gate", name)
+		return false
+	}
+	p.logf("wait for %s", name)
+	ctx, cancel := context.WithTimeout(p.Ctx, p.Timeout/3)
+	defer cancel()
+	err := harness.Pick(p.Trial, wait, func(ctx context.Context) error { return check.Poll(ctx, query) })(ctx)
+	if at.failed {
+		check.Refused("waiting for "+name+", which comes after failed work,", err, sdk.ErrWorkFailed)
+	} else {
+		check.That(err == nil, "waiting for %s, which nothing holds and where nothing failed, gave %v", name, err)
+	}
+	p.checkMarks(at.marks)
+	return true
+}
+
+// checkMarks checks that the marks in done are there, and none that is behind a closed gate.
+func (p *orderProgram) checkMarks(done uint64) {
+	var cells [orderSteps]byte
+	p.Look(p.observer, cells[:], p.cells)
+	for n, cell := range cells {
+		check.That(cell == 1 || done>>n&1 == 0, "mark %d is missing after a wait that covers it", n)
+		check.That(cell == 0 || p.behind[n]&p.closed == 0, "mark %d was made although it is behind a gate", n)
+	}
+	for waiter, gates := range p.waiters {
+		check.That(gates&p.closed == 0 || !waiter.Returned(), "a goroutine's wait returned although its stream is behind a gate")
+	}
+}
+
+// finish opens the gates one at a time, and looks at every stream after each.
+func (p *orderProgram) finish() {
+	for gates := p.closedGates(); ; gates = gates[1:] {
+		for i := range p.streams {
+			p.observeStream(i)
+		}
+		if len(gates) == 0 {
+			return
+		}
+		p.release(gates[0])
+	}
+}
+
+// populate gives the program streams and events on a device.
+func (p *orderProgram) populate(d *harness.Trial, streams, events int) {
+	for range streams {
+		s := &orderStream{device: d, handle: check.Get(d.NewStream(p.StreamOptions))}
+		p.AtEnd(harness.Settle, func() { d.Sync(s.handle) })
+		p.AtEnd(harness.Release, func() { check.OK(d.DestroyStream(s.handle)) })
+		p.streams = append(p.streams, s)
+	}
+	for range events {
+		e := &orderEvent{device: d, handle: check.Get(d.NewEvent(p.EventOptions))}
+		p.AtEnd(harness.Release, func() { check.OK(d.DestroyEvent(e.handle)) })
+		p.events = append(p.events, e)
+	}
+}
+
+// RunOrder runs them on the trial's device, and with peers on up to two others as well.
+func RunOrder(t *harness.Trial, fail sdk.Kernel, peers bool) {
+	t.OpenWindow(small)
+	for number := range t.Rounds(6, 60) {
+		t.Apart("wrong order", func(t *harness.Trial) {
+			p := &orderProgram{Trial: t, observer: t.Stream(), fail: fail, waiters: map[*harness.Background]uint64{}}
+			p.cells = t.MemoryWith(p.observer, make([]byte, orderSteps))
+			if !peers {
+				p.populate(t, 3, 4)
+			} else {
+				for _, d := range t.Peers()[:min(len(t.Peers()), 2+number%2)] {
+					p.populate(d, 2, 1)
+				}
+			}
+			explain(t, number, &p.log, func() {
+				for n := range orderSteps {
+					p.step(n)
+				}
+				p.finish()
+			})
+		})
+	}
+}
+
+var Order = []harness.Case{
+	harness.Rule("backend.program.order", harness.Core, "In random programs of gates, records and waits, exactly those streams and events finish that a model says.", func(t *harness.Trial) {
+		RunOrder(t, 0, false)
+	}),
+	harness.Rule("backend.program.peers", sdk.CapPeer, "In such programs across devices, exactly those streams and events finish that a model says.", func(t *harness.Trial) {
+		RunOrder(t, 0, true)
+	}),
+}

@@ -1,0 +1,197 @@
+package streams
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"github.com/backplane/backplane/conformance/internal/check"
+	"github.com/backplane/backplane/conformance/internal/harness"
+	"github.com/backplane/backplane/conformance/internal/probes"
+	"github.com/backplane/backplane/conformance/internal/sample"
+	"github.com/backplane/backplane/dlpack"
+	"github.com/backplane/backplane/sdk"
+)
+
+// standstill is a held stream, and what the calls of [trial.promptCalls] work on.
+type standstill struct {
+	// behind waits for pending, which is recorded on held.
+	held, behind, free sdk.Stream
+	pending            sdk.Event
+	buffer             sdk.Region
+}
+
+// promptCalls returns every call that must not wait. What they need is made now, before any gate closes.
+func promptCalls(t *harness.Trial, at *standstill) (calls []harness.Call) {
+	add := func(needs sdk.Capabilities, name string, fn func()) {
+		if t.Has(needs) {
+			calls = append(calls, harness.Call{Name: name, Make: fn})
+		}
+	}
+	newEvent := func() sdk.Event { return check.Get(t.NewEvent(t.EventOptions)) }
+	newStream := func() sdk.Stream { return check.Get(t.NewStream(t.StreamOptions)) }
+	add(harness.Core, "allocating", func() { t.Memory(small); t.Memory(8 << 20) })
+	add(harness.Core, "making and destroying a stream", func() { check.OK(t.DestroyStream(newStream())) })
+	add(harness.Core, "making and destroying an event", func() { check.OK(t.DestroyEvent(newEvent())) })
+	add(harness.Core, "querying streams", func() {
+		check.Get(t.QueryStream(at.held))
+		check.Get(t.QueryStream(at.behind))
+		check.Get(t.QueryStream(at.free))
+	})
+	add(harness.Core, "querying a pending event", func() { check.Get(t.QueryEvent(at.pending)) })
+	add(harness.Core, "recording an event", func() { t.Recorded(at.held); t.Recorded(at.free) })
+	add(harness.Core, "recording a pending event again", func() { check.OK(t.RecordEvent(at.pending, at.held)) })
+	add(harness.Core, "queuing a wait", func() {
+		check.OK(t.WaitEvent(at.behind, at.pending))
+		check.OK(t.WaitEvent(at.held, t.Recorded(at.free)))
+	})
+	add(harness.Core, "queuing a gate and releasing it", func() { t.Gate(at.held)(); t.Gate(at.free)() })
+	add(harness.Core, "destroying an event that a stream waits for", func() {
+		e := newEvent()
+		check.OK(t.RecordEvent(e, at.held))
+		check.OK(t.WaitEvent(at.behind, e))
+		check.OK(t.DestroyEvent(e))
+	})
+	add(harness.Core, "destroying a stream that has work", func() {
+		s := newStream()
+		check.OK(t.WaitEvent(s, at.pending))
+		check.OK(t.WaitEvent(at.behind, t.Recorded(s)))
+		check.OK(t.DestroyStream(s))
+	})
+	for _, size := range []int64{3, small, 5 << 20} {
+		for _, j := range t.Jobs(at.free, size) {
+			add(harness.Core, j.Name, func() { j.Queue(at.held) })
+		}
+	}
+	add(sdk.CapCallbacks, "queuing a callback", func() { check.OK(t.Callback(at.held, func() {})) })
+	add(sdk.CapTiming, "timing pending events", func() {
+		check.Refused("the time to a pending event", check.ErrOf(t.Elapsed(t.Timed(at.free), t.Timed(at.held))), sdk.ErrNotReady)
+	})
+	add(sdk.CapPriorities, "asking for priorities", func() { _, _, err := t.PriorityRange(); check.OK(err) })
+	add(sdk.CapMemoryInfo, "asking for free memory", func() { _, _, err := t.MemoryInfo(); check.OK(err) })
+	add(sdk.CapPinnedMemory, "pinning, and a copy to pinned memory", func() {
+		pinned, _ := t.Pinned(small)
+		check.OK(t.Copy(at.held, pinned, at.buffer))
+	})
+	add(sdk.CapCapture, "capturing, and destroying a graph", func() {
+		check.OK(t.BeginCapture(at.behind))
+		t.Set(at.behind, at.buffer, 1)
+		check.OK(t.DestroyGraph(check.Get(t.EndCapture(at.behind))))
+	})
+	add(sdk.CapDLPack|sdk.CapStableAddresses, "lending and borrowing", func() {
+		t.Keep(check.Get(t.Borrow(t.Loan(at.buffer), small, sdk.AllocOptions{DType: dlpack.Uint8, Shape: []int64{small}})), small)
+	})
+	add(sdk.CapDLPack, "asking for a stream to import on", func() { _, _, err := t.ImportStream(at.held); check.OK(err) })
+	add(sdk.CapNative, "wrapping a stream", func() { check.OK(t.DestroyStream(check.Get(t.WrapStream(check.Get(t.NativeStream(at.held)))))) })
+	add(sdk.CapSharedEvents, "sharing an event", func() { check.Get(t.ShareEvent(t.EventWith(sdk.EventOptions{Shareable: true}))) })
+	if t.Has(sdk.CapSharedMemory) {
+		shareable := t.Keep(check.Get(t.Alloc(small, sdk.AllocOptions{Shareable: true})), small)
+		add(harness.Core, "sharing memory", func() { t.Set(at.held, shareable, 1); t.Share(shareable) })
+		add(sdk.CapDurableMemory, "opening memory", func() { t.Keep(check.Get(t.OpenMemory(t.Share(shareable))), small) })
+	}
+	if t.Has(sdk.CapKernels) {
+		m := t.ProbeModule()
+		add(harness.Core, "asking for the probes", func() { check.Get(t.Probes()) })
+		add(harness.Core, "finding a kernel, and its first launch", func() { check.OK(t.Launch(at.held, probes.OverArray(t.ProbeOf(m, "bp_empty")))) })
+	}
+	if t.Has(sdk.CapPeer) && t.Ordinal == 0 {
+		other := t.Peer()
+		theirs, mine := other.Stream(), other.Memory(small)
+		add(harness.Core, "a peer's wait and copy", func() {
+			check.OK(other.WaitPeerEvent(theirs, t.Ordinal, at.pending))
+			check.OK(other.CopyPeer(theirs, mine, t.Ordinal, at.buffer))
+		})
+	}
+	return calls
+}
+
+// checkPromptCalls holds a stream, starts the waiters that the case wants, and makes every call.
+func checkPromptCalls(t *harness.Trial, waiters func(at *standstill) []harness.Call) {
+	at := &standstill{held: t.Stream(), behind: t.Stream(), free: t.Stream(), pending: t.Event()}
+	at.buffer = t.Zeroed(at.free)
+	calls, issued := promptCalls(t, at), t.Issued()
+	t.Gate(at.held)
+	t.Promptly("queuing work", func() {
+		t.Set(at.held, at.buffer, 1)
+		check.OK(t.RecordEvent(at.pending, at.held))
+		check.OK(t.WaitEvent(at.behind, at.pending))
+		issued()
+	})
+	for _, w := range waiters(at) {
+		t.InBackground(func() { check.During(w.Name, w.Make) })
+	}
+	time.Sleep(2 * check.Patience) // They get into their calls.
+	for _, c := range calls {
+		t.Promptly(c.Name, func() { c.Make(); issued() })
+	}
+}
+
+var Prompt = []harness.Case{
+	harness.Rule("backend.prompt.held", harness.Core, "No call that takes no context waits for a held stream, also where it is posted to a plugin process.", func(t *harness.Trial) {
+		checkPromptCalls(t, func(*standstill) []harness.Call { return nil })
+	}),
+	harness.Rule("backend.prompt.waiters", harness.Core, "No call that takes no context waits for other threads' waits, reads and writes.", func(t *harness.Trial) {
+		big := t.Memory(1 << 20)
+		var releases []harness.Call
+		if !t.Info.Accelerator { // A GPU's driver locks its context while these wait.
+			unused := check.Get(t.Alloc(small, sdk.AllocOptions{}))
+			releases = append(releases, harness.Call{Name: "freeing", Make: func() { check.OK(t.Free(unused)) }})
+			if t.Has(sdk.CapKernels) {
+				m := check.Get(t.LoadModule(t.Ctx, check.Get(t.Probes())))
+				releases = append(releases, harness.Call{Name: "unloading", Make: func() { check.OK(t.UnloadModule(m)) }})
+			}
+		}
+		checkPromptCalls(t, func(at *standstill) (waiters []harness.Call) {
+			for _, ctx := range []context.Context{t.Ctx, context.WithoutCancel(t.Ctx)} {
+				waiters = append(waiters,
+					harness.Call{Name: "a wait for a stream", Make: func() { check.OK(t.SyncStream(ctx, at.held)) }},
+					harness.Call{Name: "a wait for an event", Make: func() { check.OK(t.SyncEvent(ctx, at.pending)) }},
+					harness.Call{Name: "a read", Make: func() { check.OK(t.Read(ctx, at.held, make([]byte, small), at.buffer)) }},
+					harness.Call{Name: "a write", Make: func() { check.OK(t.Write(ctx, at.held, big, make([]byte, big.Size))) }})
+			}
+			return append(waiters, releases...)
+		})
+	}),
+	harness.Rule("backend.prompt.other-streams", harness.Core, "While threads wait, read and write on a held stream, all that works on another.", func(t *harness.Trial) {
+		held, k := t.Stream(), t.NewKit()
+		sizes := []int64{16, small, 1 << 20}
+		stuck, mine := t.MemoryWith(held, make([]byte, 1<<20)), t.Memory(1<<20)
+		t.Gate(held)
+		pending := t.Recorded(held)
+		t.InBackground(func() { t.Sync(held) })
+		t.InBackground(func() { check.OK(t.SyncEvent(t.Ctx, pending)) })
+		for _, size := range sizes {
+			t.InBackground(func() { check.OK(t.Write(t.Ctx, held, stuck.Slice(0, size), make([]byte, size))) })
+			t.InBackground(func() { t.Expect(held, "the held stream's buffer", stuck.Slice(0, size), make([]byte, size)) })
+		}
+		time.Sleep(2 * check.Patience) // They get into their calls.
+		for i, size := range sizes {
+			t.Promptly(fmt.Sprintf("moving %d bytes on another stream", size), func() {
+				check.OK(t.Write(t.Ctx, k.Main, mine.Slice(0, size), sample.Noise(size, 1)))
+				t.Expect(k.Main, "the buffer", mine.Slice(0, size), sample.Noise(size, 1))
+				k.Round(i)
+			})
+		}
+	}),
+	harness.Rule("backend.prompt.canceled", harness.Core, "Every wait returns soon after its context ends, with that context's error.", func(t *harness.Trial) {
+		s, r := t.Stream(), t.Memory(1<<20)
+		t.Gate(s)
+		e := t.Recorded(s)
+		for name, wait := range t.Waits(s, e, r) {
+			t.Promptly(name+" whose context ends", func() {
+				ctx, cancel := context.WithCancel(context.WithoutCancel(t.Ctx))
+				time.AfterFunc(time.Millisecond, cancel)
+				check.Refused("being canceled", wait(ctx), context.Canceled)
+				check.Refused("a context that had ended", wait(ctx), context.Canceled)
+				ctx, cancel = context.WithCancel(t.Ctx) // This one has a deadline too, but far off.
+				time.AfterFunc(time.Millisecond, cancel)
+				check.Refused("being canceled before the deadline", wait(ctx), context.Canceled)
+				for _, limit := range []time.Duration{-time.Second, 50 * time.Microsecond, 2 * time.Millisecond} {
+					ctx, cancel := context.WithTimeout(t.Ctx, limit)
+					check.Refused(fmt.Sprintf("a time limit of %v", limit), wait(ctx), context.DeadlineExceeded)
+					cancel()
+				}
+			})
+		}
+	}),
+}

@@ -1,0 +1,114 @@
+package harness
+
+import (
+	"context"
+	"errors"
+	"os"
+	"slices"
+	"time"
+
+	"github.com/backplane/backplane/conformance/internal/check"
+	"github.com/backplane/backplane/internal/load"
+	"github.com/backplane/backplane/internal/sys/footprint"
+	"github.com/backplane/backplane/sdk"
+)
+
+// gauge is one thing that a backend's process can leak.
+type gauge struct {
+	what  string
+	value int64
+	// noise is how much it may grow in a round without counting.
+	noise int64
+}
+
+// gauges measures the process that the backend runs in, after a round of so many cycles.
+func (t *Trial) gauges(cycles int64) []gauge {
+	pid, in := os.Getpid(), footprint.Inside{}
+	if process := load.ProcessOf(t.Subject.Backend); process == nil {
+		in = footprint.Self()
+	} else {
+		var err error
+		if in, err = process.Measure(t.Ctx); !errors.Is(err, sdk.ErrUnsupported) {
+			check.OK(err)
+		}
+		pid = process.PID()
+	}
+	out := check.Get(footprint.Of(pid))
+	// A cycle that is too slow to be run often has a compiler or a whole driver in it. Those keep
+	// a little of everything, so only a large leak counts.
+	heapNoise := int64(MemorySlack)
+	if cycles >= enoughCycles {
+		heapNoise = 20 * cycles
+	}
+	mallocNoise := heapNoise
+	if t.Subject.Info.Library != "" { // A vendor's library has caches that take far longer than a case to level off.
+		mallocNoise = max(heapNoise, 4<<10*cycles)
+	}
+	var free int64
+	if t.Has(sdk.CapMemoryInfo) {
+		free, _, _ = t.MemoryInfo() // A case of its own judges this call.
+	}
+	return []gauge{
+		{"bytes of heap", in.Heap, heapNoise}, {"bytes of malloc's heap", in.Malloc, mallocNoise},
+		{"goroutines", in.Goroutines, 0}, {"threads", out.Threads, 0}, {"descriptors", out.Descriptors, 0},
+		{"resident bytes", out.Resident, max(mallocNoise, 4<<20)}, {"mapped bytes", out.Mapped, max(mallocNoise, 512<<10)},
+		{"bytes of device memory", -free, 0}, {"bytes into the count of free memory", free, 0},
+	}
+}
+
+const enoughCycles = 100
+
+// Churn repeats a cycle that should leave nothing behind. Pools and caches grow for a while and
+// then stop, and a leak does not, so it fails only for what grows in nearly every round.
+func (t *Trial) Churn(cycle func()) {
+	const rounds, quietRounds = 10, 2
+	cycle()
+	first := t.gauges(0)
+	last, quiet, total := first, make([]int, len(first)), int64(0)
+	threads := slices.IndexFunc(first, func(g gauge) bool { return g.what == "threads" })
+	for round, suspects := 0, len(first); suspects > 0; round++ {
+		var cycles int64
+		for start := time.Now(); cycles < 2 || time.Since(start) < 20*time.Millisecond || (cycles < enoughCycles && time.Since(start) < t.loopTime/2); cycles++ {
+			cycle()
+		}
+		now := t.gauges(cycles)
+		total += cycles
+		for i, g := range now {
+			if g.value-last[i].value <= g.noise {
+				if quiet[i]++; quiet[i] == quietRounds {
+					suspects--
+				}
+			}
+			check.That(round < rounds || quiet[i] >= quietRounds, "%d cycles leaked %d %s, and it does not level off", total, g.value-first[i].value, g.what)
+		}
+		last = now
+		if process := load.ProcessOf(t.Subject.Backend); process != nil && round >= quietRounds && quiet[threads] < quietRounds {
+			t.crowd(process.PID())
+			last = t.gauges(cycles)
+		}
+	}
+}
+
+// crowd has a plugin process serve many calls at once. A server's pool of threads can grow by
+// chance, a thread at a time, for far longer than a case lasts; Python's does on a busy machine.
+// After a crowd it has threads to spare and stops growing, while a leak goes on.
+func (t *Trial) crowd(pid int) {
+	const calls, steady = 128, 200 * time.Millisecond
+	t.Apart("making many calls at once", func(t *Trial) {
+		s := t.Stream()
+		t.Gate(s)
+		// The waits are given up and not released, since they may fill a pool that has a limit.
+		ctx, giveUp := context.WithCancel(t.Ctx)
+		check.Together(1+calls, func(i int) {
+			if i > 0 {
+				_ = t.SyncStream(ctx, s) // Other cases judge a wait.
+				return
+			}
+			defer giveUp()
+			for before, now := int64(-1), int64(0); now > before && ctx.Err() == nil; {
+				time.Sleep(steady)
+				before, now = now, check.Get(footprint.Of(pid)).Threads
+			}
+		})
+	})
+}

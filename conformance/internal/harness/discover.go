@@ -1,0 +1,139 @@
+package harness
+
+import (
+	"context"
+	"errors"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/backplane/backplane/conformance/internal/check"
+	"github.com/backplane/backplane/conformance/internal/feature"
+	"github.com/backplane/backplane/conformance/internal/probes"
+	"github.com/backplane/backplane/conformance/internal/sample"
+	"github.com/backplane/backplane/internal/sys/footprint"
+	"github.com/backplane/backplane/internal/sys/shm"
+	"github.com/backplane/backplane/sdk"
+)
+
+// operationFeatures has the operation by which a device declares each of these. If it lacks the rest of
+// an extension, its cases fail.
+var operationFeatures = map[string]*sdk.Operation{
+	feature.StridedCopies: &sdk.OpCopyStrided.Operation, feature.Products: &sdk.OpGemm.Operation, feature.Compiler: &sdk.OpReadModule.Operation,
+	feature.ExtendedLaunches: &sdk.OpLaunch.Operation, feature.KernelInfo: &sdk.OpDescribeKernel.Operation,
+	feature.DeviceAddresses: &sdk.OpAddress.Operation, feature.GrowingMemory: &sdk.OpGrow.Operation, feature.PlacedMemory: &sdk.OpPlace.Operation,
+}
+
+var optionalProbes = []string{"bp_wide", "bp_skip", "bp_index", "bp_shared", "bp_fail", "bp_struct", "bp_gather"}
+
+// FindFeatures finds out which features the device under test has, and must be called before the first case is run.
+// The caller owns the result. FindFeatures judges nothing: if the backend breaks meanwhile, the cases will say how.
+func (r *Runner) FindFeatures(ctx context.Context) []string {
+	ctx, cancel := context.WithTimeout(ctx, r.Timeout)
+	defer cancel()
+	t := r.newTrial(ctx)
+	if !r.Brief {
+		r.features = append(r.features, feature.FullDepth)
+	}
+	if len(t.Subject.Devices) > 1 {
+		r.features = append(r.features, feature.SeveralDevices)
+	}
+	for _, format := range t.Info.Formats {
+		r.features = append(r.features, feature.Format(format))
+	}
+	for _, name := range slices.Sorted(maps.Keys(operationFeatures)) {
+		if t.Offers(operationFeatures[name]) {
+			r.features = append(r.features, name)
+		}
+	}
+	var found []string
+	var seen string
+	finished := check.Within(r.Timeout/3, func() { seen = t.Run(func(t *Trial) { t.tryFeatures(&found) }) })
+	if finished { // Otherwise the goroutine may still be writing found and seen.
+		r.features = append(r.features, found...)
+	}
+	if !finished || seen != "" {
+		r.Close()
+	}
+	return slices.Clone(r.features)
+}
+
+// tryFeatures adds those features that only a call can find.
+func (t *Trial) tryFeatures(found *[]string) {
+	if t.roomForLarge() {
+		*found = append(*found, feature.LargeMemory)
+	}
+	if t.Has(sdk.CapKernels) {
+		m := t.ProbeModule()
+		for _, name := range optionalProbes {
+			if name == "bp_struct" && !t.Offers(&sdk.OpLaunch.Operation) {
+				continue // Such a backend is promised that it sees no struct in a signature.
+			}
+			if !errors.Is(check.ErrOf(t.Kernel(m, name, probes.Signatures[name])), sdk.ErrNotFound) {
+				*found = append(*found, "kernel:"+name)
+			}
+		}
+	}
+	if slices.Contains(t.Info.Formats, probes.Library.Format) {
+		if m, err := t.LoadModule(t.Ctx, probes.Library); err == nil {
+			*found = append(*found, feature.LibraryCalls)
+			check.OK(t.UnloadModule(m))
+		}
+	}
+}
+
+// roomForLarge reports whether two large allocations fit with room to spare, on the device and
+// in this machine.
+func (t *Trial) roomForLarge() bool {
+	if !t.Info.Accelerator && !t.Has(sdk.CapStableAddresses) {
+		return false // Each write to such memory may make a new copy of it all.
+	}
+	free := t.Info.TotalMemory
+	if t.Has(sdk.CapMemoryInfo) {
+		free, _, _ = t.MemoryInfo() // A case of its own judges this call.
+	}
+	if available, err := footprint.Available(); err != nil || min(free, available) < 3*sample.Large {
+		return false
+	}
+	if limit, declared := t.Info.Properties.Int(sdk.PropMaxAllocation); declared {
+		return limit >= sample.Large
+	}
+	m, err := t.Alloc(sample.Large, sdk.AllocOptions{})
+	if err == nil {
+		check.OK(t.Free(m))
+	}
+	return !errors.Is(err, sdk.ErrOutOfMemory)
+}
+
+// expectUnsupported makes one call of each capability that is not declared.
+func (t *Trial) expectUnsupported(lacking sdk.Capabilities) {
+	s, e, r := t.Stream(), t.Event(), t.Memory(small)
+	pages := check.Get(shm.New(small))
+	t.FreeAtEnd(pages.Close)
+	for c, call := range map[sdk.Capabilities]func() error{
+		sdk.CapTiming:       func() error { return check.ErrOf[time.Duration](t.Elapsed(e, e)) },
+		sdk.CapPriorities:   func() error { _, _, err := t.PriorityRange(); return err },
+		sdk.CapPinnedMemory: func() error { return check.ErrOf(t.Pin(pages.Bytes)) },
+		sdk.CapPeer:         func() error { return t.WaitPeerEvent(s, 1, e) },
+		sdk.CapCallbacks:    func() error { return t.Callback(s, func() {}) },
+		sdk.CapKernels:      func() error { return check.ErrOf(t.Probes()) },
+		sdk.CapCapture: func() error {
+			err := t.BeginCapture(s)
+			if err == nil {
+				check.OK(t.DestroyGraph(check.Get(t.EndCapture(s))))
+			}
+			return err
+		},
+		sdk.CapForeignCapture: func() error { return check.ErrOf(t.CaptureID(s)) },
+		sdk.CapDLPack:         func() error { return check.ErrOf(t.Lend(t.Ctx, r.Memory)) },
+		sdk.CapNative:         func() error { return check.ErrOf(t.NativeStream(s)) },
+		sdk.CapMemoryInfo:     func() error { _, _, err := t.MemoryInfo(); return err },
+		sdk.CapSharedMemory:   func() error { return check.ErrOf(t.ShareMemory(r.Memory)) },
+		sdk.CapSharedEvents:   func() error { return check.ErrOf(t.ShareEvent(e)) },
+	} {
+		if lacking.Has(c) {
+			err := call()
+			check.That(errors.Is(err, sdk.ErrUnsupported), "%v is not declared, and its call gave %v, not the unsupported error", c, err)
+		}
+	}
+}

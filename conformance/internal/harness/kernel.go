@@ -1,0 +1,34 @@
+package harness
+
+import (
+	"slices"
+
+	"github.com/backplane/backplane/conformance/internal/check"
+	"github.com/backplane/backplane/conformance/internal/probes"
+	"github.com/backplane/backplane/sdk"
+)
+
+func (t *Trial) Load(src sdk.Source) sdk.Module {
+	m := check.Get(t.LoadModule(t.Ctx, src))
+	t.AtEnd(Release, func() { check.OK(t.UnloadModule(m)) })
+	return m
+}
+
+func (t *Trial) ProbeModule() sdk.Module {
+	src := check.Get(t.Probes())
+	check.That(slices.Contains(t.Info.Formats, src.Format), "the probes come as %q, and the device takes %v", src.Format, t.Info.Formats)
+	return t.Load(src)
+}
+
+func (t *Trial) Probe(name string) sdk.Kernel { return t.ProbeOf(t.ProbeModule(), name) }
+
+func (t *Trial) ProbeOf(m sdk.Module, name string) sdk.Kernel {
+	return check.Get(t.Kernel(m, name, probes.Signatures[name]))
+}
+
+// Aligned rounds an offset up to one at which the device takes a buffer argument.
+func (t *Trial) Aligned(offset int64) int64 {
+	alignment, _ := t.Info.Properties.Int(sdk.PropArgumentAlignment)
+	alignment = max(alignment, 4)
+	return (offset + alignment - 1) / alignment * alignment
+}

@@ -1,0 +1,84 @@
+package harness
+
+import (
+	"os"
+
+	"github.com/backplane/backplane/conformance/internal/check"
+	"github.com/backplane/backplane/conformance/internal/sample"
+	"github.com/backplane/backplane/dlpack"
+	"github.com/backplane/backplane/internal/sys/shm"
+	"github.com/backplane/backplane/sdk"
+)
+
+func (t *Trial) Keep(m sdk.Memory, size int64) sdk.Region {
+	check.That(m != 0, "a memory handle is zero")
+	t.FreeAtEnd(func() error { return t.Free(m) })
+	return sdk.Region{Memory: m, Size: size}
+}
+
+func (t *Trial) Memory(size int64) sdk.Region {
+	var opts sdk.AllocOptions
+	if t.AllocOptions != nil {
+		opts = t.AllocOptions(size)
+	}
+	return t.Keep(check.Get(t.Alloc(size, opts)), size)
+}
+
+// MemoryWith returns memory that has data in it, written through s.
+func (t *Trial) MemoryWith(s sdk.Stream, data []byte) sdk.Region {
+	r := t.Memory(int64(len(data)))
+	check.OK(t.Write(t.Ctx, s, r, data))
+	t.Sync(s)
+	return r
+}
+
+func (t *Trial) Zeroed(s sdk.Stream) sdk.Region { return t.MemoryWith(s, make([]byte, small)) }
+
+func (t *Trial) Pinned(size int64) (sdk.Region, []byte) {
+	pages := check.Get(shm.New(max(size, int64(os.Getpagesize()))))
+	t.FreeAtEnd(pages.Close)
+	return t.Keep(check.Get(t.Pin(pages.Bytes)), size), pages.Bytes[:size]
+}
+
+func (t *Trial) Shareable(s sdk.Stream, data []byte) sdk.Region {
+	r := t.Keep(check.Get(t.Alloc(int64(len(data)), sdk.AllocOptions{Shareable: true})), int64(len(data)))
+	check.OK(t.Write(t.Ctx, s, r, data))
+	t.Sync(s)
+	return r
+}
+
+// Share names r to other processes, and closes the file at the end of the case.
+func (t *Trial) Share(r sdk.Region) sdk.SharedMemory {
+	shared := check.Get(t.ShareMemory(r.Memory))
+	if shared.File != nil {
+		t.AtEnd(Release, func() { check.OK(shared.File.Close()) })
+	}
+	return shared
+}
+
+func (t *Trial) Loan(r sdk.Region) uintptr {
+	addr := check.Get(t.Lend(t.Ctx, r.Memory))
+	if !t.Info.Capabilities.Has(sdk.CapStableAddresses) {
+		t.AtEnd(Release, func() { check.OK(t.Reclaim(r.Memory)) })
+	}
+	check.That(addr != 0, "the address is NULL")
+	return addr
+}
+
+func BytesOf(size int64) sdk.AllocOptions {
+	return sdk.AllocOptions{DType: dlpack.Uint8, Shape: []int64{size}}
+}
+
+var ByteArray = sdk.AllocOptions{DType: dlpack.Uint8, Shape: []int64{small}}
+
+func (t *Trial) AddressOf(r sdk.Region) uint64 {
+	return check.Get(Ask(t, sdk.OpAddress, struct{}{}, 0, r))
+}
+
+func (t *Trial) Set(s sdk.Stream, r sdk.Region, value byte) { check.OK(t.Fill(s, r, uint32(value), 1)) }
+
+func (t *Trial) Expect(s sdk.Stream, what string, r sdk.Region, want []byte) {
+	got := sample.Unlike(want)
+	t.Look(s, got, r)
+	check.Same(what, got, want)
+}

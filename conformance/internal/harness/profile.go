@@ -1,0 +1,63 @@
+package harness
+
+import (
+	"slices"
+	"strings"
+
+	"github.com/backplane/backplane/conformance/internal/feature"
+	"github.com/backplane/backplane/sdk"
+)
+
+// coreProfile names the cases that no backend may leave out.
+const coreProfile = "core"
+
+// profiles gives a case the first profile whose capability it needs.
+var profiles = []struct {
+	name string
+	own  sdk.Capabilities
+}{
+	{"peer", sdk.CapPeer},
+	{"foreign-capture", sdk.CapForeignCapture},
+	{"native", sdk.CapNative},
+	{"durable-memory", sdk.CapDurableMemory},
+	{"shared-events", sdk.CapSharedEvents},
+	{"sharing", sdk.CapSharedMemory},
+	{"capture", sdk.CapCapture},
+	{"dlpack", sdk.CapDLPack},
+	{"grids", sdk.CapGrids},
+	{"kernels", sdk.CapKernels},
+	{"caching", sdk.CapStableAddresses},
+	{"pinned-memory", sdk.CapPinnedMemory},
+	{"memory-info", sdk.CapMemoryInfo},
+	{"timing", sdk.CapTiming},
+	{"callbacks", sdk.CapCallbacks},
+	{"priorities", sdk.CapPriorities},
+}
+
+// featureProfiles names the profile of each feature that has one.
+var featureProfiles = map[string]string{
+	feature.WideKernel: "many-parameters", feature.SkipKernel: "empty-buffers", feature.IndexKernel: "large-grids", feature.SharedKernel: "block-memory",
+	feature.FailKernel: "failed-work", feature.StridedCopies: "strided-copy", feature.LargeMemory: "large-memory",
+	feature.StructKernel: "structs", feature.GatherKernel: "pointer-tables", feature.LibraryCalls: "library-calls", feature.Products: "blas", feature.Compiler: "compiler",
+	feature.ExtendedLaunches: "launch-attributes", feature.KernelInfo: "occupancy", feature.GrowingMemory: "growing-memory", feature.PlacedMemory: "placed-memory",
+}
+
+// BesidePrefix marks a need that is not what the case's profile is about. A backend that lacks
+// it can still earn the profile, as one with capture and no DLPack does.
+const BesidePrefix = "+"
+
+// Listing returns the case's line in its suite's list; see [listedCase].
+func (c Case) Listing() string {
+	own := map[string]bool{}
+	for _, p := range profiles {
+		own[p.own.String()] = p.name == c.Profile
+	}
+	words := []string{c.ID, c.Profile}
+	for _, need := range slices.Concat(c.Needs.Names(), c.Features) {
+		if !own[need] && featureProfiles[need] != c.Profile {
+			need = BesidePrefix + need
+		}
+		words = append(words, need)
+	}
+	return strings.Join(words, " ")
+}

@@ -1,0 +1,141 @@
+package harness
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"time"
+
+	"github.com/backplane/backplane/conformance/internal/check"
+	"github.com/backplane/backplane/sdk"
+)
+
+// startTimeout is how long a backend gets to load, however short the timeout of a case is.
+const startTimeout = 30 * time.Second
+
+// hungDetail starts the failure of a case that ran out of time.
+const hungDetail = "timed out"
+
+// Config says which backend a [Runner] checks, and how. The fields are explained in conformance.Options.
+type Config struct {
+	Provider sdk.Provider
+	Importer *sdk.Provider
+	Device   int
+	Seed     uint64
+	Brief    bool
+	// Timeout limits one attempt at a case. SlowTimeout does so for a case that is marked with [Case.Slowly].
+	Timeout, SlowTimeout time.Duration
+}
+
+// Runner runs cases on a backend, one at a time. Opening a GPU is slow, so the runner keeps one instance of the backend
+// for as long as cases pass. A failed case may leave the backend in any state, so the next case gets a new instance.
+type Runner struct {
+	Config
+	// subject is nil after a failure, until the next case starts.
+	subject *Subject
+	// features are those that FindFeatures found.
+	features []string
+}
+
+// Start loads the backend and opens the device under test. The caller must close the runner.
+func Start(ctx context.Context, config Config) (*Runner, error) {
+	r := &Runner{Config: config}
+	if err := r.open(ctx); err != nil {
+		return nil, err
+	}
+	return r, nil
+}
+
+// open starts a new instance of the backend.
+func (r *Runner) open(ctx context.Context) (err error) {
+	ctx, cancel := context.WithTimeout(ctx, max(r.Timeout, startTimeout))
+	defer cancel()
+	r.subject, err = openSubject(ctx, r.Provider, r.Importer, r.Device)
+	return err
+}
+
+// Subject returns the instance of the backend that is open, or nil if a failure has just closed it.
+func (r *Runner) Subject() *Subject { return r.subject }
+
+// Close closes the backend. It waits a few seconds at most, because a backend that has failed a case may hang.
+func (r *Runner) Close() {
+	if s := r.subject; s != nil {
+		r.subject = nil
+		check.Within(min(r.Timeout, 5*time.Second), s.close)
+	}
+}
+
+// Run runs one case. It returns what went wrong, and the capabilities or the feature for lack of which the case
+// could not run. Both are empty if the case passed.
+//
+// A device that lacks a capability can still fail, because it must refuse that capability's calls as unsupported.
+func (r *Runner) Run(ctx context.Context, c Case) (failure, lacking string) {
+	if r.subject == nil {
+		if err := r.open(ctx); err != nil {
+			return fmt.Sprintf("the backend does not load again: %v", err), ""
+		}
+	}
+	if undeclared := c.Needs &^ r.subject.capabilities(c); undeclared != 0 {
+		lacking = undeclared.String()
+		c.run = func(t *Trial) { t.expectUnsupported(undeclared) }
+	} else if i := slices.IndexFunc(c.Features, func(f string) bool { return !slices.Contains(r.features, f) }); i >= 0 {
+		return "", c.Features[i]
+	}
+	// Growth in one attempt proves no leak: a library may grow on first use, and other programs may take device memory
+	// meanwhile. A leak grows in every attempt.
+	for range 4 {
+		var grew bool
+		failure, grew = r.attempt(ctx, c)
+		if !grew {
+			break
+		}
+	}
+	if failure != "" {
+		r.Close()
+	}
+	return failure, lacking
+}
+
+// newTrial returns a trial of the device under test. Every trial starts its random numbers from the run's seed, so a
+// case makes the same choices alone as in the whole suite.
+func (r *Runner) newTrial(ctx context.Context) *Trial {
+	shared := &setting{
+		Ctx: ctx, Subject: r.subject, features: r.features, Seed: r.Seed,
+		Timeout: r.Timeout, start: time.Now(), loopTime: r.Timeout / 40,
+	}
+	if r.Brief {
+		shared.loopTime /= 20
+	}
+	return &Trial{Tracked: r.subject.Devices[0], setting: shared, Rand: rand.New(rand.NewPCG(r.Seed, 0))}
+}
+
+// attempt runs a case once, and then looks for what the case left behind. It returns what went wrong, or "". If the
+// only fault is that the process's descriptors or the device's memory grew, grew is set.
+//
+// The case runs in a goroutine of its own, which is abandoned if a call of the backend ignores the deadline.
+func (r *Runner) attempt(ctx context.Context, c Case) (seen string, grew bool) {
+	timeout := r.Timeout
+	if c.slow {
+		timeout = r.SlowTimeout
+	}
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	s, t := r.subject, r.newTrial(ctx)
+	var failure, growth string // An abandoned goroutine may still write these, so they are read only if it finished.
+	finished := check.Within(timeout+time.Second, func() {
+		before := s.usage()
+		failure = cmp.Or(t.Run(c.run), s.leakedHandles(r.Timeout/30))
+		if failure == "" {
+			growth = s.usage().since(before)
+		}
+	})
+	switch {
+	case !finished:
+		return fmt.Sprintf("%s: a call did not return in %v", hungDetail, timeout), false
+	case failure != "" && ctx.Err() != nil:
+		return fmt.Sprintf("%s after %v: %s", hungDetail, timeout, failure), false
+	}
+	return cmp.Or(failure, growth), growth != ""
+}

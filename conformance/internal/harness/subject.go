@@ -1,0 +1,162 @@
+package harness
+
+import (
+	"context"
+	"slices"
+	"strings"
+
+	"github.com/backplane/backplane/conformance/internal/check"
+	"github.com/backplane/backplane/host"
+	"github.com/backplane/backplane/internal/driver"
+	"github.com/backplane/backplane/internal/load"
+	"github.com/backplane/backplane/sdk"
+)
+
+// Subject is the backend under test, with its devices open. It is a backend
+// itself, which hosts can open and close without touching the real one.
+type Subject struct {
+	Name    string
+	Backend sdk.Backend
+	// chosen is the ordinal of the device under test. In info and devices it has changed places
+	// with the first, so that cases need not know.
+	Chosen int
+	Info   sdk.Info
+	// devices has nil for those that no case has needed yet. Hosts see the first hosted ones.
+	Devices []*Tracked
+	hosted  int
+	Source  load.Source
+	// absent is what a device declares without having the methods.
+	Absent   sdk.Capabilities
+	HostCaps sdk.Capabilities
+	importer *Subject
+}
+
+func openSubject(ctx context.Context, p sdk.Provider, importer *sdk.Provider, chosen int) (_ *Subject, err error) {
+	s := &Subject{Name: p.Name, Chosen: chosen, Source: load.Linked(p), hosted: 1}
+	if err := s.Source.Validate(); err != nil {
+		return nil, err
+	}
+	if s.Backend, s.Info, err = s.Source.Start(ctx, load.Options{Start: startTimeout}); err != nil {
+		return nil, err
+	}
+	defer func() {
+		if err != nil {
+			s.close()
+		}
+	}()
+	if chosen < 0 || chosen >= len(s.Info.Devices) {
+		return nil, sdk.Errorf(sdk.ErrNotFound, "it has no device %d, but %d device(s) from 0 up", chosen, len(s.Info.Devices))
+	}
+	s.Info.Devices = s.Arrange(s.Info.Devices)
+	s.Devices = make([]*Tracked, len(s.Info.Devices))
+	if s.Info.Devices[0].Capabilities.Has(sdk.CapPeer) {
+		s.hosted = min(len(s.Devices), 2)
+	}
+	for ordinal := range s.hosted {
+		if _, err := s.device(ctx, ordinal); err != nil {
+			return nil, err
+		}
+	}
+	if importer != nil {
+		if s.importer, err = openSubject(ctx, *importer, nil, chosen); err != nil {
+			return nil, err
+		}
+	}
+	runtime, err := s.NewRuntime()
+	if err != nil {
+		return nil, err
+	}
+	devices, unavailable := runtime.Devices(ctx)
+	if len(unavailable) > 0 {
+		return nil, unavailable[0].Err
+	}
+	s.HostCaps = devices[0].Capabilities
+	return s, runtime.Close()
+}
+
+// device returns a device, and opens it if it is not open.
+func (s *Subject) device(ctx context.Context, ordinal int) (*Tracked, error) {
+	if s.Devices[ordinal] == nil {
+		d, err := s.Backend.Open(ctx, s.realOrdinal(ordinal))
+		if err != nil {
+			return nil, err
+		}
+		info := s.Info.Devices[ordinal]
+		full, absent := driver.Complete(d, driver.All)
+		s.Absent |= absent & info.Capabilities
+		s.Devices[ordinal] = &Tracked{Device: full, Ordinal: ordinal, Info: info, RealOrdinal: s.realOrdinal}
+	}
+	return s.Devices[ordinal], nil
+}
+
+// Reopen closes a device that has no live handles, runs meanwhile, and opens it again.
+func (s *Subject) Reopen(ctx context.Context, d *Tracked, meanwhile func()) {
+	s.Devices[d.Ordinal] = nil // If this fails halfway, it must not be closed twice.
+	check.OK(d.Device.Close())
+	meanwhile()
+	d.Device = check.Get(s.device(ctx, d.Ordinal)).Device
+	s.Devices[d.Ordinal] = d
+}
+
+// realOrdinal returns the backend's own ordinal for one that the cases use.
+func (s *Subject) realOrdinal(ordinal int) int {
+	switch ordinal {
+	case 0:
+		return s.Chosen
+	case s.Chosen:
+		return 0
+	}
+	return ordinal
+}
+
+// Arrange returns the backend's devices in the order that the cases see.
+func (s *Subject) Arrange(devices []sdk.DeviceInfo) []sdk.DeviceInfo {
+	devices = slices.Clone(devices)
+	if s.Chosen < len(devices) {
+		devices[0], devices[s.Chosen] = devices[s.Chosen], devices[0]
+	}
+	return devices
+}
+
+func (s *Subject) close() {
+	if s.importer != nil {
+		s.importer.close()
+	}
+	for _, d := range s.Devices {
+		if d != nil {
+			_ = d.Device.Close() // Cases judge closing; here nothing could be done about it.
+		}
+	}
+	_ = s.Backend.Close()
+}
+
+func (s *Subject) provider() sdk.Provider {
+	return sdk.Provider{Name: s.Name, New: func() sdk.Backend { return s }}
+}
+
+func (s *Subject) NewRuntime(options ...host.Option) (*host.Runtime, error) {
+	options = append(options, host.WithLinked(s.provider()), host.WithSearchPath())
+	if s.importer != nil {
+		options = append(options, host.WithImporters(s.importer.provider()))
+	}
+	return host.New(options...)
+}
+
+func (s *Subject) Describe(context.Context) (sdk.Info, error) {
+	info := s.Info
+	info.Devices = info.Devices[:s.hosted]
+	return info, nil
+}
+
+func (s *Subject) Open(_ context.Context, ordinal int) (sdk.Device, error) {
+	return s.Devices[ordinal], nil
+}
+
+func (*Subject) Close() error { return nil }
+
+func (s *Subject) capabilities(c Case) sdk.Capabilities {
+	if strings.HasPrefix(c.ID, "host.") {
+		return s.HostCaps
+	}
+	return s.Info.Devices[0].Capabilities
+}

@@ -1,0 +1,39 @@
+package harness
+
+import (
+	"github.com/backplane/backplane/conformance/internal/check"
+	"github.com/backplane/backplane/internal/load"
+	"github.com/backplane/backplane/sdk"
+)
+
+// window is pinned memory through which a trial looks at device memory. A read from a plugin
+// process takes many times as long as a copy and a wait, and some cases look thousands of times.
+type window struct {
+	sdk.Region
+	bytes []byte
+	looks int
+}
+
+// OpenWindow has most of the trial's later looks at up to size bytes go through a window, where
+// that is quicker. They must all come from one goroutine.
+func (t *Trial) OpenWindow(size int64) {
+	if t.Has(sdk.CapPinnedMemory) && load.ProcessOf(t.Subject.Backend) != nil {
+		t.window = new(window)
+		t.window.Region, t.window.bytes = t.Pinned(size)
+	}
+}
+
+// Look fills got with what r holds after the work on s.
+func (t *Trial) Look(s sdk.Stream, got []byte, r sdk.Region) {
+	const readEvery = 7
+	if w := t.window; w != nil && r.Size <= w.Size {
+		if w.looks++; w.looks%readEvery != 0 {
+			copy(w.bytes, got)
+			check.OK(t.Copy(s, w.Slice(0, r.Size), r))
+			t.Sync(s)
+			copy(got, w.bytes)
+			return
+		}
+	}
+	check.OK(t.Read(t.Ctx, s, got, r))
+}
