@@ -102,7 +102,8 @@ func (r *Report) WriteJSON(w io.Writer) error {
 func ReadReport(r io.Reader) (*Report, error) {
 	data, err := io.ReadAll(io.LimitReader(transform.NewReader(r, unicode.BOMOverride(transform.Nop)), maxReportSize+1))
 	size := len(data)
-	switch data = bytes.TrimLeft(data, " \t\r\n"); {
+	data = bytes.TrimLeft(data, " \t\r\n")
+	switch {
 	case err != nil:
 		return nil, err
 	case size > maxReportSize:

@@ -18,6 +18,13 @@ func Briefly(ctx context.Context, wait func(context.Context) error) error {
 	return wait(ctx)
 }
 
+// Blocks checks that a wait runs out of time. If the wait succeeds, the case fails with the given message.
+func Blocks(ctx context.Context, wait func(context.Context) error, otherwise string) {
+	err := Briefly(ctx, wait)
+	That(err != nil, "%s", otherwise)
+	Refused("a wait that ran out of time", err, context.DeadlineExceeded)
+}
+
 func Within(limit time.Duration, fn func()) bool {
 	done := make(chan struct{})
 	go func() {
@@ -71,7 +78,8 @@ func Poll(ctx context.Context, query func() (done bool, err error)) error {
 		if err := ctx.Err(); err != nil {
 			return err
 		}
-		if runtime.Gosched(); tries > 20 {
+		runtime.Gosched()
+		if tries > 20 {
 			time.Sleep(100 * time.Microsecond)
 		}
 	}

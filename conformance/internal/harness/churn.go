@@ -28,7 +28,8 @@ func (t *Trial) gauges(cycles int64) []gauge {
 		in = footprint.Self()
 	} else {
 		var err error
-		if in, err = process.Measure(t.Ctx); !errors.Is(err, sdk.ErrUnsupported) {
+		in, err = process.Measure(t.Ctx)
+		if !errors.Is(err, sdk.ErrUnsupported) {
 			check.OK(err)
 		}
 		pid = process.PID()
@@ -68,14 +69,15 @@ func (t *Trial) Churn(cycle func()) {
 	threads := slices.IndexFunc(first, func(g gauge) bool { return g.what == "threads" })
 	for round, suspects := 0, len(first); suspects > 0; round++ {
 		var cycles int64
-		for start := time.Now(); cycles < 2 || time.Since(start) < 20*time.Millisecond || (cycles < enoughCycles && time.Since(start) < t.loopTime/2); cycles++ {
+		for start := time.Now(); !t.roundIsOver(cycles, time.Since(start)); cycles++ {
 			cycle()
 		}
 		now := t.gauges(cycles)
 		total += cycles
 		for i, g := range now {
 			if g.value-last[i].value <= g.noise {
-				if quiet[i]++; quiet[i] == quietRounds {
+				quiet[i]++
+				if quiet[i] == quietRounds {
 					suspects--
 				}
 			}
@@ -87,6 +89,12 @@ func (t *Trial) Churn(cycle func()) {
 			last = t.gauges(cycles)
 		}
 	}
+}
+
+// roundIsOver reports whether a round of [Trial.Churn] has gone on long enough. A round has at least two cycles and
+// 20 ms, and goes on to enoughCycles if the backend is quick enough.
+func (t *Trial) roundIsOver(cycles int64, elapsed time.Duration) bool {
+	return cycles >= 2 && elapsed >= 20*time.Millisecond && (cycles >= enoughCycles || elapsed >= t.loopTime/2)
 }
 
 // crowd has a plugin process serve many calls at once. A server's pool of threads can grow by

@@ -56,7 +56,7 @@ func (t *Trial) ExpectMalformed(s sdk.Stream, what string, err error) {
 // at random in a graph.
 func (t *Trial) HeldOrCaptured(s sdk.Stream, queue func()) {
 	if t.Has(sdk.CapCapture) && t.Rand.IntN(4) == 0 {
-		check.OK(t.LaunchGraph(s, t.Capture(s, queue)))
+		t.RunAsGraph(s, queue)
 		return
 	}
 	defer t.Gate(s)()

@@ -100,7 +100,7 @@ func (t *Trial) Lifetime(n int) {
 			check.Same("pinned memory", bytes, data)
 		}
 		if t.Has(sdk.CapCapture) {
-			check.OK(t.LaunchGraph(s, t.Capture(s, func() { check.OK(t.Copy(s, dst, src)) })))
+			t.RunAsGraph(s, func() { check.OK(t.Copy(s, dst, src)) })
 		} else {
 			check.OK(t.Copy(s, dst, src))
 		}

@@ -21,6 +21,11 @@ func (t *Trial) Memory(size int64) sdk.Region {
 	if t.AllocOptions != nil {
 		opts = t.AllocOptions(size)
 	}
+	return t.MemoryOf(size, opts)
+}
+
+// MemoryOf allocates memory with the given options, whatever the trial's variant says.
+func (t *Trial) MemoryOf(size int64, opts sdk.AllocOptions) sdk.Region {
 	return t.Keep(check.Get(t.Alloc(size, opts)), size)
 }
 
@@ -41,7 +46,7 @@ func (t *Trial) Pinned(size int64) (sdk.Region, []byte) {
 }
 
 func (t *Trial) Shareable(s sdk.Stream, data []byte) sdk.Region {
-	r := t.Keep(check.Get(t.Alloc(int64(len(data)), sdk.AllocOptions{Shareable: true})), int64(len(data)))
+	r := t.MemoryOf(int64(len(data)), sdk.AllocOptions{Shareable: true})
 	check.OK(t.Write(t.Ctx, s, r, data))
 	t.Sync(s)
 	return r
@@ -56,20 +61,28 @@ func (t *Trial) Share(r sdk.Region) sdk.SharedMemory {
 	return shared
 }
 
+// Opened returns a new handle for memory that was shared, as another process would get one.
+func (t *Trial) Opened(shared sdk.SharedMemory, size int64) sdk.Region {
+	return t.Keep(check.Get(t.OpenMemory(shared)), size)
+}
+
 func (t *Trial) Loan(r sdk.Region) uintptr {
 	addr := check.Get(t.Lend(t.Ctx, r.Memory))
-	if !t.Info.Capabilities.Has(sdk.CapStableAddresses) {
+	if !t.Has(sdk.CapStableAddresses) {
 		t.AtEnd(Release, func() { check.OK(t.Reclaim(r.Memory)) })
 	}
 	check.That(addr != 0, "the address is NULL")
 	return addr
 }
 
+// Borrowed returns a new handle for the size bytes at addr, which is usually an address from [Trial.Loan].
+func (t *Trial) Borrowed(addr uintptr, size int64) sdk.Region {
+	return t.Keep(check.Get(t.Borrow(addr, size, BytesOf(size))), size)
+}
+
 func BytesOf(size int64) sdk.AllocOptions {
 	return sdk.AllocOptions{DType: dlpack.Uint8, Shape: []int64{size}}
 }
-
-var ByteArray = sdk.AllocOptions{DType: dlpack.Uint8, Shape: []int64{small}}
 
 func (t *Trial) AddressOf(r sdk.Region) uint64 {
 	return check.Get(Ask(t, sdk.OpAddress, struct{}{}, 0, r))

@@ -40,7 +40,7 @@ func (t *Trial) Follow(s, earlier sdk.Stream) { check.OK(t.WaitEvent(s, t.Record
 
 // Gate closes a gate on s, and returns the function that opens it.
 func (t *Trial) Gate(s sdk.Stream) (open func()) {
-	check.That(t.Info.Capabilities.Has(sdk.CapGates), "the device does not declare gates, which every certified backend has")
+	check.That(t.Has(sdk.CapGates), "the device does not declare gates, which every certified backend has")
 	g := check.Get(t.Hold(s))
 	return t.AtEnd(Unblock, func() { check.OK(t.Release(g)) })
 }
@@ -54,6 +54,11 @@ func (t *Trial) Capture(s sdk.Stream, queue func()) sdk.Graph {
 	}
 	check.That(seen == "", "%s", seen)
 	return check.Get(g, err)
+}
+
+// RunAsGraph captures the work that queue puts on s, and launches the graph on s.
+func (t *Trial) RunAsGraph(s sdk.Stream, queue func()) {
+	check.OK(t.LaunchGraph(s, t.Capture(s, queue)))
 }
 
 // Many is more than a table that is indexed by a byte holds.

@@ -36,7 +36,8 @@ func openSubject(ctx context.Context, p sdk.Provider, importer *sdk.Provider, ch
 	if err := s.Source.Validate(); err != nil {
 		return nil, err
 	}
-	if s.Backend, s.Info, err = s.Source.Start(ctx, load.Options{Start: startTimeout}); err != nil {
+	s.Backend, s.Info, err = s.Source.Start(ctx, load.Options{Start: startTimeout})
+	if err != nil {
 		return nil, err
 	}
 	defer func() {
@@ -58,7 +59,8 @@ func openSubject(ctx context.Context, p sdk.Provider, importer *sdk.Provider, ch
 		}
 	}
 	if importer != nil {
-		if s.importer, err = openSubject(ctx, *importer, nil, chosen); err != nil {
+		s.importer, err = openSubject(ctx, *importer, nil, chosen)
+		if err != nil {
 			return nil, err
 		}
 	}

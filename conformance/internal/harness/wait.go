@@ -10,16 +10,12 @@ import (
 
 // ExpectBlocked checks that the work queued on s cannot finish.
 func (t *Trial) ExpectBlocked(s sdk.Stream, why string) {
-	err := check.Briefly(t.Ctx, func(ctx context.Context) error { return t.SyncStream(ctx, s) })
-	check.That(err != nil, "the stream finished although %s", why)
-	check.Refused("a wait that ran out of time", err, context.DeadlineExceeded)
+	check.Blocks(t.Ctx, func(ctx context.Context) error { return t.SyncStream(ctx, s) }, "the stream finished although "+why)
 }
 
 // ExpectPending checks that e cannot complete.
 func (t *Trial) ExpectPending(e sdk.Event, why string) {
-	err := check.Briefly(t.Ctx, func(ctx context.Context) error { return t.SyncEvent(ctx, e) })
-	check.That(err != nil, "a wait for the event returned although %s", why)
-	check.Refused("a wait that ran out of time", err, context.DeadlineExceeded)
+	check.Blocks(t.Ctx, func(ctx context.Context) error { return t.SyncEvent(ctx, e) }, "a wait for the event returned although "+why)
 }
 
 // A way is one means of waiting for the work on a stream. Most ways need e, which they record.

@@ -27,7 +27,8 @@ func (t *Trial) OpenWindow(size int64) {
 func (t *Trial) Look(s sdk.Stream, got []byte, r sdk.Region) {
 	const readEvery = 7
 	if w := t.window; w != nil && r.Size <= w.Size {
-		if w.looks++; w.looks%readEvery != 0 {
+		w.looks++
+		if w.looks%readEvery != 0 {
 			copy(w.bytes, got)
 			check.OK(t.Copy(s, w.Slice(0, r.Size), r))
 			t.Sync(s)

@@ -57,12 +57,23 @@ func Iota(k sdk.Kernel, out sdk.Region, start uint32) *sdk.Launch {
 	return OverArray(k, sdk.Arg{Region: out}, sdk.Arg{Bits: uint64(start)})
 }
 
+// Axpy returns a launch of bp_axpy, which adds a times x to y. Both are arrays of [Elements] floats.
+func Axpy(k sdk.Kernel, y, x sdk.Region, a float32) *sdk.Launch {
+	return OverArray(k, sdk.Arg{Region: y}, sdk.Arg{Region: x}, Float(a))
+}
+
+// OverGrid returns a launch of any shape, for a kernel whose only parameter is its output.
+func OverGrid(k sdk.Kernel, grid, block sdk.Dim, out sdk.Region) *sdk.Launch {
+	return &sdk.Launch{Kernel: k, Grid: grid, Block: block, Args: []sdk.Arg{{Region: out}}}
+}
+
 func Float(v float32) sdk.Arg { return sdk.Arg{Bits: uint64(math.Float32bits(v))} }
 
 // Spoil overwrites a launch, as a caller may once the call has returned.
 func Spoil(l *sdk.Launch, other sdk.Kernel, elsewhere sdk.Region) {
 	for i := range l.Args {
-		if l.Args[i].Bits++; l.Args[i].Region.Memory != 0 {
+		l.Args[i].Bits++
+		if l.Args[i].Region.Memory != 0 {
 			l.Args[i].Region = elsewhere
 		}
 	}

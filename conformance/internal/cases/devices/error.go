@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
+	"slices"
 	"time"
 
 	"github.com/backplane/backplane/conformance/internal/check"
@@ -21,10 +23,7 @@ func mistakesOf(t *harness.Trial, s, side sdk.Stream) (calls []harness.Call) {
 		gate := check.Get(t.Hold(s))
 		defer func() { check.OK(t.Release(gate)); t.Sync(s) }()
 		check.OK(t.RecordEvent(e, s))
-		var waits []func(context.Context) error
-		for _, wait := range t.Waits(s, e, r) {
-			waits = append(waits, wait)
-		}
+		waits := slices.Collect(maps.Values(t.Waits(s, e, r)))
 		ctx, cancel := context.WithTimeout(t.Ctx, 100*time.Microsecond)
 		defer cancel()
 		check.Together(len(waits), func(i int) { check.Refused("a wait that ran out of time", waits[i](ctx), context.DeadlineExceeded) })

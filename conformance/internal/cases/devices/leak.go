@@ -141,7 +141,7 @@ var Leaks = []harness.Case{
 		return func() {
 			t.Apart("capturing", func(t *harness.Trial) {
 				t.Capture(s, func() { t.Set(s, r, 1) })
-				check.OK(t.LaunchGraph(s, t.Capture(s, func() { t.Set(s, r, 2) })))
+				t.RunAsGraph(s, func() { t.Set(s, r, 2) })
 				t.Sync(s)
 			})
 		}
@@ -149,7 +149,7 @@ var Leaks = []harness.Case{
 	leakRule("loans", sdk.CapDLPack, "Lending and borrowing leave nothing behind.", func(t *harness.Trial, s sdk.Stream, _ sdk.Region) func() {
 		return func() {
 			t.Apart("lending", func(t *harness.Trial) {
-				check.OK(t.Free(check.Get(t.Borrow(t.Loan(t.Zeroed(s)), small, harness.ByteArray))))
+				check.OK(t.Free(check.Get(t.Borrow(t.Loan(t.Zeroed(s)), small, harness.BytesOf(small)))))
 			})
 		}
 	}),

@@ -22,7 +22,8 @@ func gather(devices []*harness.Trial) {
 			to = t.On(to.Ordinal)
 			s, dst := to.Stream(), to.Memory(small)
 			for i, from := range slices.Concat(devices, devices) {
-				if i %= len(devices); from.Ordinal != to.Ordinal {
+				i %= len(devices)
+				if from.Ordinal != to.Ordinal {
 					check.OK(to.CopyPeer(s, dst, from.Ordinal, sources[i]))
 					to.Expect(s, fmt.Sprintf("a copy from %s to %s", from.Name(), to.Name()), dst, sample.Noise(small, byte(i)))
 				}

@@ -165,7 +165,7 @@ var Threads = []harness.Case{
 			x := t.MemoryWith(streams[0], probes.Ramp(1))
 			ys := each(func(thread int) sdk.Region { return t.Zeroed(streams[thread]) })
 			made := hammer(t, 1500, func(thread, _ int) {
-				check.OK(t.Launch(streams[thread], probes.OverArray(k, sdk.Arg{Region: ys[thread]}, sdk.Arg{Region: x}, probes.Float(float32(thread+1)))))
+				check.OK(t.Launch(streams[thread], probes.Axpy(k, ys[thread], x, float32(thread+1))))
 			})
 			for thread, n := range made {
 				t.Expect(streams[thread], "a thread's sum", ys[thread], probes.Ramp(float32(n*(thread+1))))

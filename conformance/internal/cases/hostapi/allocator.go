@@ -91,6 +91,6 @@ var Allocator = []harness.Case{
 		h.expectBlocked(other, "it is held")
 		check.That(h.MemoryStats().Allocated > 0, "the memory was released while its stream was held")
 		open()
-		check.Eventually(h.ctx, "the release", func() bool { return h.MemoryStats().Allocated == 0 })
+		h.awaitRelease()
 	}),
 }

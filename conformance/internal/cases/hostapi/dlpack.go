@@ -93,7 +93,7 @@ var DLPack = []harness.Case{
 		h.expectView("the exported memory", view, sample.Noise(small, 1))
 		addr := check.Get(m.Detach())
 		check.OnFreshThread(func() { ffi.Func(ffi.Pointer[dlpack.ManagedTensorVersioned](addr).Deleter).Call(addr) })
-		check.Eventually(h.ctx, "the release", func() bool { return h.MemoryStats().Allocated == 0 })
+		h.awaitRelease()
 	}),
 	rule("dlpack.dtypes", sdk.CapDLPack, "Every data type makes the round trip, with the right size in bytes.", func(h *hostTrial) {
 		s := h.stream()
@@ -136,7 +136,7 @@ var DLPack = []harness.Case{
 		m, _ := h.foreign(h.tensor(s, sample.Noise(small, 1)), func(c *dlpack.ManagedTensorVersioned) { c.Flags |= dlpack.ReadOnly })
 		t := h.imported(s, m)
 		if t.Copied() {
-			check.That(!h.backend.Info.Capabilities.Has(sdk.CapDLPack), "aligned memory of the device was copied")
+			check.That(!h.backend.Has(sdk.CapDLPack), "aligned memory of the device was copied")
 			return
 		}
 		check.Refused("a write", s.Fill(t, 1), sdk.ErrReadOnly)
@@ -151,7 +151,8 @@ var DLPack = []harness.Case{
 		t := h.imported(s, m)
 		_, view := h.export(t, dlpack.Request{})
 		check.That((view.Data == source.Data) != t.Copied(), "the data moved from %#x to %#x, and Copied is %t", source.Data, view.Data, t.Copied())
-		if m, _ = disguise(&source, nil); t.Copied() {
+		m, _ = disguise(&source, nil)
+		if t.Copied() {
 			check.Refused("an import that must copy", check.ErrOf(s.Import(h.ctx, m, never)), sdk.ErrUnsupported, "forbidden")
 		} else {
 			closing(h, check.Get(s.Import(h.ctx, m, never)))
@@ -259,7 +260,7 @@ var DLPack = []harness.Case{
 		})
 		check.OK(errors.Join(t.Close(), other.Synchronize(h.ctx)))
 		// A consumer that copied gives the tensor back from a stream that no caller can wait for.
-		check.Eventually(h.ctx, "the release", func() bool { return h.MemoryStats().Allocated == 0 })
+		h.awaitRelease()
 		check.OK(h.Synchronize(h.ctx))
 	}),
 	rule("dlpack.consumer-release", sdk.CapDLPack|sdk.CapNative, "Exported memory is not reused before the consumer's stream has passed the release.", func(h *hostTrial) {
@@ -276,7 +277,7 @@ var DLPack = []harness.Case{
 			check.That(check.Briefly(h.ctx, h.Synchronize) != nil && h.MemoryStats().Allocated > 0, "the memory was released while the consumer's stream was held")
 		}
 		open()
-		check.Eventually(h.ctx, "the release", func() bool { return h.MemoryStats().Allocated == 0 })
+		h.awaitRelease()
 	}),
 	rule("dlpack.in-capture", sdk.CapDLPack|sdk.CapCapture, "The default export and a deleter work in a capture, and a request that would ruin it is refused.", func(h *hostTrial) {
 		s := h.stream()

@@ -130,7 +130,8 @@ func (m *model) do(st step) {
 		dst.value = st.value
 	case doCopy, doGraph:
 		m.use(st.stream, dst, src)
-		if dst.value = src.value; st.action == doCopy {
+		dst.value = src.value
+		if st.action == doCopy {
 			check.OK(s.Copy(dst.Buffer, src.Buffer))
 			return
 		}

@@ -87,9 +87,7 @@ func (h *hostTrial) gate(s *host.Stream) (open func()) {
 }
 
 func (h *hostTrial) expectBlocked(s *host.Stream, why string) {
-	err := check.Briefly(h.ctx, s.Synchronize)
-	check.That(err != nil, "the stream finished although %s", why)
-	check.Refused("a wait that ran out of time", err, context.DeadlineExceeded)
+	check.Blocks(h.ctx, s.Synchronize, "the stream finished although "+why)
 }
 
 func (h *hostTrial) probe(name string) (*host.Kernel, *host.Module) {
@@ -106,4 +104,9 @@ func rule(id string, needs sdk.Capabilities, text string, run func(*hostTrial)) 
 
 func (h *hostTrial) capture(s *host.Stream, queue func()) *host.Graph {
 	return closing(h, check.Get(s.Capture(func() error { queue(); return nil })))
+}
+
+// awaitRelease waits until the device has no memory allocated, since the host releases some in the background.
+func (h *hostTrial) awaitRelease() {
+	check.Eventually(h.ctx, "the release", func() bool { return h.MemoryStats().Allocated == 0 })
 }

@@ -125,7 +125,8 @@ func checkProduct(t *harness.Trial, s sdk.Stream, g sdk.Gemm, value func() float
 		for k := range g.K {
 			want += a.at(i, row, k) * b.at(i, k, column)
 		}
-		if want *= g.Alpha; g.Beta != 0 {
+		want *= g.Alpha
+		if g.Beta != 0 {
 			want += g.Beta * c.at(i, row, column)
 		}
 		putFloat(rounded, g.C.DType, want)

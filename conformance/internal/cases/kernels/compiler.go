@@ -30,7 +30,8 @@ func checkStores(t *harness.Trial, s sdk.Stream, m sdk.Module, name string, want
 func readModule(t *harness.Trial, m sdk.Module, part sdk.ModulePart) (all []byte) {
 	for {
 		page := check.Get(harness.Ask(t, sdk.OpReadModule, sdk.ModulePage{Part: part, Offset: int64(len(all))}, uint64(m)))
-		if all = append(all, page...); len(page) < sdk.MaxPayload {
+		all = append(all, page...)
+		if len(page) < sdk.MaxPayload {
 			return all
 		}
 	}

@@ -19,14 +19,14 @@ var Basics = []harness.Case{
 	}),
 	harness.Rule("backend.kernel.writes", sdk.CapKernels, "A kernel writes every element of its output.", func(t *harness.Trial) {
 		s, out := t.Stream(), t.Memory(small)
-		check.OK(t.Launch(s, probes.OverArray(t.Probe("bp_iota"), sdk.Arg{Region: out}, sdk.Arg{Bits: 5})))
+		check.OK(t.Launch(s, probes.Iota(t.Probe("bp_iota"), out, 5)))
 		t.Expect(s, "the output", out, probes.Counting(5))
 	}),
 	harness.Rule("backend.kernel.updates", sdk.CapKernels, "Each launch updates its in-out buffer once, and leaves its input alone.", func(t *harness.Trial) {
 		s, k := t.Stream(), t.Probe("bp_axpy")
 		y, x := t.MemoryWith(s, probes.Ramp(1)), t.MemoryWith(s, probes.Ramp(2))
 		for range 3 {
-			check.OK(t.Launch(s, probes.OverArray(k, sdk.Arg{Region: y}, sdk.Arg{Region: x}, probes.Float(0.5))))
+			check.OK(t.Launch(s, probes.Axpy(k, y, x, 0.5)))
 		}
 		t.Expect(s, "y", y, probes.Ramp(4))
 		t.Expect(s, "x", x, probes.Ramp(2))
@@ -42,7 +42,7 @@ var Basics = []harness.Case{
 		x := t.Aligned(y + small + 64)
 		s, before := t.Stream(), slices.Concat(sample.Repeat(y, 1), probes.Ramp(1), sample.Repeat(x-y-small, 2), probes.Ramp(2))
 		r := t.MemoryWith(s, before)
-		check.OK(t.Launch(s, probes.OverArray(t.Probe("bp_axpy"), sdk.Arg{Region: r.Slice(y, small)}, sdk.Arg{Region: r.Slice(x, small)}, probes.Float(1))))
+		check.OK(t.Launch(s, probes.Axpy(t.Probe("bp_axpy"), r.Slice(y, small), r.Slice(x, small), 1)))
 		t.Expect(s, "the buffer", r, sample.Spliced(before, y, probes.Ramp(3)))
 	}),
 	harness.Rule("backend.kernel.scalars", sdk.CapKernels, "Scalars of every width arrive with their values.", func(t *harness.Trial) {
@@ -58,7 +58,7 @@ var Basics = []harness.Case{
 		out := t.Zeroed(s)
 		open := t.Gate(s)
 		t.Set(s, out, 9)
-		check.OK(t.Launch(s, probes.OverArray(k, sdk.Arg{Region: out}, sdk.Arg{Bits: 1})))
+		check.OK(t.Launch(s, probes.Iota(k, out, 1)))
 		t.ExpectBlocked(s, "it is held")
 		t.Expect(side, "the output of a held launch", out, sample.Repeat(small, 0))
 		open()
@@ -66,7 +66,7 @@ var Basics = []harness.Case{
 	}),
 	harness.Rule("backend.kernel.copies-arguments", sdk.CapKernels, "A launch keeps the arguments that it was queued with.", func(t *harness.Trial) {
 		s, k := t.Stream(), t.Probe("bp_iota")
-		l := probes.OverArray(k, sdk.Arg{Region: t.Zeroed(s)}, sdk.Arg{Bits: 1})
+		l := probes.Iota(k, t.Zeroed(s), 1)
 		open := t.Gate(s)
 		check.OK(t.Launch(s, l))
 		l.Args[1].Bits = 2
@@ -88,7 +88,7 @@ var Basics = []harness.Case{
 		s, out := t.Stream(), t.Memory(small)
 		first, k := check.Get(t.LoadModule(t.Ctx, check.Get(t.Probes()))), t.Probe("bp_iota")
 		check.OK(t.UnloadModule(first))
-		check.OK(t.Launch(s, probes.OverArray(k, sdk.Arg{Region: out}, sdk.Arg{Bits: 3})))
+		check.OK(t.Launch(s, probes.Iota(k, out, 3)))
 		t.Expect(s, "the output", out, probes.Counting(3))
 	}),
 	harness.Rule("backend.kernel.grid", sdk.CapKernels|sdk.CapGrids, "A kernel runs once for every thread of a grid in three dimensions.", func(t *harness.Trial) {
@@ -96,7 +96,7 @@ var Basics = []harness.Case{
 		n := grid.Count() * block.Count()
 		s := t.Stream()
 		out := t.MemoryWith(s, sample.Repeat(int64(4*n), 0xFF))
-		check.OK(t.Launch(s, &sdk.Launch{Kernel: t.Probe("bp_grid"), Grid: grid, Block: block, Args: []sdk.Arg{{Region: out}}}))
+		check.OK(t.Launch(s, probes.OverGrid(t.Probe("bp_grid"), grid, block, out)))
 		t.Expect(s, "the threads' coordinates", out, probes.Coordinates(grid, block))
 	}),
 }

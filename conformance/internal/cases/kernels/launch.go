@@ -62,7 +62,7 @@ func checkInFlight(t *harness.Trial, s sdk.Stream, size int64, launch func(out s
 	open()
 	expectOutputs("held")
 	if t.Has(sdk.CapCapture) {
-		check.OK(t.LaunchGraph(s, t.Capture(s, queue)))
+		t.RunAsGraph(s, queue)
 		expectOutputs("captured")
 	}
 }
@@ -108,7 +108,7 @@ var Launches = []harness.Case{
 			y, x := t.Aligned(offsets[i%len(offsets)]), t.Aligned(harness.Pick(t, offsets...))
 			check.OK(t.Write(t.Ctx, s, ys.Slice(y, small), probes.Ramp(1)))
 			check.OK(t.Write(t.Ctx, s, xs.Slice(x, small), probes.Ramp(2)))
-			check.OK(t.Launch(s, probes.OverArray(k, sdk.Arg{Region: ys.Slice(y, small)}, sdk.Arg{Region: xs.Slice(x, small)}, probes.Float(float32(i)))))
+			check.OK(t.Launch(s, probes.Axpy(k, ys.Slice(y, small), xs.Slice(x, small), float32(i))))
 			copy(ys.Mirror[y:], probes.Ramp(float32(1+2*i)))
 			check.During(fmt.Sprintf("with y at offset %d and x at %d", y, x), func() { t.ExpectAround(s, ys, y, small) })
 		}
@@ -151,13 +151,13 @@ var Launches = []harness.Case{
 		out := t.Memory(4*240*240 + 64)
 		checkInFlight(t, s, 4*24, func(out sdk.Region, round int) (*sdk.Launch, []byte) {
 			grid, block := along(round%3, 6), along(round/3, 4)
-			return &sdk.Launch{Kernel: k, Grid: grid, Block: block, Args: []sdk.Arg{{Region: out}}}, probes.Coordinates(grid, block)
+			return probes.OverGrid(k, grid, block, out), probes.Coordinates(grid, block)
 		})
 		for i := range t.Rounds(3, len(shapes)) {
 			grid, block := shapes[i][0], shapes[i][1]
 			want := append(probes.Coordinates(grid, block), sample.Repeat(64, 0xFF)...)
 			t.Set(s, out, 0xFF)
-			check.OK(t.Launch(s, &sdk.Launch{Kernel: k, Grid: grid, Block: block, Args: []sdk.Arg{{Region: out}}}))
+			check.OK(t.Launch(s, probes.OverGrid(k, grid, block, out)))
 			t.Expect(s, fmt.Sprintf("the output of %v blocks of %v threads", grid, block), out.Slice(0, int64(len(want))), want)
 		}
 	}),
@@ -186,7 +186,7 @@ var Launches = []harness.Case{
 				n := grid.Count() * block.Count()
 				out := t.Memory(4*int64(n) + small)
 				t.Set(s, out, 0)
-				check.OK(t.Launch(s, &sdk.Launch{Kernel: k, Grid: grid, Block: block, Args: []sdk.Arg{{Region: out}}}))
+				check.OK(t.Launch(s, probes.OverGrid(k, grid, block, out)))
 				t.Expect(s, "the output", out, append(sample.Series(n, func(i int) uint32 { return uint32(i + 1) }), make([]byte, small)...))
 			})
 		}
@@ -216,7 +216,7 @@ var Launches = []harness.Case{
 		check.OK(t.Launch(s, probes.Alone(k, sdk.Arg{}, sdk.Arg{Region: out}, sdk.Arg{Bits: 7})))
 		t.Expect(s, "the output", out, sample.Filled(4, 7, 4))
 		if t.Has(sdk.CapCapture) {
-			check.OK(t.LaunchGraph(s, t.Capture(s, func() { check.OK(t.Launch(s, probes.Alone(k, sdk.Arg{}, sdk.Arg{Region: out}, sdk.Arg{Bits: 8}))) })))
+			t.RunAsGraph(s, func() { check.OK(t.Launch(s, probes.Alone(k, sdk.Arg{}, sdk.Arg{Region: out}, sdk.Arg{Bits: 8}))) })
 			t.Expect(s, "the output of a graph", out, sample.Filled(4, 8, 4))
 		}
 	}).With(feature.SkipKernel),
@@ -226,8 +226,9 @@ var Launches = []harness.Case{
 		most := uint32(cmp.Or(limit, 16<<10) / 4)
 		for i, n := range []uint32{1, most, min(most, 48<<8+1), 100, most - 1} {
 			l := probes.Alone(k, sdk.Arg{Region: out}, sdk.Arg{Bits: uint64(n)})
-			if l.SharedBytes = 4 * n; i >= 3 && t.Has(sdk.CapCapture) {
-				check.OK(t.LaunchGraph(s, t.Capture(s, func() { check.OK(t.Launch(s, l)) })))
+			l.SharedBytes = 4 * n
+			if i >= 3 && t.Has(sdk.CapCapture) {
+				t.RunAsGraph(s, func() { check.OK(t.Launch(s, l)) })
 			} else {
 				check.OK(t.Launch(s, l))
 			}

@@ -16,7 +16,7 @@ import (
 const growingCapacity = 9<<20 + small
 
 func allocGrowing(t *harness.Trial) sdk.Region {
-	return t.Keep(check.Get(t.Alloc(growingCapacity, sdk.AllocOptions{Growing: true})), growingCapacity)
+	return t.MemoryOf(growingCapacity, sdk.AllocOptions{Growing: true})
 }
 
 func grow(t *harness.Trial, r sdk.Region, size int64) {

@@ -50,7 +50,7 @@ var Exchange = []harness.Case{
 			for i, at := range []int64{0, max(t.Info.ImportAlignment, 1), max(t.Info.ImportAlignment, 4), 0} {
 				if n := min(size-at, int64(16*(i+1))); n > 0 && (at == 0 || !t.Info.DLPack.Type.HasHandles()) {
 					t.Apart(fmt.Sprintf("with %d bytes borrowed at offset %d of %d", n, at, size), func(t *harness.Trial) {
-						part := t.Keep(check.Get(t.Borrow(addr+uintptr(at), n, harness.BytesOf(n))), n)
+						part := t.Borrowed(addr+uintptr(at), n)
 						check.That(t.Loan(part) == addr+uintptr(at), "the borrowed memory has another address")
 						t.Expect(s, "the borrowed memory", part, a.Mirror[at:at+n])
 						check.OK(t.Write(t.Ctx, s, part, t.Scramble(a.Mirror[at:at+n])))
@@ -73,7 +73,7 @@ var Exchange = []harness.Case{
 		s := t.Stream()
 		r, stable := t.MemoryWith(s, sample.Noise(small, 1)), t.Has(sdk.CapStableAddresses)
 		t.Apart("while it is lent", func(t *harness.Trial) {
-			view := t.Keep(check.Get(t.Borrow(t.Loan(r), small, harness.ByteArray)), small)
+			view := t.Borrowed(t.Loan(r), small)
 			t.Apart("with a second loan", func(t *harness.Trial) { t.Loan(r) })
 			err, want := cmp.Or(t.Write(t.Ctx, s, r, sample.Noise(small, 2)), t.SyncStream(t.Ctx, s)), sample.Noise(small, 2)
 			if errors.Is(err, sdk.ErrReadOnly) && !stable {
@@ -89,7 +89,7 @@ var Exchange = []harness.Case{
 		s := t.Stream()
 		r := t.MemoryWith(s, sample.Noise(small, 1))
 		addr := t.Loan(r)
-		first, second := check.Get(t.Borrow(addr, small, harness.ByteArray)), t.Keep(check.Get(t.Borrow(addr, small, harness.ByteArray)), small)
+		first, second := check.Get(t.Borrow(addr, small, harness.BytesOf(small))), t.Borrowed(addr, small)
 		check.OK(t.Free(first))
 		for i := range byte(4) {
 			t.MemoryWith(s, sample.Noise(small, 2+i))
@@ -102,7 +102,8 @@ var Exchange = []harness.Case{
 			r := t.Memory(small)
 			jobs := t.AliasJobs(r)
 			j := jobs[i%len(jobs)]
-			if j.Queue(s); i < 2 {
+			j.Queue(s)
+			if i < 2 {
 				t.Expect(s, "new memory after "+j.Name, r, j.Want)
 			}
 			t.Set(s, r, 0)
@@ -117,7 +118,7 @@ var Exchange = []harness.Case{
 		}
 		for _, r := range owned {
 			shared := check.Get(t.ShareMemory(r.Memory))
-			opened = append(opened, t.Keep(check.Get(t.OpenMemory(shared)), small))
+			opened = append(opened, t.Opened(shared, small))
 			check.OK(shared.File.Close())
 		}
 		for i, r := range opened {
@@ -157,7 +158,7 @@ var Exchange = []harness.Case{
 				r := t.Shareable(s, data)
 				shared = check.Get(t.ShareMemory(r.Memory))
 				check.That(shared.File != nil, "durable memory has no file")
-				opened := t.Keep(check.Get(t.OpenMemory(shared)), size)
+				opened := t.Opened(shared, size)
 				check.OK(t.Write(t.Ctx, s, opened, t.Scramble(data)))
 				t.Expect(s, "the first handle's memory", r, data)
 				check.OK(t.Write(t.Ctx, s, r, t.Scramble(data)))
@@ -165,7 +166,7 @@ var Exchange = []harness.Case{
 			})
 			t.Shareable(s, sample.Noise(size, 9))
 			t.Apart("after it was freed", func(t *harness.Trial) {
-				first, last := check.Get(t.OpenMemory(shared)), t.Keep(check.Get(t.OpenMemory(shared)), size)
+				first, last := check.Get(t.OpenMemory(shared)), t.Opened(shared, size)
 				check.OK(t.Free(first))
 				check.During("closing the caller's file", func() { check.OK(shared.File.Close()) })
 				t.Expect(s, "the memory, with its file closed", last, data)

@@ -29,15 +29,15 @@ var Interop = []harness.Case{
 		if t.Info.DLPack.Type.IsHost() {
 			check.Same("the bytes at the address", ffi.Bytes(addr, small), sample.Noise(small, 1))
 		}
-		t.Expect(s, "memory borrowed at the address", t.Keep(check.Get(t.Borrow(addr, small, harness.ByteArray)), small), sample.Noise(small, 1))
+		t.Expect(s, "memory borrowed at the address", t.Borrowed(addr, small), sample.Noise(small, 1))
 	}),
 	harness.Rule("backend.dlpack.borrow", sdk.CapDLPack, "Borrowing copies nothing, and freeing what was borrowed leaves it with its owner.", func(t *harness.Trial) {
 		s := t.Stream()
 		r := t.MemoryWith(s, sample.Noise(small, 1))
 		addr := t.Loan(r)
-		borrowed := check.Get(t.Borrow(addr, small, harness.ByteArray))
+		borrowed := check.Get(t.Borrow(addr, small, harness.BytesOf(small)))
 		again := check.Get(t.Lend(t.Ctx, borrowed))
-		if !t.Info.Capabilities.Has(sdk.CapStableAddresses) {
+		if !t.Has(sdk.CapStableAddresses) {
 			check.OK(t.Reclaim(borrowed))
 		}
 		check.OK(t.Free(borrowed))
@@ -48,9 +48,9 @@ var Interop = []harness.Case{
 	harness.Rule("backend.dlpack.write-while-lent", sdk.CapDLPack, "A write to lent memory shows at its address or is refused; it never ends the sharing.", func(t *harness.Trial) {
 		s := t.Stream()
 		r := t.Zeroed(s)
-		view := t.Keep(check.Get(t.Borrow(t.Loan(r), small, harness.ByteArray)), small)
+		view := t.Borrowed(t.Loan(r), small)
 		err := cmp.Or(t.Fill(s, r, 1, 1), t.SyncStream(t.Ctx, s))
-		if errors.Is(err, sdk.ErrReadOnly) && !t.Info.Capabilities.Has(sdk.CapStableAddresses) {
+		if errors.Is(err, sdk.ErrReadOnly) && !t.Has(sdk.CapStableAddresses) {
 			t.Expect(s, "memory whose write was refused", r, sample.Repeat(small, 0))
 			return
 		}
@@ -105,7 +105,7 @@ var Interop = []harness.Case{
 		}
 	}),
 	harness.Rule("backend.sharing.names-memory", sdk.CapSharedMemory, "Shareable memory works like any other, and has a file or a token that covers it.", func(t *harness.Trial) {
-		s, r := t.Stream(), t.Keep(check.Get(t.Alloc(small, sdk.AllocOptions{Shareable: true})), small)
+		s, r := t.Stream(), t.MemoryOf(small, sdk.AllocOptions{Shareable: true})
 		check.OK(t.Write(t.Ctx, s, r, sample.Noise(small, 1)))
 		shared := check.Get(t.ShareMemory(r.Memory))
 		if shared.File != nil {
@@ -130,6 +130,6 @@ var Interop = []harness.Case{
 		check.That(shared.File != nil, "durable memory has no file")
 		defer shared.File.Close()
 		t.MemoryWith(s, sample.Noise(small, 2))
-		t.Expect(s, "the memory, opened again", t.Keep(check.Get(t.OpenMemory(shared)), small), sample.Noise(small, 1))
+		t.Expect(s, "the memory, opened again", t.Opened(shared, small), sample.Noise(small, 1))
 	}),
 }

@@ -80,14 +80,14 @@ var Large = []harness.Case{
 			return func(at int64) error { return t.Copy(s, near, r.Slice(at, small)) }
 		}
 		t.Apart("on the device", func(t *harness.Trial) {
-			r := t.Keep(check.Get(t.Alloc(sample.Large, sdk.AllocOptions{Shareable: t.Has(sdk.CapSharedMemory)})), sample.Large)
+			r := t.MemoryOf(sample.Large, sdk.AllocOptions{Shareable: t.Has(sdk.CapSharedMemory)})
 			setLandmarks(t, s, r, 0)
 			expectLandmarks("the device's memory", from(r))
 			if t.Has(sdk.CapDLPack | sdk.CapStableAddresses) {
-				expectLandmarks("borrowed memory", from(t.Keep(check.Get(t.Borrow(t.Loan(r), sample.Large, harness.BytesOf(sample.Large))), sample.Large)))
+				expectLandmarks("borrowed memory", from(t.Borrowed(t.Loan(r), sample.Large)))
 			}
 			if t.Has(sdk.CapDurableMemory) {
-				expectLandmarks("opened memory", from(t.Keep(check.Get(t.OpenMemory(t.Share(r))), sample.Large)))
+				expectLandmarks("opened memory", from(t.Opened(t.Share(r), sample.Large)))
 			}
 			if t.Has(sdk.CapPeer) {
 				other := t.Peer()

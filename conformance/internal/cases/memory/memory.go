@@ -34,7 +34,7 @@ var Basics = []harness.Case{
 	}),
 	harness.Rule("backend.memory.typed", harness.Core, "Memory that was allocated with a type and a shape still takes plain bytes.", func(t *harness.Trial) {
 		s, data := t.Stream(), sample.Series(probes.Elements, func(i int) float32 { return float32(i) })
-		r := t.Keep(check.Get(t.Alloc(small, sdk.AllocOptions{DType: dlpack.Float32, Shape: []int64{32, probes.Elements / 32}})), small)
+		r := t.MemoryOf(small, sdk.AllocOptions{DType: dlpack.Float32, Shape: []int64{32, probes.Elements / 32}})
 		check.OK(t.Write(t.Ctx, s, r, data))
 		t.Set(s, r.Slice(5, 2), 9)
 		t.Expect(s, "the array", r, sample.Spliced(data, 5, []byte{9, 9}))

@@ -15,7 +15,7 @@ import (
 const placedCapacity = 64 << 20
 
 func reserve(t *harness.Trial) sdk.Region {
-	return t.Keep(check.Get(t.Alloc(placedCapacity, sdk.AllocOptions{Growing: true})), placedCapacity)
+	return t.MemoryOf(placedCapacity, sdk.AllocOptions{Growing: true})
 }
 
 // placePiece puts piece at offset in whole, and frees its own handle.
@@ -103,7 +103,8 @@ var Placement = []harness.Case{
 				had = true
 				got := t.AddressOf(t.Keep(check.Get(m, err), 1))
 				check.That(got == opts.Address, "the memory lies at %#x, not at %#x", got, opts.Address)
-				if m, err = t.Alloc(size, opts); err == nil {
+				m, err = t.Alloc(size, opts)
+				if err == nil {
 					t.Keep(m, size)
 				}
 				check.Refused("asking for addresses that are taken", err, sdk.ErrOutOfRange)

@@ -138,7 +138,8 @@ var Sizes = []harness.Case{
 				live[m][last]++
 				t.Set(s, whole(m).Slice(last, 1), live[m][last])
 			}
-			if t.Sync(s); len(order) > t.Rand.IntN(12) {
+			t.Sync(s)
+			if len(order) > t.Rand.IntN(12) {
 				i := harness.Pick(t, len(order)-1, t.Rand.IntN(len(order)))
 				free(order[i])
 				order = append(order[:i], order[i+1:]...)

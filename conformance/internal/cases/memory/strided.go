@@ -71,8 +71,8 @@ var Strided = []harness.Case{
 		for range t.Rounds(8, 200) {
 			c, dstSize, srcSize := randomStridedCopy(t)
 			src := harness.Pick(t, other, other, other, dst)
-			// The regions have room to spare, so that a second copy can differ in one thing alone.
-			to, from, spare := c.Width*t.Rand.Int64N(1<<14), half+c.Width*t.Rand.Int64N(1<<14), 2*c.Width
+			// The regions have extra room, so that a second copy can differ in one thing alone.
+			to, from, extra := c.Width*t.Rand.Int64N(1<<14), half+c.Width*t.Rand.Int64N(1<<14), 2*c.Width
 			variations := []func(){
 				func() {}, func() { c.Src.First += c.Width }, func() { c.Dst.First += c.Width }, func() { c.Src.Step[t.Rand.Int64N(c.Dims)] = 0 },
 				func() { i := t.Rand.Int64N(c.Dims); c.Shape[i] = (c.Shape[i] + 1) / 2 }, func() { from += c.Width }, func() { to += c.Width },
@@ -81,12 +81,12 @@ var Strided = []harness.Case{
 				queue := func() {
 					for _, vary := range []func(){variations[0], harness.Pick(t, variations...)} {
 						vary()
-						check.OK(t.CopyStrided(s, dst.Slice(to, dstSize+spare), src.Slice(from, srcSize+spare), c))
+						check.OK(t.CopyStrided(s, dst.Slice(to, dstSize+extra), src.Slice(from, srcSize+extra), c))
 						applyStrided(&c, dst.Mirror[to:], src.Mirror[from:])
 					}
 				}
 				t.HeldOrCaptured(s, queue)
-				check.During(fmt.Sprintf("%+v", c), func() { t.ExpectAround(s, dst, to, dstSize+spare) })
+				check.During(fmt.Sprintf("%+v", c), func() { t.ExpectAround(s, dst, to, dstSize+extra) })
 			})
 		}
 	}).With(feature.StridedCopies),

@@ -134,7 +134,8 @@ func (p *dataProgram) next(mayBlock bool) dataOp {
 	for {
 		op := dataOp{p.randomKind(), p.current, p.randomLocation(), p.randomLocation(), p.randomSize(), p.Pattern(), 1 << p.Rand.IntN(3)}
 		if len(p.history) > 0 && p.Rand.IntN(5) > 0 {
-			if op = p.echo(p.history[max(len(p.history)-harness.Pick(p.Trial, 1, 1, 1, 1, 2, 2, 3, 6), 0)]); p.Rand.IntN(4) == 0 {
+			op = p.echo(p.history[max(len(p.history)-harness.Pick(p.Trial, 1, 1, 1, 1, 2, 2, 3, 6), 0)])
+			if p.Rand.IntN(4) == 0 {
 				op = p.echo(op)
 			}
 		}
@@ -244,7 +245,8 @@ func (p *dataProgram) run(graphs bool) {
 			p.issue(op)
 			p.mirror(op)
 		}
-		if open(); batch%3 == 1 {
+		open()
+		if batch%3 == 1 {
 			continue
 		}
 		p.log = append(p.log, "check")

@@ -82,7 +82,8 @@ func (p *orderProgram) step(n int) {
 		e.past = s.past
 	case choice < 20:
 		p.logf("s%d waits for e%d", i, j)
-		if s.join(e.past); e.device == d {
+		s.join(e.past)
+		if e.device == d {
 			check.OK(d.WaitEvent(s.handle, e.handle))
 		} else {
 			check.OK(d.WaitPeerEvent(s.handle, e.device.Ordinal, e.handle))

@@ -84,7 +84,7 @@ var Captures = []harness.Case{
 		s, k := t.Stream(), t.Probe("bp_axpy")
 		y, x := t.Zeroed(s), t.MemoryWith(s, probes.Ramp(1))
 		g := t.Capture(s, func() {
-			check.OK(t.Launch(s, probes.OverArray(k, sdk.Arg{Region: y}, sdk.Arg{Region: x}, probes.Float(2))))
+			check.OK(t.Launch(s, probes.Axpy(k, y, x, 2)))
 		})
 		check.OK(t.LaunchGraph(s, g))
 		check.OK(t.LaunchGraph(s, g))

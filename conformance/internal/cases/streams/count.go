@@ -196,7 +196,7 @@ var Counts = []harness.Case{
 			if i%7 == 0 {
 				a = 0
 			}
-			check.OK(t.Launch(s, probes.OverArray(k, sdk.Arg{Region: y}, sdk.Arg{Region: x}, probes.Float(float32(a)))))
+			check.OK(t.Launch(s, probes.Axpy(k, y, x, float32(a))))
 			sum += a
 		}
 		open := t.Gate(s)
@@ -204,11 +204,11 @@ var Counts = []harness.Case{
 		open()
 		t.Expect(s, "the sum", y, probes.Ramp(float32(sum)))
 		if t.Has(sdk.CapCapture) {
-			check.OK(t.LaunchGraph(s, t.Capture(s, func() {
+			t.RunAsGraph(s, func() {
 				for i := range t.Rounds(harness.Many, 2100) {
 					launch(i)
 				}
-			})))
+			})
 			t.Expect(s, "the sum after a graph", y, probes.Ramp(float32(sum)))
 		}
 	}),

@@ -55,9 +55,9 @@ var Graphs = []harness.Case{
 		t.Expect(s, "a buffer that the graph was not given", elsewhere, probes.Counting(9))
 		if t.Has(sdk.CapGrids) {
 			k, grid, block := t.ProbeOf(m, "bp_grid"), sdk.Dim{X: 2, Y: 3, Z: 4}, sdk.Dim{X: 4, Y: 3, Z: 2}
-			check.OK(t.LaunchGraph(s, t.Capture(s, func() {
-				check.OK(t.Launch(s, &sdk.Launch{Kernel: k, Grid: grid, Block: block, Args: []sdk.Arg{{Region: elsewhere}}}))
-			})))
+			t.RunAsGraph(s, func() {
+				check.OK(t.Launch(s, probes.OverGrid(k, grid, block, elsewhere)))
+			})
 			t.Expect(s, "the threads' coordinates", elsewhere.Slice(0, 4*24*24), probes.Coordinates(grid, block))
 		}
 	}),
@@ -118,7 +118,7 @@ var Graphs = []harness.Case{
 		c.shows(other, "at the end", 2*n)
 		if t.Has(sdk.CapKernels) {
 			k, y, x := t.Probe("bp_axpy"), t.Zeroed(s), t.MemoryWith(s, probes.Ramp(1))
-			add := probes.OverArray(k, sdk.Arg{Region: y}, sdk.Arg{Region: x}, probes.Float(1))
+			add := probes.Axpy(k, y, x, 1)
 			g := t.Capture(s, func() { check.OK(t.Launch(s, add)); check.OK(t.Launch(s, add)) })
 			open := t.Gate(s)
 			for range n {
@@ -215,7 +215,7 @@ var Graphs = []harness.Case{
 				check.OK(t.DestroyGraph(g))
 			}
 			check.Refused("ending without waiting for "+name, err, sdk.ErrCapture)
-			check.OK(t.LaunchGraph(s, t.Capture(s, func() { t.Set(s, r.Slice(0, 1), 2) })))
+			t.RunAsGraph(s, func() { t.Set(s, r.Slice(0, 1), 2) })
 			t.Expect(s, "the buffer after the next graph", r, sample.Spliced(make([]byte, small), 0, []byte{2}))
 			for _, on := range []sdk.Stream{a, b, s} {
 				t.Set(on, r.Slice(0, 1), 0)

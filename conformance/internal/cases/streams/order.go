@@ -110,7 +110,8 @@ var Order = []harness.Case{
 			returned := waiter.ReturnsIn(4 * delay)
 			t.ExpectUnfinished(s, t.Event(), "a gate came after the wait that ended")
 			second()
-			if waiter.Join(); returned {
+			waiter.Join()
+			if returned {
 				return
 			}
 		}
@@ -167,11 +168,13 @@ var Order = []harness.Case{
 				a, b, read := jobs[pairs[i]/len(jobs)], jobs[pairs[i]%len(jobs)], i%2 == 0
 				between := harness.Pick(t, s, s, side)
 				a.Queue(s)
-				if t.Sync(s); read {
+				t.Sync(s)
+				if read {
 					t.Expect(s, "the result of "+a.Name, dst, a.Want)
 				}
 				b.Queue(between)
-				if t.Sync(between); read {
+				t.Sync(between)
+				if read {
 					t.Expect(s, fmt.Sprintf("the result of %s, after %s", b.Name, a.Name), dst, b.Want)
 				}
 				a.Queue(s)

@@ -9,7 +9,6 @@ import (
 	"github.com/backplane/backplane/conformance/internal/harness"
 	"github.com/backplane/backplane/conformance/internal/probes"
 	"github.com/backplane/backplane/conformance/internal/sample"
-	"github.com/backplane/backplane/dlpack"
 	"github.com/backplane/backplane/sdk"
 )
 
@@ -79,15 +78,15 @@ func promptCalls(t *harness.Trial, at *standstill) (calls []harness.Call) {
 		check.OK(t.DestroyGraph(check.Get(t.EndCapture(at.behind))))
 	})
 	add(sdk.CapDLPack|sdk.CapStableAddresses, "lending and borrowing", func() {
-		t.Keep(check.Get(t.Borrow(t.Loan(at.buffer), small, sdk.AllocOptions{DType: dlpack.Uint8, Shape: []int64{small}})), small)
+		t.Borrowed(t.Loan(at.buffer), small)
 	})
 	add(sdk.CapDLPack, "asking for a stream to import on", func() { _, _, err := t.ImportStream(at.held); check.OK(err) })
 	add(sdk.CapNative, "wrapping a stream", func() { check.OK(t.DestroyStream(check.Get(t.WrapStream(check.Get(t.NativeStream(at.held)))))) })
 	add(sdk.CapSharedEvents, "sharing an event", func() { check.Get(t.ShareEvent(t.EventWith(sdk.EventOptions{Shareable: true}))) })
 	if t.Has(sdk.CapSharedMemory) {
-		shareable := t.Keep(check.Get(t.Alloc(small, sdk.AllocOptions{Shareable: true})), small)
+		shareable := t.MemoryOf(small, sdk.AllocOptions{Shareable: true})
 		add(harness.Core, "sharing memory", func() { t.Set(at.held, shareable, 1); t.Share(shareable) })
-		add(sdk.CapDurableMemory, "opening memory", func() { t.Keep(check.Get(t.OpenMemory(t.Share(shareable))), small) })
+		add(sdk.CapDurableMemory, "opening memory", func() { t.Opened(t.Share(shareable), small) })
 	}
 	if t.Has(sdk.CapKernels) {
 		m := t.ProbeModule()

@@ -40,7 +40,7 @@ var Cases = []harness.Case{
 			bits := layout.Len() * int64(layout.DType.Bits) * int64(layout.DType.Lanes)
 			t.Apart(fmt.Sprint(layout.DType, layout.Shape), func(t *harness.Trial) {
 				size := (bits + 7) / 8
-				r := t.Keep(check.Get(t.Alloc(size, sdk.AllocOptions{DType: layout.DType, Shape: layout.Shape})), size)
+				r := t.MemoryOf(size, sdk.AllocOptions{DType: layout.DType, Shape: layout.Shape})
 				clear(layout.Shape)
 				data := sample.Noise(size, byte(i))
 				check.OK(t.Write(t.Ctx, s, r, data))
