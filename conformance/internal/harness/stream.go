@@ -64,16 +64,18 @@ func (t *Trial) RunAsGraph(s sdk.Stream, queue func()) {
 // Many is more than a table that is indexed by a byte holds.
 const Many = 300
 
-// QueueDepth returns how many operations, up to most, one held stream must take without blocking.
+// defaultQueueDepth is how many unfinished operations a stream must take without blocking if its device does not
+// declare [sdk.PropQueueDepth]. The host does not hold back a producer on such a device, so the suite expects its queues
+// to have no limit in practice. No case queues more than this behind one gate.
+const defaultQueueDepth = 70_000
+
+// QueueDepth returns how many operations, up to most, a case may queue on one held stream and expect no call to block.
 func (t *Trial) QueueDepth(most int) int {
 	depth, declared := t.Info.Properties.Int(sdk.PropQueueDepth)
-	switch {
-	case declared:
-		return min(most, int(depth))
-	case t.Info.Accelerator: // Plugins older than properties cannot say, and every GPU's queue is bounded.
-		return min(most, 500)
+	if !declared {
+		depth = defaultQueueDepth
 	}
-	return most
+	return min(most, int(depth))
 }
 
 // IndependentStreams returns how many streams, up to most, must be able to stand still side by
