@@ -64,7 +64,9 @@ func (r *Report) Verify() (verdicts []Verdict, err error) {
 	case len(r.Runs) == 0:
 		return nil, errors.New("the report has no runs")
 	}
-	knowsDepth := slices.ContainsFunc(cases, func(c listedCase) bool { return slices.Contains(c.needs, harness.BesidePrefix+feature.FullDepth) })
+	knowsDepth := slices.ContainsFunc(cases, func(c listedCase) bool {
+		return slices.Contains(c.needs, harness.BesidePrefix+feature.FullDepth)
+	})
 	checkedInFull := map[[2]string]bool{}
 	for _, run := range r.Runs {
 		if slices.Contains(run.Features, feature.FullDepth) {

@@ -81,7 +81,8 @@ func (t *Trial) Churn(cycle func()) {
 					suspects--
 				}
 			}
-			check.That(round < rounds || quiet[i] >= quietRounds, "%d cycles leaked %d %s, and it does not level off", total, g.value-first[i].value, g.what)
+			check.That(round < rounds || quiet[i] >= quietRounds,
+				"%d cycles leaked %d %s, and it does not level off", total, g.value-first[i].value, g.what)
 		}
 		last = now
 		if process := load.ProcessOf(t.Subject.Backend); process != nil && round >= quietRounds && quiet[threads] < quietRounds {

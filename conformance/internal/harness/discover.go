@@ -19,9 +19,14 @@ import (
 // operationFeatures has the operation by which a device declares each of these. If it lacks the rest of
 // an extension, its cases fail.
 var operationFeatures = map[string]*sdk.Operation{
-	feature.StridedCopies: &sdk.OpCopyStrided.Operation, feature.Products: &sdk.OpGemm.Operation, feature.Compiler: &sdk.OpReadModule.Operation,
-	feature.ExtendedLaunches: &sdk.OpLaunch.Operation, feature.KernelInfo: &sdk.OpDescribeKernel.Operation,
-	feature.DeviceAddresses: &sdk.OpAddress.Operation, feature.GrowingMemory: &sdk.OpGrow.Operation, feature.PlacedMemory: &sdk.OpPlace.Operation,
+	feature.StridedCopies:    &sdk.OpCopyStrided.Operation,
+	feature.Products:         &sdk.OpGemm.Operation,
+	feature.Compiler:         &sdk.OpReadModule.Operation,
+	feature.ExtendedLaunches: &sdk.OpLaunch.Operation,
+	feature.KernelInfo:       &sdk.OpDescribeKernel.Operation,
+	feature.DeviceAddresses:  &sdk.OpAddress.Operation,
+	feature.GrowingMemory:    &sdk.OpGrow.Operation,
+	feature.PlacedMemory:     &sdk.OpPlace.Operation,
 }
 
 var optionalProbes = []string{"bp_wide", "bp_skip", "bp_index", "bp_shared", "bp_fail", "bp_struct", "bp_gather"}

@@ -86,7 +86,9 @@ func (t *Trial) AliasJobs(r sdk.Region) (jobs []Job) {
 	}
 	addr, data := t.Loan(r), sample.Noise(r.Size, 9)
 	alias := t.Borrowed(addr, r.Size)
-	jobs = append(jobs, Job{"a fill through a borrowed handle", r, sample.Repeat(r.Size, 6), func(s sdk.Stream) { t.Set(s, alias, 6); t.Sync(s) }, true})
+	jobs = append(jobs, Job{
+		"a fill through a borrowed handle", r, sample.Repeat(r.Size, 6), func(s sdk.Stream) { t.Set(s, alias, 6); t.Sync(s) }, true,
+	})
 	if t.Info.DLPack.Type.IsHost() {
 		jobs = append(jobs, Job{"a write at the lent address", r, data, func(sdk.Stream) { copy(ffi.Bytes(addr, r.Size), data) }, true})
 	}

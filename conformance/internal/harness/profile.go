@@ -36,10 +36,22 @@ var profiles = []struct {
 
 // featureProfiles names the profile of each feature that has one.
 var featureProfiles = map[string]string{
-	feature.WideKernel: "many-parameters", feature.SkipKernel: "empty-buffers", feature.IndexKernel: "large-grids", feature.SharedKernel: "block-memory",
-	feature.FailKernel: "failed-work", feature.StridedCopies: "strided-copy", feature.LargeMemory: "large-memory",
-	feature.StructKernel: "structs", feature.GatherKernel: "pointer-tables", feature.LibraryCalls: "library-calls", feature.Products: "blas", feature.Compiler: "compiler",
-	feature.ExtendedLaunches: "launch-attributes", feature.KernelInfo: "occupancy", feature.GrowingMemory: "growing-memory", feature.PlacedMemory: "placed-memory",
+	feature.WideKernel:       "many-parameters",
+	feature.SkipKernel:       "empty-buffers",
+	feature.IndexKernel:      "large-grids",
+	feature.SharedKernel:     "block-memory",
+	feature.FailKernel:       "failed-work",
+	feature.StridedCopies:    "strided-copy",
+	feature.LargeMemory:      "large-memory",
+	feature.StructKernel:     "structs",
+	feature.GatherKernel:     "pointer-tables",
+	feature.LibraryCalls:     "library-calls",
+	feature.Products:         "blas",
+	feature.Compiler:         "compiler",
+	feature.ExtendedLaunches: "launch-attributes",
+	feature.KernelInfo:       "occupancy",
+	feature.GrowingMemory:    "growing-memory",
+	feature.PlacedMemory:     "placed-memory",
 }
 
 // BesidePrefix marks a need that is not what the case's profile is about. A backend that lacks

@@ -54,7 +54,9 @@ func (t *Trial) Scramble(b []byte) []byte {
 }
 
 // Patterns has those that a shortcut could take for a narrower one, or for zero.
-var Patterns = []uint32{0, 0xFFFFFFFF, 0x5A5A5A5A, 0x1234ABAB, 0xABAB1234, 0x12341234, 0xAB1234AB, 0x12340000, 0x00001200, 0x80000000, 0x00008080, 0x7FC00001}
+var Patterns = []uint32{
+	0, 0xFFFFFFFF, 0x5A5A5A5A, 0x1234ABAB, 0xABAB1234, 0x12341234, 0xAB1234AB, 0x12340000, 0x00001200, 0x80000000, 0x00008080, 0x7FC00001,
+}
 
 func (t *Trial) Pattern() uint32 { return Pick(t, t.Rand.Uint32(), Pick(t, Patterns...)) }
 

@@ -26,7 +26,9 @@ func (p *Tracked) live() string {
 	for _, c := range []struct {
 		name  string
 		count *atomic.Int64
-	}{{"memory", &p.Memories}, {"stream", &p.streams}, {"event", &p.Events}, {"gate", &p.gates}, {"module", &p.Modules}, {"graph", &p.graphs}} {
+	}{
+		{"memory", &p.Memories}, {"stream", &p.streams}, {"event", &p.Events}, {"gate", &p.gates}, {"module", &p.Modules}, {"graph", &p.graphs},
+	} {
 		if n := c.count.Load(); n != 0 {
 			parts = append(parts, fmt.Sprintf("%d %s handle(s)", n, c.name))
 		}

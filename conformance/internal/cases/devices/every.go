@@ -45,89 +45,98 @@ func useAll(t *harness.Trial, n int) {
 var Every = []harness.Case{
 	onOthers("memory", "The rules of memory hold on every device.", memory.Basics, Limits, programs.Data),
 	onOthers("streams", "The rules of streams hold on every device.", streams.Quick, Basics, Repeats),
-	onOthers("events", "The rules of events hold on every device.", streams.Events, programs.Order, harness.Except(streams.Timing, "backend.timing.long")),
+	onOthers("events", "The rules of events hold on every device.", streams.Events, programs.Order,
+		harness.Except(streams.Timing, "backend.timing.long")),
 	onOthers("kernels", "The rules of kernels and graphs hold on every device that has them.", kernels.Basics,
-		harness.Except(kernels.Launches, "backend.launch.large-grids"), streams.Captures, harness.Only(streams.Failures, "backend.failure.programs")),
-	onOthers("exchange", "The rules of lending and sharing hold on every device that has them.", memory.Interop, memory.Exchange, memory.Strided),
-	harness.Rule("backend.devices.apart", harness.Core, "Devices share no memory, handles or gates, whichever a thread used last.", func(t *harness.Trial) {
-		var kits []*harness.Kit
-		var kept []sdk.Region
-		for i, d := range t.AllDevices() {
-			kits = append(kits, d.NewKit())
-			kept = append(kept, d.MemoryWith(kits[i].Main, sample.Noise(small, byte(i))))
-		}
-		for i, k := range kits {
-			open := k.Gate(k.Main)
-			check.OnFreshThread(func() {
-				for j, other := range kits {
-					if j != i {
-						check.During("on "+other.Name(), func() { other.Round(i + j) })
-						check.That(!check.Get(k.QueryStream(k.Main)), "work on %s released a gate of %s", other.Name(), k.Name())
+		harness.Except(kernels.Launches, "backend.launch.large-grids"), streams.Captures,
+		harness.Only(streams.Failures, "backend.failure.programs")),
+	onOthers("exchange", "The rules of lending and sharing hold on every device that has them.", memory.Interop, memory.Exchange,
+		memory.Strided),
+	harness.Rule("backend.devices.apart", harness.Core,
+		"Devices share no memory, handles or gates, whichever a thread used last.", func(t *harness.Trial) {
+			var kits []*harness.Kit
+			var kept []sdk.Region
+			for i, d := range t.AllDevices() {
+				kits = append(kits, d.NewKit())
+				kept = append(kept, d.MemoryWith(kits[i].Main, sample.Noise(small, byte(i))))
+			}
+			for i, k := range kits {
+				open := k.Gate(k.Main)
+				check.OnFreshThread(func() {
+					for j, other := range kits {
+						if j != i {
+							check.During("on "+other.Name(), func() { other.Round(i + j) })
+							check.That(!check.Get(k.QueryStream(k.Main)), "work on %s released a gate of %s", other.Name(), k.Name())
+						}
 					}
+				})
+				open()
+			}
+			check.Together(len(kits), func(i int) {
+				for round := range t.Rounds(2, 30) {
+					kits[i].Round(round*len(kits) + i)
 				}
+				kits[i].Expect(kits[i].Main, "the memory of "+kits[i].Name(), kept[i], sample.Noise(small, byte(i)))
 			})
-			open()
-		}
-		check.Together(len(kits), func(i int) {
-			for round := range t.Rounds(2, 30) {
-				kits[i].Round(round*len(kits) + i)
+		}).With(feature.SeveralDevices),
+	harness.Rule("backend.devices.reopen", harness.Core,
+		"A device that was closed opens again as good as new, and the description stays as it was.", func(t *harness.Trial) {
+			for round := range t.Rounds(2, 20) {
+				useAll(t, round)
+				t.Subject.Reopen(t.Ctx, t.Tracked, func() {})
 			}
-			kits[i].Expect(kits[i].Main, "the memory of "+kits[i].Name(), kept[i], sample.Noise(small, byte(i)))
-		})
-	}).With(feature.SeveralDevices),
-	harness.Rule("backend.devices.reopen", harness.Core, "A device that was closed opens again as good as new, and the description stays as it was.", func(t *harness.Trial) {
-		for round := range t.Rounds(2, 20) {
-			useAll(t, round)
-			t.Subject.Reopen(t.Ctx, t.Tracked, func() {})
-		}
-		useAll(t, 0)
-		t.Rerun("afterwards", harness.Variant{}, harness.Only(Basics, "backend.device.stable"))
-	}),
-	harness.Rule("backend.devices.reopen-beside", harness.Core, "Closing a device and opening it again leaves every other as it was.", func(t *harness.Trial) {
-		devices := t.AllDevices()
-		for i, closed := range devices {
-			other := devices[(i+1)%len(devices)]
-			useAll(closed, i)
-			other.Apart(fmt.Sprintf("on %s, while %s is reopened", other.Name(), closed.Name()), func(other *harness.Trial) {
-				k := other.NewKit()
-				kept := other.MemoryWith(k.Main, sample.Noise(small, 1))
-				t.Subject.Reopen(t.Ctx, closed.Tracked, func() { k.Round(0); useAll(other, 0) })
+			useAll(t, 0)
+			t.Rerun("afterwards", harness.Variant{}, harness.Only(Basics, "backend.device.stable"))
+		}),
+	harness.Rule("backend.devices.reopen-beside", harness.Core,
+		"Closing a device and opening it again leaves every other as it was.", func(t *harness.Trial) {
+			devices := t.AllDevices()
+			for i, closed := range devices {
+				other := devices[(i+1)%len(devices)]
 				useAll(closed, i)
-				k.Round(1)
-				other.Expect(k.Main, "older memory", kept, sample.Noise(small, 1))
-			})
-		}
-	}).With(feature.SeveralDevices),
-	harness.Rule("backend.devices.second-backend", harness.Core, "A second instance of the backend describes the same devices, or refuses to start, and leaves the first as it was.", func(t *harness.Trial) {
-		k := t.NewKit()
-		kept := t.MemoryWith(k.Main, sample.Noise(small, 1))
-		t.Apart("in the second backend", func(t *harness.Trial) {
-			// A device may have room for one user only.
-			backend, info, err := t.Subject.Source.Start(t.Ctx, load.Options{Start: t.Timeout})
-			if err != nil {
-				return
+				other.Apart(fmt.Sprintf("on %s, while %s is reopened", other.Name(), closed.Name()), func(other *harness.Trial) {
+					k := other.NewKit()
+					kept := other.MemoryWith(k.Main, sample.Noise(small, 1))
+					t.Subject.Reopen(t.Ctx, closed.Tracked, func() { k.Round(0); useAll(other, 0) })
+					useAll(closed, i)
+					k.Round(1)
+					other.Expect(k.Main, "older memory", kept, sample.Noise(small, 1))
+				})
 			}
-			t.AtEnd(harness.Release, func() { check.OK(backend.Close()) })
-			identity := func(d sdk.DeviceInfo) []any { return []any{d.Model, d.UUID, d.Capabilities, d.DLPack} }
-			check.That(len(info.Devices) == len(t.Subject.Devices), "it has %d devices, and the first has %d", len(info.Devices), len(t.Subject.Devices))
-			for i, d := range t.Subject.Arrange(info.Devices) {
-				first := t.Subject.Info.Devices[i]
-				check.That(reflect.DeepEqual(identity(d), identity(first)), "it has %v where the first has %v", identity(d), identity(first))
-			}
-			check.Together(min(len(info.Devices), 3), func(i int) {
-				d, err := driver.Open(t.Ctx, backend, t.RealOrdinal(i), sdk.DeviceInfo{})
+		}).With(feature.SeveralDevices),
+	harness.Rule("backend.devices.second-backend", harness.Core,
+		"A second instance of the backend describes the same devices, or refuses to start, and leaves the first as it was.",
+		func(t *harness.Trial) {
+			k := t.NewKit()
+			kept := t.MemoryWith(k.Main, sample.Noise(small, 1))
+			t.Apart("in the second backend", func(t *harness.Trial) {
+				// A device may have room for one user only.
+				backend, info, err := t.Subject.Source.Start(t.Ctx, load.Options{Start: t.Timeout})
 				if err != nil {
 					return
 				}
-				t.AtEnd(harness.Release, func() { check.OK(d.Close()) })
-				second := t.Child()
-				second.Tracked = &harness.Tracked{Device: d, Ordinal: i, Info: t.Subject.Info.Devices[i], RealOrdinal: t.RealOrdinal}
-				useAll(second, i)
+				t.AtEnd(harness.Release, func() { check.OK(backend.Close()) })
+				identity := func(d sdk.DeviceInfo) []any { return []any{d.Model, d.UUID, d.Capabilities, d.DLPack} }
+				check.That(len(info.Devices) == len(t.Subject.Devices),
+					"it has %d devices, and the first has %d", len(info.Devices), len(t.Subject.Devices))
+				for i, d := range t.Subject.Arrange(info.Devices) {
+					first := t.Subject.Info.Devices[i]
+					check.That(reflect.DeepEqual(identity(d), identity(first)), "it has %v where the first has %v", identity(d), identity(first))
+				}
+				check.Together(min(len(info.Devices), 3), func(i int) {
+					d, err := driver.Open(t.Ctx, backend, t.RealOrdinal(i), sdk.DeviceInfo{})
+					if err != nil {
+						return
+					}
+					t.AtEnd(harness.Release, func() { check.OK(d.Close()) })
+					second := t.Child()
+					second.Tracked = &harness.Tracked{Device: d, Ordinal: i, Info: t.Subject.Info.Devices[i], RealOrdinal: t.RealOrdinal}
+					useAll(second, i)
+				})
+				k.Round(0)
 			})
-			k.Round(0)
-		})
-		k.Round(1)
-		useAll(t, 1)
-		t.Expect(k.Main, "the first backend's memory", kept, sample.Noise(small, 1))
-	}),
+			k.Round(1)
+			useAll(t, 1)
+			t.Expect(k.Main, "the first backend's memory", kept, sample.Noise(small, 1))
+		}),
 }

@@ -11,8 +11,11 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
+// prepareCycle makes what a case's cycle needs, and returns the cycle. It is given a stream and a small zeroed buffer.
+type prepareCycle func(t *harness.Trial, s sdk.Stream, r sdk.Region) (cycle func())
+
 // leakRule returns a case that churns what prepare returns. That gets a stream, and small memory.
-func leakRule(id string, needs sdk.Capabilities, text string, prepare func(t *harness.Trial, s sdk.Stream, r sdk.Region) (cycle func())) harness.Case {
+func leakRule(id string, needs sdk.Capabilities, text string, prepare prepareCycle) harness.Case {
 	return harness.Rule("backend.leak."+id, needs, text, func(t *harness.Trial) {
 		s := t.Stream()
 		t.Churn(prepare(t, s, t.Zeroed(s)))
@@ -20,154 +23,167 @@ func leakRule(id string, needs sdk.Capabilities, text string, prepare func(t *ha
 }
 
 var Leaks = []harness.Case{
-	leakRule("memory", harness.Core, "Freeing memory of any size gives all of it back.", func(t *harness.Trial, s sdk.Stream, _ sdk.Region) func() {
-		return func() {
-			t.Apart("allocating", func(t *harness.Trial) {
-				t.AtEnd(harness.Settle, func() { t.Sync(s) })
-				for _, size := range []int64{64, 1<<16 + 1, harness.Pick[int64](t, small, 1<<20, 3<<19)} {
-					t.Set(s, t.Memory(size).Slice(0, 64), 1)
+	leakRule("memory", harness.Core,
+		"Freeing memory of any size gives all of it back.", func(t *harness.Trial, s sdk.Stream, _ sdk.Region) func() {
+			return func() {
+				t.Apart("allocating", func(t *harness.Trial) {
+					t.AtEnd(harness.Settle, func() { t.Sync(s) })
+					for _, size := range []int64{64, 1<<16 + 1, harness.Pick[int64](t, small, 1<<20, 3<<19)} {
+						t.Set(s, t.Memory(size).Slice(0, 64), 1)
+					}
+				})
+			}
+		}),
+	harness.Rule("backend.leak.capacity", harness.Core,
+		"Far more memory than the device has can be allocated and freed, a piece at a time.", func(t *harness.Trial) {
+			// This needs no way of measuring, so it finds a leak on a device too.
+			size := max(t.Info.TotalMemory/16, 16<<20) &^ 0xFFFFF
+			switch { // Host memory may be cleared as it is allocated, which takes time.
+			case t.Info.Accelerator:
+			case t.Has(sdk.CapStableAddresses):
+				size = min(size, 1<<30)
+			default:
+				size = min(size, 64<<20)
+			}
+			if largest, declared := t.Info.Properties.Int(sdk.PropMaxAllocation); declared {
+				size = min(size, largest)
+			}
+			cycle := func() error {
+				m, err := t.Alloc(size, sdk.AllocOptions{})
+				if err == nil {
+					check.OK(t.Free(m))
 				}
-			})
-		}
-	}),
-	harness.Rule("backend.leak.capacity", harness.Core, "Far more memory than the device has can be allocated and freed, a piece at a time.", func(t *harness.Trial) {
-		// This needs no way of measuring, so it finds a leak on a device too.
-		size := max(t.Info.TotalMemory/16, 16<<20) &^ 0xFFFFF
-		switch { // Host memory may be cleared as it is allocated, which takes time.
-		case t.Info.Accelerator:
-		case t.Has(sdk.CapStableAddresses):
-			size = min(size, 1<<30)
-		default:
-			size = min(size, 64<<20)
-		}
-		if largest, declared := t.Info.Properties.Int(sdk.PropMaxAllocation); declared {
-			size = min(size, largest)
-		}
-		cycle := func() error {
-			m, err := t.Alloc(size, sdk.AllocOptions{})
-			if err == nil {
-				check.OK(t.Free(m))
+				return err
 			}
-			return err
-		}
-		for size > 1<<20 && errors.Is(cycle(), sdk.ErrOutOfMemory) { // Other programs may have most of it.
-			size /= 2
-		}
-		for i := range t.Rounds(4, int(2*max(t.Info.TotalMemory/size, 16))) {
-			err := cycle()
-			check.That(err == nil, "after %d allocations of %d bytes were freed, the next gave %v", i+1, size, err)
-		}
-		t.Churn(func() { check.OK(cycle()) })
-	}),
-	leakRule("streams", harness.Core, "Destroying a stream gives back all that it had, whether or not it had work left.", func(t *harness.Trial, s sdk.Stream, r sdk.Region) func() {
-		e := t.Event()
-		return func() {
-			idle, busy := check.Get(t.NewStream(t.StreamOptions)), check.Get(t.NewStream(t.StreamOptions))
-			t.Expect(idle, "the buffer", r, make([]byte, small))
-			check.OK(t.DestroyStream(idle))
-			gate := check.Get(t.Hold(busy))
-			t.Set(busy, r, 0)
-			check.OK(t.RecordEvent(e, busy))
-			check.OK(t.DestroyStream(busy))
-			check.OK(t.WaitEvent(s, e))
-			check.Get(t.QueryEvent(e)) // The destruction has arrived before the gate opens.
-			check.OK(t.Release(gate))
-			t.Sync(s)
-		}
-	}),
-	leakRule("events", harness.Core, "Events, their records, waits and gates leave nothing behind.", func(t *harness.Trial, s sdk.Stream, _ sdk.Region) func() {
-		other, kept := t.Stream(), t.Event()
-		return func() {
-			gate := check.Get(t.Hold(s))
-			done := check.Get(t.NewEvent(t.EventOptions))
-			for _, opts := range []sdk.EventOptions{{}, {Timing: t.Has(sdk.CapTiming)}} {
-				check.OK(t.DestroyEvent(check.Get(t.NewEvent(opts))))
-				e := check.Get(t.NewEvent(opts))
-				for _, e := range []sdk.Event{e, e, kept, done} {
-					check.OK(t.RecordEvent(e, s))
-					check.OK(t.WaitEvent(other, e))
-				}
-				check.OK(t.DestroyEvent(e))
+			for size > 1<<20 && errors.Is(cycle(), sdk.ErrOutOfMemory) { // Other programs may have most of it.
+				size /= 2
 			}
-			check.Get(t.QueryEvent(done))
-			check.OK(t.Release(gate))
-			check.OK(t.SyncEvent(t.Ctx, done))
-			check.OK(t.DestroyEvent(done))
-			t.Sync(other)
-		}
-	}),
-	leakRule("work", harness.Core, "Finished work of every kind leaves nothing behind.", func(t *harness.Trial, s sdk.Stream, r sdk.Region) func() {
-		jobs, big, data := t.Jobs(s, small), t.Memory(1<<17), make([]byte, 1<<17)
-		return func() {
-			for _, j := range jobs {
-				j.Queue(s)
+			for i := range t.Rounds(4, int(2*max(t.Info.TotalMemory/size, 16))) {
+				err := cycle()
+				check.That(err == nil, "after %d allocations of %d bytes were freed, the next gave %v", i+1, size, err)
 			}
-			if t.Has(sdk.CapCallbacks) {
-				check.OK(t.Callback(s, func() {}))
-			}
-			for _, r := range []sdk.Region{r, big} {
-				check.OK(t.Write(t.Ctx, s, r, data[:r.Size]))
-				check.OK(t.Read(t.Ctx, s, data[:r.Size], r))
-			}
-		}
-	}),
-	harness.Rule("backend.leak.errors", harness.Core, "Calls that fail and waits that are given up leave nothing behind.", func(t *harness.Trial) {
-		mistakes := mistakesOf(t, t.Stream(), t.Stream())
-		t.Churn(func() {
-			for _, mistake := range mistakes {
-				mistake.Make()
-			}
-		})
-	}),
-	leakRule("pins", sdk.CapPinnedMemory, "Freeing pinned memory gives back all that pinning took.", func(t *harness.Trial, s sdk.Stream, r sdk.Region) func() {
-		return func() {
-			pages := check.Get(shm.New(1 << 16))
-			m := check.Get(t.Pin(pages.Bytes))
-			check.OK(t.Copy(s, r, sdk.Region{Memory: m, Size: small}))
-			t.Sync(s)
-			check.OK(errors.Join(t.Free(m), pages.Close()))
-		}
-	}),
-	leakRule("modules", sdk.CapKernels, "Unloading a module gives back all that it and its kernels had.", func(t *harness.Trial, s sdk.Stream, r sdk.Region) func() {
-		src := check.Get(t.Probes())
-		return func() {
-			m := check.Get(t.LoadModule(t.Ctx, src))
-			check.OK(t.Launch(s, probes.Iota(t.ProbeOf(m, "bp_iota"), r, 1)))
-			t.Sync(s)
-			check.OK(t.UnloadModule(m))
-		}
-	}),
-	leakRule("graphs", sdk.CapCapture, "Destroying a graph gives back all that it had, whether or not it ran.", func(t *harness.Trial, s sdk.Stream, r sdk.Region) func() {
-		return func() {
-			t.Apart("capturing", func(t *harness.Trial) {
-				t.Capture(s, func() { t.Set(s, r, 1) })
-				t.RunAsGraph(s, func() { t.Set(s, r, 2) })
+			t.Churn(func() { check.OK(cycle()) })
+		}),
+	leakRule("streams", harness.Core,
+		"Destroying a stream gives back all that it had, whether or not it had work left.",
+		func(t *harness.Trial, s sdk.Stream, r sdk.Region) func() {
+			e := t.Event()
+			return func() {
+				idle, busy := check.Get(t.NewStream(t.StreamOptions)), check.Get(t.NewStream(t.StreamOptions))
+				t.Expect(idle, "the buffer", r, make([]byte, small))
+				check.OK(t.DestroyStream(idle))
+				gate := check.Get(t.Hold(busy))
+				t.Set(busy, r, 0)
+				check.OK(t.RecordEvent(e, busy))
+				check.OK(t.DestroyStream(busy))
+				check.OK(t.WaitEvent(s, e))
+				check.Get(t.QueryEvent(e)) // The destruction has arrived before the gate opens.
+				check.OK(t.Release(gate))
 				t.Sync(s)
-			})
-		}
-	}),
-	leakRule("loans", sdk.CapDLPack, "Lending and borrowing leave nothing behind.", func(t *harness.Trial, s sdk.Stream, _ sdk.Region) func() {
-		return func() {
-			t.Apart("lending", func(t *harness.Trial) {
-				check.OK(t.Free(check.Get(t.Borrow(t.Loan(t.Zeroed(s)), small, harness.BytesOf(small)))))
-			})
-		}
-	}),
-	leakRule("sharing", sdk.CapSharedMemory, "Sharing and opening memory leave nothing behind.", func(t *harness.Trial, s sdk.Stream, _ sdk.Region) func() {
-		return func() {
-			t.Apart("sharing", func(t *harness.Trial) {
-				r := t.Shareable(s, sample.Noise(64, 1))
-				t.Share(r)
-				if shared := t.Share(r); t.Has(sdk.CapDurableMemory) {
-					check.OK(t.Free(check.Get(t.OpenMemory(shared))))
+			}
+		}),
+	leakRule("events", harness.Core,
+		"Events, their records, waits and gates leave nothing behind.", func(t *harness.Trial, s sdk.Stream, _ sdk.Region) func() {
+			other, kept := t.Stream(), t.Event()
+			return func() {
+				gate := check.Get(t.Hold(s))
+				done := check.Get(t.NewEvent(t.EventOptions))
+				for _, opts := range []sdk.EventOptions{{}, {Timing: t.Has(sdk.CapTiming)}} {
+					check.OK(t.DestroyEvent(check.Get(t.NewEvent(opts))))
+					e := check.Get(t.NewEvent(opts))
+					for _, e := range []sdk.Event{e, e, kept, done} {
+						check.OK(t.RecordEvent(e, s))
+						check.OK(t.WaitEvent(other, e))
+					}
+					check.OK(t.DestroyEvent(e))
+				}
+				check.Get(t.QueryEvent(done))
+				check.OK(t.Release(gate))
+				check.OK(t.SyncEvent(t.Ctx, done))
+				check.OK(t.DestroyEvent(done))
+				t.Sync(other)
+			}
+		}),
+	leakRule("work", harness.Core,
+		"Finished work of every kind leaves nothing behind.", func(t *harness.Trial, s sdk.Stream, r sdk.Region) func() {
+			jobs, big, data := t.Jobs(s, small), t.Memory(1<<17), make([]byte, 1<<17)
+			return func() {
+				for _, j := range jobs {
+					j.Queue(s)
+				}
+				if t.Has(sdk.CapCallbacks) {
+					check.OK(t.Callback(s, func() {}))
+				}
+				for _, r := range []sdk.Region{r, big} {
+					check.OK(t.Write(t.Ctx, s, r, data[:r.Size]))
+					check.OK(t.Read(t.Ctx, s, data[:r.Size], r))
+				}
+			}
+		}),
+	harness.Rule("backend.leak.errors", harness.Core,
+		"Calls that fail and waits that are given up leave nothing behind.", func(t *harness.Trial) {
+			mistakes := mistakesOf(t, t.Stream(), t.Stream())
+			t.Churn(func() {
+				for _, mistake := range mistakes {
+					mistake.Make()
 				}
 			})
-		}
-	}),
-	harness.Rule("backend.leak.devices", harness.Core, "Closing a device gives back all that it had.", func(t *harness.Trial) {
-		t.Churn(func() {
-			t.Apart("using the device", func(t *harness.Trial) { t.Zeroed(t.Stream()) })
-			t.Subject.Reopen(t.Ctx, t.Tracked, func() {})
-		})
-	}),
+		}),
+	leakRule("pins", sdk.CapPinnedMemory,
+		"Freeing pinned memory gives back all that pinning took.", func(t *harness.Trial, s sdk.Stream, r sdk.Region) func() {
+			return func() {
+				pages := check.Get(shm.New(1 << 16))
+				m := check.Get(t.Pin(pages.Bytes))
+				check.OK(t.Copy(s, r, sdk.Region{Memory: m, Size: small}))
+				t.Sync(s)
+				check.OK(errors.Join(t.Free(m), pages.Close()))
+			}
+		}),
+	leakRule("modules", sdk.CapKernels,
+		"Unloading a module gives back all that it and its kernels had.", func(t *harness.Trial, s sdk.Stream, r sdk.Region) func() {
+			src := check.Get(t.Probes())
+			return func() {
+				m := check.Get(t.LoadModule(t.Ctx, src))
+				check.OK(t.Launch(s, probes.Iota(t.ProbeOf(m, "bp_iota"), r, 1)))
+				t.Sync(s)
+				check.OK(t.UnloadModule(m))
+			}
+		}),
+	leakRule("graphs", sdk.CapCapture,
+		"Destroying a graph gives back all that it had, whether or not it ran.", func(t *harness.Trial, s sdk.Stream, r sdk.Region) func() {
+			return func() {
+				t.Apart("capturing", func(t *harness.Trial) {
+					t.Capture(s, func() { t.Set(s, r, 1) })
+					t.RunAsGraph(s, func() { t.Set(s, r, 2) })
+					t.Sync(s)
+				})
+			}
+		}),
+	leakRule("loans", sdk.CapDLPack,
+		"Lending and borrowing leave nothing behind.", func(t *harness.Trial, s sdk.Stream, _ sdk.Region) func() {
+			return func() {
+				t.Apart("lending", func(t *harness.Trial) {
+					check.OK(t.Free(check.Get(t.Borrow(t.Loan(t.Zeroed(s)), small, harness.BytesOf(small)))))
+				})
+			}
+		}),
+	leakRule("sharing", sdk.CapSharedMemory,
+		"Sharing and opening memory leave nothing behind.", func(t *harness.Trial, s sdk.Stream, _ sdk.Region) func() {
+			return func() {
+				t.Apart("sharing", func(t *harness.Trial) {
+					r := t.Shareable(s, sample.Noise(64, 1))
+					t.Share(r)
+					if shared := t.Share(r); t.Has(sdk.CapDurableMemory) {
+						check.OK(t.Free(check.Get(t.OpenMemory(shared))))
+					}
+				})
+			}
+		}),
+	harness.Rule("backend.leak.devices", harness.Core,
+		"Closing a device gives back all that it had.", func(t *harness.Trial) {
+			t.Churn(func() {
+				t.Apart("using the device", func(t *harness.Trial) { t.Zeroed(t.Stream()) })
+				t.Subject.Reopen(t.Ctx, t.Tracked, func() {})
+			})
+		}),
 }

@@ -15,60 +15,67 @@ var integerProperties = []string{
 }
 
 var Limits = []harness.Case{
-	harness.Rule("backend.limit.properties", harness.Core, "The common properties have their types and possible values, and no two devices share a UUID.", func(t *harness.Trial) {
-		for i, d := range t.Subject.Info.Devices {
-			number := t.RealOrdinal(i)
-			for _, key := range integerProperties {
-				n, isInt := d.Properties.Int(key)
-				check.That(d.Properties[key] == nil || (isInt && (n > 0 || (n == 0 && key == sdk.PropMaxSharedBytes))), "device %d has the %s %#v", number, key, d.Properties[key])
-			}
-			for _, key := range []string{sdk.PropArchitecture, sdk.PropPCIAddress} {
-				_, isText := d.Properties.Text(key)
-				check.That(d.Properties[key] == nil || isText, "device %d has the %s %#v", number, key, d.Properties[key])
-			}
-			largest, _ := d.Properties.Int(sdk.PropMaxAllocation)
-			check.That(d.TotalMemory == 0 || largest <= d.TotalMemory, "device %d has %d bytes, and claims that %d can be allocated", number, d.TotalMemory, largest)
-			twin := slices.ContainsFunc(t.Subject.Info.Devices[:i], func(other sdk.DeviceInfo) bool { return other.UUID == d.UUID })
-			check.That(d.UUID == "" || !twin, "two devices have the UUID %q", d.UUID)
-		}
-	}),
-	harness.Rule("backend.limit.allocation", harness.Core, "A size beyond the declared largest, or near the largest integer, gives the out-of-memory error.", func(t *harness.Trial) {
-		sizes := []int64{1<<48 + small, 1<<56 + 1, 1 << 62, math.MaxInt64 - small, math.MaxInt64}
-		if largest, declared := t.Info.Properties.Int(sdk.PropMaxAllocation); declared && largest < 1<<48 {
-			sizes = append(sizes, largest+1<<20)
-		}
-		for _, size := range sizes {
-			for _, shareable := range []bool{false, t.Has(sdk.CapSharedMemory)} {
-				m, err := t.Alloc(size, sdk.AllocOptions{Shareable: shareable})
-				if err == nil {
-					t.Keep(m, size)
+	harness.Rule("backend.limit.properties", harness.Core,
+		"The common properties have their types and possible values, and no two devices share a UUID.", func(t *harness.Trial) {
+			for i, d := range t.Subject.Info.Devices {
+				number := t.RealOrdinal(i)
+				for _, key := range integerProperties {
+					n, isInt := d.Properties.Int(key)
+					check.That(d.Properties[key] == nil || (isInt && (n > 0 || (n == 0 && key == sdk.PropMaxSharedBytes))),
+						"device %d has the %s %#v", number, key, d.Properties[key])
 				}
-				check.That(err != nil, "allocating %d bytes succeeded", size)
-				check.Refused("an allocation that cannot fit", err, sdk.ErrOutOfMemory)
+				for _, key := range []string{sdk.PropArchitecture, sdk.PropPCIAddress} {
+					_, isText := d.Properties.Text(key)
+					check.That(d.Properties[key] == nil || isText, "device %d has the %s %#v", number, key, d.Properties[key])
+				}
+				largest, _ := d.Properties.Int(sdk.PropMaxAllocation)
+				check.That(d.TotalMemory == 0 || largest <= d.TotalMemory,
+					"device %d has %d bytes, and claims that %d can be allocated", number, d.TotalMemory, largest)
+				twin := slices.ContainsFunc(t.Subject.Info.Devices[:i], func(other sdk.DeviceInfo) bool { return other.UUID == d.UUID })
+				check.That(d.UUID == "" || !twin, "two devices have the UUID %q", d.UUID)
 			}
-		}
-		t.NewKit().Round(0)
-	}),
-	harness.Rule("backend.limit.memory-info", sdk.CapMemoryInfo, "The total agrees with the description, and free memory falls by what is allocated and rises when that is freed.", func(t *harness.Trial) {
-		free, total, err := t.MemoryInfo()
-		check.OK(err)
-		described := t.Info.TotalMemory
-		check.That(described == 0 || max(total-described, described-total) <= described/8, "the total is %d bytes, and the description says %d", total, described)
-		s, size := t.Stream(), min(4*harness.MemorySlack, free/4)&^0xFFFFF
-		// Other programs may use the device meanwhile, so one good try is enough.
-		var before, during, after int64
-		for range 5 {
-			t.Apart("an allocation", func(t *harness.Trial) {
-				before, _, _ = t.MemoryInfo()
-				t.Set(s, t.Memory(size), 1)
-				t.Sync(s)
-				during, _, _ = t.MemoryInfo()
-			})
-			after, _, _ = t.MemoryInfo()
-			if fell := before - during; fell > size*3/4 && fell < size*3/2 && after-during > size*3/4 {
-				return
+		}),
+	harness.Rule("backend.limit.allocation", harness.Core,
+		"A size beyond the declared largest, or near the largest integer, gives the out-of-memory error.", func(t *harness.Trial) {
+			sizes := []int64{1<<48 + small, 1<<56 + 1, 1 << 62, math.MaxInt64 - small, math.MaxInt64}
+			if largest, declared := t.Info.Properties.Int(sdk.PropMaxAllocation); declared && largest < 1<<48 {
+				sizes = append(sizes, largest+1<<20)
 			}
-		}
-		check.Failf("%d bytes were free before an allocation of %d, %d with it, and %d after it", before, size, during, after)
-	}),
+			for _, size := range sizes {
+				for _, shareable := range []bool{false, t.Has(sdk.CapSharedMemory)} {
+					m, err := t.Alloc(size, sdk.AllocOptions{Shareable: shareable})
+					if err == nil {
+						t.Keep(m, size)
+					}
+					check.That(err != nil, "allocating %d bytes succeeded", size)
+					check.Refused("an allocation that cannot fit", err, sdk.ErrOutOfMemory)
+				}
+			}
+			t.NewKit().Round(0)
+		}),
+	harness.Rule("backend.limit.memory-info", sdk.CapMemoryInfo,
+		"The total agrees with the description, and free memory falls by what is allocated and rises when that is freed.",
+		func(t *harness.Trial) {
+			free, total, err := t.MemoryInfo()
+			check.OK(err)
+			described := t.Info.TotalMemory
+			check.That(described == 0 || max(total-described, described-total) <= described/8,
+				"the total is %d bytes, and the description says %d", total, described)
+			s, size := t.Stream(), min(4*harness.MemorySlack, free/4)&^0xFFFFF
+			// Other programs may use the device meanwhile, so one good try is enough.
+			var before, during, after int64
+			for range 5 {
+				t.Apart("an allocation", func(t *harness.Trial) {
+					before, _, _ = t.MemoryInfo()
+					t.Set(s, t.Memory(size), 1)
+					t.Sync(s)
+					during, _, _ = t.MemoryInfo()
+				})
+				after, _, _ = t.MemoryInfo()
+				if fell := before - during; fell > size*3/4 && fell < size*3/2 && after-during > size*3/4 {
+					return
+				}
+			}
+			check.Failf("%d bytes were free before an allocation of %d, %d with it, and %d after it", before, size, during, after)
+		}),
 }

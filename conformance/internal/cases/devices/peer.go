@@ -64,48 +64,54 @@ func checkPairs(devices []*harness.Trial) {
 	for i, to := range devices {
 		for j, from := range devices {
 			if i != j {
-				to.Apart(fmt.Sprintf("from %s to %s", from.Name(), to.Name()), func(to *harness.Trial) { checkPair(to, to.On(from.Ordinal), byte(16*i+2*j+1)) })
+				to.Apart(fmt.Sprintf("from %s to %s", from.Name(), to.Name()),
+					func(to *harness.Trial) { checkPair(to, to.On(from.Ordinal), byte(16*i+2*j+1)) })
 			}
 		}
 	}
 }
 
 var Peers = []harness.Case{
-	harness.Rule("backend.peer.every-pair", sdk.CapPeer, "Waits and copies work between every two devices, in both directions.", func(t *harness.Trial) {
-		gather([]*harness.Trial{t, t.Peer()}) // The others may not have been opened yet.
-		checkPairs(t.Peers())
-		gather(t.Peers())
-	}),
-	harness.Rule("backend.peer.sizes", sdk.CapPeer, "A peer copy of any size and alignment changes exactly its destination.", func(t *harness.Trial) {
-		t.OpenWindow(harness.ArenaSize)
-		s, other := t.Stream(), t.Peer()
-		t.SweepCopies(s, other.Arena(other.Stream(), harness.ArenaSize, 1), func(dst, src sdk.Region) error { return t.CopyPeer(s, dst, other.Ordinal, src) })
-	}),
-	harness.Rule("backend.peer.other-work", sdk.CapPeer, "A peer copy waits for none of the source device's streams.", func(t *harness.Trial) {
-		s, other := t.Stream(), t.Peer()
-		theirs := other.Stream()
-		src, dst := other.MemoryWith(theirs, sample.Noise(small, 1)), t.Zeroed(s)
-		other.Gate(theirs)
-		t.Promptly("a peer copy", func() {
-			check.OK(t.CopyPeer(s, dst, other.Ordinal, src))
-			t.Expect(s, "the destination", dst, sample.Noise(small, 1))
-		})
-	}),
-	harness.Rule("backend.peer.reopened", sdk.CapPeer, "Peers work while another device is closed, and with it once it is opened, whichever was opened first.", func(t *harness.Trial) {
-		devices := t.Peers()
-		devices = devices[:min(len(devices), 3)]
-		gather(devices)
-		for i, closed := range devices {
-			rest := slices.Delete(slices.Clone(devices), i, i+1)
-			t.Subject.Reopen(t.Ctx, closed.Tracked, func() {
-				check.During("while "+closed.Name()+" is closed", func() {
-					gather(rest)
-					t.Subject.Reopen(t.Ctx, rest[0].Tracked, func() {})
-					gather(rest)
-				})
+	harness.Rule("backend.peer.every-pair", sdk.CapPeer,
+		"Waits and copies work between every two devices, in both directions.", func(t *harness.Trial) {
+			gather([]*harness.Trial{t, t.Peer()}) // The others may not have been opened yet.
+			checkPairs(t.Peers())
+			gather(t.Peers())
+		}),
+	harness.Rule("backend.peer.sizes", sdk.CapPeer,
+		"A peer copy of any size and alignment changes exactly its destination.", func(t *harness.Trial) {
+			t.OpenWindow(harness.ArenaSize)
+			s, other := t.Stream(), t.Peer()
+			t.SweepCopies(s, other.Arena(other.Stream(), harness.ArenaSize, 1),
+				func(dst, src sdk.Region) error { return t.CopyPeer(s, dst, other.Ordinal, src) })
+		}),
+	harness.Rule("backend.peer.other-work", sdk.CapPeer,
+		"A peer copy waits for none of the source device's streams.", func(t *harness.Trial) {
+			s, other := t.Stream(), t.Peer()
+			theirs := other.Stream()
+			src, dst := other.MemoryWith(theirs, sample.Noise(small, 1)), t.Zeroed(s)
+			other.Gate(theirs)
+			t.Promptly("a peer copy", func() {
+				check.OK(t.CopyPeer(s, dst, other.Ordinal, src))
+				t.Expect(s, "the destination", dst, sample.Noise(small, 1))
 			})
-			check.During("after "+closed.Name()+" was reopened", func() { gather(devices) })
-		}
-		checkPairs(devices[:2])
-	}),
+		}),
+	harness.Rule("backend.peer.reopened", sdk.CapPeer,
+		"Peers work while another device is closed, and with it once it is opened, whichever was opened first.", func(t *harness.Trial) {
+			devices := t.Peers()
+			devices = devices[:min(len(devices), 3)]
+			gather(devices)
+			for i, closed := range devices {
+				rest := slices.Delete(slices.Clone(devices), i, i+1)
+				t.Subject.Reopen(t.Ctx, closed.Tracked, func() {
+					check.During("while "+closed.Name()+" is closed", func() {
+						gather(rest)
+						t.Subject.Reopen(t.Ctx, rest[0].Tracked, func() {})
+						gather(rest)
+					})
+				})
+				check.During("after "+closed.Name()+" was reopened", func() { gather(devices) })
+			}
+			checkPairs(devices[:2])
+		}),
 }

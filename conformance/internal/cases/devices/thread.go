@@ -61,131 +61,141 @@ func bothWays(t *harness.Trial, try func(t *harness.Trial, streams [threads]sdk.
 }
 
 var Threads = []harness.Case{
-	harness.Rule("backend.thread.calls", harness.Core, "Several threads can each make every common call at once.", func(t *harness.Trial) {
-		first := t.NewKit()
-		kits := each(func(int) *harness.Kit { return t.KitWith(first.Iota) })
-		hammer(t, 40, func(thread, round int) { kits[thread].Round(round*threads + thread) })
-	}),
-	harness.Rule("backend.thread.handles", harness.Core, "Several threads can make and release handles of every kind at once, and get different ones.", func(t *harness.Trial) {
-		t.Apart("making handles", func(t *harness.Trial) {
-			distinct(t, "event", 500, t.Event)
-			distinct(t, "stream", 40, t.Stream)
-			distinct(t, "memory", 100, func() sdk.Region { return t.Memory(64) })
-			s := t.Stream()
-			distinct(t, "gate", t.QueueDepth(600)/threads, func() sdk.Gate {
-				g := check.Get(t.Hold(s))
-				t.AtEnd(harness.Unblock, func() { check.OK(t.Release(g)) })
-				return g
-			})
-		})
-		hammer(t, 25, func(thread, round int) { t.Lifetime(round*threads + thread) })
-	}),
-	harness.Rule("backend.thread.transfers", harness.Core, "Writes and reads of every size from several threads do not mix, on one stream or on several.", func(t *harness.Trial) {
-		bothWays(t, func(t *harness.Trial, streams [threads]sdk.Stream) {
-			for _, size := range []int64{8, 3, 101, small, 1<<16 + 1, 1<<20 + 8} {
-				all := t.Memory(threads * size)
-				data := each(func(thread int) []byte { return sample.Noise(size+400, byte(thread)) })
-				hammer(t, int(min(400, 8<<20/size)), func(thread, round int) {
-					r, want := all.Slice(int64(thread)*size, size), data[thread][round:][:size]
-					check.OK(t.Write(t.Ctx, streams[thread], r, want))
-					t.Expect(streams[thread], fmt.Sprintf("a thread's %d bytes", size), r, want)
+	harness.Rule("backend.thread.calls", harness.Core,
+		"Several threads can each make every common call at once.", func(t *harness.Trial) {
+			first := t.NewKit()
+			kits := each(func(int) *harness.Kit { return t.KitWith(first.Iota) })
+			hammer(t, 40, func(thread, round int) { kits[thread].Round(round*threads + thread) })
+		}),
+	harness.Rule("backend.thread.handles", harness.Core,
+		"Several threads can make and release handles of every kind at once, and get different ones.", func(t *harness.Trial) {
+			t.Apart("making handles", func(t *harness.Trial) {
+				distinct(t, "event", 500, t.Event)
+				distinct(t, "stream", 40, t.Stream)
+				distinct(t, "memory", 100, func() sdk.Region { return t.Memory(64) })
+				s := t.Stream()
+				distinct(t, "gate", t.QueueDepth(600)/threads, func() sdk.Gate {
+					g := check.Get(t.Hold(s))
+					t.AtEnd(harness.Unblock, func() { check.OK(t.Release(g)) })
+					return g
 				})
-			}
-		})
-	}),
-	harness.Rule("backend.thread.queuing", harness.Core, "Fills and copies that several threads queue at once all run, each thread's in its order.", func(t *harness.Trial) {
-		const most = 1500
-		bothWays(t, func(t *harness.Trial, streams [threads]sdk.Stream) {
-			logs := each(func(thread int) sdk.Region { return t.MemoryWith(streams[thread], make([]byte, 4*most)) })
-			cells := t.Memory(threads) // Neighbouring bytes, so that a wider write would undo another thread's.
-			value := func(thread, round int) byte { return byte(round%40*threads + thread + 1) }
-			made := hammer(t, most, func(thread, round int) {
-				cell := cells.Slice(int64(thread), 1)
-				t.Set(streams[thread], cell, value(thread, round))
-				check.OK(t.Copy(streams[thread], logs[thread].Slice(4*int64(round), 1), cell))
 			})
-			for thread, n := range made {
-				t.Expect(streams[thread], "a thread's record", logs[thread].Slice(0, 4*int64(n)), sample.Series(n, func(i int) uint32 { return uint32(value(thread, i)) }))
-			}
-		})
-	}).Slowly(), // The loop bounds the time to queue them, not to run them.
-	harness.Rule("backend.thread.every-operation", harness.Core, "Work of every kind from several threads at once does not mix.", func(t *harness.Trial) {
-		streams := each(func(int) sdk.Stream { return t.Stream() })
-		for _, size := range []int64{7, small} {
-			jobs := each(func(thread int) []harness.Job { return t.Jobs(streams[thread], size) })
-			for kind := range jobs[0] {
-				hammer(t, 60, func(thread, _ int) {
-					s, j := streams[thread], jobs[thread][kind]
-					t.Set(s, j.Dst, 9)
-					j.Queue(s)
-					t.Expect(s, "the result of "+j.Name, j.Dst, j.Want)
+			hammer(t, 25, func(thread, round int) { t.Lifetime(round*threads + thread) })
+		}),
+	harness.Rule("backend.thread.transfers", harness.Core,
+		"Writes and reads of every size from several threads do not mix, on one stream or on several.", func(t *harness.Trial) {
+			bothWays(t, func(t *harness.Trial, streams [threads]sdk.Stream) {
+				for _, size := range []int64{8, 3, 101, small, 1<<16 + 1, 1<<20 + 8} {
+					all := t.Memory(threads * size)
+					data := each(func(thread int) []byte { return sample.Noise(size+400, byte(thread)) })
+					hammer(t, int(min(400, 8<<20/size)), func(thread, round int) {
+						r, want := all.Slice(int64(thread)*size, size), data[thread][round:][:size]
+						check.OK(t.Write(t.Ctx, streams[thread], r, want))
+						t.Expect(streams[thread], fmt.Sprintf("a thread's %d bytes", size), r, want)
+					})
+				}
+			})
+		}),
+	harness.Rule("backend.thread.queuing", harness.Core,
+		"Fills and copies that several threads queue at once all run, each thread's in its order.", func(t *harness.Trial) {
+			const most = 1500
+			bothWays(t, func(t *harness.Trial, streams [threads]sdk.Stream) {
+				logs := each(func(thread int) sdk.Region { return t.MemoryWith(streams[thread], make([]byte, 4*most)) })
+				cells := t.Memory(threads) // Neighbouring bytes, so that a wider write would undo another thread's.
+				value := func(thread, round int) byte { return byte(round%40*threads + thread + 1) }
+				made := hammer(t, most, func(thread, round int) {
+					cell := cells.Slice(int64(thread), 1)
+					t.Set(streams[thread], cell, value(thread, round))
+					check.OK(t.Copy(streams[thread], logs[thread].Slice(4*int64(round), 1), cell))
 				})
+				for thread, n := range made {
+					t.Expect(streams[thread], "a thread's record", logs[thread].Slice(0, 4*int64(n)),
+						sample.Series(n, func(i int) uint32 { return uint32(value(thread, i)) }))
+				}
+			})
+		}).Slowly(), // The loop bounds the time to queue them, not to run them.
+	harness.Rule("backend.thread.every-operation", harness.Core,
+		"Work of every kind from several threads at once does not mix.", func(t *harness.Trial) {
+			streams := each(func(int) sdk.Stream { return t.Stream() })
+			for _, size := range []int64{7, small} {
+				jobs := each(func(thread int) []harness.Job { return t.Jobs(streams[thread], size) })
+				for kind := range jobs[0] {
+					hammer(t, 60, func(thread, _ int) {
+						s, j := streams[thread], jobs[thread][kind]
+						t.Set(s, j.Dst, 9)
+						j.Queue(s)
+						t.Expect(s, "the result of "+j.Name, j.Dst, j.Want)
+					})
+				}
 			}
-		}
-	}),
-	harness.Rule("backend.thread.any", harness.Core, "A handle of every kind works on other threads than the one that made it.", func(t *harness.Trial) {
-		var s sdk.Stream
-		var jobs []harness.Job
-		var open func()
-		for _, step := range []func(){func() { s = t.Stream() }, func() { jobs = t.Jobs(s, small) }} {
-			check.OnFreshThread(step)
-		}
-		for _, j := range jobs {
-			for _, step := range []func(){
-				func() { open = t.Gate(s) }, func() { j.Queue(s) }, func() { open() }, func() { t.Expect(s, "the result of "+j.Name, j.Dst, j.Want) },
-			} {
+		}),
+	harness.Rule("backend.thread.any", harness.Core,
+		"A handle of every kind works on other threads than the one that made it.", func(t *harness.Trial) {
+			var s sdk.Stream
+			var jobs []harness.Job
+			var open func()
+			for _, step := range []func(){func() { s = t.Stream() }, func() { jobs = t.Jobs(s, small) }} {
 				check.OnFreshThread(step)
 			}
-		}
-	}),
-	harness.Rule("backend.thread.events", harness.Core, "Several threads can record, query and wait for one event, and queue waits for it, at once.", func(t *harness.Trial) {
-		held, issued := t.Stream(), t.Issued()
-		streams, r := each(func(int) sdk.Stream { return t.Stream() }), t.Zeroed(held)
-		open, e := t.Gate(held), t.Recorded(held)
-		hammer(t, t.QueueDepth(1800)/3/threads, func(thread, _ int) {
-			check.OK(t.RecordEvent(e, held))
-			check.That(!check.Get(t.QueryEvent(e)), "an event whose records are all behind a gate is reported as complete")
-			check.OK(t.WaitEvent(streams[thread], e))
-			check.That(!check.Get(t.QueryStream(held)), "a held stream is reported as idle")
-		})
-		issued()
-		for _, s := range streams {
-			check.That(!check.Get(t.QueryStream(s)), "a stream that waits for an event behind a gate is reported as idle")
-		}
-		open()
-		hammer(t, 200, func(thread, _ int) {
-			t.Set(streams[thread], r.Slice(int64(64*thread), 64), 1)
-			check.OK(t.RecordEvent(e, streams[thread]))
-			check.OK(t.SyncEvent(t.Ctx, e))
-		})
-	}),
-	harness.Rule("backend.thread.launches", sdk.CapKernels, "Several threads can launch one kernel at once, each with its own arguments.", func(t *harness.Trial) {
-		k := t.Probe("bp_axpy")
-		bothWays(t, func(t *harness.Trial, streams [threads]sdk.Stream) {
-			x := t.MemoryWith(streams[0], probes.Ramp(1))
-			ys := each(func(thread int) sdk.Region { return t.Zeroed(streams[thread]) })
-			made := hammer(t, 1500, func(thread, _ int) {
-				check.OK(t.Launch(streams[thread], probes.Axpy(k, ys[thread], x, float32(thread+1))))
+			for _, j := range jobs {
+				for _, step := range []func(){
+					func() { open = t.Gate(s) }, func() { j.Queue(s) }, func() { open() }, func() { t.Expect(s, "the result of "+j.Name, j.Dst, j.Want) },
+				} {
+					check.OnFreshThread(step)
+				}
+			}
+		}),
+	harness.Rule("backend.thread.events", harness.Core,
+		"Several threads can record, query and wait for one event, and queue waits for it, at once.", func(t *harness.Trial) {
+			held, issued := t.Stream(), t.Issued()
+			streams, r := each(func(int) sdk.Stream { return t.Stream() }), t.Zeroed(held)
+			open, e := t.Gate(held), t.Recorded(held)
+			hammer(t, t.QueueDepth(1800)/3/threads, func(thread, _ int) {
+				check.OK(t.RecordEvent(e, held))
+				check.That(!check.Get(t.QueryEvent(e)), "an event whose records are all behind a gate is reported as complete")
+				check.OK(t.WaitEvent(streams[thread], e))
+				check.That(!check.Get(t.QueryStream(held)), "a held stream is reported as idle")
 			})
-			for thread, n := range made {
-				t.Expect(streams[thread], "a thread's sum", ys[thread], probes.Ramp(float32(n*(thread+1))))
+			issued()
+			for _, s := range streams {
+				check.That(!check.Get(t.QueryStream(s)), "a stream that waits for an event behind a gate is reported as idle")
 			}
-		})
-	}),
-	harness.Rule("backend.thread.modules", sdk.CapKernels, "Several threads can load, search and unload modules at once, and each gets its own errors.", func(t *harness.Trial) {
-		shared := t.ProbeModule()
-		hammer(t, 200, func(thread, _ int) {
-			check.Refused("an unknown kernel", check.ErrOf(t.Kernel(shared, fmt.Sprint("bp_absent", thread), nil)), sdk.ErrNotFound)
-		})
-		check.Together(threads, func(thread int) {
-			for round := range t.Rounds(1, 20) {
-				t.Apart("with a module for each thread", func(t *harness.Trial) {
-					s, out, start := t.Stream(), t.Memory(small), uint32(round*threads+thread)
-					check.OK(t.Launch(s, probes.OverArray(t.ProbeOf(shared, "bp_empty"))))
-					check.OK(t.Launch(s, probes.Iota(t.Probe("bp_iota"), out, start)))
-					t.Expect(s, "the output", out, probes.Counting(start))
+			open()
+			hammer(t, 200, func(thread, _ int) {
+				t.Set(streams[thread], r.Slice(int64(64*thread), 64), 1)
+				check.OK(t.RecordEvent(e, streams[thread]))
+				check.OK(t.SyncEvent(t.Ctx, e))
+			})
+		}),
+	harness.Rule("backend.thread.launches", sdk.CapKernels,
+		"Several threads can launch one kernel at once, each with its own arguments.", func(t *harness.Trial) {
+			k := t.Probe("bp_axpy")
+			bothWays(t, func(t *harness.Trial, streams [threads]sdk.Stream) {
+				x := t.MemoryWith(streams[0], probes.Ramp(1))
+				ys := each(func(thread int) sdk.Region { return t.Zeroed(streams[thread]) })
+				made := hammer(t, 1500, func(thread, _ int) {
+					check.OK(t.Launch(streams[thread], probes.Axpy(k, ys[thread], x, float32(thread+1))))
 				})
-			}
-		})
-	}),
+				for thread, n := range made {
+					t.Expect(streams[thread], "a thread's sum", ys[thread], probes.Ramp(float32(n*(thread+1))))
+				}
+			})
+		}),
+	harness.Rule("backend.thread.modules", sdk.CapKernels,
+		"Several threads can load, search and unload modules at once, and each gets its own errors.", func(t *harness.Trial) {
+			shared := t.ProbeModule()
+			hammer(t, 200, func(thread, _ int) {
+				check.Refused("an unknown kernel", check.ErrOf(t.Kernel(shared, fmt.Sprint("bp_absent", thread), nil)), sdk.ErrNotFound)
+			})
+			check.Together(threads, func(thread int) {
+				for round := range t.Rounds(1, 20) {
+					t.Apart("with a module for each thread", func(t *harness.Trial) {
+						s, out, start := t.Stream(), t.Memory(small), uint32(round*threads+thread)
+						check.OK(t.Launch(s, probes.OverArray(t.ProbeOf(shared, "bp_empty"))))
+						check.OK(t.Launch(s, probes.Iota(t.Probe("bp_iota"), out, start)))
+						t.Expect(s, "the output", out, probes.Counting(start))
+					})
+				}
+			})
+		}),
 }

@@ -42,8 +42,10 @@ type step struct {
 
 func (s step) String() string {
 	return fmt.Sprintf([...]string{
-		doFill: "fill b%[2]d with %[4]d on s%[1]d", doCopy: "copy b%[3]d to b%[2]d on s%[1]d", doRealloc: "replace b%[2]d and fill it with %[4]d on s%[1]d",
-		doHold: "hold s%[1]d", doRelease: "release s%[1]d", doCheck: "check b%[2]d on s%[1]d", doGraph: "capture a copy of b%[3]d to b%[2]d and replay it on s%[1]d",
+		doFill: "fill b%[2]d with %[4]d on s%[1]d", doCopy: "copy b%[3]d to b%[2]d on s%[1]d",
+		doRealloc: "replace b%[2]d and fill it with %[4]d on s%[1]d",
+		doHold:    "hold s%[1]d", doRelease: "release s%[1]d", doCheck: "check b%[2]d on s%[1]d",
+		doGraph: "capture a copy of b%[3]d to b%[2]d and replay it on s%[1]d",
 	}[s.action], s.stream, s.dst, s.src, s.value)
 }
 
@@ -55,7 +57,9 @@ func randomProgram(rng *rand.Rand, graphs bool) []step {
 	program := make([]step, programLength)
 	for i := range program {
 		dst := rng.IntN(programBuffers)
-		program[i] = step{menu[rng.IntN(len(menu))], rng.IntN(programStreams), dst, (dst + 1 + rng.IntN(programBuffers-1)) % programBuffers, byte(i + 1)}
+		program[i] = step{
+			menu[rng.IntN(len(menu))], rng.IntN(programStreams), dst, (dst + 1 + rng.IntN(programBuffers-1)) % programBuffers, byte(i + 1),
+		}
 	}
 	return program
 }
@@ -205,6 +209,8 @@ func randomPrograms(graphs bool) func(*harness.Trial) {
 }
 
 var Programs = []harness.Case{
-	harness.Rule("host.program.streams", harness.Core, "Random programs of streams, events, copies and frees give what happens-before says.", randomPrograms(false)),
-	harness.Rule("host.program.graphs", sdk.CapCapture, "Random programs that also capture and replay graphs give what happens-before says.", randomPrograms(true)),
+	harness.Rule("host.program.streams", harness.Core,
+		"Random programs of streams, events, copies and frees give what happens-before says.", randomPrograms(false)),
+	harness.Rule("host.program.graphs", sdk.CapCapture,
+		"Random programs that also capture and replay graphs give what happens-before says.", randomPrograms(true)),
 }

@@ -145,49 +145,57 @@ func prepareBLAS(t *harness.Trial) {
 func constant(v float32) func() float32 { return func() float32 { return v } }
 
 var BLAS = []harness.Case{
-	harness.Rule("backend.blas.products", harness.Core, "A product of any type, layout, batch and factors is right, reads C only if beta is not zero, and writes only its elements.", func(t *harness.Trial) {
-		s := t.Stream()
-		prepareBLAS(t)
-		for i := range t.Rounds(9, 300) {
-			t.Apart("a random product", func(t *harness.Trial) {
-				checkProduct(t, s, randomGemm(t, productTypes[i%3]), func() float32 { return float32(t.Rand.IntN(7) - 3) })
+	harness.Rule("backend.blas.products", harness.Core,
+		"A product of any type, layout, batch and factors is right, reads C only if beta is not zero, and writes only its elements.",
+		func(t *harness.Trial) {
+			s := t.Stream()
+			prepareBLAS(t)
+			for i := range t.Rounds(9, 300) {
+				t.Apart("a random product", func(t *harness.Trial) {
+					checkProduct(t, s, randomGemm(t, productTypes[i%3]), func() float32 { return float32(t.Rand.IntN(7) - 3) })
+				})
+			}
+		}).With(feature.Products).Slowly(), // A backend may compile a program for each layout.
+	harness.Rule("backend.blas.precision", harness.Core,
+		"A product keeps its sums in float32, and does not round float32 inputs.", func(t *harness.Trial) {
+			s := t.Stream()
+			prepareBLAS(t)
+			for _, dtype := range productTypes {
+				checkProduct(t, s, denseGemm(dtype, 8, 8, 4096), constant(1)) // A float16 stops counting at 2,048.
+			}
+			// TF32 has ten bits after the point. One of A's elements has eleven, and all others are one.
+			next := float32(1 + 1.0/2048)
+			checkProduct(t, s, denseGemm(dlpack.Float32, 64, 64, 64), func() (v float32) { v, next = next, 1; return v })
+		}).With(feature.Products),
+	harness.Rule("backend.blas.order", harness.Core,
+		"A product keeps the order of its stream, and can be captured.", func(t *harness.Trial) {
+			s, g := t.Stream(), denseGemm(dlpack.Float32, 32, 32, 32)
+			prepareBLAS(t)
+			ones, c := t.MemoryWith(s, newMatrices(g.A, 1, 32, 32, constant(1)).data), t.Memory(small)
+			t.CheckQueued(s, c, newMatrices(g.C, 1, 32, 32, constant(32)).data, func() {
+				check.OK(harness.Enqueue(t, s, sdk.OpGemmInto, g, 0, c, ones, ones))
 			})
-		}
-	}).With(feature.Products).Slowly(), // A backend may compile a program for each layout.
-	harness.Rule("backend.blas.precision", harness.Core, "A product keeps its sums in float32, and does not round float32 inputs.", func(t *harness.Trial) {
-		s := t.Stream()
-		prepareBLAS(t)
-		for _, dtype := range productTypes {
-			checkProduct(t, s, denseGemm(dtype, 8, 8, 4096), constant(1)) // A float16 stops counting at 2,048.
-		}
-		// TF32 has ten bits after the point. One of A's elements has eleven, and all others are one.
-		next := float32(1 + 1.0/2048)
-		checkProduct(t, s, denseGemm(dlpack.Float32, 64, 64, 64), func() (v float32) { v, next = next, 1; return v })
-	}).With(feature.Products),
-	harness.Rule("backend.blas.order", harness.Core, "A product keeps the order of its stream, and can be captured.", func(t *harness.Trial) {
-		s, g := t.Stream(), denseGemm(dlpack.Float32, 32, 32, 32)
-		prepareBLAS(t)
-		ones, c := t.MemoryWith(s, newMatrices(g.A, 1, 32, 32, constant(1)).data), t.Memory(small)
-		t.CheckQueued(s, c, newMatrices(g.C, 1, 32, 32, constant(32)).data, func() { check.OK(harness.Enqueue(t, s, sdk.OpGemmInto, g, 0, c, ones, ones)) })
-	}).With(feature.Products),
-	harness.Rule("backend.blas.malformed", harness.Core, "A product that is malformed or leaves its regions is refused, and writes nothing.", func(t *harness.Trial) {
-		s := t.Stream()
-		prepareBLAS(t)
-		in, out := t.Arena(s, small, 1), t.Arena(s, small, 2)
-		for name, edit := range map[string]func(*sdk.Gemm){
-			"no rows":                  func(g *sdk.Gemm) { g.M = 0 },
-			"a negative K":             func(g *sdk.Gemm) { g.K = -1 },
-			"a row too many":           func(g *sdk.Gemm) { g.M++ },
-			"rows that overlap":        func(g *sdk.Gemm) { g.C.Stride-- },
-			"integers":                 func(g *sdk.Gemm) { g.A.DType, g.B.DType, g.C.DType = dlpack.Int32, dlpack.Int32, dlpack.Int32 },
-			"two types of input":       func(g *sdk.Gemm) { g.B.DType = dlpack.Float16 },
-			"one C for a batch of two": func(g *sdk.Gemm) { g.Batch = 2 },
-			"a stride that overflows":  func(g *sdk.Gemm) { g.A.Stride = 1 << 62 },
-		} {
-			g := denseGemm(dlpack.Float32, 5, 5, 5)
-			edit(&g)
-			t.ExpectMalformed(s, "a product with "+name, harness.Enqueue(t, s, sdk.OpGemm, g, 0, out.Slice(1024, 100), in.Slice(0, 100), in.Slice(1024, 100)))
-			t.Expect(s, "the output of a product with "+name, out.Region, out.Mirror)
-		}
-	}).With(feature.Products),
+		}).With(feature.Products),
+	harness.Rule("backend.blas.malformed", harness.Core,
+		"A product that is malformed or leaves its regions is refused, and writes nothing.", func(t *harness.Trial) {
+			s := t.Stream()
+			prepareBLAS(t)
+			in, out := t.Arena(s, small, 1), t.Arena(s, small, 2)
+			for name, edit := range map[string]func(*sdk.Gemm){
+				"no rows":                  func(g *sdk.Gemm) { g.M = 0 },
+				"a negative K":             func(g *sdk.Gemm) { g.K = -1 },
+				"a row too many":           func(g *sdk.Gemm) { g.M++ },
+				"rows that overlap":        func(g *sdk.Gemm) { g.C.Stride-- },
+				"integers":                 func(g *sdk.Gemm) { g.A.DType, g.B.DType, g.C.DType = dlpack.Int32, dlpack.Int32, dlpack.Int32 },
+				"two types of input":       func(g *sdk.Gemm) { g.B.DType = dlpack.Float16 },
+				"one C for a batch of two": func(g *sdk.Gemm) { g.Batch = 2 },
+				"a stride that overflows":  func(g *sdk.Gemm) { g.A.Stride = 1 << 62 },
+			} {
+				g := denseGemm(dlpack.Float32, 5, 5, 5)
+				edit(&g)
+				t.ExpectMalformed(s, "a product with "+name,
+					harness.Enqueue(t, s, sdk.OpGemm, g, 0, out.Slice(1024, 100), in.Slice(0, 100), in.Slice(1024, 100)))
+				t.Expect(s, "the output of a product with "+name, out.Region, out.Mirror)
+			}
+		}).With(feature.Products),
 }

@@ -38,36 +38,41 @@ func readModule(t *harness.Trial, m sdk.Module, part sdk.ModulePart) (all []byte
 }
 
 var Compiler = []harness.Case{
-	harness.Rule("backend.compiler.templates", sdk.CapKernels, "Each named template is found under its name, and is compiled with the headers that came with it.", func(t *harness.Trial) {
-		s, first, second := t.Stream(), t.Load(templated("10")), t.Load(templated("20"))
-		names := templated("").Names
-		checkStores(t, s, first, names[0], 11)
-		checkStores(t, s, first, names[1], 12)
-		checkStores(t, s, second, names[0], 21)
-		check.Refused("asking for an instance that was not named", check.ErrOf(t.Kernel(first, "ns::store<unsigned, 3>", nil)), sdk.ErrNotFound)
-		check.Refused("a header that does not compile", check.ErrOf(t.LoadModule(t.Ctx, templated("missing_name"))), sdk.ErrCompile, "missing_name")
-	}).With(feature.Format(sdk.FormatCUDA)).With(feature.Compiler),
-	harness.Rule("backend.compiler.image", sdk.CapKernels, "A compiled module's image loads again, and has each template under its symbol.", func(t *harness.Trial) {
-		src := templated("10")
-		s, m := t.Stream(), t.Load(src)
-		again := t.Load(sdk.Source{Format: sdk.Format(readModule(t, m, sdk.PartFormat)), Code: readModule(t, m, sdk.PartImage)})
-		checkStores(t, s, again, check.Get(harness.Ask(t, sdk.OpSymbol, src.Names[1], uint64(m))), 12)
-		check.Refused("asking for the symbol of another name", check.ErrOf(harness.Ask(t, sdk.OpSymbol, "other", uint64(m))), sdk.ErrNotFound)
-	}).With(feature.Format(sdk.FormatCUDA)).With(feature.Compiler),
-	harness.Rule("backend.compiler.globals", sdk.CapKernels, "A module's variable is read and written in the order of a stream, and each load of the module has its own.", func(t *harness.Trial) {
-		src := probes.Source(sdk.FormatCUDA, `__device__ unsigned pair[2] = {3, 4};
+	harness.Rule("backend.compiler.templates", sdk.CapKernels,
+		"Each named template is found under its name, and is compiled with the headers that came with it.", func(t *harness.Trial) {
+			s, first, second := t.Stream(), t.Load(templated("10")), t.Load(templated("20"))
+			names := templated("").Names
+			checkStores(t, s, first, names[0], 11)
+			checkStores(t, s, first, names[1], 12)
+			checkStores(t, s, second, names[0], 21)
+			check.Refused("asking for an instance that was not named", check.ErrOf(t.Kernel(first, "ns::store<unsigned, 3>", nil)), sdk.ErrNotFound)
+			check.Refused("a header that does not compile", check.ErrOf(t.LoadModule(t.Ctx, templated("missing_name"))), sdk.ErrCompile,
+				"missing_name")
+		}).With(feature.Format(sdk.FormatCUDA)).With(feature.Compiler),
+	harness.Rule("backend.compiler.image", sdk.CapKernels,
+		"A compiled module's image loads again, and has each template under its symbol.", func(t *harness.Trial) {
+			src := templated("10")
+			s, m := t.Stream(), t.Load(src)
+			again := t.Load(sdk.Source{Format: sdk.Format(readModule(t, m, sdk.PartFormat)), Code: readModule(t, m, sdk.PartImage)})
+			checkStores(t, s, again, check.Get(harness.Ask(t, sdk.OpSymbol, src.Names[1], uint64(m))), 12)
+			check.Refused("asking for the symbol of another name", check.ErrOf(harness.Ask(t, sdk.OpSymbol, "other", uint64(m))), sdk.ErrNotFound)
+		}).With(feature.Format(sdk.FormatCUDA)).With(feature.Compiler),
+	harness.Rule("backend.compiler.globals", sdk.CapKernels,
+		"A module's variable is read and written in the order of a stream, and each load of the module has its own.", func(t *harness.Trial) {
+			src := probes.Source(sdk.FormatCUDA, `__device__ unsigned pair[2] = {3, 4};
 extern "C" __global__ void store(unsigned *out) { *out = pair[0] * pair[1]; }`)
-		s, m, twin := t.Stream(), t.Load(src), t.Load(src)
-		size := check.Get(harness.Ask(t, sdk.OpFindGlobal, "pair", uint64(m))).Size
-		check.That(size == 8, "a variable of 8 bytes is said to have %d", size)
-		check.Refused("asking for a variable that the module lacks", check.ErrOf(harness.Ask(t, sdk.OpFindGlobal, "other", uint64(m))), sdk.ErrNotFound)
-		in, out := t.MemoryWith(s, sample.Filled(12, 5, 4)), t.Memory(8)
-		t.CheckQueued(s, out, sample.Series(2, func(i int) uint32 { return uint32(5 - i) }), func() {
-			check.OK(harness.Enqueue(t, s, sdk.OpWriteGlobal, "pair", uint64(m), in.Slice(0, 4)))
-			check.OK(harness.Enqueue(t, s, sdk.OpReadGlobal, "pair", uint64(m), out))
-		})
-		t.ExpectMalformed(s, "writing more than the variable holds", harness.Enqueue(t, s, sdk.OpWriteGlobal, "pair", uint64(m), in))
-		checkStores(t, s, m, "store", 20)
-		checkStores(t, s, twin, "store", 12)
-	}).With(feature.Format(sdk.FormatCUDA)).With(feature.Compiler),
+			s, m, twin := t.Stream(), t.Load(src), t.Load(src)
+			size := check.Get(harness.Ask(t, sdk.OpFindGlobal, "pair", uint64(m))).Size
+			check.That(size == 8, "a variable of 8 bytes is said to have %d", size)
+			check.Refused("asking for a variable that the module lacks", check.ErrOf(harness.Ask(t, sdk.OpFindGlobal, "other", uint64(m))),
+				sdk.ErrNotFound)
+			in, out := t.MemoryWith(s, sample.Filled(12, 5, 4)), t.Memory(8)
+			t.CheckQueued(s, out, sample.Series(2, func(i int) uint32 { return uint32(5 - i) }), func() {
+				check.OK(harness.Enqueue(t, s, sdk.OpWriteGlobal, "pair", uint64(m), in.Slice(0, 4)))
+				check.OK(harness.Enqueue(t, s, sdk.OpReadGlobal, "pair", uint64(m), out))
+			})
+			t.ExpectMalformed(s, "writing more than the variable holds", harness.Enqueue(t, s, sdk.OpWriteGlobal, "pair", uint64(m), in))
+			checkStores(t, s, m, "store", 20)
+			checkStores(t, s, twin, "store", 12)
+		}).With(feature.Format(sdk.FormatCUDA)).With(feature.Compiler),
 }

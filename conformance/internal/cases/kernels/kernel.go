@@ -12,91 +12,104 @@ import (
 )
 
 var Basics = []harness.Case{
-	harness.Rule("backend.kernel.empty", sdk.CapKernels, "A kernel with no parameters runs.", func(t *harness.Trial) {
-		s := t.Stream()
-		check.OK(t.Launch(s, probes.OverArray(t.Probe("bp_empty"))))
-		t.Sync(s)
-	}),
-	harness.Rule("backend.kernel.writes", sdk.CapKernels, "A kernel writes every element of its output.", func(t *harness.Trial) {
-		s, out := t.Stream(), t.Memory(small)
-		check.OK(t.Launch(s, probes.Iota(t.Probe("bp_iota"), out, 5)))
-		t.Expect(s, "the output", out, probes.Counting(5))
-	}),
-	harness.Rule("backend.kernel.updates", sdk.CapKernels, "Each launch updates its in-out buffer once, and leaves its input alone.", func(t *harness.Trial) {
-		s, k := t.Stream(), t.Probe("bp_axpy")
-		y, x := t.MemoryWith(s, probes.Ramp(1)), t.MemoryWith(s, probes.Ramp(2))
-		for range 3 {
-			check.OK(t.Launch(s, probes.Axpy(k, y, x, 0.5)))
-		}
-		t.Expect(s, "y", y, probes.Ramp(4))
-		t.Expect(s, "x", x, probes.Ramp(2))
-	}),
-	harness.Rule("backend.kernel.same-buffer", sdk.CapKernels, "One buffer may be passed for two parameters.", func(t *harness.Trial) {
-		s := t.Stream()
-		y := sdk.Arg{Region: t.MemoryWith(s, probes.Ramp(1))}
-		check.OK(t.Launch(s, probes.OverArray(t.Probe("bp_axpy"), y, y, probes.Float(2))))
-		t.Expect(s, "y", y.Region, probes.Ramp(3))
-	}),
-	harness.Rule("backend.kernel.offsets", sdk.CapKernels, "A buffer argument starts at its region's offset, and nothing around it changes.", func(t *harness.Trial) {
-		y := t.Aligned(64)
-		x := t.Aligned(y + small + 64)
-		s, before := t.Stream(), slices.Concat(sample.Repeat(y, 1), probes.Ramp(1), sample.Repeat(x-y-small, 2), probes.Ramp(2))
-		r := t.MemoryWith(s, before)
-		check.OK(t.Launch(s, probes.Axpy(t.Probe("bp_axpy"), r.Slice(y, small), r.Slice(x, small), 1)))
-		t.Expect(s, "the buffer", r, sample.Spliced(before, y, probes.Ramp(3)))
-	}),
-	harness.Rule("backend.kernel.scalars", sdk.CapKernels, "Scalars of every width arrive with their values.", func(t *harness.Trial) {
-		s, out := t.Stream(), t.Memory(48)
-		check.OK(t.Launch(s, &sdk.Launch{Kernel: t.Probe("bp_scalars"), Grid: probes.Line(1), Block: probes.Line(1), Args: []sdk.Arg{
-			{Region: out}, {Bits: 0xFD}, {Bits: 1<<40 + 1}, {Bits: 0xFFFE}, {Bits: math.Float64bits(0.1)}, {Bits: 0xFFFFFFF9}, probes.Float(2.5),
-		}}))
-		want := []float64{-3, 1<<40 + 1, 0xFFFE, 0.1, -7, 2.5}
-		t.Expect(s, "the scalars as doubles", out, sample.Series(len(want), func(i int) float64 { return want[i] }))
-	}),
-	harness.Rule("backend.kernel.in-order", sdk.CapKernels, "A launch runs in the order of its stream.", func(t *harness.Trial) {
-		s, side, k := t.Stream(), t.Stream(), t.Probe("bp_iota")
-		out := t.Zeroed(s)
-		open := t.Gate(s)
-		t.Set(s, out, 9)
-		check.OK(t.Launch(s, probes.Iota(k, out, 1)))
-		t.ExpectBlocked(s, "it is held")
-		t.Expect(side, "the output of a held launch", out, sample.Repeat(small, 0))
-		open()
-		t.Expect(s, "the output", out, probes.Counting(1))
-	}),
-	harness.Rule("backend.kernel.copies-arguments", sdk.CapKernels, "A launch keeps the arguments that it was queued with.", func(t *harness.Trial) {
-		s, k := t.Stream(), t.Probe("bp_iota")
-		l := probes.Iota(k, t.Zeroed(s), 1)
-		open := t.Gate(s)
-		check.OK(t.Launch(s, l))
-		l.Args[1].Bits = 2
-		open()
-		t.Expect(s, "the output", l.Args[0].Region, probes.Counting(1))
-	}),
-	harness.Rule("backend.kernel.unknown", sdk.CapKernels, "Asking for a kernel that the module lacks gives the not-found error.", func(t *harness.Trial) {
-		check.Refused("an unknown kernel", check.ErrOf(t.Kernel(t.ProbeModule(), "bp_absent", nil)), sdk.ErrNotFound)
-	}),
-	harness.Rule("backend.kernel.bad-code", sdk.CapKernels, "Code that is not valid gives the compile error, in every format, and the device stays usable.", func(t *harness.Trial) {
-		for _, format := range t.Info.Formats {
-			if format != sdk.FormatGo {
-				check.Refused("rubbish as "+string(format), check.ErrOf(t.LoadModule(t.Ctx, sdk.Source{Format: format, Code: []byte("not code")})), sdk.ErrCompile)
+	harness.Rule("backend.kernel.empty", sdk.CapKernels,
+		"A kernel with no parameters runs.", func(t *harness.Trial) {
+			s := t.Stream()
+			check.OK(t.Launch(s, probes.OverArray(t.Probe("bp_empty"))))
+			t.Sync(s)
+		}),
+	harness.Rule("backend.kernel.writes", sdk.CapKernels,
+		"A kernel writes every element of its output.", func(t *harness.Trial) {
+			s, out := t.Stream(), t.Memory(small)
+			check.OK(t.Launch(s, probes.Iota(t.Probe("bp_iota"), out, 5)))
+			t.Expect(s, "the output", out, probes.Counting(5))
+		}),
+	harness.Rule("backend.kernel.updates", sdk.CapKernels,
+		"Each launch updates its in-out buffer once, and leaves its input alone.", func(t *harness.Trial) {
+			s, k := t.Stream(), t.Probe("bp_axpy")
+			y, x := t.MemoryWith(s, probes.Ramp(1)), t.MemoryWith(s, probes.Ramp(2))
+			for range 3 {
+				check.OK(t.Launch(s, probes.Axpy(k, y, x, 0.5)))
 			}
-		}
-		t.Probe("bp_empty")
-	}),
-	harness.Rule("backend.kernel.modules-apart", sdk.CapKernels, "Unloading a module leaves another with the same code usable.", func(t *harness.Trial) {
-		s, out := t.Stream(), t.Memory(small)
-		first, k := check.Get(t.LoadModule(t.Ctx, check.Get(t.Probes()))), t.Probe("bp_iota")
-		check.OK(t.UnloadModule(first))
-		check.OK(t.Launch(s, probes.Iota(k, out, 3)))
-		t.Expect(s, "the output", out, probes.Counting(3))
-	}),
-	harness.Rule("backend.kernel.grid", sdk.CapKernels|sdk.CapGrids, "A kernel runs once for every thread of a grid in three dimensions.", func(t *harness.Trial) {
-		grid, block := sdk.Dim{X: 2, Y: 3, Z: 4}, sdk.Dim{X: 5, Y: 3, Z: 2}
-		n := grid.Count() * block.Count()
-		s := t.Stream()
-		out := t.MemoryWith(s, sample.Repeat(int64(4*n), 0xFF))
-		check.OK(t.Launch(s, probes.OverGrid(t.Probe("bp_grid"), grid, block, out)))
-		t.Expect(s, "the threads' coordinates", out, probes.Coordinates(grid, block))
-	}),
+			t.Expect(s, "y", y, probes.Ramp(4))
+			t.Expect(s, "x", x, probes.Ramp(2))
+		}),
+	harness.Rule("backend.kernel.same-buffer", sdk.CapKernels,
+		"One buffer may be passed for two parameters.", func(t *harness.Trial) {
+			s := t.Stream()
+			y := sdk.Arg{Region: t.MemoryWith(s, probes.Ramp(1))}
+			check.OK(t.Launch(s, probes.OverArray(t.Probe("bp_axpy"), y, y, probes.Float(2))))
+			t.Expect(s, "y", y.Region, probes.Ramp(3))
+		}),
+	harness.Rule("backend.kernel.offsets", sdk.CapKernels,
+		"A buffer argument starts at its region's offset, and nothing around it changes.", func(t *harness.Trial) {
+			y := t.Aligned(64)
+			x := t.Aligned(y + small + 64)
+			s, before := t.Stream(), slices.Concat(sample.Repeat(y, 1), probes.Ramp(1), sample.Repeat(x-y-small, 2), probes.Ramp(2))
+			r := t.MemoryWith(s, before)
+			check.OK(t.Launch(s, probes.Axpy(t.Probe("bp_axpy"), r.Slice(y, small), r.Slice(x, small), 1)))
+			t.Expect(s, "the buffer", r, sample.Spliced(before, y, probes.Ramp(3)))
+		}),
+	harness.Rule("backend.kernel.scalars", sdk.CapKernels,
+		"Scalars of every width arrive with their values.", func(t *harness.Trial) {
+			s, out := t.Stream(), t.Memory(48)
+			check.OK(t.Launch(s, &sdk.Launch{Kernel: t.Probe("bp_scalars"), Grid: probes.Line(1), Block: probes.Line(1), Args: []sdk.Arg{
+				{Region: out}, {Bits: 0xFD}, {Bits: 1<<40 + 1}, {Bits: 0xFFFE}, {Bits: math.Float64bits(0.1)}, {Bits: 0xFFFFFFF9}, probes.Float(2.5),
+			}}))
+			want := []float64{-3, 1<<40 + 1, 0xFFFE, 0.1, -7, 2.5}
+			t.Expect(s, "the scalars as doubles", out, sample.Series(len(want), func(i int) float64 { return want[i] }))
+		}),
+	harness.Rule("backend.kernel.in-order", sdk.CapKernels,
+		"A launch runs in the order of its stream.", func(t *harness.Trial) {
+			s, side, k := t.Stream(), t.Stream(), t.Probe("bp_iota")
+			out := t.Zeroed(s)
+			open := t.Gate(s)
+			t.Set(s, out, 9)
+			check.OK(t.Launch(s, probes.Iota(k, out, 1)))
+			t.ExpectBlocked(s, "it is held")
+			t.Expect(side, "the output of a held launch", out, sample.Repeat(small, 0))
+			open()
+			t.Expect(s, "the output", out, probes.Counting(1))
+		}),
+	harness.Rule("backend.kernel.copies-arguments", sdk.CapKernels,
+		"A launch keeps the arguments that it was queued with.", func(t *harness.Trial) {
+			s, k := t.Stream(), t.Probe("bp_iota")
+			l := probes.Iota(k, t.Zeroed(s), 1)
+			open := t.Gate(s)
+			check.OK(t.Launch(s, l))
+			l.Args[1].Bits = 2
+			open()
+			t.Expect(s, "the output", l.Args[0].Region, probes.Counting(1))
+		}),
+	harness.Rule("backend.kernel.unknown", sdk.CapKernels,
+		"Asking for a kernel that the module lacks gives the not-found error.", func(t *harness.Trial) {
+			check.Refused("an unknown kernel", check.ErrOf(t.Kernel(t.ProbeModule(), "bp_absent", nil)), sdk.ErrNotFound)
+		}),
+	harness.Rule("backend.kernel.bad-code", sdk.CapKernels,
+		"Code that is not valid gives the compile error, in every format, and the device stays usable.", func(t *harness.Trial) {
+			for _, format := range t.Info.Formats {
+				if format != sdk.FormatGo {
+					check.Refused("rubbish as "+string(format), check.ErrOf(t.LoadModule(t.Ctx, sdk.Source{Format: format, Code: []byte("not code")})),
+						sdk.ErrCompile)
+				}
+			}
+			t.Probe("bp_empty")
+		}),
+	harness.Rule("backend.kernel.modules-apart", sdk.CapKernels,
+		"Unloading a module leaves another with the same code usable.", func(t *harness.Trial) {
+			s, out := t.Stream(), t.Memory(small)
+			first, k := check.Get(t.LoadModule(t.Ctx, check.Get(t.Probes()))), t.Probe("bp_iota")
+			check.OK(t.UnloadModule(first))
+			check.OK(t.Launch(s, probes.Iota(k, out, 3)))
+			t.Expect(s, "the output", out, probes.Counting(3))
+		}),
+	harness.Rule("backend.kernel.grid", sdk.CapKernels|sdk.CapGrids,
+		"A kernel runs once for every thread of a grid in three dimensions.", func(t *harness.Trial) {
+			grid, block := sdk.Dim{X: 2, Y: 3, Z: 4}, sdk.Dim{X: 5, Y: 3, Z: 2}
+			n := grid.Count() * block.Count()
+			s := t.Stream()
+			out := t.MemoryWith(s, sample.Repeat(int64(4*n), 0xFF))
+			check.OK(t.Launch(s, probes.OverGrid(t.Probe("bp_grid"), grid, block, out)))
+			t.Expect(s, "the threads' coordinates", out, probes.Coordinates(grid, block))
+		}),
 }

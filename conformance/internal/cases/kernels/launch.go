@@ -68,171 +68,186 @@ func checkInFlight(t *harness.Trial, s sdk.Stream, size int64, launch func(out s
 }
 
 var Launches = []harness.Case{
-	harness.Rule("backend.launch.scalar-values", sdk.CapKernels, "Scalars arrive whole at the ends of their ranges, and when they are zero.", func(t *harness.Trial) {
-		s, m := t.Stream(), t.ProbeModule()
-		k, iota, counts := t.ProbeOf(m, "bp_scalars"), t.ProbeOf(m, "bp_iota"), t.Memory(small)
-		values := []struct {
-			a int8
-			b int64
-			c uint16
-			d float64
-			e int32
-			f float32
-		}{
-			{math.MinInt8, math.MinInt64, 0x8000, -math.MaxFloat64, math.MinInt32, -math.MaxFloat32},
-			{},
-			{math.MaxInt8, 1<<53 - 1, math.MaxUint16, math.SmallestNonzeroFloat64, math.MaxInt32, 1e-30},
-			{-1, -1, 1, math.Copysign(0, -1), -1, float32(math.Inf(1))},
-			{1, 1 << 31, 0x100, math.Pi, 1<<24 + 1, 1.0 / 3},
-			{1, 1<<32 + 1<<31, 0x100, math.Nextafter(math.Pi, 4), 1<<24 + 1, 1.0 / 3}, // It differs from the last in few bits.
-		}
-		for first := 0; first < len(values); first += 3 {
-			checkInFlight(t, s, 48, func(out sdk.Region, round int) (*sdk.Launch, []byte) {
-				c := values[(first+round)%len(values)]
-				want := []float64{float64(c.a), float64(c.b), float64(c.c), c.d, float64(c.e), float64(c.f)}
-				return probes.Alone(k, sdk.Arg{Region: out}, sdk.Arg{Bits: uint64(uint8(c.a))}, sdk.Arg{Bits: uint64(c.b)}, sdk.Arg{Bits: uint64(c.c)},
-					sdk.Arg{Bits: math.Float64bits(c.d)}, sdk.Arg{Bits: uint64(uint32(c.e))}, probes.Float(c.f)), sample.Series(len(want), func(i int) float64 { return want[i] })
-			})
-		}
-		for _, start := range []uint32{1 << 31, 0, math.MaxUint32 - probes.Elements} {
-			check.OK(t.Launch(s, probes.Iota(iota, counts, start)))
-			t.Expect(s, fmt.Sprint("the numbers from ", start), counts, probes.Counting(start))
-		}
-	}),
-	harness.Rule("backend.launch.offsets", sdk.CapKernels, "Buffer arguments may start at any offset that their type and the declared alignment allow.", func(t *harness.Trial) {
-		s, k := t.Stream(), t.Probe("bp_axpy")
-		offsets := []int64{4, 0, 8, 12, 16, 36, 128, 260, small + 4, 1<<16 + 4, 1 << 20}
-		size := t.Aligned(1<<20) + 2*small
-		ys, xs := t.Arena(s, size, 1), t.Arena(s, size, 2)
-		for i := range t.Rounds(2, 2*len(offsets)) {
-			y, x := t.Aligned(offsets[i%len(offsets)]), t.Aligned(harness.Pick(t, offsets...))
-			check.OK(t.Write(t.Ctx, s, ys.Slice(y, small), probes.Ramp(1)))
-			check.OK(t.Write(t.Ctx, s, xs.Slice(x, small), probes.Ramp(2)))
-			check.OK(t.Launch(s, probes.Axpy(k, ys.Slice(y, small), xs.Slice(x, small), float32(i))))
-			copy(ys.Mirror[y:], probes.Ramp(float32(1+2*i)))
-			check.During(fmt.Sprintf("with y at offset %d and x at %d", y, x), func() { t.ExpectAround(s, ys, y, small) })
-		}
-	}),
-	harness.Rule("backend.launch.owns-nothing", sdk.CapKernels, "A launch neither changes nor keeps its caller's struct, so that can be used again at once.", func(t *harness.Trial) {
-		s, m := t.Stream(), t.ProbeModule()
-		k, empty := t.ProbeOf(m, "bp_iota"), t.ProbeOf(m, "bp_empty")
-		at := t.Aligned(small)
-		outs, elsewhere := t.MemoryWith(s, make([]byte, 4*at)), t.Zeroed(s)
-		l := probes.Iota(k, elsewhere, 0)
-		open := t.Gate(s)
-		for i := range int64(4) {
-			l.Args[0].Region, l.Args[1].Bits = outs.Slice(i*at, small), uint64(i)
-			before := fmt.Sprint(*l)
-			check.OK(t.Launch(s, l))
-			check.That(fmt.Sprint(*l) == before, "the launch was %s, and is %v after the call", before, *l)
-		}
-		probes.Spoil(l, empty, elsewhere)
-		open()
-		for i := range int64(4) {
-			t.Expect(s, fmt.Sprintf("the output of launch number %d", i), outs.Slice(i*at, small), probes.Counting(uint32(i)))
-		}
-		t.Expect(s, "a buffer that no launch was given", elsewhere, sample.Repeat(small, 0))
-	}),
-	harness.Rule("backend.launch.geometries", sdk.CapKernels|sdk.CapGrids, "Grids and blocks of every shape run, up to the declared threads of a block.", func(t *harness.Trial) {
-		s, k, limit := t.Stream(), t.Probe("bp_grid"), blockLimit(t)
-		largest := sdk.Dim{X: uint32(min(limit, 16)), Y: uint32(min(max(limit/16, 1), 16)), Z: uint32(max(limit/256, 1))}
-		shapes := [][2]sdk.Dim{{probes.Line(2), largest}, {probes.Line(1), probes.Line(1)}, {{X: 16, Y: 16, Z: 16}, probes.Line(1)}}
-		for i := range 9 {
-			shapes = append(shapes, [2]sdk.Dim{along(i%3, 7), along(i/3, uint32(min(limit, 3)))})
-		}
-		random := func() sdk.Dim {
-			return sdk.Dim{X: harness.Pick[uint32](t, 1, 2, 3, 11, 16), Y: harness.Pick[uint32](t, 1, 1, 2, 5), Z: harness.Pick[uint32](t, 1, 1, 2, 3)}
-		}
-		for len(shapes) < 40 {
-			if block := random(); block.Count() <= limit {
-				shapes = append(shapes, [2]sdk.Dim{random(), block})
+	harness.Rule("backend.launch.scalar-values", sdk.CapKernels,
+		"Scalars arrive whole at the ends of their ranges, and when they are zero.", func(t *harness.Trial) {
+			s, m := t.Stream(), t.ProbeModule()
+			k, iota, counts := t.ProbeOf(m, "bp_scalars"), t.ProbeOf(m, "bp_iota"), t.Memory(small)
+			values := []struct {
+				a int8
+				b int64
+				c uint16
+				d float64
+				e int32
+				f float32
+			}{
+				{math.MinInt8, math.MinInt64, 0x8000, -math.MaxFloat64, math.MinInt32, -math.MaxFloat32},
+				{},
+				{math.MaxInt8, 1<<53 - 1, math.MaxUint16, math.SmallestNonzeroFloat64, math.MaxInt32, 1e-30},
+				{-1, -1, 1, math.Copysign(0, -1), -1, float32(math.Inf(1))},
+				{1, 1 << 31, 0x100, math.Pi, 1<<24 + 1, 1.0 / 3},
+				{1, 1<<32 + 1<<31, 0x100, math.Nextafter(math.Pi, 4), 1<<24 + 1, 1.0 / 3}, // It differs from the last in few bits.
 			}
-		}
-		out := t.Memory(4*240*240 + 64)
-		checkInFlight(t, s, 4*24, func(out sdk.Region, round int) (*sdk.Launch, []byte) {
-			grid, block := along(round%3, 6), along(round/3, 4)
-			return probes.OverGrid(k, grid, block, out), probes.Coordinates(grid, block)
-		})
-		for i := range t.Rounds(3, len(shapes)) {
-			grid, block := shapes[i][0], shapes[i][1]
-			want := append(probes.Coordinates(grid, block), sample.Repeat(64, 0xFF)...)
-			t.Set(s, out, 0xFF)
-			check.OK(t.Launch(s, probes.OverGrid(k, grid, block, out)))
-			t.Expect(s, fmt.Sprintf("the output of %v blocks of %v threads", grid, block), out.Slice(0, int64(len(want))), want)
-		}
-	}),
-	harness.Rule("backend.launch.declared-shared", sdk.CapKernels|sdk.CapGrids, "A launch may ask for as much shared memory as the device declares, whether or not its kernel uses it.", func(t *harness.Trial) {
-		s, k, out := t.Stream(), t.Probe("bp_iota"), t.Memory(small)
-		limit, _ := t.Info.Properties.Int(sdk.PropMaxSharedBytes)
-		for i, bytes := range []int64{min(limit, 4), limit, limit / 2, 0} {
-			l := probes.Iota(k, out, uint32(i))
-			l.SharedBytes = uint32(bytes)
-			check.OK(t.Launch(s, l))
-			t.Expect(s, fmt.Sprintf("the output with %d bytes of shared memory", bytes), out, probes.Counting(uint32(i)))
-		}
-	}),
-	harness.Rule("backend.launch.large-grids", sdk.CapKernels|sdk.CapGrids, "Every thread of a large grid runs exactly once, up to the declared limits.", func(t *harness.Trial) {
-		t.OpenWindow(4 << 20)
-		s, k, limit := t.Stream(), t.Probe("bp_index"), uint32(blockLimit(t))
-		shapes := [][2]sdk.Dim{{probes.Line(3), probes.Line(limit)}, {probes.Line(17_000), probes.Line(min(limit, 256))}, {{X: 300, Y: 300, Z: 3}, probes.Line(2)}, {probes.Line(1), probes.Line(limit - limit/3)}}
-		for dimension, most := range gridLimits(t) {
-			for _, n := range []uint32{most, 1 << 16, 1<<16 + 1, 1<<15 + 1, 1025, 257} {
-				shapes = append(shapes, [2]sdk.Dim{along(dimension, min(n, most)), probes.Line(harness.Pick[uint32](t, 1, 3))})
+			for first := 0; first < len(values); first += 3 {
+				checkInFlight(t, s, 48, func(out sdk.Region, round int) (*sdk.Launch, []byte) {
+					c := values[(first+round)%len(values)]
+					want := []float64{float64(c.a), float64(c.b), float64(c.c), c.d, float64(c.e), float64(c.f)}
+					return probes.Alone(k, sdk.Arg{Region: out}, sdk.Arg{Bits: uint64(uint8(c.a))}, sdk.Arg{Bits: uint64(c.b)}, sdk.Arg{Bits: uint64(c.c)},
+							sdk.Arg{Bits: math.Float64bits(c.d)}, sdk.Arg{Bits: uint64(uint32(c.e))}, probes.Float(c.f)), sample.Series(len(want),
+							func(i int) float64 { return want[i] })
+				})
 			}
-		}
-		for i := range t.Rounds(5, len(shapes)) {
-			grid, block := shapes[i][0], shapes[i][1]
-			t.Apart(fmt.Sprintf("%v blocks of %v threads", grid, block), func(t *harness.Trial) {
-				n := grid.Count() * block.Count()
-				out := t.Memory(4*int64(n) + small)
-				t.Set(s, out, 0)
-				check.OK(t.Launch(s, probes.OverGrid(k, grid, block, out)))
-				t.Expect(s, "the output", out, append(sample.Series(n, func(i int) uint32 { return uint32(i + 1) }), make([]byte, small)...))
-			})
-		}
-	}).With(feature.IndexKernel),
-	harness.Rule("backend.launch.many-parameters", sdk.CapKernels, "A kernel can have 64 parameters, queued and in a graph.", func(t *harness.Trial) {
-		s, k := t.Stream(), t.Probe("bp_wide")
-		var inputs [sdk.MaxParams]sdk.Region
-		for i := 2; i < sdk.MaxParams; i += 2 {
-			inputs[i] = t.MemoryWith(s, sample.Filled(4, uint32(1000+i), 4))
-		}
-		checkInFlight(t, s, 4*(sdk.MaxParams-1), func(out sdk.Region, round int) (l *sdk.Launch, want []byte) {
-			l = probes.Alone(k, sdk.Arg{Region: out})
-			for i := 1; i < sdk.MaxParams; i++ {
-				other := 2 + (i+2*round)%(sdk.MaxParams-2)
-				arg, value := sdk.Arg{Region: inputs[other]}, uint32(1000+other)
-				if i%2 == 1 {
-					value = t.Rand.Uint32()
-					arg = sdk.Arg{Bits: uint64(value)}
-				}
-				l.Args, want = append(l.Args, arg), append(want, sample.Filled(4, value, 4)...)
+			for _, start := range []uint32{1 << 31, 0, math.MaxUint32 - probes.Elements} {
+				check.OK(t.Launch(s, probes.Iota(iota, counts, start)))
+				t.Expect(s, fmt.Sprint("the numbers from ", start), counts, probes.Counting(start))
 			}
-			return l, want
-		})
-	}).With(feature.WideKernel),
-	harness.Rule("backend.launch.empty-buffer", sdk.CapKernels, "A kernel runs with an empty buffer, and the arguments after it keep their places.", func(t *harness.Trial) {
-		s, k, out := t.Stream(), t.Probe("bp_skip"), t.Memory(4)
-		check.OK(t.Launch(s, probes.Alone(k, sdk.Arg{}, sdk.Arg{Region: out}, sdk.Arg{Bits: 7})))
-		t.Expect(s, "the output", out, sample.Filled(4, 7, 4))
-		if t.Has(sdk.CapCapture) {
-			t.RunAsGraph(s, func() { check.OK(t.Launch(s, probes.Alone(k, sdk.Arg{}, sdk.Arg{Region: out}, sdk.Arg{Bits: 8}))) })
-			t.Expect(s, "the output of a graph", out, sample.Filled(4, 8, 4))
-		}
-	}).With(feature.SkipKernel),
-	harness.Rule("backend.launch.shared-memory", sdk.CapKernels, "A kernel gets the shared memory that its launch asks for, up to the declared limit.", func(t *harness.Trial) {
-		s, k, out := t.Stream(), t.Probe("bp_shared"), t.Memory(4)
-		limit, _ := t.Info.Properties.Int(sdk.PropMaxSharedBytes)
-		most := uint32(cmp.Or(limit, 16<<10) / 4)
-		for i, n := range []uint32{1, most, min(most, 48<<8+1), 100, most - 1} {
-			l := probes.Alone(k, sdk.Arg{Region: out}, sdk.Arg{Bits: uint64(n)})
-			l.SharedBytes = 4 * n
-			if i >= 3 && t.Has(sdk.CapCapture) {
-				t.RunAsGraph(s, func() { check.OK(t.Launch(s, l)) })
-			} else {
+		}),
+	harness.Rule("backend.launch.offsets", sdk.CapKernels,
+		"Buffer arguments may start at any offset that their type and the declared alignment allow.", func(t *harness.Trial) {
+			s, k := t.Stream(), t.Probe("bp_axpy")
+			offsets := []int64{4, 0, 8, 12, 16, 36, 128, 260, small + 4, 1<<16 + 4, 1 << 20}
+			size := t.Aligned(1<<20) + 2*small
+			ys, xs := t.Arena(s, size, 1), t.Arena(s, size, 2)
+			for i := range t.Rounds(2, 2*len(offsets)) {
+				y, x := t.Aligned(offsets[i%len(offsets)]), t.Aligned(harness.Pick(t, offsets...))
+				check.OK(t.Write(t.Ctx, s, ys.Slice(y, small), probes.Ramp(1)))
+				check.OK(t.Write(t.Ctx, s, xs.Slice(x, small), probes.Ramp(2)))
+				check.OK(t.Launch(s, probes.Axpy(k, ys.Slice(y, small), xs.Slice(x, small), float32(i))))
+				copy(ys.Mirror[y:], probes.Ramp(float32(1+2*i)))
+				check.During(fmt.Sprintf("with y at offset %d and x at %d", y, x), func() { t.ExpectAround(s, ys, y, small) })
+			}
+		}),
+	harness.Rule("backend.launch.owns-nothing", sdk.CapKernels,
+		"A launch neither changes nor keeps its caller's struct, so that can be used again at once.", func(t *harness.Trial) {
+			s, m := t.Stream(), t.ProbeModule()
+			k, empty := t.ProbeOf(m, "bp_iota"), t.ProbeOf(m, "bp_empty")
+			at := t.Aligned(small)
+			outs, elsewhere := t.MemoryWith(s, make([]byte, 4*at)), t.Zeroed(s)
+			l := probes.Iota(k, elsewhere, 0)
+			open := t.Gate(s)
+			for i := range int64(4) {
+				l.Args[0].Region, l.Args[1].Bits = outs.Slice(i*at, small), uint64(i)
+				before := fmt.Sprint(*l)
 				check.OK(t.Launch(s, l))
+				check.That(fmt.Sprint(*l) == before, "the launch was %s, and is %v after the call", before, *l)
 			}
-			t.Expect(s, fmt.Sprintf("the sum of %d words", n), out, sample.Filled(4, uint32(uint64(n)*uint64(n+1)/2), 4))
-		}
-	}).With(feature.SharedKernel),
+			probes.Spoil(l, empty, elsewhere)
+			open()
+			for i := range int64(4) {
+				t.Expect(s, fmt.Sprintf("the output of launch number %d", i), outs.Slice(i*at, small), probes.Counting(uint32(i)))
+			}
+			t.Expect(s, "a buffer that no launch was given", elsewhere, sample.Repeat(small, 0))
+		}),
+	harness.Rule("backend.launch.geometries", sdk.CapKernels|sdk.CapGrids,
+		"Grids and blocks of every shape run, up to the declared threads of a block.", func(t *harness.Trial) {
+			s, k, limit := t.Stream(), t.Probe("bp_grid"), blockLimit(t)
+			largest := sdk.Dim{X: uint32(min(limit, 16)), Y: uint32(min(max(limit/16, 1), 16)), Z: uint32(max(limit/256, 1))}
+			shapes := [][2]sdk.Dim{{probes.Line(2), largest}, {probes.Line(1), probes.Line(1)}, {{X: 16, Y: 16, Z: 16}, probes.Line(1)}}
+			for i := range 9 {
+				shapes = append(shapes, [2]sdk.Dim{along(i%3, 7), along(i/3, uint32(min(limit, 3)))})
+			}
+			random := func() sdk.Dim {
+				return sdk.Dim{
+					X: harness.Pick[uint32](t, 1, 2, 3, 11, 16), Y: harness.Pick[uint32](t, 1, 1, 2, 5), Z: harness.Pick[uint32](t, 1, 1, 2, 3),
+				}
+			}
+			for len(shapes) < 40 {
+				if block := random(); block.Count() <= limit {
+					shapes = append(shapes, [2]sdk.Dim{random(), block})
+				}
+			}
+			out := t.Memory(4*240*240 + 64)
+			checkInFlight(t, s, 4*24, func(out sdk.Region, round int) (*sdk.Launch, []byte) {
+				grid, block := along(round%3, 6), along(round/3, 4)
+				return probes.OverGrid(k, grid, block, out), probes.Coordinates(grid, block)
+			})
+			for i := range t.Rounds(3, len(shapes)) {
+				grid, block := shapes[i][0], shapes[i][1]
+				want := append(probes.Coordinates(grid, block), sample.Repeat(64, 0xFF)...)
+				t.Set(s, out, 0xFF)
+				check.OK(t.Launch(s, probes.OverGrid(k, grid, block, out)))
+				t.Expect(s, fmt.Sprintf("the output of %v blocks of %v threads", grid, block), out.Slice(0, int64(len(want))), want)
+			}
+		}),
+	harness.Rule("backend.launch.declared-shared", sdk.CapKernels|sdk.CapGrids,
+		"A launch may ask for as much shared memory as the device declares, whether or not its kernel uses it.", func(t *harness.Trial) {
+			s, k, out := t.Stream(), t.Probe("bp_iota"), t.Memory(small)
+			limit, _ := t.Info.Properties.Int(sdk.PropMaxSharedBytes)
+			for i, bytes := range []int64{min(limit, 4), limit, limit / 2, 0} {
+				l := probes.Iota(k, out, uint32(i))
+				l.SharedBytes = uint32(bytes)
+				check.OK(t.Launch(s, l))
+				t.Expect(s, fmt.Sprintf("the output with %d bytes of shared memory", bytes), out, probes.Counting(uint32(i)))
+			}
+		}),
+	harness.Rule("backend.launch.large-grids", sdk.CapKernels|sdk.CapGrids,
+		"Every thread of a large grid runs exactly once, up to the declared limits.", func(t *harness.Trial) {
+			t.OpenWindow(4 << 20)
+			s, k, limit := t.Stream(), t.Probe("bp_index"), uint32(blockLimit(t))
+			shapes := [][2]sdk.Dim{
+				{probes.Line(3), probes.Line(limit)}, {probes.Line(17_000), probes.Line(min(limit, 256))}, {{X: 300, Y: 300, Z: 3}, probes.Line(2)},
+				{probes.Line(1), probes.Line(limit - limit/3)},
+			}
+			for dimension, most := range gridLimits(t) {
+				for _, n := range []uint32{most, 1 << 16, 1<<16 + 1, 1<<15 + 1, 1025, 257} {
+					shapes = append(shapes, [2]sdk.Dim{along(dimension, min(n, most)), probes.Line(harness.Pick[uint32](t, 1, 3))})
+				}
+			}
+			for i := range t.Rounds(5, len(shapes)) {
+				grid, block := shapes[i][0], shapes[i][1]
+				t.Apart(fmt.Sprintf("%v blocks of %v threads", grid, block), func(t *harness.Trial) {
+					n := grid.Count() * block.Count()
+					out := t.Memory(4*int64(n) + small)
+					t.Set(s, out, 0)
+					check.OK(t.Launch(s, probes.OverGrid(k, grid, block, out)))
+					t.Expect(s, "the output", out, append(sample.Series(n, func(i int) uint32 { return uint32(i + 1) }), make([]byte, small)...))
+				})
+			}
+		}).With(feature.IndexKernel),
+	harness.Rule("backend.launch.many-parameters", sdk.CapKernels,
+		"A kernel can have 64 parameters, queued and in a graph.", func(t *harness.Trial) {
+			s, k := t.Stream(), t.Probe("bp_wide")
+			var inputs [sdk.MaxParams]sdk.Region
+			for i := 2; i < sdk.MaxParams; i += 2 {
+				inputs[i] = t.MemoryWith(s, sample.Filled(4, uint32(1000+i), 4))
+			}
+			checkInFlight(t, s, 4*(sdk.MaxParams-1), func(out sdk.Region, round int) (l *sdk.Launch, want []byte) {
+				l = probes.Alone(k, sdk.Arg{Region: out})
+				for i := 1; i < sdk.MaxParams; i++ {
+					other := 2 + (i+2*round)%(sdk.MaxParams-2)
+					arg, value := sdk.Arg{Region: inputs[other]}, uint32(1000+other)
+					if i%2 == 1 {
+						value = t.Rand.Uint32()
+						arg = sdk.Arg{Bits: uint64(value)}
+					}
+					l.Args, want = append(l.Args, arg), append(want, sample.Filled(4, value, 4)...)
+				}
+				return l, want
+			})
+		}).With(feature.WideKernel),
+	harness.Rule("backend.launch.empty-buffer", sdk.CapKernels,
+		"A kernel runs with an empty buffer, and the arguments after it keep their places.", func(t *harness.Trial) {
+			s, k, out := t.Stream(), t.Probe("bp_skip"), t.Memory(4)
+			check.OK(t.Launch(s, probes.Alone(k, sdk.Arg{}, sdk.Arg{Region: out}, sdk.Arg{Bits: 7})))
+			t.Expect(s, "the output", out, sample.Filled(4, 7, 4))
+			if t.Has(sdk.CapCapture) {
+				t.RunAsGraph(s, func() { check.OK(t.Launch(s, probes.Alone(k, sdk.Arg{}, sdk.Arg{Region: out}, sdk.Arg{Bits: 8}))) })
+				t.Expect(s, "the output of a graph", out, sample.Filled(4, 8, 4))
+			}
+		}).With(feature.SkipKernel),
+	harness.Rule("backend.launch.shared-memory", sdk.CapKernels,
+		"A kernel gets the shared memory that its launch asks for, up to the declared limit.", func(t *harness.Trial) {
+			s, k, out := t.Stream(), t.Probe("bp_shared"), t.Memory(4)
+			limit, _ := t.Info.Properties.Int(sdk.PropMaxSharedBytes)
+			most := uint32(cmp.Or(limit, 16<<10) / 4)
+			for i, n := range []uint32{1, most, min(most, 48<<8+1), 100, most - 1} {
+				l := probes.Alone(k, sdk.Arg{Region: out}, sdk.Arg{Bits: uint64(n)})
+				l.SharedBytes = 4 * n
+				if i >= 3 && t.Has(sdk.CapCapture) {
+					t.RunAsGraph(s, func() { check.OK(t.Launch(s, l)) })
+				} else {
+					check.OK(t.Launch(s, l))
+				}
+				t.Expect(s, fmt.Sprintf("the sum of %d words", n), out, sample.Filled(4, uint32(uint64(n)*uint64(n+1)/2), 4))
+			}
+		}).With(feature.SharedKernel),
 }

@@ -41,131 +41,149 @@ const (
 )
 
 var Modules = []harness.Case{
-	harness.Rule("backend.module.names", sdk.CapKernels, "A kernel is found by its whole name and no other, any number of times.", func(t *harness.Trial) {
-		t.OpenWindow(small)
-		s, m, out := t.Stream(), t.ProbeModule(), t.Memory(small)
-		first := t.ProbeOf(m, "bp_iota")
-		for _, name := range []string{"bp_iot", "bp_iota2", "BP_IOTA", "iota", "bp_", "bp_iota" + strings.Repeat("x", 300)} {
-			check.Refused(fmt.Sprintf("asking for %.20q", name), check.ErrOf(t.Kernel(m, name, probes.Signatures["bp_iota"])), sdk.ErrNotFound)
-		}
-		for i := range t.Rounds(3, harness.Many) {
-			t.ProbeOf(m, harness.Pick(t, "bp_empty", "bp_axpy", "bp_scalars"))
-			check.OK(t.Launch(s, probes.Iota(harness.Pick(t, first, t.ProbeOf(m, "bp_iota")), out, uint32(i))))
-			t.Expect(s, "the output", out, probes.Counting(uint32(i)))
-		}
-	}),
-	harness.Rule("backend.module.owns-nothing", sdk.CapKernels, "A module and a kernel keep none of the slices that they were made from.", func(t *harness.Trial) {
-		s, out := t.Stream(), t.Memory(small)
-		src, params := check.Get(t.Probes()), slices.Clone(probes.Signatures["bp_iota"])
-		src.Code, src.Options = slices.Clone(src.Code), slices.Clone(src.Options)
-		m := t.Load(src)
-		clear(src.Code)
-		clear(src.Options)
-		k := check.Get(t.Kernel(m, "bp_iota", params))
-		slices.Reverse(params)
-		check.OK(t.Launch(s, probes.Iota(k, out, 5)))
-		t.Expect(s, "the output", out, probes.Counting(5))
-	}),
-	harness.Rule("backend.module.lifetimes", sdk.CapKernels, "Modules can be loaded and unloaded in any order, and the kernels of those that are left still run.", func(t *harness.Trial) {
-		t.OpenWindow(small)
-		s, out, src := t.Stream(), t.Memory(small), check.Get(t.Probes())
-		type loaded struct {
-			kernel sdk.Kernel
-			unload func()
-		}
-		var live []loaded
-		for round := range t.Rounds(4, harness.Many) {
-			m := check.Get(t.LoadModule(t.Ctx, src))
-			unload := t.AtEnd(harness.Release, func() { check.OK(t.UnloadModule(m)) })
-			t.ProbeOf(m, harness.Pick(t, "bp_empty", "bp_axpy"))
-			live = append(live, loaded{t.ProbeOf(m, "bp_iota"), unload})
-			// At first few are loaded at once, and at times none. Later they pile up.
-			for len(live) > 0 && t.Rand.IntN(2+round/20) == 0 {
-				i := t.Rand.IntN(len(live))
-				live[i].unload()
-				live = slices.Delete(live, i, i+1)
+	harness.Rule("backend.module.names", sdk.CapKernels,
+		"A kernel is found by its whole name and no other, any number of times.", func(t *harness.Trial) {
+			t.OpenWindow(small)
+			s, m, out := t.Stream(), t.ProbeModule(), t.Memory(small)
+			first := t.ProbeOf(m, "bp_iota")
+			for _, name := range []string{"bp_iot", "bp_iota2", "BP_IOTA", "iota", "bp_", "bp_iota" + strings.Repeat("x", 300)} {
+				check.Refused(fmt.Sprintf("asking for %.20q", name), check.ErrOf(t.Kernel(m, name, probes.Signatures["bp_iota"])), sdk.ErrNotFound)
 			}
-			for _, i := range []int{0, len(live) - 1}[:min(len(live), 2)] {
-				check.OK(t.Launch(s, probes.Iota(live[i].kernel, out, uint32(round+i))))
-				t.Expect(s, "the output", out, probes.Counting(uint32(round+i)))
+			for i := range t.Rounds(3, harness.Many) {
+				t.ProbeOf(m, harness.Pick(t, "bp_empty", "bp_axpy", "bp_scalars"))
+				check.OK(t.Launch(s, probes.Iota(harness.Pick(t, first, t.ProbeOf(m, "bp_iota")), out, uint32(i))))
+				t.Expect(s, "the output", out, probes.Counting(uint32(i)))
 			}
-		}
-	}),
-	harness.Rule("backend.module.near-misses", sdk.CapKernels, "Code that only begins or ends like loaded code gives the compile error, and that says why.", func(t *harness.Trial) {
-		t.ProbeModule()
-		good := check.Get(t.Probes())
-		for name, code := range map[string][]byte{"other code of the same length": sample.Repeat(int64(len(good.Code)), '?'), "code after rubbish": append([]byte("not code\n"), good.Code...)} {
-			m, err := t.LoadModule(t.Ctx, sdk.Source{Format: good.Format, Code: code, Options: good.Options})
-			if err == nil {
-				check.OK(t.UnloadModule(m))
+		}),
+	harness.Rule("backend.module.owns-nothing", sdk.CapKernels,
+		"A module and a kernel keep none of the slices that they were made from.", func(t *harness.Trial) {
+			s, out := t.Stream(), t.Memory(small)
+			src, params := check.Get(t.Probes()), slices.Clone(probes.Signatures["bp_iota"])
+			src.Code, src.Options = slices.Clone(src.Code), slices.Clone(src.Options)
+			m := t.Load(src)
+			clear(src.Code)
+			clear(src.Options)
+			k := check.Get(t.Kernel(m, "bp_iota", params))
+			slices.Reverse(params)
+			check.OK(t.Launch(s, probes.Iota(k, out, 5)))
+			t.Expect(s, "the output", out, probes.Counting(5))
+		}),
+	harness.Rule("backend.module.lifetimes", sdk.CapKernels,
+		"Modules can be loaded and unloaded in any order, and the kernels of those that are left still run.", func(t *harness.Trial) {
+			t.OpenWindow(small)
+			s, out, src := t.Stream(), t.Memory(small), check.Get(t.Probes())
+			type loaded struct {
+				kernel sdk.Kernel
+				unload func()
 			}
-			check.Refused(name, err, sdk.ErrCompile)
-			details := sdk.AsError(err).Err
-			check.That(details != nil && strings.TrimSpace(strings.ReplaceAll(details.Error(), sdk.ErrCompile.Error(), "")) != "", "the error for %s has no log", name)
-		}
-	}),
-	harness.Rule("backend.module.cuda", sdk.CapKernels, "CUDA C is compiled with all its options, and an error carries the compiler's log.", func(t *harness.Trial) {
-		checkTwins(t, func(value int) sdk.Source {
-			return probes.Source(sdk.FormatCUDA, storeCUDA, "-DFIRST=1", fmt.Sprint("-DSECOND=", value-1))
-		})
-		check.Refused("code that lacks a definition", check.ErrOf(t.LoadModule(t.Ctx, probes.Source(sdk.FormatCUDA, storeCUDA, "-DFIRST=1"))), sdk.ErrCompile, "SECOND")
-	}).With(feature.Format(sdk.FormatCUDA)),
-	harness.Rule("backend.module.ptx", sdk.CapKernels, "A device that declares PTX loads and runs it, with no NUL after the text.", func(t *harness.Trial) {
-		s, src := t.Stream(), probes.Source(sdk.FormatPTX, emptyPTX+"not code")
-		src.Code = src.Code[:len(emptyPTX)]
-		check.OK(t.Launch(s, probes.Alone(check.Get(t.Kernel(t.Load(src), "nothing", nil)))))
-		t.Sync(s)
-	}).With(feature.Format(sdk.FormatPTX)),
-	harness.Rule("backend.module.stablehlo", sdk.CapKernels, "A device that declares StableHLO runs modules other than its probes, and keeps them apart.", func(t *harness.Trial) {
-		checkTwins(t, func(value int) sdk.Source {
-			return probes.Source(sdk.FormatStableHLO, fmt.Sprintf(storeStableHLO, value))
-		})
-	}).With(feature.Format(sdk.FormatStableHLO)),
-	harness.Rule("backend.module.go-arguments", sdk.CapKernels, "A kernel in Go gets every bit of scalars of every type, and exactly its buffers.", func(t *harness.Trial) {
-		var got sdk.Work
-		s, r := t.Stream(), t.Memory(small)
-		m := t.Load(sdk.Source{Format: sdk.FormatGo, Funcs: map[string]sdk.KernelFunc{"keep": func(w *sdk.Work) error {
-			got = sdk.Work{Scalars: slices.Clone(w.Scalars), Buffers: slices.Clone(w.Buffers)}
-			return nil
-		}}})
-		types := slices.DeleteFunc(dlpack.DTypes(), func(d dlpack.DType) bool { return d.Size() > 8 || d.Bits < 8 || d == dlpack.Bool })
-		for range t.Rounds(20, 200) {
-			params, args := make([]sdk.Param, t.Rand.IntN(harness.Pick(t, 4, 20, sdk.MaxParams)+1)), []sdk.Arg{}
-			for i := range params {
-				params[i] = sdk.Value(harness.Pick(t, types...))
-				unused := 64 - 8*params[i].DType.Size()
-				arg := sdk.Arg{Bits: harness.Pick(t, 1, 1<<63>>unused, math.MaxUint64, t.Rand.Uint64(), t.Rand.Uint64()>>(unused+12)) << unused >> unused}
-				if t.Rand.IntN(4) == 0 {
-					params[i], arg = sdk.In(dlpack.Uint8), sdk.Arg{Region: harness.Pick(t, sdk.Region{}, r, r.Slice(0, 1), r.Slice(t.Aligned(4), 7))}
+			var live []loaded
+			for round := range t.Rounds(4, harness.Many) {
+				m := check.Get(t.LoadModule(t.Ctx, src))
+				unload := t.AtEnd(harness.Release, func() { check.OK(t.UnloadModule(m)) })
+				t.ProbeOf(m, harness.Pick(t, "bp_empty", "bp_axpy"))
+				live = append(live, loaded{t.ProbeOf(m, "bp_iota"), unload})
+				// At first few are loaded at once, and at times none. Later they pile up.
+				for len(live) > 0 && t.Rand.IntN(2+round/20) == 0 {
+					i := t.Rand.IntN(len(live))
+					live[i].unload()
+					live = slices.Delete(live, i, i+1)
 				}
-				args = append(args, arg)
+				for _, i := range []int{0, len(live) - 1}[:min(len(live), 2)] {
+					check.OK(t.Launch(s, probes.Iota(live[i].kernel, out, uint32(round+i))))
+					t.Expect(s, "the output", out, probes.Counting(uint32(round+i)))
+				}
 			}
-			check.OK(t.Launch(s, probes.Alone(check.Get(t.Kernel(m, "keep", params)), slices.Clone(args)...)))
+		}),
+	harness.Rule("backend.module.near-misses", sdk.CapKernels,
+		"Code that only begins or ends like loaded code gives the compile error, and that says why.", func(t *harness.Trial) {
+			t.ProbeModule()
+			good := check.Get(t.Probes())
+			for name, code := range map[string][]byte{
+				"other code of the same length": sample.Repeat(int64(len(good.Code)), '?'),
+				"code after rubbish":            append([]byte("not code\n"), good.Code...),
+			} {
+				m, err := t.LoadModule(t.Ctx, sdk.Source{Format: good.Format, Code: code, Options: good.Options})
+				if err == nil {
+					check.OK(t.UnloadModule(m))
+				}
+				check.Refused(name, err, sdk.ErrCompile)
+				details := sdk.AsError(err).Err
+				check.That(details != nil && strings.TrimSpace(strings.ReplaceAll(details.Error(), sdk.ErrCompile.Error(), "")) != "",
+					"the error for %s has no log", name)
+			}
+		}),
+	harness.Rule("backend.module.cuda", sdk.CapKernels,
+		"CUDA C is compiled with all its options, and an error carries the compiler's log.", func(t *harness.Trial) {
+			checkTwins(t, func(value int) sdk.Source {
+				return probes.Source(sdk.FormatCUDA, storeCUDA, "-DFIRST=1", fmt.Sprint("-DSECOND=", value-1))
+			})
+			check.Refused("code that lacks a definition", check.ErrOf(t.LoadModule(t.Ctx, probes.Source(sdk.FormatCUDA, storeCUDA, "-DFIRST=1"))),
+				sdk.ErrCompile, "SECOND")
+		}).With(feature.Format(sdk.FormatCUDA)),
+	harness.Rule("backend.module.ptx", sdk.CapKernels,
+		"A device that declares PTX loads and runs it, with no NUL after the text.", func(t *harness.Trial) {
+			s, src := t.Stream(), probes.Source(sdk.FormatPTX, emptyPTX+"not code")
+			src.Code = src.Code[:len(emptyPTX)]
+			check.OK(t.Launch(s, probes.Alone(check.Get(t.Kernel(t.Load(src), "nothing", nil)))))
 			t.Sync(s)
-			for i, p := range params {
-				if p.IsBuffer() {
-					check.That(int64(len(got.Buffers[i])) == args[i].Region.Size, "argument %d has %d bytes, not %d", i, len(got.Buffers[i]), args[i].Region.Size)
-				} else {
-					unused := 64 - 8*p.DType.Size()
-					check.That(got.Scalars[i]<<unused>>unused == args[i].Bits, "argument %d, a %v, is %#x, not %#x", i, p, got.Scalars[i], args[i].Bits)
+		}).With(feature.Format(sdk.FormatPTX)),
+	harness.Rule("backend.module.stablehlo", sdk.CapKernels,
+		"A device that declares StableHLO runs modules other than its probes, and keeps them apart.", func(t *harness.Trial) {
+			checkTwins(t, func(value int) sdk.Source {
+				return probes.Source(sdk.FormatStableHLO, fmt.Sprintf(storeStableHLO, value))
+			})
+		}).With(feature.Format(sdk.FormatStableHLO)),
+	harness.Rule("backend.module.go-arguments", sdk.CapKernels,
+		"A kernel in Go gets every bit of scalars of every type, and exactly its buffers.", func(t *harness.Trial) {
+			var got sdk.Work
+			s, r := t.Stream(), t.Memory(small)
+			m := t.Load(sdk.Source{Format: sdk.FormatGo, Funcs: map[string]sdk.KernelFunc{"keep": func(w *sdk.Work) error {
+				got = sdk.Work{Scalars: slices.Clone(w.Scalars), Buffers: slices.Clone(w.Buffers)}
+				return nil
+			}}})
+			types := slices.DeleteFunc(dlpack.DTypes(), func(d dlpack.DType) bool { return d.Size() > 8 || d.Bits < 8 || d == dlpack.Bool })
+			for range t.Rounds(20, 200) {
+				params, args := make([]sdk.Param, t.Rand.IntN(harness.Pick(t, 4, 20, sdk.MaxParams)+1)), []sdk.Arg{}
+				for i := range params {
+					params[i] = sdk.Value(harness.Pick(t, types...))
+					unused := 64 - 8*params[i].DType.Size()
+					arg := sdk.Arg{
+						Bits: harness.Pick(t, 1, 1<<63>>unused, math.MaxUint64, t.Rand.Uint64(), t.Rand.Uint64()>>(unused+12)) << unused >> unused,
+					}
+					if t.Rand.IntN(4) == 0 {
+						params[i], arg = sdk.In(dlpack.Uint8), sdk.Arg{Region: harness.Pick(t, sdk.Region{}, r, r.Slice(0, 1), r.Slice(t.Aligned(4), 7))}
+					}
+					args = append(args, arg)
+				}
+				check.OK(t.Launch(s, probes.Alone(check.Get(t.Kernel(m, "keep", params)), slices.Clone(args)...)))
+				t.Sync(s)
+				for i, p := range params {
+					if p.IsBuffer() {
+						check.That(int64(len(got.Buffers[i])) == args[i].Region.Size,
+							"argument %d has %d bytes, not %d", i, len(got.Buffers[i]), args[i].Region.Size)
+					} else {
+						unused := 64 - 8*p.DType.Size()
+						check.That(got.Scalars[i]<<unused>>unused == args[i].Bits, "argument %d, a %v, is %#x, not %#x", i, p, got.Scalars[i], args[i].Bits)
+					}
 				}
 			}
-		}
-	}).With(feature.Format(sdk.FormatGo)),
-	harness.Rule("backend.module.go", sdk.CapKernels, "A device that declares Go keeps its own map of the functions, and takes an error or a panic in one for failed work.", func(t *harness.Trial) {
-		funcs := map[string]sdk.KernelFunc{
-			"fails":  func(*sdk.Work) error { return errors.New("on purpose") },
-			"panics": func(*sdk.Work) error { panic("on purpose") },
-		}
-		checkTwins(t, func(value int) sdk.Source {
-			funcs["store"] = func(w *sdk.Work) error { sdk.BufferArg[uint32](w, 0)[0] = uint32(value); return nil }
-			return sdk.Source{Format: sdk.FormatGo, Funcs: funcs}
-		})
-		s, m := t.Stream(), t.Load(sdk.Source{Format: sdk.FormatGo, Funcs: funcs})
-		clear(funcs)
-		for _, name := range []string{"fails", "panics"} {
-			check.OK(t.Launch(s, probes.OverArray(check.Get(t.Kernel(m, name, nil)))))
-			check.Refused("a kernel that "+name, t.SyncStream(t.Ctx, s), sdk.ErrWorkFailed, "on purpose")
-		}
-	}).With(feature.Format(sdk.FormatGo)),
+		}).With(feature.Format(sdk.FormatGo)),
+	harness.Rule("backend.module.go", sdk.CapKernels,
+		"A device that declares Go keeps its own map of the functions, and takes an error or a panic in one for failed work.",
+		func(t *harness.Trial) {
+			funcs := map[string]sdk.KernelFunc{
+				"fails":  func(*sdk.Work) error { return errors.New("on purpose") },
+				"panics": func(*sdk.Work) error { panic("on purpose") },
+			}
+			checkTwins(t, func(value int) sdk.Source {
+				funcs["store"] = func(w *sdk.Work) error { sdk.BufferArg[uint32](w, 0)[0] = uint32(value); return nil }
+				return sdk.Source{Format: sdk.FormatGo, Funcs: funcs}
+			})
+			s, m := t.Stream(), t.Load(sdk.Source{Format: sdk.FormatGo, Funcs: funcs})
+			clear(funcs)
+			for _, name := range []string{"fails", "panics"} {
+				check.OK(t.Launch(s, probes.OverArray(check.Get(t.Kernel(m, name, nil)))))
+				check.Refused("a kernel that "+name, t.SyncStream(t.Ctx, s), sdk.ErrWorkFailed, "on purpose")
+			}
+		}).With(feature.Format(sdk.FormatGo)),
 }

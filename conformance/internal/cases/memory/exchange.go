@@ -16,161 +16,173 @@ import (
 )
 
 var Exchange = []harness.Case{
-	harness.Rule("backend.exchange.pins", sdk.CapPinnedMemory, "Many ranges can be pinned at once, and pages keep their contents when freed and can be pinned again at another size.", func(t *harness.Trial) {
-		s := t.Stream()
-		r := t.Zeroed(s)
-		pages := check.Get(shm.New(1 << 20))
-		t.FreeAtEnd(pages.Close)
-		for i, size := range []int64{1 << 16, 1 << 20, 1 << 17} {
-			t.Apart(fmt.Sprintf("with %d bytes pinned", size), func(t *harness.Trial) {
-				end := t.Keep(check.Get(t.Pin(pages.Bytes[:size])), size).Slice(size-small, small)
-				t.Set(s, r, byte(i+1))
-				check.OK(t.Copy(s, end, r))
-				t.Sync(s)
-			})
-			check.Same("pages that are no longer pinned", pages.Bytes[size-small:size], sample.Repeat(small, byte(i+1)))
-		}
-		var all []sdk.Region
-		for i := range t.Rounds(10, 80) {
-			pinned, bytes := t.Pinned(small)
-			copy(bytes, sample.Noise(small, byte(i)))
-			all = append(all, pinned)
-		}
-		for i, pinned := range all {
-			check.OK(t.Copy(s, r, pinned))
-			t.Expect(s, fmt.Sprintf("a copy of pinned range number %d", i), r, sample.Noise(small, byte(i)))
-		}
-	}),
-	harness.Rule("backend.exchange.stable-loans", sdk.CapDLPack|sdk.CapStableAddresses, "Memory of every size keeps one address, and any part of it can be borrowed at the declared alignment and written from both sides.", func(t *harness.Trial) {
-		s := t.Stream()
-		for _, size := range sample.PathSizes[2:] {
-			a := t.Arena(s, size, 1)
-			addr := t.Loan(a.Region)
-			check.That(addr%8 == 0 || t.Info.DLPack.Type.HasHandles(), "memory of %d bytes lies at %#x, where no wide element can", size, addr)
-			for i, at := range []int64{0, max(t.Info.ImportAlignment, 1), max(t.Info.ImportAlignment, 4), 0} {
-				if n := min(size-at, int64(16*(i+1))); n > 0 && (at == 0 || !t.Info.DLPack.Type.HasHandles()) {
-					t.Apart(fmt.Sprintf("with %d bytes borrowed at offset %d of %d", n, at, size), func(t *harness.Trial) {
-						part := t.Borrowed(addr+uintptr(at), n)
-						check.That(t.Loan(part) == addr+uintptr(at), "the borrowed memory has another address")
-						t.Expect(s, "the borrowed memory", part, a.Mirror[at:at+n])
-						check.OK(t.Write(t.Ctx, s, part, t.Scramble(a.Mirror[at:at+n])))
-						t.Sync(s)
-					})
+	harness.Rule("backend.exchange.pins", sdk.CapPinnedMemory,
+		"Many ranges can be pinned at once, and pages keep their contents when freed and can be pinned again at another size.",
+		func(t *harness.Trial) {
+			s := t.Stream()
+			r := t.Zeroed(s)
+			pages := check.Get(shm.New(1 << 20))
+			t.FreeAtEnd(pages.Close)
+			for i, size := range []int64{1 << 16, 1 << 20, 1 << 17} {
+				t.Apart(fmt.Sprintf("with %d bytes pinned", size), func(t *harness.Trial) {
+					end := t.Keep(check.Get(t.Pin(pages.Bytes[:size])), size).Slice(size-small, small)
+					t.Set(s, r, byte(i+1))
+					check.OK(t.Copy(s, end, r))
+					t.Sync(s)
+				})
+				check.Same("pages that are no longer pinned", pages.Bytes[size-small:size], sample.Repeat(small, byte(i+1)))
+			}
+			var all []sdk.Region
+			for i := range t.Rounds(10, 80) {
+				pinned, bytes := t.Pinned(small)
+				copy(bytes, sample.Noise(small, byte(i)))
+				all = append(all, pinned)
+			}
+			for i, pinned := range all {
+				check.OK(t.Copy(s, r, pinned))
+				t.Expect(s, fmt.Sprintf("a copy of pinned range number %d", i), r, sample.Noise(small, byte(i)))
+			}
+		}),
+	harness.Rule("backend.exchange.stable-loans", sdk.CapDLPack|sdk.CapStableAddresses,
+		"Memory of every size keeps one address, and any part of it can be borrowed at the declared alignment and written from both sides.",
+		func(t *harness.Trial) {
+			s := t.Stream()
+			for _, size := range sample.PathSizes[2:] {
+				a := t.Arena(s, size, 1)
+				addr := t.Loan(a.Region)
+				check.That(addr%8 == 0 || t.Info.DLPack.Type.HasHandles(), "memory of %d bytes lies at %#x, where no wide element can", size, addr)
+				for i, at := range []int64{0, max(t.Info.ImportAlignment, 1), max(t.Info.ImportAlignment, 4), 0} {
+					if n := min(size-at, int64(16*(i+1))); n > 0 && (at == 0 || !t.Info.DLPack.Type.HasHandles()) {
+						t.Apart(fmt.Sprintf("with %d bytes borrowed at offset %d of %d", n, at, size), func(t *harness.Trial) {
+							part := t.Borrowed(addr+uintptr(at), n)
+							check.That(t.Loan(part) == addr+uintptr(at), "the borrowed memory has another address")
+							t.Expect(s, "the borrowed memory", part, a.Mirror[at:at+n])
+							check.OK(t.Write(t.Ctx, s, part, t.Scramble(a.Mirror[at:at+n])))
+							t.Sync(s)
+						})
+					}
 				}
+				t.Expect(s, "the owner's memory", a.Region, a.Mirror)
+				check.OK(t.Write(t.Ctx, s, a.Region, t.Scramble(a.Mirror)))
+				t.Sync(s)
+				if t.Info.DLPack.Type.IsHost() {
+					check.Same("the bytes at the address", ffi.Bytes(addr, size), a.Mirror)
+					copy(ffi.Bytes(addr, size), t.Scramble(a.Mirror))
+					t.Expect(s, "memory that was written at its address", a.Region, a.Mirror)
+				}
+				check.That(t.Loan(a.Region) == addr, "memory of %d bytes has moved", size)
 			}
-			t.Expect(s, "the owner's memory", a.Region, a.Mirror)
-			check.OK(t.Write(t.Ctx, s, a.Region, t.Scramble(a.Mirror)))
-			t.Sync(s)
-			if t.Info.DLPack.Type.IsHost() {
-				check.Same("the bytes at the address", ffi.Bytes(addr, size), a.Mirror)
-				copy(ffi.Bytes(addr, size), t.Scramble(a.Mirror))
-				t.Expect(s, "memory that was written at its address", a.Region, a.Mirror)
+		}),
+	harness.Rule("backend.exchange.counted-loans", sdk.CapDLPack,
+		"Memory is lent until each of its loans has ended, and can be written again afterwards.", func(t *harness.Trial) {
+			s := t.Stream()
+			r, stable := t.MemoryWith(s, sample.Noise(small, 1)), t.Has(sdk.CapStableAddresses)
+			t.Apart("while it is lent", func(t *harness.Trial) {
+				view := t.Borrowed(t.Loan(r), small)
+				t.Apart("with a second loan", func(t *harness.Trial) { t.Loan(r) })
+				err, want := cmp.Or(t.Write(t.Ctx, s, r, sample.Noise(small, 2)), t.SyncStream(t.Ctx, s)), sample.Noise(small, 2)
+				if errors.Is(err, sdk.ErrReadOnly) && !stable {
+					err, want = nil, sample.Noise(small, 1)
+				}
+				check.OK(err)
+				t.Expect(s, "the memory at the lent address", view, want)
+			})
+			t.Set(s, r, 3)
+			t.Expect(s, "memory that is no longer lent", r, sample.Repeat(small, 3))
+		}),
+	harness.Rule("backend.exchange.freed-loans", sdk.CapDLPack|sdk.CapStableAddresses,
+		"What was borrowed is never given out as new memory, and each of two handles for it stands alone.", func(t *harness.Trial) {
+			s := t.Stream()
+			r := t.MemoryWith(s, sample.Noise(small, 1))
+			addr := t.Loan(r)
+			first, second := check.Get(t.Borrow(addr, small, harness.BytesOf(small))), t.Borrowed(addr, small)
+			check.OK(t.Free(first))
+			for i := range byte(4) {
+				t.MemoryWith(s, sample.Noise(small, 2+i))
 			}
-			check.That(t.Loan(a.Region) == addr, "memory of %d bytes has moved", size)
-		}
-	}),
-	harness.Rule("backend.exchange.counted-loans", sdk.CapDLPack, "Memory is lent until each of its loans has ended, and can be written again afterwards.", func(t *harness.Trial) {
-		s := t.Stream()
-		r, stable := t.MemoryWith(s, sample.Noise(small, 1)), t.Has(sdk.CapStableAddresses)
-		t.Apart("while it is lent", func(t *harness.Trial) {
-			view := t.Borrowed(t.Loan(r), small)
-			t.Apart("with a second loan", func(t *harness.Trial) { t.Loan(r) })
-			err, want := cmp.Or(t.Write(t.Ctx, s, r, sample.Noise(small, 2)), t.SyncStream(t.Ctx, s)), sample.Noise(small, 2)
-			if errors.Is(err, sdk.ErrReadOnly) && !stable {
-				err, want = nil, sample.Noise(small, 1)
+			t.Expect(s, "the other handle's memory", second, sample.Noise(small, 1))
+		}),
+	harness.Rule("backend.exchange.first-use", sdk.CapDLPack|sdk.CapStableAddresses,
+		"Memory whose first write went past its handle holds those bytes, and can be zeroed.", func(t *harness.Trial) {
+			s := t.Stream()
+			for i := range 4 {
+				r := t.Memory(small)
+				jobs := t.AliasJobs(r)
+				j := jobs[i%len(jobs)]
+				j.Queue(s)
+				if i < 2 {
+					t.Expect(s, "new memory after "+j.Name, r, j.Want)
+				}
+				t.Set(s, r, 0)
+				t.Expect(s, "memory that was zeroed after "+j.Name, r, sample.Repeat(small, 0))
 			}
-			check.OK(err)
-			t.Expect(s, "the memory at the lent address", view, want)
-		})
-		t.Set(s, r, 3)
-		t.Expect(s, "memory that is no longer lent", r, sample.Repeat(small, 3))
-	}),
-	harness.Rule("backend.exchange.freed-loans", sdk.CapDLPack|sdk.CapStableAddresses, "What was borrowed is never given out as new memory, and each of two handles for it stands alone.", func(t *harness.Trial) {
-		s := t.Stream()
-		r := t.MemoryWith(s, sample.Noise(small, 1))
-		addr := t.Loan(r)
-		first, second := check.Get(t.Borrow(addr, small, harness.BytesOf(small))), t.Borrowed(addr, small)
-		check.OK(t.Free(first))
-		for i := range byte(4) {
-			t.MemoryWith(s, sample.Noise(small, 2+i))
-		}
-		t.Expect(s, "the other handle's memory", second, sample.Noise(small, 1))
-	}),
-	harness.Rule("backend.exchange.first-use", sdk.CapDLPack|sdk.CapStableAddresses, "Memory whose first write went past its handle holds those bytes, and can be zeroed.", func(t *harness.Trial) {
-		s := t.Stream()
-		for i := range 4 {
-			r := t.Memory(small)
-			jobs := t.AliasJobs(r)
-			j := jobs[i%len(jobs)]
-			j.Queue(s)
-			if i < 2 {
-				t.Expect(s, "new memory after "+j.Name, r, j.Want)
+		}),
+	harness.Rule("backend.exchange.many-opened", sdk.CapSharedMemory|sdk.CapDurableMemory,
+		"Opened memories stay apart, although each file is closed before the next is made.", func(t *harness.Trial) {
+			s := t.Stream()
+			var owned, opened []sdk.Region
+			for i := range t.Rounds(3, 40) {
+				owned = append(owned, t.Shareable(s, sample.Noise(small, byte(i))))
 			}
-			t.Set(s, r, 0)
-			t.Expect(s, "memory that was zeroed after "+j.Name, r, sample.Repeat(small, 0))
-		}
-	}),
-	harness.Rule("backend.exchange.many-opened", sdk.CapSharedMemory|sdk.CapDurableMemory, "Opened memories stay apart, although each file is closed before the next is made.", func(t *harness.Trial) {
-		s := t.Stream()
-		var owned, opened []sdk.Region
-		for i := range t.Rounds(3, 40) {
-			owned = append(owned, t.Shareable(s, sample.Noise(small, byte(i))))
-		}
-		for _, r := range owned {
-			shared := check.Get(t.ShareMemory(r.Memory))
-			opened = append(opened, t.Opened(shared, small))
-			check.OK(shared.File.Close())
-		}
-		for i, r := range opened {
-			t.Expect(s, fmt.Sprintf("opened memory number %d", i), r, sample.Noise(small, byte(i)))
-		}
-	}),
-	harness.Rule("backend.exchange.shared-files", sdk.CapSharedMemory, "Shared memory of every size is named whole, as often as asked, and a file of host memory maps the memory itself.", func(t *harness.Trial) {
-		s := t.Stream()
-		for i, size := range sample.PathSizes {
-			data := sample.Noise(size, byte(i))
-			r := t.Shareable(s, data)
-			if first := check.Get(t.ShareMemory(r.Memory)); first.File != nil {
-				check.OK(first.File.Close())
+			for _, r := range owned {
+				shared := check.Get(t.ShareMemory(r.Memory))
+				opened = append(opened, t.Opened(shared, small))
+				check.OK(shared.File.Close())
 			}
-			shared := t.Share(r)
-			check.That(shared.Size >= size, "memory of %d bytes is named as %d", size, shared.Size)
-			if shared.File == nil || !t.Info.DLPack.Type.IsHost() {
-				continue
+			for i, r := range opened {
+				t.Expect(s, fmt.Sprintf("opened memory number %d", i), r, sample.Noise(small, byte(i)))
 			}
-			mapped := check.Get(unix.Mmap(int(shared.File.Fd()), 0, int(size), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED))
-			t.AtEnd(harness.Release, func() { check.OK(unix.Munmap(mapped)) })
-			check.That(check.Get(shared.File.Stat()).Size() >= size, "the file of %d bytes of memory is shorter", size)
-			check.Same("the mapped file", mapped, data)
-			check.OK(t.Write(t.Ctx, s, r, t.Scramble(data)))
-			t.Sync(s)
-			check.Same("the mapped file, after a write", mapped, data)
-			copy(mapped, t.Scramble(data))
-			t.Expect(s, "memory that was written through its file", r, data)
-		}
-	}),
-	harness.Rule("backend.exchange.opened-memory", sdk.CapSharedMemory|sdk.CapDurableMemory, "Durable memory can be opened many times, is one memory through all its handles, and leaves its file to the caller.", func(t *harness.Trial) {
-		s := t.Stream()
-		for i, size := range []int64{small, 100, 3<<20 + 1} {
-			data := sample.Noise(size, byte(i))
-			var shared sdk.SharedMemory
-			t.Apart("while it is allocated", func(t *harness.Trial) {
+		}),
+	harness.Rule("backend.exchange.shared-files", sdk.CapSharedMemory,
+		"Shared memory of every size is named whole, as often as asked, and a file of host memory maps the memory itself.",
+		func(t *harness.Trial) {
+			s := t.Stream()
+			for i, size := range sample.PathSizes {
+				data := sample.Noise(size, byte(i))
 				r := t.Shareable(s, data)
-				shared = check.Get(t.ShareMemory(r.Memory))
-				check.That(shared.File != nil, "durable memory has no file")
-				opened := t.Opened(shared, size)
-				check.OK(t.Write(t.Ctx, s, opened, t.Scramble(data)))
-				t.Expect(s, "the first handle's memory", r, data)
+				if first := check.Get(t.ShareMemory(r.Memory)); first.File != nil {
+					check.OK(first.File.Close())
+				}
+				shared := t.Share(r)
+				check.That(shared.Size >= size, "memory of %d bytes is named as %d", size, shared.Size)
+				if shared.File == nil || !t.Info.DLPack.Type.IsHost() {
+					continue
+				}
+				mapped := check.Get(unix.Mmap(int(shared.File.Fd()), 0, int(size), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED))
+				t.AtEnd(harness.Release, func() { check.OK(unix.Munmap(mapped)) })
+				check.That(check.Get(shared.File.Stat()).Size() >= size, "the file of %d bytes of memory is shorter", size)
+				check.Same("the mapped file", mapped, data)
 				check.OK(t.Write(t.Ctx, s, r, t.Scramble(data)))
-				t.Expect(s, "the opened memory", opened, data)
-			})
-			t.Shareable(s, sample.Noise(size, 9))
-			t.Apart("after it was freed", func(t *harness.Trial) {
-				first, last := check.Get(t.OpenMemory(shared)), t.Opened(shared, size)
-				check.OK(t.Free(first))
-				check.During("closing the caller's file", func() { check.OK(shared.File.Close()) })
-				t.Expect(s, "the memory, with its file closed", last, data)
-			})
-		}
-	}),
+				t.Sync(s)
+				check.Same("the mapped file, after a write", mapped, data)
+				copy(mapped, t.Scramble(data))
+				t.Expect(s, "memory that was written through its file", r, data)
+			}
+		}),
+	harness.Rule("backend.exchange.opened-memory", sdk.CapSharedMemory|sdk.CapDurableMemory,
+		"Durable memory can be opened many times, is one memory through all its handles, and leaves its file to the caller.",
+		func(t *harness.Trial) {
+			s := t.Stream()
+			for i, size := range []int64{small, 100, 3<<20 + 1} {
+				data := sample.Noise(size, byte(i))
+				var shared sdk.SharedMemory
+				t.Apart("while it is allocated", func(t *harness.Trial) {
+					r := t.Shareable(s, data)
+					shared = check.Get(t.ShareMemory(r.Memory))
+					check.That(shared.File != nil, "durable memory has no file")
+					opened := t.Opened(shared, size)
+					check.OK(t.Write(t.Ctx, s, opened, t.Scramble(data)))
+					t.Expect(s, "the first handle's memory", r, data)
+					check.OK(t.Write(t.Ctx, s, r, t.Scramble(data)))
+					t.Expect(s, "the opened memory", opened, data)
+				})
+				t.Shareable(s, sample.Noise(size, 9))
+				t.Apart("after it was freed", func(t *harness.Trial) {
+					first, last := check.Get(t.OpenMemory(shared)), t.Opened(shared, size)
+					check.OK(t.Free(first))
+					check.During("closing the caller's file", func() { check.OK(shared.File.Close()) })
+					t.Expect(s, "the memory, with its file closed", last, data)
+				})
+			}
+		}),
 }

@@ -62,53 +62,55 @@ func applyStrided(c *sdk.StridedCopy, dst, src []byte) {
 }
 
 var Strided = []harness.Case{
-	harness.Rule("backend.strided.layouts", harness.Core, "A strided copy of any width, shape and steps moves its elements, and leaves the bytes between them alone.", func(t *harness.Trial) {
-		t.OpenWindow(4 << 20)
-		s := t.Stream()
-		t.PrepareStrided()
-		const half = 4 << 20
-		dst, other := t.Arena(s, 2*half, 1), t.Arena(s, 2*half, 2)
-		for range t.Rounds(8, 200) {
-			c, dstSize, srcSize := randomStridedCopy(t)
-			src := harness.Pick(t, other, other, other, dst)
-			// The regions have extra room, so that a second copy can differ in one thing alone.
-			to, from, extra := c.Width*t.Rand.Int64N(1<<14), half+c.Width*t.Rand.Int64N(1<<14), 2*c.Width
-			variations := []func(){
-				func() {}, func() { c.Src.First += c.Width }, func() { c.Dst.First += c.Width }, func() { c.Src.Step[t.Rand.Int64N(c.Dims)] = 0 },
-				func() { i := t.Rand.Int64N(c.Dims); c.Shape[i] = (c.Shape[i] + 1) / 2 }, func() { from += c.Width }, func() { to += c.Width },
-			}
-			t.Apart("after a copy that is nearly the same", func(t *harness.Trial) {
-				queue := func() {
-					for _, vary := range []func(){variations[0], harness.Pick(t, variations...)} {
-						vary()
-						check.OK(t.CopyStrided(s, dst.Slice(to, dstSize+extra), src.Slice(from, srcSize+extra), c))
-						applyStrided(&c, dst.Mirror[to:], src.Mirror[from:])
-					}
+	harness.Rule("backend.strided.layouts", harness.Core,
+		"A strided copy of any width, shape and steps moves its elements, and leaves the bytes between them alone.", func(t *harness.Trial) {
+			t.OpenWindow(4 << 20)
+			s := t.Stream()
+			t.PrepareStrided()
+			const half = 4 << 20
+			dst, other := t.Arena(s, 2*half, 1), t.Arena(s, 2*half, 2)
+			for range t.Rounds(8, 200) {
+				c, dstSize, srcSize := randomStridedCopy(t)
+				src := harness.Pick(t, other, other, other, dst)
+				// The regions have extra room, so that a second copy can differ in one thing alone.
+				to, from, extra := c.Width*t.Rand.Int64N(1<<14), half+c.Width*t.Rand.Int64N(1<<14), 2*c.Width
+				variations := []func(){
+					func() {}, func() { c.Src.First += c.Width }, func() { c.Dst.First += c.Width }, func() { c.Src.Step[t.Rand.Int64N(c.Dims)] = 0 },
+					func() { i := t.Rand.Int64N(c.Dims); c.Shape[i] = (c.Shape[i] + 1) / 2 }, func() { from += c.Width }, func() { to += c.Width },
 				}
-				t.HeldOrCaptured(s, queue)
-				check.During(fmt.Sprintf("%+v", c), func() { t.ExpectAround(s, dst, to, dstSize+extra) })
-			})
-		}
-	}).With(feature.StridedCopies),
-	harness.Rule("backend.strided.malformed", harness.Core, "A strided copy that is malformed or leaves its regions is refused, and writes nothing.", func(t *harness.Trial) {
-		s := t.Stream()
-		t.PrepareStrided()
-		dst, src := t.Arena(s, small, 1), t.Arena(s, small, 2)
-		for name, edit := range map[string]func(*sdk.StridedCopy){
-			"no dimensions":               func(c *sdk.StridedCopy) { c.Dims = 0 },
-			"nine dimensions":             func(c *sdk.StridedCopy) { c.Dims = 9 },
-			"elements of three bytes":     func(c *sdk.StridedCopy) { c.Width = 3 },
-			"a negative length":           func(c *sdk.StridedCopy) { c.Shape[0] = -1 },
-			"an element too many":         func(c *sdk.StridedCopy) { c.Shape[0]++ },
-			"a destination that is late":  func(c *sdk.StridedCopy) { c.Dst.First = 4 },
-			"a source that runs backward": func(c *sdk.StridedCopy) { c.Src.Step[0] = -4 },
-			"a step that overflows":       func(c *sdk.StridedCopy) { c.Shape[0], c.Dst.Step[0] = 5, 1<<62 },
-		} {
-			c := sdk.StridedCopy{Width: 4, Dims: 1}
-			c.Shape[0], c.Dst.Step[0], c.Src.Step[0] = 16, 4, 4
-			edit(&c)
-			t.ExpectMalformed(s, "a copy with "+name, t.CopyStrided(s, dst.Slice(1024, 64), src.Slice(1024, 64), c))
-			t.Expect(s, "the destination of a copy with "+name, dst.Region, dst.Mirror)
-		}
-	}).With(feature.StridedCopies),
+				t.Apart("after a copy that is nearly the same", func(t *harness.Trial) {
+					queue := func() {
+						for _, vary := range []func(){variations[0], harness.Pick(t, variations...)} {
+							vary()
+							check.OK(t.CopyStrided(s, dst.Slice(to, dstSize+extra), src.Slice(from, srcSize+extra), c))
+							applyStrided(&c, dst.Mirror[to:], src.Mirror[from:])
+						}
+					}
+					t.HeldOrCaptured(s, queue)
+					check.During(fmt.Sprintf("%+v", c), func() { t.ExpectAround(s, dst, to, dstSize+extra) })
+				})
+			}
+		}).With(feature.StridedCopies),
+	harness.Rule("backend.strided.malformed", harness.Core,
+		"A strided copy that is malformed or leaves its regions is refused, and writes nothing.", func(t *harness.Trial) {
+			s := t.Stream()
+			t.PrepareStrided()
+			dst, src := t.Arena(s, small, 1), t.Arena(s, small, 2)
+			for name, edit := range map[string]func(*sdk.StridedCopy){
+				"no dimensions":               func(c *sdk.StridedCopy) { c.Dims = 0 },
+				"nine dimensions":             func(c *sdk.StridedCopy) { c.Dims = 9 },
+				"elements of three bytes":     func(c *sdk.StridedCopy) { c.Width = 3 },
+				"a negative length":           func(c *sdk.StridedCopy) { c.Shape[0] = -1 },
+				"an element too many":         func(c *sdk.StridedCopy) { c.Shape[0]++ },
+				"a destination that is late":  func(c *sdk.StridedCopy) { c.Dst.First = 4 },
+				"a source that runs backward": func(c *sdk.StridedCopy) { c.Src.Step[0] = -4 },
+				"a step that overflows":       func(c *sdk.StridedCopy) { c.Shape[0], c.Dst.Step[0] = 5, 1<<62 },
+			} {
+				c := sdk.StridedCopy{Width: 4, Dims: 1}
+				c.Shape[0], c.Dst.Step[0], c.Src.Step[0] = 16, 4, 4
+				edit(&c)
+				t.ExpectMalformed(s, "a copy with "+name, t.CopyStrided(s, dst.Slice(1024, 64), src.Slice(1024, 64), c))
+				t.Expect(s, "the destination of a copy with "+name, dst.Region, dst.Mirror)
+			}
+		}).With(feature.StridedCopies),
 }

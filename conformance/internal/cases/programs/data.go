@@ -121,7 +121,8 @@ func (p *dataProgram) echo(op dataOp) dataOp {
 func (p *dataProgram) valid(op dataOp) bool {
 	inside := func(at location) bool { return at.offset >= 0 && at.offset+op.size <= dataSize }
 	if op.kind == opCopy {
-		apart := op.dst.buffer != op.src.buffer || (op.dst.buffer != pinnedBuffer && max(op.dst.offset-op.src.offset, op.src.offset-op.dst.offset) >= op.size)
+		apart := op.dst.buffer != op.src.buffer ||
+			(op.dst.buffer != pinnedBuffer && max(op.dst.offset-op.src.offset, op.src.offset-op.dst.offset) >= op.size)
 		return inside(op.dst) && inside(op.src) && apart
 	}
 	return inside(op.dst) && op.dst.buffer != pinnedBuffer &&
@@ -263,7 +264,8 @@ func (p *dataProgram) run(graphs bool) {
 // explain runs a program, and adds its last steps to what it saw go wrong.
 func explain(t *harness.Trial, number int, log *[]string, run func()) {
 	seen := check.Catch(run)
-	check.That(seen == "", "%s, in program %d of seed %d, which ended:\n%s", seen, number, t.Seed, strings.Join((*log)[max(len(*log)-25, 0):], "\n"))
+	check.That(seen == "", "%s, in program %d of seed %d, which ended:\n%s",
+		seen, number, t.Seed, strings.Join((*log)[max(len(*log)-25, 0):], "\n"))
 }
 
 func runData(t *harness.Trial, graphs bool) {
@@ -281,10 +283,12 @@ func runData(t *harness.Trial, graphs bool) {
 }
 
 var Data = []harness.Case{
-	harness.Rule("backend.program.data", harness.Core, "Random programs of operations that resemble each other leave every byte as a model says.", func(t *harness.Trial) {
-		runData(t, false)
-	}),
-	harness.Rule("backend.program.graphs", sdk.CapCapture, "Random programs that capture and launch graphs leave every byte as a model says.", func(t *harness.Trial) {
-		runData(t, true)
-	}),
+	harness.Rule("backend.program.data", harness.Core,
+		"Random programs of operations that resemble each other leave every byte as a model says.", func(t *harness.Trial) {
+			runData(t, false)
+		}),
+	harness.Rule("backend.program.graphs", sdk.CapCapture,
+		"Random programs that capture and launch graphs leave every byte as a model says.", func(t *harness.Trial) {
+			runData(t, true)
+		}),
 }

@@ -232,10 +232,12 @@ func RunOrder(t *harness.Trial, fail sdk.Kernel, peers bool) {
 }
 
 var Order = []harness.Case{
-	harness.Rule("backend.program.order", harness.Core, "In random programs of gates, records and waits, exactly those streams and events finish that a model says.", func(t *harness.Trial) {
-		RunOrder(t, 0, false)
-	}),
-	harness.Rule("backend.program.peers", sdk.CapPeer, "In such programs across devices, exactly those streams and events finish that a model says.", func(t *harness.Trial) {
-		RunOrder(t, 0, true)
-	}),
+	harness.Rule("backend.program.order", harness.Core,
+		"In random programs of gates, records and waits, exactly those streams and events finish that a model says.", func(t *harness.Trial) {
+			RunOrder(t, 0, false)
+		}),
+	harness.Rule("backend.program.peers", sdk.CapPeer,
+		"In such programs across devices, exactly those streams and events finish that a model says.", func(t *harness.Trial) {
+			RunOrder(t, 0, true)
+		}),
 }

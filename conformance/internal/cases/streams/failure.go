@@ -29,152 +29,162 @@ func clearers(t *harness.Trial, s sdk.Stream, r sdk.Region) map[string]func() er
 }
 
 var Failures = []harness.Case{
-	harness.Rule("backend.failure.reported-once", sdk.CapKernels, "Failed work is reported once, by the next wait, query or read of its stream alone, and later work still runs.", func(t *harness.Trial) {
-		k, fail, big := t.NewKit(), probes.OverArray(t.Probe("bp_fail")), t.Memory(harness.ArenaSize)
-		round := 0
-		for name, report := range clearers(t, k.Main, big) {
-			for _, idle := range []bool{false, true} {
-				round++
-				var ran atomic.Bool
-				check.OK(t.Launch(k.Main, fail))
-				t.Set(k.Main, k.A, byte(round))
-				check.OK(t.Launch(k.Main, probes.Iota(k.Iota, k.Output, uint32(round))))
-				if t.Has(sdk.CapCallbacks) {
-					check.OK(t.Callback(k.Main, func() { ran.Store(true) }))
+	harness.Rule("backend.failure.reported-once", sdk.CapKernels,
+		"Failed work is reported once, by the next wait, query or read of its stream alone, and later work still runs.", func(t *harness.Trial) {
+			k, fail, big := t.NewKit(), probes.OverArray(t.Probe("bp_fail")), t.Memory(harness.ArenaSize)
+			round := 0
+			for name, report := range clearers(t, k.Main, big) {
+				for _, idle := range []bool{false, true} {
+					round++
+					var ran atomic.Bool
+					check.OK(t.Launch(k.Main, fail))
+					t.Set(k.Main, k.A, byte(round))
+					check.OK(t.Launch(k.Main, probes.Iota(k.Iota, k.Output, uint32(round))))
+					if t.Has(sdk.CapCallbacks) {
+						check.OK(t.Callback(k.Main, func() { ran.Store(true) }))
+					}
+					if idle {
+						check.Refused("a wait for an event after the failure", t.SyncEvent(t.Ctx, t.Recorded(k.Main)), sdk.ErrWorkFailed)
+						t.Set(k.Side, k.B, 1)
+						check.During("on another stream", func() { t.Expect(k.Side, "the buffer", k.B, sample.Repeat(small, 1)) })
+					}
+					check.Refused(name+" after failed work", report(), sdk.ErrWorkFailed)
+					check.During("after "+name+" has reported the failure", func() {
+						t.Expect(k.Main, "what was filled after it", k.A, sample.Repeat(small, byte(round)))
+						t.Expect(k.Main, "what was computed after it", k.Output, probes.Counting(uint32(round)))
+						check.That(ran.Load() || !t.Has(sdk.CapCallbacks), "the callback after it did not run")
+						k.Round(round)
+					})
 				}
-				if idle {
-					check.Refused("a wait for an event after the failure", t.SyncEvent(t.Ctx, t.Recorded(k.Main)), sdk.ErrWorkFailed)
-					t.Set(k.Side, k.B, 1)
-					check.During("on another stream", func() { t.Expect(k.Side, "the buffer", k.B, sample.Repeat(small, 1)) })
-				}
-				check.Refused(name+" after failed work", report(), sdk.ErrWorkFailed)
-				check.During("after "+name+" has reported the failure", func() {
-					t.Expect(k.Main, "what was filled after it", k.A, sample.Repeat(small, byte(round)))
-					t.Expect(k.Main, "what was computed after it", k.Output, probes.Counting(uint32(round)))
-					check.That(ran.Load() || !t.Has(sdk.CapCallbacks), "the callback after it did not run")
-					k.Round(round)
+			}
+		}).With(feature.FailKernel),
+	harness.Rule("backend.failure.later-work", sdk.CapKernels,
+		"Work of every kind still runs on a stream that is already marked, and leaves the mark.", func(t *harness.Trial) {
+			s, side, e, fail := t.Stream(), t.Stream(), t.Event(), probes.OverArray(t.Probe("bp_fail"))
+			passed := func() {
+				check.OK(t.RecordEvent(e, s))
+				check.Refused("a wait for an event on the marked stream", t.SyncEvent(t.Ctx, e), sdk.ErrWorkFailed)
+			}
+			marked := func(what string, fn func()) {
+				check.During(what+" on a marked stream", func() {
+					check.OK(t.Launch(s, fail))
+					passed()
+					fn()
+					check.Refused("the next wait for the stream", t.SyncStream(t.Ctx, s), sdk.ErrWorkFailed)
 				})
 			}
-		}
-	}).With(feature.FailKernel),
-	harness.Rule("backend.failure.later-work", sdk.CapKernels, "Work of every kind still runs on a stream that is already marked, and leaves the mark.", func(t *harness.Trial) {
-		s, side, e, fail := t.Stream(), t.Stream(), t.Event(), probes.OverArray(t.Probe("bp_fail"))
-		passed := func() {
-			check.OK(t.RecordEvent(e, s))
-			check.Refused("a wait for an event on the marked stream", t.SyncEvent(t.Ctx, e), sdk.ErrWorkFailed)
-		}
-		marked := func(what string, fn func()) {
-			check.During(what+" on a marked stream", func() {
-				check.OK(t.Launch(s, fail))
-				passed()
-				fn()
-				check.Refused("the next wait for the stream", t.SyncStream(t.Ctx, s), sdk.ErrWorkFailed)
-			})
-		}
-		for _, size := range []int64{3, small, 1 << 20} {
-			for _, j := range t.Jobs(s, size) {
-				t.Set(s, j.Dst, 9)
-				marked(j.Name, func() { j.Queue(s); passed(); t.Expect(side, "its result", j.Dst, j.Want) })
+			for _, size := range []int64{3, small, 1 << 20} {
+				for _, j := range t.Jobs(s, size) {
+					t.Set(s, j.Dst, 9)
+					marked(j.Name, func() { j.Queue(s); passed(); t.Expect(side, "its result", j.Dst, j.Want) })
+				}
 			}
-		}
-		marked("a gate", func() { open := t.Gate(s); t.ExpectBlocked(s, "it is held"); open() })
-		marked("a wait", func() {
-			open := t.Gate(side)
-			t.Follow(s, side)
-			t.ExpectBlocked(s, "it waits for a held stream")
-			open()
-		})
-		if t.Has(sdk.CapCallbacks) {
-			var ran atomic.Bool
-			marked("a callback", func() {
-				check.OK(t.Callback(s, func() { ran.Store(true) }))
-				passed()
-				check.That(ran.Load(), "it did not run")
-			})
-		}
-		big := t.Memory(harness.ArenaSize)
-		for _, size := range append(slices.Clone(sample.PathSizes), harness.ArenaSize) {
-			check.OK(t.Launch(s, fail))
-			check.Refused(fmt.Sprintf("a read of %d bytes", size), t.Read(t.Ctx, s, make([]byte, size), big.Slice(0, size)), sdk.ErrWorkFailed)
-			check.OK(t.Launch(s, fail))
-			// Either may report it, and exactly one must.
-			wrote, waited := t.Write(t.Ctx, s, big.Slice(0, size), make([]byte, size)), t.SyncStream(t.Ctx, s)
-			check.That((wrote == nil) != (waited == nil), "after failed work, a write of %d bytes gave %v, and a wait then %v", size, wrote, waited)
-			check.Refused("a write and a wait", errors.Join(wrote, waited), sdk.ErrWorkFailed)
-		}
-	}).With(feature.FailKernel),
-	harness.Rule("backend.failure.kept", sdk.CapKernels, "A stream keeps its mark through queries that find it busy and waits that are given up, and takes it to no new stream.", func(t *harness.Trial) {
-		s, r, fail := t.Stream(), t.Memory(small), probes.OverArray(t.Probe("bp_fail"))
-		check.OK(t.Launch(s, fail))
-		failed, open := t.Recorded(s), t.Gate(s)
-		check.Refused("a wait for the event", t.SyncEvent(t.Ctx, failed), sdk.ErrWorkFailed)
-		check.That(!check.Get(t.QueryStream(s)), "a held stream is reported as idle")
-		for name, wait := range t.Waits(s, t.Recorded(s), r) {
-			check.Refused(name+" behind a gate", check.Briefly(t.Ctx, wait), context.DeadlineExceeded)
-		}
-		open()
-		check.Refused("a wait for an event after the gate", t.SyncEvent(t.Ctx, t.Recorded(s)), sdk.ErrWorkFailed)
-		check.Refused("the first wait that finished", t.SyncStream(t.Ctx, s), sdk.ErrWorkFailed)
-
-		doomed, e := check.Get(t.NewStream(t.StreamOptions)), check.Get(t.NewEvent(t.EventOptions))
-		check.OK(t.Launch(doomed, fail))
-		check.OK(t.RecordEvent(e, doomed))
-		check.Refused("a wait for the event", t.SyncEvent(t.Ctx, e), sdk.ErrWorkFailed)
-		check.OK(t.DestroyStream(doomed))
-		check.OK(t.DestroyEvent(e))
-		check.During("with a new stream and event", func() { check.OK(t.SyncEvent(t.Ctx, t.Event())); t.Sync(t.Stream()) })
-	}).With(feature.FailKernel),
-	harness.Rule("backend.failure.lost", sdk.CapKernels, "Once a stream has reported that the device is lost, it always does.", func(t *harness.Trial) {
-		loses := func(*sdk.Work) error { return sdk.Errorf(sdk.ErrDeviceLost, "on purpose") }
-		// The handles are not the probe's, since a lost device need not release them one by one.
-		d := t.Device
-		s, m := check.Get(d.NewStream(t.StreamOptions)), check.Get(d.LoadModule(t.Ctx, sdk.Source{Format: sdk.FormatGo, Funcs: map[string]sdk.KernelFunc{"loses": loses}}))
-		r := sdk.Region{Memory: check.Get(d.Alloc(small, sdk.AllocOptions{})), Size: small}
-		check.OK(d.Launch(s, probes.OverArray(check.Get(d.Kernel(m, "loses", nil)))))
-		if err := d.SyncStream(t.Ctx, s); !errors.Is(err, sdk.ErrWorkFailed) { // A backend may take it for any other failure.
-			check.Refused("the first wait", err, sdk.ErrDeviceLost)
-			for name, report := range clearers(t, s, r) {
-				check.Refused(name+" after that", report(), sdk.ErrDeviceLost)
-			}
-		}
-		_ = errors.Join(d.DestroyStream(s), d.UnloadModule(m), d.Free(r.Memory))
-		t.Subject.Reopen(t.Ctx, t.Tracked, func() {})
-	}).With(feature.Format(sdk.FormatGo)),
-	harness.Rule("backend.failure.programs", sdk.CapKernels, "In random programs, failure passes through events to the streams that wait for them, and nowhere else.", func(t *harness.Trial) {
-		programs.RunOrder(t, t.Probe("bp_fail"), false)
-	}).With(feature.FailKernel),
-	harness.Rule("backend.failure.graph", sdk.CapKernels|sdk.CapCapture, "Failed work in a graph marks the stream of each launch, and the rest of the graph still runs.", func(t *harness.Trial) {
-		s, other, fail := t.Stream(), t.Stream(), probes.OverArray(t.Probe("bp_fail"))
-		r := t.Zeroed(s)
-		g := t.Capture(s, func() { check.OK(t.Launch(s, fail)); t.Set(s, r, 1) })
-		for _, on := range []sdk.Stream{other, s, other} {
-			t.Set(s, r, 0)
-			t.Sync(s)
-			check.OK(t.LaunchGraph(on, g))
-			check.Refused("a wait for the graph", t.SyncStream(t.Ctx, on), sdk.ErrWorkFailed)
-			t.Expect(on, "what the graph wrote after its failure", r, sample.Repeat(small, 1))
-		}
-		check.OK(t.Launch(s, fail))
-		check.Refused("a wait for an event", t.SyncEvent(t.Ctx, t.Recorded(s)), sdk.ErrWorkFailed)
-		t.Capture(s, func() { t.Set(s, r, 2) })
-		check.Refused("a wait for work that failed before a capture", t.SyncStream(t.Ctx, s), sdk.ErrWorkFailed)
-	}).With(feature.FailKernel),
-	harness.Rule("backend.failure.peer", sdk.CapKernels|sdk.CapPeer, "Failure passes through an event to a stream of another device that waits for it.", func(t *harness.Trial) {
-		other := t.Peer()
-		s, theirs, fail := t.Stream(), other.Stream(), probes.OverArray(t.Probe("bp_fail"))
-		for _, complete := range []bool{false, true} {
-			open := t.Gate(s)
-			check.OK(t.Launch(s, fail))
-			e := t.Recorded(s)
-			if complete {
+			marked("a gate", func() { open := t.Gate(s); t.ExpectBlocked(s, "it is held"); open() })
+			marked("a wait", func() {
+				open := t.Gate(side)
+				t.Follow(s, side)
+				t.ExpectBlocked(s, "it waits for a held stream")
 				open()
-				check.Refused("a wait for the event", t.SyncEvent(t.Ctx, e), sdk.ErrWorkFailed)
-				other.Sync(theirs)
+			})
+			if t.Has(sdk.CapCallbacks) {
+				var ran atomic.Bool
+				marked("a callback", func() {
+					check.OK(t.Callback(s, func() { ran.Store(true) }))
+					passed()
+					check.That(ran.Load(), "it did not run")
+				})
 			}
-			check.OK(other.WaitPeerEvent(theirs, t.Ordinal, e))
+			big := t.Memory(harness.ArenaSize)
+			for _, size := range append(slices.Clone(sample.PathSizes), harness.ArenaSize) {
+				check.OK(t.Launch(s, fail))
+				check.Refused(fmt.Sprintf("a read of %d bytes", size), t.Read(t.Ctx, s, make([]byte, size), big.Slice(0, size)), sdk.ErrWorkFailed)
+				check.OK(t.Launch(s, fail))
+				// Either may report it, and exactly one must.
+				wrote, waited := t.Write(t.Ctx, s, big.Slice(0, size), make([]byte, size)), t.SyncStream(t.Ctx, s)
+				check.That((wrote == nil) != (waited == nil), "after failed work, a write of %d bytes gave %v, and a wait then %v", size, wrote, waited)
+				check.Refused("a write and a wait", errors.Join(wrote, waited), sdk.ErrWorkFailed)
+			}
+		}).With(feature.FailKernel),
+	harness.Rule("backend.failure.kept", sdk.CapKernels,
+		"A stream keeps its mark through queries that find it busy and waits that are given up, and takes it to no new stream.",
+		func(t *harness.Trial) {
+			s, r, fail := t.Stream(), t.Memory(small), probes.OverArray(t.Probe("bp_fail"))
+			check.OK(t.Launch(s, fail))
+			failed, open := t.Recorded(s), t.Gate(s)
+			check.Refused("a wait for the event", t.SyncEvent(t.Ctx, failed), sdk.ErrWorkFailed)
+			check.That(!check.Get(t.QueryStream(s)), "a held stream is reported as idle")
+			for name, wait := range t.Waits(s, t.Recorded(s), r) {
+				check.Refused(name+" behind a gate", check.Briefly(t.Ctx, wait), context.DeadlineExceeded)
+			}
 			open()
-			check.Refused("a wait for the other device's stream", other.SyncStream(t.Ctx, theirs), sdk.ErrWorkFailed)
-			check.Refused("a wait for the stream that failed", t.SyncStream(t.Ctx, s), sdk.ErrWorkFailed)
-		}
-	}).With(feature.FailKernel),
+			check.Refused("a wait for an event after the gate", t.SyncEvent(t.Ctx, t.Recorded(s)), sdk.ErrWorkFailed)
+			check.Refused("the first wait that finished", t.SyncStream(t.Ctx, s), sdk.ErrWorkFailed)
+
+			doomed, e := check.Get(t.NewStream(t.StreamOptions)), check.Get(t.NewEvent(t.EventOptions))
+			check.OK(t.Launch(doomed, fail))
+			check.OK(t.RecordEvent(e, doomed))
+			check.Refused("a wait for the event", t.SyncEvent(t.Ctx, e), sdk.ErrWorkFailed)
+			check.OK(t.DestroyStream(doomed))
+			check.OK(t.DestroyEvent(e))
+			check.During("with a new stream and event", func() { check.OK(t.SyncEvent(t.Ctx, t.Event())); t.Sync(t.Stream()) })
+		}).With(feature.FailKernel),
+	harness.Rule("backend.failure.lost", sdk.CapKernels,
+		"Once a stream has reported that the device is lost, it always does.", func(t *harness.Trial) {
+			loses := func(*sdk.Work) error { return sdk.Errorf(sdk.ErrDeviceLost, "on purpose") }
+			// The handles are not the probe's, since a lost device need not release them one by one.
+			d := t.Device
+			s, m := check.Get(d.NewStream(t.StreamOptions)), check.Get(d.LoadModule(t.Ctx, sdk.Source{
+				Format: sdk.FormatGo, Funcs: map[string]sdk.KernelFunc{"loses": loses},
+			}))
+			r := sdk.Region{Memory: check.Get(d.Alloc(small, sdk.AllocOptions{})), Size: small}
+			check.OK(d.Launch(s, probes.OverArray(check.Get(d.Kernel(m, "loses", nil)))))
+			if err := d.SyncStream(t.Ctx, s); !errors.Is(err, sdk.ErrWorkFailed) { // A backend may take it for any other failure.
+				check.Refused("the first wait", err, sdk.ErrDeviceLost)
+				for name, report := range clearers(t, s, r) {
+					check.Refused(name+" after that", report(), sdk.ErrDeviceLost)
+				}
+			}
+			_ = errors.Join(d.DestroyStream(s), d.UnloadModule(m), d.Free(r.Memory))
+			t.Subject.Reopen(t.Ctx, t.Tracked, func() {})
+		}).With(feature.Format(sdk.FormatGo)),
+	harness.Rule("backend.failure.programs", sdk.CapKernels,
+		"In random programs, failure passes through events to the streams that wait for them, and nowhere else.", func(t *harness.Trial) {
+			programs.RunOrder(t, t.Probe("bp_fail"), false)
+		}).With(feature.FailKernel),
+	harness.Rule("backend.failure.graph", sdk.CapKernels|sdk.CapCapture,
+		"Failed work in a graph marks the stream of each launch, and the rest of the graph still runs.", func(t *harness.Trial) {
+			s, other, fail := t.Stream(), t.Stream(), probes.OverArray(t.Probe("bp_fail"))
+			r := t.Zeroed(s)
+			g := t.Capture(s, func() { check.OK(t.Launch(s, fail)); t.Set(s, r, 1) })
+			for _, on := range []sdk.Stream{other, s, other} {
+				t.Set(s, r, 0)
+				t.Sync(s)
+				check.OK(t.LaunchGraph(on, g))
+				check.Refused("a wait for the graph", t.SyncStream(t.Ctx, on), sdk.ErrWorkFailed)
+				t.Expect(on, "what the graph wrote after its failure", r, sample.Repeat(small, 1))
+			}
+			check.OK(t.Launch(s, fail))
+			check.Refused("a wait for an event", t.SyncEvent(t.Ctx, t.Recorded(s)), sdk.ErrWorkFailed)
+			t.Capture(s, func() { t.Set(s, r, 2) })
+			check.Refused("a wait for work that failed before a capture", t.SyncStream(t.Ctx, s), sdk.ErrWorkFailed)
+		}).With(feature.FailKernel),
+	harness.Rule("backend.failure.peer", sdk.CapKernels|sdk.CapPeer,
+		"Failure passes through an event to a stream of another device that waits for it.", func(t *harness.Trial) {
+			other := t.Peer()
+			s, theirs, fail := t.Stream(), other.Stream(), probes.OverArray(t.Probe("bp_fail"))
+			for _, complete := range []bool{false, true} {
+				open := t.Gate(s)
+				check.OK(t.Launch(s, fail))
+				e := t.Recorded(s)
+				if complete {
+					open()
+					check.Refused("a wait for the event", t.SyncEvent(t.Ctx, e), sdk.ErrWorkFailed)
+					other.Sync(theirs)
+				}
+				check.OK(other.WaitPeerEvent(theirs, t.Ordinal, e))
+				open()
+				check.Refused("a wait for the other device's stream", other.SyncStream(t.Ctx, theirs), sdk.ErrWorkFailed)
+				check.Refused("a wait for the stream that failed", t.SyncStream(t.Ctx, s), sdk.ErrWorkFailed)
+			}
+		}).With(feature.FailKernel),
 }

@@ -91,7 +91,9 @@ func promptCalls(t *harness.Trial, at *standstill) (calls []harness.Call) {
 	if t.Has(sdk.CapKernels) {
 		m := t.ProbeModule()
 		add(harness.Core, "asking for the probes", func() { check.Get(t.Probes()) })
-		add(harness.Core, "finding a kernel, and its first launch", func() { check.OK(t.Launch(at.held, probes.OverArray(t.ProbeOf(m, "bp_empty")))) })
+		add(harness.Core, "finding a kernel, and its first launch", func() {
+			check.OK(t.Launch(at.held, probes.OverArray(t.ProbeOf(m, "bp_empty"))))
+		})
 	}
 	if t.Has(sdk.CapPeer) && t.Ordinal == 0 {
 		other := t.Peer()
@@ -126,71 +128,75 @@ func checkPromptCalls(t *harness.Trial, waiters func(at *standstill) []harness.C
 }
 
 var Prompt = []harness.Case{
-	harness.Rule("backend.prompt.held", harness.Core, "No call that takes no context waits for a held stream, also where it is posted to a plugin process.", func(t *harness.Trial) {
-		checkPromptCalls(t, func(*standstill) []harness.Call { return nil })
-	}),
-	harness.Rule("backend.prompt.waiters", harness.Core, "No call that takes no context waits for other threads' waits, reads and writes.", func(t *harness.Trial) {
-		big := t.Memory(1 << 20)
-		var releases []harness.Call
-		if !t.Info.Accelerator { // A GPU's driver locks its context while these wait.
-			unused := check.Get(t.Alloc(small, sdk.AllocOptions{}))
-			releases = append(releases, harness.Call{Name: "freeing", Make: func() { check.OK(t.Free(unused)) }})
-			if t.Has(sdk.CapKernels) {
-				m := check.Get(t.LoadModule(t.Ctx, check.Get(t.Probes())))
-				releases = append(releases, harness.Call{Name: "unloading", Make: func() { check.OK(t.UnloadModule(m)) }})
-			}
-		}
-		checkPromptCalls(t, func(at *standstill) (waiters []harness.Call) {
-			for _, ctx := range []context.Context{t.Ctx, context.WithoutCancel(t.Ctx)} {
-				waiters = append(waiters,
-					harness.Call{Name: "a wait for a stream", Make: func() { check.OK(t.SyncStream(ctx, at.held)) }},
-					harness.Call{Name: "a wait for an event", Make: func() { check.OK(t.SyncEvent(ctx, at.pending)) }},
-					harness.Call{Name: "a read", Make: func() { check.OK(t.Read(ctx, at.held, make([]byte, small), at.buffer)) }},
-					harness.Call{Name: "a write", Make: func() { check.OK(t.Write(ctx, at.held, big, make([]byte, big.Size))) }})
-			}
-			return append(waiters, releases...)
-		})
-	}),
-	harness.Rule("backend.prompt.other-streams", harness.Core, "While threads wait, read and write on a held stream, all that works on another.", func(t *harness.Trial) {
-		held, k := t.Stream(), t.NewKit()
-		sizes := []int64{16, small, 1 << 20}
-		stuck, mine := t.MemoryWith(held, make([]byte, 1<<20)), t.Memory(1<<20)
-		t.Gate(held)
-		pending := t.Recorded(held)
-		t.InBackground(func() { t.Sync(held) })
-		t.InBackground(func() { check.OK(t.SyncEvent(t.Ctx, pending)) })
-		for _, size := range sizes {
-			t.InBackground(func() { check.OK(t.Write(t.Ctx, held, stuck.Slice(0, size), make([]byte, size))) })
-			t.InBackground(func() { t.Expect(held, "the held stream's buffer", stuck.Slice(0, size), make([]byte, size)) })
-		}
-		time.Sleep(2 * check.Patience) // They get into their calls.
-		for i, size := range sizes {
-			t.Promptly(fmt.Sprintf("moving %d bytes on another stream", size), func() {
-				check.OK(t.Write(t.Ctx, k.Main, mine.Slice(0, size), sample.Noise(size, 1)))
-				t.Expect(k.Main, "the buffer", mine.Slice(0, size), sample.Noise(size, 1))
-				k.Round(i)
-			})
-		}
-	}),
-	harness.Rule("backend.prompt.canceled", harness.Core, "Every wait returns soon after its context ends, with that context's error.", func(t *harness.Trial) {
-		s, r := t.Stream(), t.Memory(1<<20)
-		t.Gate(s)
-		e := t.Recorded(s)
-		for name, wait := range t.Waits(s, e, r) {
-			t.Promptly(name+" whose context ends", func() {
-				ctx, cancel := context.WithCancel(context.WithoutCancel(t.Ctx))
-				time.AfterFunc(time.Millisecond, cancel)
-				check.Refused("being canceled", wait(ctx), context.Canceled)
-				check.Refused("a context that had ended", wait(ctx), context.Canceled)
-				ctx, cancel = context.WithCancel(t.Ctx) // This one has a deadline too, but far off.
-				time.AfterFunc(time.Millisecond, cancel)
-				check.Refused("being canceled before the deadline", wait(ctx), context.Canceled)
-				for _, limit := range []time.Duration{-time.Second, 50 * time.Microsecond, 2 * time.Millisecond} {
-					ctx, cancel := context.WithTimeout(t.Ctx, limit)
-					check.Refused(fmt.Sprintf("a time limit of %v", limit), wait(ctx), context.DeadlineExceeded)
-					cancel()
+	harness.Rule("backend.prompt.held", harness.Core,
+		"No call that takes no context waits for a held stream, also where it is posted to a plugin process.", func(t *harness.Trial) {
+			checkPromptCalls(t, func(*standstill) []harness.Call { return nil })
+		}),
+	harness.Rule("backend.prompt.waiters", harness.Core,
+		"No call that takes no context waits for other threads' waits, reads and writes.", func(t *harness.Trial) {
+			big := t.Memory(1 << 20)
+			var releases []harness.Call
+			if !t.Info.Accelerator { // A GPU's driver locks its context while these wait.
+				unused := check.Get(t.Alloc(small, sdk.AllocOptions{}))
+				releases = append(releases, harness.Call{Name: "freeing", Make: func() { check.OK(t.Free(unused)) }})
+				if t.Has(sdk.CapKernels) {
+					m := check.Get(t.LoadModule(t.Ctx, check.Get(t.Probes())))
+					releases = append(releases, harness.Call{Name: "unloading", Make: func() { check.OK(t.UnloadModule(m)) }})
 				}
+			}
+			checkPromptCalls(t, func(at *standstill) (waiters []harness.Call) {
+				for _, ctx := range []context.Context{t.Ctx, context.WithoutCancel(t.Ctx)} {
+					waiters = append(waiters,
+						harness.Call{Name: "a wait for a stream", Make: func() { check.OK(t.SyncStream(ctx, at.held)) }},
+						harness.Call{Name: "a wait for an event", Make: func() { check.OK(t.SyncEvent(ctx, at.pending)) }},
+						harness.Call{Name: "a read", Make: func() { check.OK(t.Read(ctx, at.held, make([]byte, small), at.buffer)) }},
+						harness.Call{Name: "a write", Make: func() { check.OK(t.Write(ctx, at.held, big, make([]byte, big.Size))) }})
+				}
+				return append(waiters, releases...)
 			})
-		}
-	}),
+		}),
+	harness.Rule("backend.prompt.other-streams", harness.Core,
+		"While threads wait, read and write on a held stream, all that works on another.", func(t *harness.Trial) {
+			held, k := t.Stream(), t.NewKit()
+			sizes := []int64{16, small, 1 << 20}
+			stuck, mine := t.MemoryWith(held, make([]byte, 1<<20)), t.Memory(1<<20)
+			t.Gate(held)
+			pending := t.Recorded(held)
+			t.InBackground(func() { t.Sync(held) })
+			t.InBackground(func() { check.OK(t.SyncEvent(t.Ctx, pending)) })
+			for _, size := range sizes {
+				t.InBackground(func() { check.OK(t.Write(t.Ctx, held, stuck.Slice(0, size), make([]byte, size))) })
+				t.InBackground(func() { t.Expect(held, "the held stream's buffer", stuck.Slice(0, size), make([]byte, size)) })
+			}
+			time.Sleep(2 * check.Patience) // They get into their calls.
+			for i, size := range sizes {
+				t.Promptly(fmt.Sprintf("moving %d bytes on another stream", size), func() {
+					check.OK(t.Write(t.Ctx, k.Main, mine.Slice(0, size), sample.Noise(size, 1)))
+					t.Expect(k.Main, "the buffer", mine.Slice(0, size), sample.Noise(size, 1))
+					k.Round(i)
+				})
+			}
+		}),
+	harness.Rule("backend.prompt.canceled", harness.Core,
+		"Every wait returns soon after its context ends, with that context's error.", func(t *harness.Trial) {
+			s, r := t.Stream(), t.Memory(1<<20)
+			t.Gate(s)
+			e := t.Recorded(s)
+			for name, wait := range t.Waits(s, e, r) {
+				t.Promptly(name+" whose context ends", func() {
+					ctx, cancel := context.WithCancel(context.WithoutCancel(t.Ctx))
+					time.AfterFunc(time.Millisecond, cancel)
+					check.Refused("being canceled", wait(ctx), context.Canceled)
+					check.Refused("a context that had ended", wait(ctx), context.Canceled)
+					ctx, cancel = context.WithCancel(t.Ctx) // This one has a deadline too, but far off.
+					time.AfterFunc(time.Millisecond, cancel)
+					check.Refused("being canceled before the deadline", wait(ctx), context.Canceled)
+					for _, limit := range []time.Duration{-time.Second, 50 * time.Microsecond, 2 * time.Millisecond} {
+						ctx, cancel := context.WithTimeout(t.Ctx, limit)
+						check.Refused(fmt.Sprintf("a time limit of %v", limit), wait(ctx), context.DeadlineExceeded)
+						cancel()
+					}
+				})
+			}
+		}),
 }

@@ -33,6 +33,7 @@ func (c tally) shows(s sdk.Stream, when string, n int) {
 		if i >= n {
 			clear(want)
 		}
-		check.That(slices.Equal(got[4*i:4*i+4], want), "%s, the first %d of %d operations should have run, and the cell of number %d holds %v", when, n, len(got)/4, i, got[4*i:4*i+4])
+		check.That(slices.Equal(got[4*i:4*i+4], want),
+			"%s, the first %d of %d operations should have run, and the cell of number %d holds %v", when, n, len(got)/4, i, got[4*i:4*i+4])
 	}
 }

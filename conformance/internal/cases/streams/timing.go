@@ -13,7 +13,8 @@ import (
 // between checks a time against bounds from the host's clock. They hold however busy the machine is.
 func between(what string, elapsed, least, most time.Duration) {
 	const resolution = 20 * time.Microsecond
-	check.That(elapsed >= least*8/10-resolution && elapsed <= most*12/10+resolution, "%s is %v, and the host's clock says %v to %v", what, elapsed, least, most)
+	check.That(elapsed >= least*8/10-resolution && elapsed <= most*12/10+resolution,
+		"%s is %v, and the host's clock says %v to %v", what, elapsed, least, most)
 }
 
 // timeGap records two events with a gate between them, which stays closed during pause. It returns
@@ -32,90 +33,97 @@ func timeGap(t *harness.Trial, first, second sdk.Stream, start, end sdk.Event, p
 }
 
 var Timing = []harness.Case{
-	harness.Rule("backend.timing.latest-records", sdk.CapTiming, "The time between events is that of their latest records, on any streams, down to a fraction of a millisecond.", func(t *harness.Trial) {
-		s, other := t.Stream(), t.Stream()
-		start, end := t.Timed(s), t.Timed(s)
-		for i, gap := range []time.Duration{3 * check.Patience, 300 * time.Microsecond, check.Patience, 500 * time.Microsecond, 1400 * time.Microsecond, 200 * time.Microsecond} {
-			least, most := timeGap(t, s, []sdk.Stream{s, s, other}[i%3], start, end, func() {
-				for began := time.Now(); time.Since(began) < gap; { // A sleep is too coarse.
+	harness.Rule("backend.timing.latest-records", sdk.CapTiming,
+		"The time between events is that of their latest records, on any streams, down to a fraction of a millisecond.", func(t *harness.Trial) {
+			s, other := t.Stream(), t.Stream()
+			start, end := t.Timed(s), t.Timed(s)
+			for i, gap := range []time.Duration{
+				3 * check.Patience, 300 * time.Microsecond, check.Patience, 500 * time.Microsecond, 1400 * time.Microsecond, 200 * time.Microsecond,
+			} {
+				least, most := timeGap(t, s, []sdk.Stream{s, s, other}[i%3], start, end, func() {
+					for began := time.Now(); time.Since(began) < gap; { // A sleep is too coarse.
+					}
+				})
+				elapsed := check.Get(t.Elapsed(start, end))
+				between("the time", elapsed, least, most)
+				check.That(check.Get(t.Elapsed(start, end)) == elapsed, "the time changed from one call to the next")
+				// The other way round it is negative, or nothing, or refused.
+				if reversed, err := t.Elapsed(end, start); err == nil && reversed != 0 {
+					between("the time from the end to the start, negated,", -reversed, least, most)
 				}
+				between("the time from an event to itself", check.Get(t.Elapsed(end, end)), 0, 0)
+			}
+		}),
+	harness.Rule("backend.timing.one-record", sdk.CapTiming,
+		"Recording either event again changes the time between them, and their stream need not exist any more.", func(t *harness.Trial) {
+			s := t.Stream()
+			outer := time.Now()
+			start, end := t.Timed(s), t.Timed(s)
+			t.Sync(s)
+			inner := time.Now()
+			check.Get(t.Elapsed(start, end))
+			time.Sleep(check.Patience)
+			least, middle := time.Since(inner), time.Now()
+			t.Apart("on a stream that is then destroyed", func(t *harness.Trial) { check.OK(t.RecordEvent(end, t.Stream())) })
+			between("the time after the end was recorded again", check.Get(t.Elapsed(start, end)), least, time.Since(outer))
+			later := t.Timed(s)
+			t.Sync(s)
+			check.Get(t.Elapsed(start, later))
+			open := t.Gate(s)
+			check.OK(t.RecordEvent(start, s))
+			check.OK(t.RecordEvent(later, s))
+			open()
+			t.Sync(s)
+			between("the time after both were", check.Get(t.Elapsed(start, later)), 0, time.Since(middle))
+		}),
+	harness.Rule("backend.timing.device-time", sdk.CapTiming,
+		"An event's time is when its stream reached it, not when it was recorded or looked at.", func(t *harness.Trial) {
+			s := t.Stream()
+			open := t.Gate(s)
+			start, end := t.Timed(s), t.Timed(s)
+			t.ExpectBlocked(s, "it is held")
+			released := time.Now()
+			open()
+			t.Sync(s)
+			most := time.Since(released)
+			check.OK(t.SyncEvent(t.Ctx, start))
+			time.Sleep(2 * check.Patience)
+			check.OK(t.SyncEvent(t.Ctx, end))
+			between("the time between two events behind one gate", check.Get(t.Elapsed(start, end)), 0, most)
+		}),
+	harness.Rule("backend.timing.either-pending", sdk.CapTiming,
+		"The time is not ready while the latest record of either event is pending.", func(t *harness.Trial) {
+			held, free := t.Stream(), t.Stream()
+			a, b := t.Timed(free), t.Timed(free)
+			t.Sync(free)
+			check.Get(t.Elapsed(a, b))
+			t.Gate(held)
+			check.OK(t.RecordEvent(a, held))
+			check.Refused("the time from a pending event", check.ErrOf(t.Elapsed(a, b)), sdk.ErrNotReady)
+			check.Refused("the time to one that was recorded again", check.ErrOf(t.Elapsed(b, a)), sdk.ErrNotReady)
+			check.Refused("the time from a pending event to itself", check.ErrOf(t.Elapsed(a, a)), sdk.ErrNotReady)
+		}),
+	harness.Rule("backend.timing.long", harness.Core,
+		"Neither a gate nor a wait gives up after a while, and a time of seconds is measured whole.", func(t *harness.Trial) {
+			s, behind, r := t.Stream(), t.Stream(), t.Memory(small)
+			opts := sdk.EventOptions{Timing: t.Has(sdk.CapTiming)}
+			start, end := t.EventWith(opts), t.EventWith(opts)
+			least, most := timeGap(t, s, s, start, end, func() {
+				check.OK(t.WaitEvent(behind, end))
+				var waiters []*harness.Background
+				for name, wait := range t.Waits(s, end, r) {
+					for _, ctx := range []context.Context{t.Ctx, context.WithoutCancel(t.Ctx)} {
+						waiters = append(waiters, t.InBackground(func() { check.During(name, func() { check.OK(wait(ctx)) }) }))
+					}
+				}
+				time.Sleep(min(t.Timeout/4, 2200*time.Millisecond)) // That many nanoseconds overflow an int32.
+				for _, w := range waiters {
+					check.That(!w.Returned(), "a wait returned although its stream is held")
+				}
+				check.That(!check.Get(t.QueryStream(s)) && !check.Get(t.QueryStream(behind)), "a stream finished although its gate is closed")
 			})
-			elapsed := check.Get(t.Elapsed(start, end))
-			between("the time", elapsed, least, most)
-			check.That(check.Get(t.Elapsed(start, end)) == elapsed, "the time changed from one call to the next")
-			// The other way round it is negative, or nothing, or refused.
-			if reversed, err := t.Elapsed(end, start); err == nil && reversed != 0 {
-				between("the time from the end to the start, negated,", -reversed, least, most)
+			if opts.Timing {
+				between("the time", check.Get(t.Elapsed(start, end)), least, most)
 			}
-			between("the time from an event to itself", check.Get(t.Elapsed(end, end)), 0, 0)
-		}
-	}),
-	harness.Rule("backend.timing.one-record", sdk.CapTiming, "Recording either event again changes the time between them, and their stream need not exist any more.", func(t *harness.Trial) {
-		s := t.Stream()
-		outer := time.Now()
-		start, end := t.Timed(s), t.Timed(s)
-		t.Sync(s)
-		inner := time.Now()
-		check.Get(t.Elapsed(start, end))
-		time.Sleep(check.Patience)
-		least, middle := time.Since(inner), time.Now()
-		t.Apart("on a stream that is then destroyed", func(t *harness.Trial) { check.OK(t.RecordEvent(end, t.Stream())) })
-		between("the time after the end was recorded again", check.Get(t.Elapsed(start, end)), least, time.Since(outer))
-		later := t.Timed(s)
-		t.Sync(s)
-		check.Get(t.Elapsed(start, later))
-		open := t.Gate(s)
-		check.OK(t.RecordEvent(start, s))
-		check.OK(t.RecordEvent(later, s))
-		open()
-		t.Sync(s)
-		between("the time after both were", check.Get(t.Elapsed(start, later)), 0, time.Since(middle))
-	}),
-	harness.Rule("backend.timing.device-time", sdk.CapTiming, "An event's time is when its stream reached it, not when it was recorded or looked at.", func(t *harness.Trial) {
-		s := t.Stream()
-		open := t.Gate(s)
-		start, end := t.Timed(s), t.Timed(s)
-		t.ExpectBlocked(s, "it is held")
-		released := time.Now()
-		open()
-		t.Sync(s)
-		most := time.Since(released)
-		check.OK(t.SyncEvent(t.Ctx, start))
-		time.Sleep(2 * check.Patience)
-		check.OK(t.SyncEvent(t.Ctx, end))
-		between("the time between two events behind one gate", check.Get(t.Elapsed(start, end)), 0, most)
-	}),
-	harness.Rule("backend.timing.either-pending", sdk.CapTiming, "The time is not ready while the latest record of either event is pending.", func(t *harness.Trial) {
-		held, free := t.Stream(), t.Stream()
-		a, b := t.Timed(free), t.Timed(free)
-		t.Sync(free)
-		check.Get(t.Elapsed(a, b))
-		t.Gate(held)
-		check.OK(t.RecordEvent(a, held))
-		check.Refused("the time from a pending event", check.ErrOf(t.Elapsed(a, b)), sdk.ErrNotReady)
-		check.Refused("the time to one that was recorded again", check.ErrOf(t.Elapsed(b, a)), sdk.ErrNotReady)
-		check.Refused("the time from a pending event to itself", check.ErrOf(t.Elapsed(a, a)), sdk.ErrNotReady)
-	}),
-	harness.Rule("backend.timing.long", harness.Core, "Neither a gate nor a wait gives up after a while, and a time of seconds is measured whole.", func(t *harness.Trial) {
-		s, behind, r := t.Stream(), t.Stream(), t.Memory(small)
-		opts := sdk.EventOptions{Timing: t.Has(sdk.CapTiming)}
-		start, end := t.EventWith(opts), t.EventWith(opts)
-		least, most := timeGap(t, s, s, start, end, func() {
-			check.OK(t.WaitEvent(behind, end))
-			var waiters []*harness.Background
-			for name, wait := range t.Waits(s, end, r) {
-				for _, ctx := range []context.Context{t.Ctx, context.WithoutCancel(t.Ctx)} {
-					waiters = append(waiters, t.InBackground(func() { check.During(name, func() { check.OK(wait(ctx)) }) }))
-				}
-			}
-			time.Sleep(min(t.Timeout/4, 2200*time.Millisecond)) // That many nanoseconds overflow an int32.
-			for _, w := range waiters {
-				check.That(!w.Returned(), "a wait returned although its stream is held")
-			}
-			check.That(!check.Get(t.QueryStream(s)) && !check.Get(t.QueryStream(behind)), "a stream finished although its gate is closed")
-		})
-		if opts.Timing {
-			between("the time", check.Get(t.Elapsed(start, end)), least, most)
-		}
-	}).With(feature.FullDepth),
+		}).With(feature.FullDepth),
 }
