@@ -12,22 +12,25 @@ import (
 	"golang.org/x/text/transform"
 )
 
-// ReportFormat is the version of the JSON form. Later ones still read this one.
+// ReportFormat is the version of a report's JSON form. [ReadReport] also reads every earlier one.
 const ReportFormat = 1
 
+// maxReportSize is the most bytes that [ReadReport] takes. A report comes from a stranger, who must not be able to use
+// up the reader's memory.
 const maxReportSize = 16 << 20
 
 // Status is the outcome of a case.
 type Status string
 
-// The outcomes. Unsupported needs a capability that the device does not declare.
+// The outcomes of a case. A case is Unsupported if it needs a capability or a feature that the device lacks.
 const (
 	Pass        Status = "pass"
 	Fail        Status = "fail"
 	Unsupported Status = "unsupported"
 )
 
-// Report is the result of checking some backends.
+// Report is the result of checking one or more backends, as "backplane conform" writes it. It holds the result of every
+// case and no verdict, which [Report.Verify] works out.
 type Report struct {
 	Format       int       `json:"format"`
 	SuiteVersion string    `json:"suite_version"`
@@ -42,14 +45,14 @@ type Report struct {
 	System string `json:"system"`
 	// Tool is the version of the command that wrote the report.
 	Tool string `json:"tool,omitempty"`
-	// Submitter and Product are the words of whoever ran it.
+	// Submitter and Product are free text from whoever ran the suite.
 	Submitter string `json:"submitter,omitempty"`
 	Product   string `json:"product,omitempty"`
 	Runs      []Run  `json:"runs"`
 }
 
-// Run is the result of one backend in one mode. Library, Driver, Emulation and Device are what
-// the backend says of itself.
+// Run is the result of one backend in one mode: linked, as a library or as a process. Library, Driver, Emulation and
+// Device are what the backend says of itself, and nothing checks them.
 type Run struct {
 	Backend string `json:"backend"`
 	Mode    string `json:"mode"`
@@ -82,12 +85,13 @@ type Run struct {
 type Result struct {
 	ID     string `json:"id"`
 	Status Status `json:"status"`
-	// Detail says what was seen, or which capability is missing.
+	// Detail says what a failed case saw, or which capability or feature an unsupported one needs.
 	Detail  string  `json:"detail"`
 	Seconds float64 `json:"seconds"`
 }
 
-// Each of these is more than fit into maxReportSize, if the runs have their cases and the cases their fields.
+// The most runs and results that [ReadReport] takes. A real report reaches maxReportSize before either, so these limits
+// only turn away a file of empty elements, which would take far more memory than its size suggests.
 const maxRuns, maxResults = 10_000, 400_000
 
 // WriteJSON writes the report in the form that [ReadReport] reads.
@@ -116,7 +120,7 @@ func ReadReport(r io.Reader) (*Report, error) {
 	var head struct {
 		Format       *int    `json:"format"`
 		SuiteVersion *string `json:"suite_version"`
-		// Empty elements take three bytes as text, and hundreds as a Run. These take four.
+		// An empty element takes three bytes as text, and hundreds as a Run. As a resultCount it takes four.
 		Runs []resultCount `json:"runs"`
 	}
 	if err := json.Unmarshal(data, &head); err != nil {
@@ -145,9 +149,10 @@ func ReadReport(r io.Reader) (*Report, error) {
 	return report, nil
 }
 
-// resultCount is read from a run, and is the number of its results.
+// resultCount stands for a run while [ReadReport] counts the results, before it spends memory on them.
 type resultCount int32
 
+// UnmarshalJSON counts the cases of the run in data.
 func (c *resultCount) UnmarshalJSON(data []byte) error {
 	var run struct{ Cases []struct{} }
 	err := json.Unmarshal(data, &run)
@@ -155,6 +160,7 @@ func (c *resultCount) UnmarshalJSON(data []byte) error {
 	return err
 }
 
+// explainJSON turns an error of the JSON decoder into one that says what is wrong with the file.
 func explainJSON(data []byte, err error) error {
 	syntax, isSyntax := errors.AsType[*json.SyntaxError](err)
 	switch {

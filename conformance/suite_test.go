@@ -28,6 +28,7 @@ func ExampleCheck() {
 	// Output: backend.event.wait pass
 }
 
+// The current suite's list and docs/rules.md are generated from the cases. With -update, this test writes them.
 func TestCasesAreListed(t *testing.T) {
 	var list strings.Builder
 	var profiles []string
@@ -56,7 +57,7 @@ func TestCasesAreListed(t *testing.T) {
 	}
 }
 
-// The stored report is of format 1, and must verify in every later version.
+// stored returns a report of format 1 and suite 1.0, which every later version must still verify.
 func stored() []byte { return Must(os.ReadFile("testdata/format-1.json")) }
 
 func TestAReportVerifiesHoweverItWasSaved(t *testing.T) {
@@ -68,7 +69,8 @@ func TestAReportVerifiesHoweverItWasSaved(t *testing.T) {
 		"reordered":  strings.TrimSuffix(strings.Replace(text, `"format": 1,`, "", 1), "}\n") + `, "format": 1}`,
 		"UTF-16":     Must(unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().String(text)),
 	} {
-		if profiles := Must(Must(conformance.ReadReport(strings.NewReader(saved))).Verify())[0].Profiles; profiles[0] != "core" || slices.Contains(profiles, "native") {
+		profiles := Must(Must(conformance.ReadReport(strings.NewReader(saved))).Verify())[0].Profiles
+		if profiles[0] != "core" || slices.Contains(profiles, "native") {
 			t.Errorf("%s: got %v", name, profiles)
 		}
 	}
@@ -102,7 +104,7 @@ func TestVerifyWorksTheVerdictOutAgain(t *testing.T) {
 	}
 }
 
-// passing returns the report of a correct backend.
+// passing returns the report of a correct backend that has the given capabilities and features.
 func passing(capabilities sdk.Capabilities, features ...string) *conformance.Report {
 	run := conformance.Run{Capabilities: capabilities.Names(), HostCapabilities: capabilities.Names(), Features: features}
 	for _, c := range conformance.Cases() {

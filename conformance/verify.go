@@ -11,19 +11,21 @@ import (
 	"github.com/backplane/backplane/conformance/internal/harness"
 )
 
-// Each version's list is kept for good, so that its reports stay verifiable.
+// suites has the list of cases of each suite version. Every list is kept for good, so that the reports of that version
+// can still be verified.
 //
 //go:embed suites/*.txt
 var suites embed.FS
 
-// listedCase is a line of such a list: a case's id, its profile, and the capabilities and
-// features that it needs.
+// listedCase is one line of a list in suites: a case's id, its profile, and the capabilities and features that it
+// needs. A need may start with [harness.BesidePrefix].
 type listedCase struct {
 	id, profile string
 	needs       []string
 }
 
-// lacks reports whether the case needs anything that is not offered, and whether that costs its profile.
+// lacks reports whether the case needs anything that is not offered. The lack is essential if the need is what the
+// case's profile is about, so that the profile cannot be earned without it.
 func (c listedCase) lacks(offered []string) (anything, essential bool) {
 	for _, need := range c.needs {
 		if name, beside := strings.CutPrefix(need, harness.BesidePrefix); !slices.Contains(offered, name) {
@@ -33,6 +35,7 @@ func (c listedCase) lacks(offered []string) (anything, essential bool) {
 	return anything, essential
 }
 
+// suite returns the cases of a suite version.
 func suite(version string) ([]listedCase, error) {
 	text, err := suites.ReadFile("suites/" + version + ".txt")
 	if err != nil {
@@ -46,14 +49,19 @@ func suite(version string) ([]listedCase, error) {
 	return cases, nil
 }
 
-// Verdict is what one run has earned.
+// Verdict is what one run of a report has earned.
 type Verdict struct {
-	// Profiles are those whose cases all passed, apart from any that need another capability too.
+	// Profiles are those whose cases all passed. A case may be unsupported instead if all that it lacks is something
+	// that its profile is not about, as DLPack is for a case of "capture".
 	Profiles []string
 }
 
-// Verify works each run's verdict out again from its cases. It fails for a filtered
-// run, for a backend that was only checked briefly, and for a case that failed, is missing, or is unsupported without cause.
+// Verify works out the verdict of each run from the results of its cases, and returns the verdicts in the order of the
+// runs. It uses the list of cases of the report's own suite version.
+//
+// Verify returns an error if the report was filtered, if a plugin was only checked briefly, or if a case failed, is
+// missing, or is unsupported although the backend declares what the case needs. The error lists the problems, up to a
+// limit.
 func (r *Report) Verify() (verdicts []Verdict, err error) {
 	cases, err := suite(r.SuiteVersion)
 	switch {
@@ -64,6 +72,7 @@ func (r *Report) Verify() (verdicts []Verdict, err error) {
 	case len(r.Runs) == 0:
 		return nil, errors.New("the report has no runs")
 	}
+	// A brief run counts only beside a full run of the same plugin. Suite 1.0 does not record which a run is.
 	knowsDepth := slices.ContainsFunc(cases, func(c listedCase) bool {
 		return slices.Contains(c.needs, harness.BesidePrefix+feature.FullDepth)
 	})
@@ -94,6 +103,8 @@ func (r *Report) Verify() (verdicts []Verdict, err error) {
 	return verdicts, errors.Join(problems...)
 }
 
+// verify compares the run's results with the suite's cases. It returns the profiles that the run has earned, and a
+// sentence for each problem.
 func (r *Run) verify(cases []listedCase) (profiles, problems []string) {
 	if len(r.Cases) > 10*len(cases) {
 		return nil, []string{fmt.Sprintf("it lists %d cases, and the suite has %d", len(r.Cases), len(cases))}

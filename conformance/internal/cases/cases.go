@@ -20,7 +20,7 @@
 //
 // To run one case on the CPU backend:
 //
-//	go test ./conformance -v -run TestOneCase -case backend.event.wait
+//	go run ./cmd/backplane conform cpu --run 'backend.event.wait$'
 package cases
 
 import (
@@ -36,8 +36,8 @@ import (
 	"github.com/backplane/backplane/conformance/internal/harness"
 )
 
-// All returns every case, in the order in which they run. The cases that check each rule once come first, so that the
-// first failure in a report is usually the simplest to understand. The order is part of a suite version.
+// All returns every case, in the order in which they run: first those that check each rule once, then the deeper ones,
+// and last the reruns and the leaks. The order is part of a suite version.
 func All() []harness.Case {
 	return slices.Concat(
 		devices.Basics, memory.Basics, streams.Basics, streams.Events, kernels.Basics, streams.Captures, memory.Interop,

@@ -1,3 +1,12 @@
+// Package check has the assertions of the suite's cases.
+//
+// An assertion that does not hold ends the case at once, with a panic that the harness recovers through [Catch]. So a
+// case reads as a plain list of calls, with no handling of errors. A panic cannot be recovered from another goroutine,
+// so a case never asserts in a goroutine that it started with the go statement. It uses [Together], or
+// harness.Trial.InBackground.
+//
+// A message is read by a vendor who does not have the case's code. Its "what" argument is a phrase that names the
+// thing, such as "the consumer's copy".
 package check
 
 import (
@@ -8,12 +17,14 @@ import (
 	"strings"
 )
 
-// violation is the panic with which a case stops at the first broken rule.
+// violation is the value of the panic with which a case stops at the first broken rule.
 type violation string
 
+// Failf ends the case with the given message.
 func Failf(format string, args ...any) { panic(violation(fmt.Sprintf(format, args...))) }
 
-// Catch runs fn and returns what it saw go wrong, or "".
+// Catch runs fn, and returns the message with which fn failed, or "". Any other panic, such as one in a linked backend,
+// is returned with its stack.
 func Catch(fn func()) (seen string) {
 	defer func() {
 		switch p := recover().(type) {
@@ -28,26 +39,31 @@ func Catch(fn func()) (seen string) {
 	return ""
 }
 
+// OK fails the case if err is not nil.
 func OK(err error) {
 	if err != nil {
 		Failf("unexpected error: %v", err)
 	}
 }
 
+// Get returns the result of a call, and fails the case if the call returned an error.
 func Get[T any](v T, err error) T {
 	OK(err)
 	return v
 }
 
+// ErrOf returns only the error of a call that also has a result, usually for [Refused].
 func ErrOf[T any](_ T, err error) error { return err }
 
+// That fails the case with the given message unless the condition holds.
 func That(holds bool, format string, args ...any) {
 	if !holds {
 		Failf(format, args...)
 	}
 }
 
-// Refused checks that what failed with want, in words that include each of mentions.
+// Refused checks that a call, which is described by what, failed with the error want. The error's text must include
+// each of mentions.
 func Refused(what string, err, want error, mentions ...string) {
 	That(errors.Is(err, want), "%s gave %v, not the error %q", what, err, want)
 	for _, word := range mentions {
@@ -55,6 +71,7 @@ func Refused(what string, err, want error, mentions ...string) {
 	}
 }
 
+// Same checks that got equals want, and names the first byte that differs.
 func Same(what string, got, want []byte) {
 	That(len(got) == len(want), "%s has %d bytes, not %d", what, len(got), len(want))
 	if bytes.Equal(got, want) {
@@ -65,7 +82,7 @@ func Same(what string, got, want []byte) {
 	}
 }
 
-// During runs fn, and puts what it was doing before any violation.
+// During runs fn. If fn fails, the message is prefixed with what, which says what the case was doing.
 func During(what string, fn func()) {
 	seen := Catch(fn)
 	That(seen == "", "%s: %s", what, seen)

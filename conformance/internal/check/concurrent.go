@@ -7,11 +7,11 @@ import (
 	"time"
 )
 
-// Patience is how long work that must not finish is given to do so anyway. A
-// correct backend passes whatever its length.
+// Patience is how long a case waits for something that must not happen, such as the end of work behind a gate. A
+// correct backend passes whatever the length. A longer time would only catch slower faults, and slow every case.
 const Patience = 10 * time.Millisecond
 
-// Briefly runs a wait that must not succeed, and returns its error.
+// Briefly runs a wait that is not expected to end, gives it up after [Patience], and returns its error.
 func Briefly(ctx context.Context, wait func(context.Context) error) error {
 	ctx, cancel := context.WithTimeout(ctx, Patience)
 	defer cancel()
@@ -25,6 +25,8 @@ func Blocks(ctx context.Context, wait func(context.Context) error, otherwise str
 	Refused("a wait that ran out of time", err, context.DeadlineExceeded)
 }
 
+// Within runs fn in a goroutine, and reports whether fn returned within the limit. If not, the goroutine is left
+// running. Within recovers no panic, so fn must not assert.
 func Within(limit time.Duration, fn func()) bool {
 	done := make(chan struct{})
 	go func() {
@@ -39,7 +41,8 @@ func Within(limit time.Duration, fn func()) bool {
 	}
 }
 
-// Together runs fn in n goroutines, and passes on the first violation.
+// Together runs fn in n goroutines at once, and waits for all of them. If any failed, the case fails with the message
+// of the one with the lowest number.
 func Together(n int, fn func(i int)) {
 	seen := make([]string, n)
 	var wg sync.WaitGroup
@@ -52,8 +55,9 @@ func Together(n int, fn func(i int)) {
 	}
 }
 
-// OnFreshThread runs fn on a thread that ends with it, so that the next call
-// cannot find state that this one left there.
+// OnFreshThread runs fn on a thread that ends when fn returns, so that a later call cannot find state that fn left
+// there. GPU drivers keep their current driver context in the thread, and a goroutine may move to another thread at any
+// time.
 func OnFreshThread(fn func()) {
 	Together(1, func(int) {
 		runtime.LockOSThread()
@@ -61,7 +65,7 @@ func OnFreshThread(fn func()) {
 	})
 }
 
-// Eventually polls for something that must happen, until the case's time is up.
+// Eventually polls for something that must happen, and fails the case if ctx ends first.
 func Eventually(ctx context.Context, what string, happened func() bool) {
 	for !happened() {
 		That(ctx.Err() == nil, "%s never happened", what)
@@ -69,7 +73,8 @@ func Eventually(ctx context.Context, what string, happened func() bool) {
 	}
 }
 
-// Poll repeats a query until it says done or fails, or ctx ends.
+// Poll repeats a query until it says done or fails, or until ctx ends. The first tries follow each other closely, and
+// later ones sleep.
 func Poll(ctx context.Context, query func() (done bool, err error)) error {
 	for tries := 0; ; tries++ {
 		if done, err := query(); done || err != nil {

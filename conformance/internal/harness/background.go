@@ -6,13 +6,14 @@ import (
 	"github.com/backplane/backplane/conformance/internal/check"
 )
 
-// Background is a call that runs beside the case.
+// Background is a call that runs in a goroutine beside the case, usually a wait that is expected to block.
 type Background struct {
 	done chan struct{}
 	seen string
 }
 
-// InBackground starts call. The trial waits for it at its end, once the gates are open.
+// InBackground starts call in a goroutine. The trial waits for the call when it ends, after it has opened its gates,
+// and fails if the call did.
 func (t *Trial) InBackground(call func()) *Background {
 	b := &Background{done: make(chan struct{})}
 	t.AtEnd(Settle, b.Join)
@@ -23,11 +24,13 @@ func (t *Trial) InBackground(call func()) *Background {
 	return b
 }
 
+// Join waits for the call, and fails the case if the call failed.
 func (b *Background) Join() {
 	<-b.done
 	check.That(b.seen == "", "%s", b.seen)
 }
 
+// ReturnsIn waits for the call for up to limit, and then does as [Background.Returned].
 func (b *Background) ReturnsIn(limit time.Duration) bool {
 	select {
 	case <-b.done:
@@ -36,6 +39,7 @@ func (b *Background) ReturnsIn(limit time.Duration) bool {
 	return b.Returned()
 }
 
+// Returned reports whether the call has returned, and does not block. If the call failed, so does the case.
 func (b *Background) Returned() bool {
 	select {
 	case <-b.done:
@@ -46,8 +50,9 @@ func (b *Background) Returned() bool {
 	}
 }
 
-// Promptly checks that call does not wait for a gate, nor for a while before it gives up. A busy
-// machine can delay any one call, so it has several tries.
+// Promptly checks that call returns at once while a stream is held. The call must not wait for the gate, and must not
+// wait for a while before it goes on either. A busy machine can delay any one call, so a slow call is made again, up to
+// six times.
 func (t *Trial) Promptly(what string, call func()) {
 	const slow, tries = 200 * time.Millisecond, 6
 	for range tries {

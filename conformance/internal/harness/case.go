@@ -7,26 +7,23 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// Case is one rule, and the check of it.
+// Case is one rule, and the function that checks it. The exported fields are those of conformance.Case.
 type Case struct {
-	// ID is stable across versions.
-	ID string
-	// Rule is one sentence.
-	Rule string
-	// Needs are the capabilities without which the case is unsupported.
-	Needs sdk.Capabilities
-	// Features are what it needs besides, as in [Run.Features].
+	ID, Rule string
+	Needs    sdk.Capabilities
 	Features []string
-	// Profile is the group of cases that it is certified with.
-	Profile string
+	Profile  string
 
 	run func(*Trial)
-	// slow is set for a case that gets [SlowFactor] times the timeout.
+	// slow is set for a case that gets Config.SlowTimeout.
 	slow bool
 }
 
+// Core is the needs of a case that uses no optional capability.
 const Core sdk.Capabilities = 0
 
+// Rule returns a case that checks the rule in text by calling run. The case's profile follows from the capabilities
+// that it needs.
 func Rule(id string, needs sdk.Capabilities, text string, run func(*Trial)) Case {
 	c := Case{ID: id, Rule: text, Needs: needs, Profile: coreProfile, run: run}
 	for _, p := range slices.Backward(profiles) {
@@ -37,19 +34,22 @@ func Rule(id string, needs sdk.Capabilities, text string, run func(*Trial)) Case
 	return c
 }
 
-// With returns c as a case that also needs a feature, and is in that feature's profile if it has one.
+// With returns c as a case that also needs a feature. If the feature has a profile, the case moves to that profile.
 func (c Case) With(feature string) Case {
 	c.Features = append(slices.Clone(c.Features), feature)
 	c.Profile = cmp.Or(featureProfiles[feature], c.Profile)
 	return c
 }
 
+// Slowly returns c as a case that may take several times the usual timeout.
 func (c Case) Slowly() Case {
 	c.slow = true
 	return c
 }
 
-// Rerun runs those of the cases that the trial's device can run alone, each in its shortest form.
+// Rerun runs other cases inside the current one, on the trial's device and with the options of v. Each gets a trial of
+// its own, in which loops are cut to a few rounds. Rerun leaves out the cases that the device cannot run, and those
+// that need a peer.
 func (t *Trial) Rerun(what string, v Variant, cases ...[]Case) {
 	v.brief = true
 	for _, c := range slices.Concat(cases...) {
@@ -62,18 +62,20 @@ func (t *Trial) Rerun(what string, v Variant, cases ...[]Case) {
 	}
 }
 
-// hasFeatures reports whether the device has those that c needs. They were found on the device
-// under test, so they count only for others of its model.
+// hasFeatures reports whether the trial's device has the features that c needs. Features are found on the device under
+// test only, so they count for another device only if it is of the same model.
 func (t *Trial) hasFeatures(c Case) bool {
 	twin := t.Info.Model == t.Subject.Info.Devices[0].Model
 	return !slices.ContainsFunc(c.Features, func(f string) bool { return !twin || !slices.Contains(t.features, f) })
 }
 
-// Except returns the cases without some that are slow, and have nothing to do with what is varied.
+// Except returns the cases without those that have the given ids. It serves to leave out slow cases that a rerun would
+// learn nothing from.
 func Except(cases []Case, ids ...string) []Case {
 	return slices.DeleteFunc(slices.Clone(cases), func(c Case) bool { return slices.Contains(ids, c.ID) })
 }
 
+// Only returns a list of the one case that has the id. It panics if there is none.
 func Only(cases []Case, id string) []Case {
 	return []Case{cases[slices.IndexFunc(cases, func(c Case) bool { return c.ID == id })]}
 }

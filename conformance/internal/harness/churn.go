@@ -13,15 +13,16 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// gauge is one thing that a backend's process can leak.
+// gauge is a reading of one thing that a backend's process can leak.
 type gauge struct {
 	what  string
 	value int64
-	// noise is how much it may grow in a round without counting.
+	// noise is how much the value may grow in a round without counting.
 	noise int64
 }
 
-// gauges measures the process that the backend runs in, after a round of so many cycles.
+// gauges measures the process that the backend runs in, after a round of the given number of cycles. The gauges are
+// always in the same order.
 func (t *Trial) gauges(cycles int64) []gauge {
 	pid, in := os.Getpid(), footprint.Inside{}
 	if process := load.ProcessOf(t.Subject.Backend); process == nil {
@@ -57,10 +58,14 @@ func (t *Trial) gauges(cycles int64) []gauge {
 	}
 }
 
+// enoughCycles is how many cycles a round needs before a leak of a few bytes in each cycle stands out from the noise.
 const enoughCycles = 100
 
-// Churn repeats a cycle that should leave nothing behind. Pools and caches grow for a while and
-// then stop, and a leak does not, so it fails only for what grows in nearly every round.
+// Churn repeats a cycle of calls that should leave nothing behind, and fails the case if the backend leaks.
+//
+// Pools and caches grow for a while and then stop, and a leak never stops. So Churn runs the cycle in rounds, and reads
+// the gauges after each. A gauge is cleared once it has stayed within its noise in two rounds. The case fails if a
+// gauge has not been cleared after eleven.
 func (t *Trial) Churn(cycle func()) {
 	const rounds, quietRounds = 10, 2
 	cycle()
@@ -98,9 +103,11 @@ func (t *Trial) roundIsOver(cycles int64, elapsed time.Duration) bool {
 	return cycles >= 2 && elapsed >= 20*time.Millisecond && (cycles >= enoughCycles || elapsed >= t.loopTime/2)
 }
 
-// crowd has a plugin process serve many calls at once. A server's pool of threads can grow by
-// chance, a thread at a time, for far longer than a case lasts; Python's does on a busy machine.
-// After a crowd it has threads to spare and stops growing, while a leak goes on.
+// crowd makes a plugin process serve many calls at once, until its number of threads stops rising.
+//
+// A server's pool of threads can grow by chance, one thread at a time, for far longer than a case lasts. Python's does
+// on a busy machine, and that looks like a leak. After a crowd the pool has unused threads and stops growing, while a
+// leak goes on.
 func (t *Trial) crowd(pid int) {
 	const calls, steady = 128, 200 * time.Millisecond
 	t.Apart("making many calls at once", func(t *Trial) {

@@ -16,8 +16,8 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// operationFeatures has the operation by which a device declares each of these. If it lacks the rest of
-// an extension, its cases fail.
+// operationFeatures has, for each feature of an extension, the operation by which a device declares it. A device that
+// lists this operation and lacks the rest of the extension fails the extension's cases.
 var operationFeatures = map[string]*sdk.Operation{
 	feature.StridedCopies:    &sdk.OpCopyStrided.Operation,
 	feature.Products:         &sdk.OpGemm.Operation,
@@ -29,6 +29,7 @@ var operationFeatures = map[string]*sdk.Operation{
 	feature.PlacedMemory:     &sdk.OpPlace.Operation,
 }
 
+// optionalProbes are the probe kernels that a backend may leave out. Each is a feature.
 var optionalProbes = []string{"bp_wide", "bp_skip", "bp_index", "bp_shared", "bp_fail", "bp_struct", "bp_gather"}
 
 // FindFeatures finds out which features the device under test has, and must be called before the first case is run.
@@ -63,7 +64,8 @@ func (r *Runner) FindFeatures(ctx context.Context) []string {
 	return slices.Clone(r.features)
 }
 
-// tryFeatures adds those features that only a call can find.
+// tryFeatures appends to found the features that no description shows, and that only a call can find. If a call fails,
+// found keeps those that came before.
 func (t *Trial) tryFeatures(found *[]string) {
 	if t.roomForLarge() {
 		*found = append(*found, feature.LargeMemory)
@@ -87,8 +89,8 @@ func (t *Trial) tryFeatures(found *[]string) {
 	}
 }
 
-// roomForLarge reports whether two large allocations fit with room to spare, on the device and
-// in this machine.
+// roomForLarge reports whether two allocations of [sample.Large] fit with room left over, both on the device and in
+// this machine's memory.
 func (t *Trial) roomForLarge() bool {
 	if !t.Info.Accelerator && !t.Has(sdk.CapStableAddresses) {
 		return false // Each write to such memory may make a new copy of it all.
@@ -110,7 +112,9 @@ func (t *Trial) roomForLarge() bool {
 	return !errors.Is(err, sdk.ErrOutOfMemory)
 }
 
-// expectUnsupported makes one call of each capability that is not declared.
+// expectUnsupported makes one call of each capability in lacking, and checks that it gives the unsupported error. It
+// runs in place of a case that needs those capabilities, so that a backend cannot avoid the case by not declaring what
+// it does.
 func (t *Trial) expectUnsupported(lacking sdk.Capabilities) {
 	s, e, r := t.Stream(), t.Event(), t.Memory(small)
 	pages := check.Get(shm.New(small))

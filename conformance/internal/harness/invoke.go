@@ -11,18 +11,21 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
+// Offers reports whether the device lists an operation of an extension.
 func (t *Trial) Offers(op *sdk.Operation) bool {
 	return check.ErrOf(driver.Find(t.Info.Operations, op)) == nil
 }
 
-// QueueCall queues c on s, and then overwrites it, as a host may.
+// QueueCall queues a call of an extension on s. It then overwrites the call, as a host may, so that a backend which
+// kept the call's slices shows it.
 func (t *Trial) QueueCall(s sdk.Stream, c *sdk.Call) error {
 	defer func() { clear(c.Payload); clear(c.Regions); clear(c.Handles) }()
 	c.Stream = s
 	return t.Invoke(t.Ctx, c)
 }
 
-// newCall returns a call that shares nothing with its arguments. Without a handle, give zero.
+// newCall encodes a call of an extension, which shares no memory with the arguments. A handle of zero means that the
+// call has none.
 func newCall[In any](op *sdk.Operation, in In, handle uint64, regions []sdk.Region) *sdk.Call {
 	c := &sdk.Call{Op: op, Payload: append([]byte{}, plain.Bytes(&in)...), Regions: append([]sdk.Region{}, regions...)}
 	if handle != 0 {
@@ -31,10 +34,14 @@ func newCall[In any](op *sdk.Operation, in In, handle uint64, regions []sdk.Regi
 	return c
 }
 
+// Enqueue queues an operation of an extension on s, and returns the backend's error. A handle of zero means that the
+// operation takes none.
 func Enqueue[In any](t *Trial, s sdk.Stream, op sdk.QueuedOp[In], in In, handle uint64, regions ...sdk.Region) error {
 	return t.QueueCall(s, newCall(&op.Operation, in, handle, regions))
 }
 
+// Ask calls a blocking operation of an extension, and returns its result or the backend's error. A handle of zero means
+// that the operation takes none.
 func Ask[In, Out any](t *Trial, op sdk.BlockingOp[In, Out], in In, handle uint64, regions ...sdk.Region) (out Out, err error) {
 	c := newCall(&op.Operation, in, handle, regions)
 	if err := t.Invoke(t.Ctx, c); err != nil {
@@ -45,15 +52,16 @@ func Ask[In, Out any](t *Trial, op sdk.BlockingOp[In, Out], in In, handle uint64
 	return out, nil
 }
 
-// ExpectMalformed checks that a queued call on s, which returned err, is refused. A plugin process says so
-// at the next wait.
+// ExpectMalformed checks that a queued call on s, which returned err, is refused as invalid or out of range. A plugin
+// process can report that only at the stream's next wait, so either counts.
 func (t *Trial) ExpectMalformed(s sdk.Stream, what string, err error) {
 	err = cmp.Or(err, t.SyncStream(t.Ctx, s))
 	check.That(errors.Is(err, sdk.ErrInvalidArgument) || errors.Is(err, sdk.ErrOutOfRange), "%s gave %v", what, err)
 }
 
-// HeldOrCaptured runs the work that queue puts on s, which at first cannot start: it is behind a gate, or
-// at random in a graph.
+// HeldOrCaptured runs the work that queue puts on s, in such a way that none of it can start before queue has returned.
+// The work is behind a gate or, one time in four if the device can capture, in a graph. This shows a backend that reads
+// an operation's arguments late.
 func (t *Trial) HeldOrCaptured(s sdk.Stream, queue func()) {
 	if t.Has(sdk.CapCapture) && t.Rand.IntN(4) == 0 {
 		t.RunAsGraph(s, queue)
@@ -63,8 +71,10 @@ func (t *Trial) HeldOrCaptured(s sdk.Stream, queue func()) {
 	queue()
 }
 
-// CheckQueued checks that queue, which makes out hold want, keeps the order of s and can be captured. It runs once
-// before the stream is held, since a library may load its code at the first call, and wait for the device.
+// CheckQueued checks that the work of queue, which makes out hold want, keeps the order of s and can be captured.
+//
+// The work runs once before the stream is held, because a library may load its code at the first call and wait for the
+// device meanwhile.
 func (t *Trial) CheckQueued(s sdk.Stream, out sdk.Region, want []byte, queue func()) {
 	queue()
 	t.Expect(s, "the output", out, want)
@@ -90,12 +100,15 @@ func (t *Trial) CheckQueued(s sdk.Stream, out sdk.Region, want []byte, queue fun
 	}
 }
 
+// PrepareStrided lets a backend load what its strided copies need, if it has an operation for that. The operation may
+// block, so a case calls this before it holds a stream.
 func (t *Trial) PrepareStrided() {
 	if op := &sdk.OpPrepareCopy.Operation; t.Offers(op) {
 		check.OK(t.Invoke(t.Ctx, &sdk.Call{Op: op}))
 	}
 }
 
+// CopyStrided queues a strided copy on s, and returns the backend's error.
 func (t *Trial) CopyStrided(s sdk.Stream, dst, src sdk.Region, c sdk.StridedCopy) error {
 	return Enqueue(t, s, sdk.OpCopyStrided, c, 0, dst, src)
 }

@@ -10,23 +10,27 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// Job is one queued operation, ready to run any number of times. Rules that hold for all
-// queued work are checked on each of a device's jobs.
+// Job is one operation with its expected result, ready to be queued any number of times. A backend has separate code
+// for each kind of operation, and can break a rule in one alone. So a rule that holds for all queued work is checked on
+// each of [Trial.Jobs].
 type Job struct {
 	Name string
-	// dst holds want once the job has run.
+	// Dst holds Want once the job has run.
 	Dst   sdk.Region
 	Want  []byte
 	Queue func(s sdk.Stream)
-	// direct is set for those that a capture need not take.
+	// Direct is set for a job that a backend need not be able to capture.
 	Direct bool
 }
 
+// GraphJob starts the name of the job that launches a graph.
 const GraphJob = "a graph's copy"
 
-// Jobs returns one for each way in which the device can write size bytes. It uses s to prepare them.
+// Jobs returns a job for each way in which the device can write size bytes: fills first, then copies, and launches and
+// graphs if the device has them. It prepares their memory through s, which must not be held.
 func (t *Trial) Jobs(s sdk.Stream, size int64) (jobs []Job) {
-	// Each job brings other bytes, so that none can pass for another, of this call or of the next.
+	// The jobs write different bytes, which also change from one call of Jobs to the next. So what one job has left
+	// in the destination is not taken for the result of another.
 	pattern := t.Rand.Uint32() | 0x10101010
 	data, dst := sample.Noise(size+8, byte(pattern>>8)), t.MemoryWith(s, make([]byte, size))
 	sources := t.MemoryWith(s, append(make([]byte, size), data...))
@@ -72,14 +76,16 @@ func (t *Trial) Jobs(s sdk.Stream, size int64) (jobs []Job) {
 	return jobs
 }
 
-// WriteJob returns a job that is not queued work, and may block.
+// WriteJob returns a job that writes to dst from a Go slice. Unlike the others, this job may block until its stream
+// reaches it.
 func (t *Trial) WriteJob(dst sdk.Region) Job {
 	data := sample.Noise(dst.Size, 8)
 	return Job{fmt.Sprintf("a write of %d bytes", dst.Size), dst, data, func(s sdk.Stream) { check.OK(t.Write(t.Ctx, s, dst, data)) }, true}
 }
 
-// AliasJobs returns jobs that write r past its own handle: through another, and at its address.
-// They need an idle stream.
+// AliasJobs returns jobs that write r without using its handle: through a borrowed handle, and directly at its address
+// if that is host memory. They show a backend that assumes it knows what a handle's memory holds. They need an idle
+// stream.
 func (t *Trial) AliasJobs(r sdk.Region) (jobs []Job) {
 	if !t.Has(sdk.CapDLPack | sdk.CapStableAddresses) {
 		return nil

@@ -8,20 +8,24 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
+// Load loads a module, and unloads it when the trial ends.
 func (t *Trial) Load(src sdk.Source) sdk.Module {
 	m := check.Get(t.LoadModule(t.Ctx, src))
 	t.AtEnd(Release, func() { check.OK(t.UnloadModule(m)) })
 	return m
 }
 
+// ProbeModule loads the backend's probe kernels as a new module.
 func (t *Trial) ProbeModule() sdk.Module {
 	src := check.Get(t.Probes())
 	check.That(slices.Contains(t.Info.Formats, src.Format), "the probes come as %q, and the device takes %v", src.Format, t.Info.Formats)
 	return t.Load(src)
 }
 
+// Probe returns the probe kernel of that name, from a module of its own.
 func (t *Trial) Probe(name string) sdk.Kernel { return t.ProbeOf(t.ProbeModule(), name) }
 
+// ProbeOf returns the probe kernel of that name from m.
 func (t *Trial) ProbeOf(m sdk.Module, name string) sdk.Kernel {
 	return check.Get(t.Kernel(m, name, probes.Signatures[name]))
 }

@@ -12,21 +12,26 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
+// Call is a call of the backend, with a name for messages.
 type Call struct {
 	Name string
 	Make func()
 }
 
-// Kit has what a round of all the common calls needs. One goroutine uses it at a time.
+// Kit has the handles for a round of all the common calls; see [Kit.Round]. Cases use it to show that a device still
+// works after they have disturbed it. One goroutine uses a kit at a time.
 type Kit struct {
 	*Trial
-	Main, Side   sdk.Stream
-	Reached      sdk.Event
+	// Side follows Main through the event Reached.
+	Main, Side sdk.Stream
+	Reached    sdk.Event
+	// Main writes A, and Side copies it to B. Output is the kernel's.
 	A, B, Output sdk.Region
-	// iota is zero without kernels.
+	// Iota is zero on a device without kernels.
 	Iota sdk.Kernel
 }
 
+// NewKit makes a kit, and loads a module for it if the device has kernels.
 func (t *Trial) NewKit() *Kit {
 	var iota sdk.Kernel
 	if t.Has(sdk.CapKernels) {
@@ -35,12 +40,18 @@ func (t *Trial) NewKit() *Kit {
 	return t.KitWith(iota)
 }
 
+// KitWith makes a kit that launches the given bp_iota. With a kernel of zero, the kit launches nothing.
 func (t *Trial) KitWith(iota sdk.Kernel) *Kit {
 	return &Kit{t, t.Stream(), t.Stream(), t.Event(), t.Memory(small), t.Memory(small), t.Memory(small), iota}
 }
 
-// Round makes each common call once, so that any one of them that goes wrong shows. It neither
-// frees nor waits while its gate is closed, so rounds can run side by side on any device.
+// Round makes each common call once, and checks it. The number n varies the data, the width of the fill and whether the
+// waits have a deadline.
+//
+// The round queues work behind a gate on the main stream, and a copy that depends on that work on the side stream.
+// Three goroutines then wait, each in its own way, while a fourth checks that everything is reported as busy and opens
+// the gate. That goroutine neither frees nor waits before it opens the gate, so rounds can run side by side on any
+// device.
 func (k *Kit) Round(n int) {
 	want := sample.Noise(small, byte(n))
 	check.OK(k.Write(k.Ctx, k.Main, k.A, want))
@@ -88,7 +99,7 @@ func (k *Kit) Round(n int) {
 	}
 }
 
-// Lifetime makes one handle of each kind but a module, uses it and releases it.
+// Lifetime makes a handle of each kind except a module, uses it and releases it. The number n varies the data.
 func (t *Trial) Lifetime(n int) {
 	t.Apart(fmt.Sprintf("in round %d", n), func(t *Trial) {
 		s, data := t.Stream(), sample.Noise(small, byte(n))

@@ -8,7 +8,8 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// leakedHandles says which are still live. A host frees some in the background, so they get a while.
+// leakedHandles describes the handles that are still live after a case, or returns "". A host frees some handles in the
+// background, so they get up to limit to go.
 func (s *Subject) leakedHandles(limit time.Duration) string {
 	for start := time.Now(); s.liveHandles() != "" && time.Since(start) < limit; {
 		time.Sleep(time.Millisecond)
@@ -16,6 +17,7 @@ func (s *Subject) leakedHandles(limit time.Duration) string {
 	return s.liveHandles()
 }
 
+// liveHandles describes the live handles of the first device that has any, or returns "".
 func (s *Subject) liveHandles() string {
 	for ordinal, d := range s.Devices {
 		if d == nil {
@@ -28,15 +30,18 @@ func (s *Subject) liveHandles() string {
 	return ""
 }
 
-// usage is what a backend could leak without a handle showing it.
+// usage is a reading of what a backend could leak although every handle was released: this process's open descriptors,
+// and the device's free memory.
 type usage struct {
 	descriptors int
 	free        int64
 }
 
-// Drivers grow and shrink by a few pages of 2 MiB as they please.
+// MemorySlack is how far a device's free memory may fall before that counts as a leak. Drivers grow and shrink by a few
+// pages of 2 MiB as they please.
 const MemorySlack = 32 << 20
 
+// usage takes a reading. What cannot be measured is left at zero.
 func (s *Subject) usage() (u usage) {
 	if open, err := os.ReadDir("/proc/self/fd"); err == nil {
 		u.descriptors = len(open)
@@ -47,6 +52,7 @@ func (s *Subject) usage() (u usage) {
 	return u
 }
 
+// since describes what has leaked since an earlier reading, or returns "".
 func (u usage) since(before usage) string {
 	switch {
 	case u.descriptors > before.descriptors:

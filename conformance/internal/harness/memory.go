@@ -10,12 +10,15 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
+// Keep takes over memory that the case has made, and frees it when the trial ends. It returns the memory's first size
+// bytes.
 func (t *Trial) Keep(m sdk.Memory, size int64) sdk.Region {
 	check.That(m != 0, "a memory handle is zero")
 	t.FreeAtEnd(func() error { return t.Free(m) })
 	return sdk.Region{Memory: m, Size: size}
 }
 
+// Memory allocates device memory, with the options of the trial's variant. Its contents are undefined.
 func (t *Trial) Memory(size int64) sdk.Region {
 	var opts sdk.AllocOptions
 	if t.AllocOptions != nil {
@@ -29,7 +32,7 @@ func (t *Trial) MemoryOf(size int64, opts sdk.AllocOptions) sdk.Region {
 	return t.Keep(check.Get(t.Alloc(size, opts)), size)
 }
 
-// MemoryWith returns memory that has data in it, written through s.
+// MemoryWith allocates memory, writes data to it through s, and waits for s.
 func (t *Trial) MemoryWith(s sdk.Stream, data []byte) sdk.Region {
 	r := t.Memory(int64(len(data)))
 	check.OK(t.Write(t.Ctx, s, r, data))
@@ -37,14 +40,17 @@ func (t *Trial) MemoryWith(s sdk.Stream, data []byte) sdk.Region {
 	return r
 }
 
+// Zeroed returns [sample.Small] bytes of zeros, which it writes through s.
 func (t *Trial) Zeroed(s sdk.Stream) sdk.Region { return t.MemoryWith(s, make([]byte, small)) }
 
+// Pinned returns pinned host memory, both as a region for copies and as a slice for the case.
 func (t *Trial) Pinned(size int64) (sdk.Region, []byte) {
 	pages := check.Get(shm.New(max(size, int64(os.Getpagesize()))))
 	t.FreeAtEnd(pages.Close)
 	return t.Keep(check.Get(t.Pin(pages.Bytes)), size), pages.Bytes[:size]
 }
 
+// Shareable is [Trial.MemoryWith] for memory that can be shared with other processes.
 func (t *Trial) Shareable(s sdk.Stream, data []byte) sdk.Region {
 	r := t.MemoryOf(int64(len(data)), sdk.AllocOptions{Shareable: true})
 	check.OK(t.Write(t.Ctx, s, r, data))
@@ -52,7 +58,7 @@ func (t *Trial) Shareable(s sdk.Stream, data []byte) sdk.Region {
 	return r
 }
 
-// Share names r to other processes, and closes the file at the end of the case.
+// Share returns the file or the token by which other processes can open r. It closes the file when the trial ends.
 func (t *Trial) Share(r sdk.Region) sdk.SharedMemory {
 	shared := check.Get(t.ShareMemory(r.Memory))
 	if shared.File != nil {
@@ -66,6 +72,7 @@ func (t *Trial) Opened(shared sdk.SharedMemory, size int64) sdk.Region {
 	return t.Keep(check.Get(t.OpenMemory(shared)), size)
 }
 
+// Loan lends r, as an export through DLPack does, and returns its address. The loan lasts until the trial ends.
 func (t *Trial) Loan(r sdk.Region) uintptr {
 	addr := check.Get(t.Lend(t.Ctx, r.Memory))
 	if !t.Has(sdk.CapStableAddresses) {
@@ -80,16 +87,20 @@ func (t *Trial) Borrowed(addr uintptr, size int64) sdk.Region {
 	return t.Keep(check.Get(t.Borrow(addr, size, BytesOf(size))), size)
 }
 
+// BytesOf returns the options that describe memory as an array of size bytes.
 func BytesOf(size int64) sdk.AllocOptions {
 	return sdk.AllocOptions{DType: dlpack.Uint8, Shape: []int64{size}}
 }
 
+// AddressOf returns the address at which a kernel finds r.
 func (t *Trial) AddressOf(r sdk.Region) uint64 {
 	return check.Get(Ask(t, sdk.OpAddress, struct{}{}, 0, r))
 }
 
+// Set queues a fill of r with one byte.
 func (t *Trial) Set(s sdk.Stream, r sdk.Region, value byte) { check.OK(t.Fill(s, r, uint32(value), 1)) }
 
+// Expect waits for the work on s, and checks that r then holds want. The message of a failure calls the memory what.
 func (t *Trial) Expect(s sdk.Stream, what string, r sdk.Region, want []byte) {
 	got := sample.Unlike(want)
 	t.Look(s, got, r)

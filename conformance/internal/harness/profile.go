@@ -8,10 +8,11 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// coreProfile names the cases that no backend may leave out.
+// coreProfile is the profile of the cases that no backend may leave out.
 const coreProfile = "core"
 
-// profiles gives a case the first profile whose capability it needs.
+// profiles has the profile of each capability that has one. A case that needs several capabilities gets the first
+// profile in this list whose capability it needs.
 var profiles = []struct {
 	name string
 	own  sdk.Capabilities
@@ -54,11 +55,11 @@ var featureProfiles = map[string]string{
 	feature.PlacedMemory:     "placed-memory",
 }
 
-// BesidePrefix marks a need that is not what the case's profile is about. A backend that lacks
-// it can still earn the profile, as one with capture and no DLPack does.
+// BesidePrefix marks a need in a suite's list that is not what the case's profile is about. A backend that lacks such a
+// need can still earn the profile, as one with capture and no DLPack earns "capture".
 const BesidePrefix = "+"
 
-// Listing returns the case's line in its suite's list; see [listedCase].
+// Listing returns the case's line in conformance/suites: its id, its profile and its needs.
 func (c Case) Listing() string {
 	own := map[string]bool{}
 	for _, p := range profiles {

@@ -5,46 +5,56 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
+// Stream returns a new stream, with the options of the trial's variant.
 func (t *Trial) Stream() sdk.Stream { return t.Own(check.Get(t.NewStream(t.StreamOptions))) }
 
+// Own takes over a stream that the case has made. When the trial ends, it waits for the stream and destroys it.
 func (t *Trial) Own(s sdk.Stream) sdk.Stream {
 	t.AtEnd(Settle, func() { t.Sync(s) })
 	t.AtEnd(Release, func() { check.OK(t.DestroyStream(s)) })
 	return s
 }
 
+// Sync waits for the work on s.
 func (t *Trial) Sync(s sdk.Stream) { check.OK(t.SyncStream(t.Ctx, s)) }
 
+// EventWith returns a new event with the given options.
 func (t *Trial) EventWith(opts sdk.EventOptions) sdk.Event {
 	e := check.Get(t.NewEvent(opts))
 	t.AtEnd(Release, func() { check.OK(t.DestroyEvent(e)) })
 	return e
 }
 
+// Event returns a new event, with the options of the trial's variant.
 func (t *Trial) Event() sdk.Event { return t.EventWith(t.EventOptions) }
 
+// Recorded returns a new event that is recorded on s.
 func (t *Trial) Recorded(s sdk.Stream) sdk.Event {
 	e := t.Event()
 	check.OK(t.RecordEvent(e, s))
 	return e
 }
 
+// Timed returns a new event with timing that is recorded on s.
 func (t *Trial) Timed(s sdk.Stream) sdk.Event {
 	e := t.EventWith(sdk.EventOptions{Timing: true})
 	check.OK(t.RecordEvent(e, s))
 	return e
 }
 
-// Follow makes s wait for what is queued on earlier.
+// Follow makes the later work on s wait for what is queued on earlier now.
 func (t *Trial) Follow(s, earlier sdk.Stream) { check.OK(t.WaitEvent(s, t.Recorded(earlier))) }
 
-// Gate closes a gate on s, and returns the function that opens it.
+// Gate holds s with a gate, so that work which is queued after it cannot run. It returns the function that opens the
+// gate, which may be called more than once. If the case does not open the gate, the trial does when it ends.
 func (t *Trial) Gate(s sdk.Stream) (open func()) {
 	check.That(t.Has(sdk.CapGates), "the device does not declare gates, which every certified backend has")
 	g := check.Get(t.Hold(s))
 	return t.AtEnd(Unblock, func() { check.OK(t.Release(g)) })
 }
 
+// Capture returns a graph of the work that queue puts on s. The capture is ended even if queue fails, so that the trial
+// can still clean up the stream.
 func (t *Trial) Capture(s sdk.Stream, queue func()) sdk.Graph {
 	check.OK(t.BeginCapture(s))
 	seen := check.Catch(queue)
@@ -61,7 +71,7 @@ func (t *Trial) RunAsGraph(s sdk.Stream, queue func()) {
 	check.OK(t.LaunchGraph(s, t.Capture(s, queue)))
 }
 
-// Many is more than a table that is indexed by a byte holds.
+// Many is a count of handles that overflows a table which is indexed by a byte.
 const Many = 300
 
 // defaultQueueDepth is how many unfinished operations a stream must take without blocking if its device does not
@@ -78,9 +88,9 @@ func (t *Trial) QueueDepth(most int) int {
 	return min(most, int(depth))
 }
 
-// IndependentStreams returns how many streams, up to most, must be able to stand still side by
-// side. A GPU has few queues, and one held stream there holds up those that share its queue.
-// NVIDIA's have half as many for copies as they declare for kernels.
+// IndependentStreams returns how many streams, up to most, can be held at once without holding up one another. A GPU
+// has few hardware queues, and a held stream also holds up the streams that share its queue. NVIDIA's GPUs have half as
+// many queues for copies as they declare for kernels.
 func (t *Trial) IndependentStreams(most int) int {
 	switch queues, declared := t.Info.Properties.Int(sdk.PropHardwareQueues); {
 	case t.Info.Accelerator:

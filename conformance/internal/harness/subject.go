@@ -12,25 +12,33 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// Subject is the backend under test, with its devices open. It is a backend
-// itself, which hosts can open and close without touching the real one.
+// Subject is the backend under test, with its devices open.
+//
+// A Subject is itself an [sdk.Backend], which the "host." cases give to a runtime. Closing that runtime leaves the real
+// backend and its devices open for the next case.
 type Subject struct {
 	Name    string
 	Backend sdk.Backend
-	// chosen is the ordinal of the device under test. In info and devices it has changed places
-	// with the first, so that cases need not know.
+	// Chosen is the backend's ordinal of the device under test. In Info and Devices that device is swapped with the
+	// first, so that a case always finds it at 0.
 	Chosen int
 	Info   sdk.Info
-	// devices has nil for those that no case has needed yet. Hosts see the first hosted ones.
+	// Devices has nil for a device that no case has needed yet.
 	Devices []*Tracked
-	hosted  int
-	Source  load.Source
-	// absent is what a device declares without having the methods.
-	Absent   sdk.Capabilities
+	// hosted is how many of the first devices a host sees.
+	hosted int
+	// Source can start another instance of the backend.
+	Source load.Source
+	// Absent has the capabilities that an open device declares without having their methods.
+	Absent sdk.Capabilities
+	// HostCaps are the capabilities of the device under test as a program sees them through the host.
 	HostCaps sdk.Capabilities
+	// importer is the backend of Config.Importer, or nil.
 	importer *Subject
 }
 
+// openSubject starts the backend, and opens the device whose ordinal is chosen. If that device has peers, a second
+// device is opened too.
 func openSubject(ctx context.Context, p sdk.Provider, importer *sdk.Provider, chosen int) (_ *Subject, err error) {
 	s := &Subject{Name: p.Name, Chosen: chosen, Source: load.Linked(p), hosted: 1}
 	if err := s.Source.Validate(); err != nil {
@@ -76,7 +84,7 @@ func openSubject(ctx context.Context, p sdk.Provider, importer *sdk.Provider, ch
 	return s, runtime.Close()
 }
 
-// device returns a device, and opens it if it is not open.
+// device returns the device with an ordinal that the cases use, and opens it first if it is not open.
 func (s *Subject) device(ctx context.Context, ordinal int) (*Tracked, error) {
 	if s.Devices[ordinal] == nil {
 		d, err := s.Backend.Open(ctx, s.realOrdinal(ordinal))
@@ -91,7 +99,8 @@ func (s *Subject) device(ctx context.Context, ordinal int) (*Tracked, error) {
 	return s.Devices[ordinal], nil
 }
 
-// Reopen closes a device that has no live handles, runs meanwhile, and opens it again.
+// Reopen closes a device that has no live handles, calls meanwhile, and opens the device again. Trials that refer to d
+// go on working.
 func (s *Subject) Reopen(ctx context.Context, d *Tracked, meanwhile func()) {
 	s.Devices[d.Ordinal] = nil // If this fails halfway, it must not be closed twice.
 	check.OK(d.Device.Close())
@@ -111,7 +120,7 @@ func (s *Subject) realOrdinal(ordinal int) int {
 	return ordinal
 }
 
-// Arrange returns the backend's devices in the order that the cases see.
+// Arrange returns a copy of the backend's list of devices, in the order that the cases see.
 func (s *Subject) Arrange(devices []sdk.DeviceInfo) []sdk.DeviceInfo {
 	devices = slices.Clone(devices)
 	if s.Chosen < len(devices) {
@@ -120,6 +129,7 @@ func (s *Subject) Arrange(devices []sdk.DeviceInfo) []sdk.DeviceInfo {
 	return devices
 }
 
+// close closes the real devices and the real backend.
 func (s *Subject) close() {
 	if s.importer != nil {
 		s.importer.close()
@@ -132,30 +142,37 @@ func (s *Subject) close() {
 	_ = s.Backend.Close()
 }
 
+// provider returns a provider whose backend is s.
 func (s *Subject) provider() sdk.Provider {
 	return sdk.Provider{Name: s.Name, New: func() sdk.Backend { return s }}
 }
 
-func (s *Subject) NewRuntime(options ...host.Option) (*host.Runtime, error) {
-	options = append(options, host.WithLinked(s.provider()), host.WithSearchPath())
+// NewRuntime returns a runtime that has s as its only backend. The caller must close it.
+func (s *Subject) NewRuntime() (*host.Runtime, error) {
+	options := []host.Option{host.WithLinked(s.provider()), host.WithSearchPath()}
 	if s.importer != nil {
 		options = append(options, host.WithImporters(s.importer.provider()))
 	}
 	return host.New(options...)
 }
 
+// Describe implements [sdk.Backend]. It shows a host only the devices that were opened for hosts.
 func (s *Subject) Describe(context.Context) (sdk.Info, error) {
 	info := s.Info
 	info.Devices = info.Devices[:s.hosted]
 	return info, nil
 }
 
+// Open implements [sdk.Backend], with a device that is open already.
 func (s *Subject) Open(_ context.Context, ordinal int) (sdk.Device, error) {
 	return s.Devices[ordinal], nil
 }
 
+// Close implements [sdk.Backend], and leaves the real backend open.
 func (*Subject) Close() error { return nil }
 
+// capabilities returns those that decide whether c can run. They are the ones that a program sees for a "host." case,
+// and the backend's own for any other.
 func (s *Subject) capabilities(c Case) sdk.Capabilities {
 	if strings.HasPrefix(c.ID, "host.") {
 		return s.HostCaps

@@ -11,37 +11,43 @@ import (
 )
 
 const (
-	// largestPower is that of the largest size in a sweep. Staging buffers and chunks are smaller.
+	// largestPower is the power of two of the largest size in a sweep. Staging buffers and chunks are smaller.
 	largestPower = 24
-	// margin is how far around a region a sweep looks for stray writes, and the most that it misaligns one.
-	Margin    = 256
+	// Margin is how far around a region a sweep looks for stray writes, and the most that it misaligns one.
+	Margin = 256
+	// ArenaSize has room for the largest size of a sweep at any of its offsets.
 	ArenaSize = 1<<largestPower + 1<<16
 )
 
-// Arena is an allocation, and what it should hold.
+// Arena is an allocation, with a mirror on the host of what it should hold. A case applies each operation to both, and
+// compares them.
 type Arena struct {
 	sdk.Region
 	Mirror []byte
 }
 
+// Arena returns an arena of noise, which it writes through s.
 func (t *Trial) Arena(s sdk.Stream, size int64, seed byte) Arena {
 	data := sample.Noise(size, seed)
 	return Arena{t.MemoryWith(s, data), data}
 }
 
-// Around returns the part of the arena that has a range in it, and some on each side.
+// Around returns the part of the arena that has the given range in it, with some bytes on each side. The part starts
+// and ends at multiples of [Margin].
 func (a Arena) Around(offset, size int64) Arena {
 	from, to := max(offset-Margin, 0)/Margin*Margin, min(offset+size+2*Margin, a.Size)/Margin*Margin
 	return Arena{a.Slice(from, to-from), a.Mirror[from:to]}
 }
 
-// ExpectAround reads around a range. The read is aligned, so it takes another path than a misaligned call.
+// ExpectAround checks a range of the arena, and the bytes around it. The read is aligned, so it takes another path in
+// the backend than a misaligned operation, and cannot cancel out that operation's mistake.
 func (t *Trial) ExpectAround(s sdk.Stream, a Arena, offset, size int64) {
 	part := a.Around(offset, size)
 	t.Expect(s, fmt.Sprintf("the memory from offset %d", part.Offset), part.Region, part.Mirror)
 }
 
-// Scramble gives a range new contents on the host, since a copy of what is there already shows nothing.
+// Scramble changes every byte of b at random, and returns b. Writing bytes that the destination holds already would
+// show nothing.
 func (t *Trial) Scramble(b []byte) []byte {
 	key := t.Rand.Uint64() | 0x0101010101010101
 	for i := 0; i+8 <= len(b); i += 8 {
@@ -53,14 +59,15 @@ func (t *Trial) Scramble(b []byte) []byte {
 	return b
 }
 
-// Patterns has those that a shortcut could take for a narrower one, or for zero.
+// Patterns has the patterns of a fill that a backend's shortcut could take for a narrower pattern, or for zero.
 var Patterns = []uint32{
 	0, 0xFFFFFFFF, 0x5A5A5A5A, 0x1234ABAB, 0xABAB1234, 0x12341234, 0xAB1234AB, 0x12340000, 0x00001200, 0x80000000, 0x00008080, 0x7FC00001,
 }
 
+// Pattern returns a random pattern for a fill, which is one of [Patterns] half of the time.
 func (t *Trial) Pattern() uint32 { return Pick(t, t.Rand.Uint32(), Pick(t, Patterns...)) }
 
-// Span is a size, and where its two sides start.
+// Span is one step of a sweep: a size in bytes, and the offsets at which its destination and its source start.
 type Span struct{ Size, Dst, Src int64 }
 
 func (p Span) String() string {
@@ -96,7 +103,8 @@ func (t *Trial) spans() (spans []Span) {
 	return spans
 }
 
-// Sweep calls try for each span, as far as time allows.
+// Sweep calls try with sizes around each power of two up to 16 MiB, at aligned and misaligned offsets, for as long as
+// time allows. Those are the points at which a backend changes from one way of moving bytes to another.
 func (t *Trial) Sweep(try func(Span)) {
 	spans := t.spans()
 	// Large ones would use up the time of small ones, so each kind has its own.
@@ -108,7 +116,8 @@ func (t *Trial) Sweep(try func(Span)) {
 	}
 }
 
-// SweepCopies checks a kind of copy from src, whose own contents stay as they are.
+// SweepCopies sweeps the kind of copy that queue makes, from src to a new arena. It checks that each copy changes its
+// destination and nothing else there.
 func (t *Trial) SweepCopies(s sdk.Stream, src Arena, queue func(dst, src sdk.Region) error) {
 	dst := t.Arena(s, ArenaSize, 2)
 	t.Sweep(func(p Span) {

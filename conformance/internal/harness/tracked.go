@@ -10,17 +10,21 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// Tracked is a device that counts its live handles.
+// Tracked is a device that counts its live handles, so that the runner can tell what a case or a host has leaked. Each
+// method that makes or releases a handle passes the call on to the real device, and counts it if it succeeds.
 type Tracked struct {
 	driver.Device
-	// ordinal is the one that the cases use.
+	// Ordinal is the device's number among the subject's, where the device under test is 0.
 	Ordinal int
-	// realOrdinal translates the ordinal of a peer for the backend.
-	RealOrdinal                                       func(int) int
-	Info                                              sdk.DeviceInfo
+	// RealOrdinal turns such a number into the backend's own.
+	RealOrdinal func(int) int
+	Info        sdk.DeviceInfo
+
+	// These count the live handles of each kind.
 	Memories, streams, Events, gates, Modules, graphs atomic.Int64
 }
 
+// live describes the handles that have not been released, or returns "".
 func (p *Tracked) live() string {
 	var parts []string
 	for _, c := range []struct {
@@ -36,6 +40,7 @@ func (p *Tracked) live() string {
 	return strings.Join(parts, ", ")
 }
 
+// up returns a function that passes on the results of a call that makes a handle, and counts the handle.
 func up[H any](count *atomic.Int64) func(H, error) (H, error) {
 	return func(h H, err error) (H, error) {
 		if err == nil {
@@ -45,6 +50,7 @@ func up[H any](count *atomic.Int64) func(H, error) (H, error) {
 	}
 }
 
+// down passes on the error of a call that releases a handle, and takes the handle off the count.
 func down(count *atomic.Int64, err error) error {
 	if err == nil {
 		count.Add(-1)
@@ -52,13 +58,15 @@ func down(count *atomic.Int64, err error) error {
 	return err
 }
 
-// Close keeps the device open for the next case.
+// Close does nothing, so that the device stays open for the next case when a host closes it.
 func (*Tracked) Close() error { return nil }
 
+// CopyPeer gives the backend its own ordinal for the peer.
 func (p *Tracked) CopyPeer(s sdk.Stream, dst sdk.Region, ordinal int, src sdk.Region) error {
 	return p.Device.CopyPeer(s, dst, p.RealOrdinal(ordinal), src)
 }
 
+// WaitPeerEvent gives the backend its own ordinal for the peer.
 func (p *Tracked) WaitPeerEvent(s sdk.Stream, ordinal int, e sdk.Event) error {
 	return p.Device.WaitPeerEvent(s, p.RealOrdinal(ordinal), e)
 }

@@ -16,45 +16,55 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// setting is what all trials of one run of a case have in common.
+// setting is what all the trials of one attempt at a case have in common.
 type setting struct {
-	Ctx      context.Context // A trial is one call.
-	Subject  *Subject
+	// Ctx ends when the case's time is up. It is kept in a struct because a trial lasts for one call.
+	Ctx     context.Context
+	Subject *Subject
+	// Seed is the seed of the run, for messages.
+	Seed uint64
+	// Timeout is the usual timeout of a case. Cases take shares of it for calls that must not hang.
+	Timeout time.Duration
+
+	// features are those of the device under test.
 	features []string
-	Seed     uint64
 	start    time.Time
-	Timeout  time.Duration
-	// loopTime is how long a loop goes on, once it has had its least length.
+	// loopTime is how long a loop of [Trial.Rounds] goes on, once it has had its least length.
 	loopTime time.Duration
 }
 
-// Trial is one run of a case on one device. What its helpers make, it releases.
+// Trial is one run of a case on one device. It has the methods of the device, and helpers that fail the case on an
+// error. The trial releases whatever its helpers make when it ends.
 type Trial struct {
 	*Tracked
 	*setting
 	Variant
-	// rng is for the case's own goroutine.
+	// Rand makes the case's random choices. Only one goroutine may use it at a time.
 	Rand *rand.Rand
-	// window may be nil.
+	// window is nil unless OpenWindow has made one.
 	window *window
-	// root holds the clean-ups of this trial and its peers.
+	// root is the trial whose Run does the clean-ups. That is this one, or the one that On was called on.
 	root *Trial
 
-	mu       sync.Mutex // It guards cleanups.
+	// mu guards cleanups, which the case's goroutines add to.
+	mu       sync.Mutex
 	cleanups [phases][]func()
-	failed   bool
+	// failed is set for the clean-ups if something has gone wrong.
+	failed bool
 }
 
-// Variant has the options with which a trial's helpers make things.
+// Variant has the options with which a trial's Stream, Event and Memory make their handles. It is zero except in
+// [Trial.Rerun].
 type Variant struct {
 	StreamOptions sdk.StreamOptions
 	EventOptions  sdk.EventOptions
 	AllocOptions  func(size int64) sdk.AllocOptions
-	// brief cuts loops short, for a case that is one of many in another.
+	// brief cuts loops short, for a case that runs as one of many inside another.
 	brief bool
 }
 
-// Clean-ups open gates, then wait for work, and only then release what it uses.
+// The phases of a trial's clean-up, for [Trial.AtEnd]. The trial first opens its gates, then waits for its work, and
+// only then releases what the work uses. In any other order the clean-up would hang, or free memory that is in use.
 const (
 	Unblock = iota
 	Settle
@@ -62,6 +72,7 @@ const (
 	phases
 )
 
+// Run calls fn and then the trial's clean-ups. It returns the first thing that went wrong, or "".
 func (t *Trial) Run(fn func(*Trial)) string {
 	t.root = t
 	device := t.Tracked
@@ -73,7 +84,8 @@ func (t *Trial) Run(fn func(*Trial)) string {
 		}
 	}
 	if seen == "" && load.ProcessOf(t.Subject.Backend) != nil {
-		// What was posted must arrive now, or it would be the next trial that it fails or disturbs.
+		// Most calls to a plugin process are posted, and may not have arrived yet. A query needs an answer, so it makes
+		// them arrive now. Otherwise a call of this trial could fail or disturb the next one.
 		seen = check.Catch(func() {
 			e := check.Get(device.NewEvent(sdk.EventOptions{}))
 			check.OK(errors.Join(check.ErrOf(device.QueryEvent(e)), device.DestroyEvent(e)))
@@ -82,7 +94,8 @@ func (t *Trial) Run(fn func(*Trial)) string {
 	return seen
 }
 
-// AtEnd runs fn in that phase, unless the result has been called before.
+// AtEnd has the trial call fn in that phase of its clean-up, where the latest function goes first. The case may call
+// the result to run fn sooner. Either way fn runs once.
 func (t *Trial) AtEnd(phase int, fn func()) (now func()) {
 	var once sync.Once
 	now = func() { once.Do(fn) }
@@ -92,8 +105,8 @@ func (t *Trial) AtEnd(phase int, fn func()) (now func()) {
 	return now
 }
 
-// FreeAtEnd leaks after a failure: a backend whose waits are wrong may still be
-// using the memory, and a crash would hide what the case saw.
+// FreeAtEnd has the trial call free when it ends, unless the case has failed. The memory is then leaked on purpose: a
+// backend whose waits are wrong may still be using it, and a crash would hide what the case saw.
 func (t *Trial) FreeAtEnd(free func() error) {
 	t.AtEnd(Release, func() {
 		if !t.root.failed {
@@ -102,31 +115,35 @@ func (t *Trial) FreeAtEnd(free func() error) {
 	})
 }
 
-// Peer returns the trial of the second device.
+// Peer returns a trial of the second device, for a case that needs [sdk.CapPeer].
 func (t *Trial) Peer() *Trial {
 	check.That(len(t.Subject.Devices) > 1, "the device declares peer, and the backend has no other")
 	return t.On(1)
 }
 
-// On returns a trial of another device, which ends when this one does.
+// On returns a trial of the device with that ordinal, which ends when t does.
 func (t *Trial) On(ordinal int) *Trial {
 	return &Trial{Tracked: check.Get(t.Subject.device(t.Ctx, ordinal)), setting: t.setting, Rand: t.Rand, root: t.root}
 }
 
-// Apart runs fn as a trial of its own, which releases what it made before apart returns.
+// Apart runs fn as a trial of its own, which has released all that it made when Apart returns. The message of a failure
+// is prefixed with what.
 func (t *Trial) Apart(what string, fn func(*Trial)) {
 	seen := t.Child().Run(fn)
 	check.That(seen == "", "%s: %s", what, seen)
 }
 
+// Child returns a trial of the same device with clean-ups of its own. The caller starts it with [Trial.Run].
 func (t *Trial) Child() *Trial {
 	return &Trial{Tracked: t.Tracked, setting: t.setting, Variant: t.Variant, Rand: t.Rand, window: t.window}
 }
 
+// Has reports whether the device declares all the capabilities in c.
 func (t *Trial) Has(c sdk.Capabilities) bool { return t.Info.Capabilities.Has(c) }
 
-// Rounds counts up to most. On a slow backend it stops sooner, though not before least, so that
-// the case ends in time. A longer timeout therefore checks such a backend more deeply.
+// Rounds returns the numbers for a loop, from 0 up to most. On a slow backend it stops sooner, so that the case ends in
+// time, but not before least. A longer timeout therefore checks such a backend more deeply. In [Trial.Rerun] it gives
+// three rounds at most.
 func (t *Trial) Rounds(least, most int) iter.Seq[int] {
 	return func(yield func(int) bool) {
 		start := time.Now()
@@ -142,13 +159,13 @@ func (t *Trial) Rounds(least, most int) iter.Seq[int] {
 // Pick returns one of the choices at random.
 func Pick[T any](t *Trial, choices ...T) T { return choices[t.Rand.IntN(len(choices))] }
 
-// Peers returns a trial for each device that declares peer, this one first.
+// Peers returns a trial for each device that declares [sdk.CapPeer], with t first.
 func (t *Trial) Peers() []*Trial {
 	t.Peer()
 	return slices.DeleteFunc(t.AllDevices(), func(d *Trial) bool { return !d.Has(sdk.CapPeer) })
 }
 
-// AllDevices returns a trial for each device, this one first.
+// AllDevices returns a trial for each of the backend's devices, with t first. t must be of the device under test.
 func (t *Trial) AllDevices() []*Trial {
 	trials := []*Trial{t}
 	for ordinal := 1; ordinal < len(t.Subject.Devices); ordinal++ {
@@ -157,4 +174,5 @@ func (t *Trial) AllDevices() []*Trial {
 	return trials
 }
 
+// Name returns the device's name for a message, with the ordinal that the vendor knows.
 func (t *Trial) Name() string { return fmt.Sprint("device ", t.RealOrdinal(t.Ordinal)) }

@@ -8,22 +8,24 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// ExpectBlocked checks that the work queued on s cannot finish.
+// ExpectBlocked checks that the work on s does not finish. why completes the message "the stream finished although".
 func (t *Trial) ExpectBlocked(s sdk.Stream, why string) {
 	check.Blocks(t.Ctx, func(ctx context.Context) error { return t.SyncStream(ctx, s) }, "the stream finished although "+why)
 }
 
-// ExpectPending checks that e cannot complete.
+// ExpectPending checks that e does not complete. why is as in [Trial.ExpectBlocked].
 func (t *Trial) ExpectPending(e sdk.Event, why string) {
 	check.Blocks(t.Ctx, func(ctx context.Context) error { return t.SyncEvent(ctx, e) }, "a wait for the event returned although "+why)
 }
 
-// A way is one means of waiting for the work on a stream. Most ways need e, which they record.
+// way is one means of waiting for the work on a stream. A way that goes through an event records e for that.
 type way struct {
 	Name string
 	Wait func(ctx context.Context, t *Trial, s sdk.Stream, e sdk.Event) error
 }
 
+// Ways has every means of waiting for a stream's work. A backend has separate code for each. Cases refer to some by
+// index, so the order matters.
 var Ways = []way{
 	{"a wait for the stream", func(ctx context.Context, t *Trial, s sdk.Stream, _ sdk.Event) error { return t.SyncStream(ctx, s) }},
 	{"queries of the stream", func(ctx context.Context, t *Trial, s sdk.Stream, _ sdk.Event) error {
@@ -39,7 +41,7 @@ var Ways = []way{
 	}},
 }
 
-// ExpectUnfinished checks that every way of waiting sees that s has work left.
+// ExpectUnfinished is [Trial.ExpectBlocked] for each of [Ways]. It records e on s.
 func (t *Trial) ExpectUnfinished(s sdk.Stream, e sdk.Event, why string) {
 	for _, w := range Ways {
 		ctx, cancel := context.WithTimeout(t.Ctx, check.Patience/4)
@@ -48,7 +50,8 @@ func (t *Trial) ExpectUnfinished(s sdk.Stream, e sdk.Event, why string) {
 	}
 }
 
-// Waits returns the calls that block until s has passed e, by name. r has at least small bytes.
+// Waits returns, by name, the calls that take a context and block until s has passed e. The reads among them are of r,
+// which must have at least [sample.Small] bytes.
 func (t *Trial) Waits(s sdk.Stream, e sdk.Event, r sdk.Region) map[string]func(context.Context) error {
 	return map[string]func(context.Context) error{
 		"a wait for a stream": func(ctx context.Context) error { return t.SyncStream(ctx, s) },
@@ -58,15 +61,17 @@ func (t *Trial) Waits(s sdk.Stream, e sdk.Event, r sdk.Region) map[string]func(c
 	}
 }
 
-// Issued returns a function that returns once the backend has been given every earlier call. A
-// plugin process is posted most calls, so one that blocks there shows only in a later answer.
+// Issued returns a function that returns once the backend has been given every earlier call.
+//
+// Most calls to a plugin process are posted, and return before the process has seen them. If such a call blocks in the
+// process, that shows only when a later call needs an answer. So the function asks for one.
 func (t *Trial) Issued() func() {
 	idle := t.Event()
 	return func() { check.That(check.Get(t.QueryEvent(idle)), "an event that was never recorded is pending") }
 }
 
-// WhileHeld runs a call that may wait for a gate. The gate opens once the call
-// has had time to overtake it.
+// WhileHeld makes a call that may block until a gate opens, and opens the gate from another goroutine. The gate opens
+// when the call returns, or after the call has had time to overtake it wrongly.
 func WhileHeld(open, call func()) {
 	returned := make(chan struct{})
 	check.Together(2, func(i int) {

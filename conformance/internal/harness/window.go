@@ -6,16 +6,16 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// window is pinned memory through which a trial looks at device memory. A read from a plugin
-// process takes many times as long as a copy and a wait, and some cases look thousands of times.
+// window is pinned memory through which a trial looks at device memory. A read from a plugin process takes many times
+// as long as a copy to pinned memory and a wait, and some cases look thousands of times.
 type window struct {
 	sdk.Region
 	bytes []byte
 	looks int
 }
 
-// OpenWindow has most of the trial's later looks at up to size bytes go through a window, where
-// that is quicker. They must all come from one goroutine.
+// OpenWindow makes most of the trial's later looks at up to size bytes go through a window, if the backend is a plugin
+// process with pinned memory. After this, only one goroutine may call [Trial.Look] and [Trial.Expect].
 func (t *Trial) OpenWindow(size int64) {
 	if t.Has(sdk.CapPinnedMemory) && load.ProcessOf(t.Subject.Backend) != nil {
 		t.window = new(window)
@@ -23,7 +23,8 @@ func (t *Trial) OpenWindow(size int64) {
 	}
 }
 
-// Look fills got with what r holds after the work on s.
+// Look waits for the work on s, and fills got with what r then holds. Even with a window, every seventh look is a plain
+// read, so that reads are still checked.
 func (t *Trial) Look(s sdk.Stream, got []byte, r sdk.Region) {
 	const readEvery = 7
 	if w := t.window; w != nil && r.Size <= w.Size {

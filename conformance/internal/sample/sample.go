@@ -1,3 +1,5 @@
+// Package sample has the sizes that the cases use, and makes the bytes that they write and expect. It never calls a
+// backend.
 package sample
 
 import (
@@ -10,35 +12,42 @@ import (
 	"github.com/backplane/backplane/conformance/internal/check"
 )
 
-// Small is the size of most buffers: that of the probe kernels' arrays.
+// Small is the size in bytes of most buffers. It is the size of a probe kernel's array, so any such buffer can be a
+// kernel's argument.
 const Small = 4096
 
-// Large is a size that 32 bits cannot hold.
+// Large is a size that does not fit in 32 bits.
 const Large = 1<<32 + 1<<20
 
-// PathSizes has a size for each path that a driver is likely to have: immediate values, staging, and DMA.
+// PathSizes has a size for each way in which a driver is likely to move bytes: as an immediate value, through a staging
+// buffer, and by DMA.
 var PathSizes = []int64{1, 4, 64, Small, 1<<16 + 3, 1 << 20, 5 << 20}
 
-// Noise returns bytes that differ for each seed, so that misplaced ones show.
+// Noise returns n bytes that look random, and are the same for the same seed. Unlike a repeated value, they show a byte
+// that has landed at the wrong offset.
 func Noise(n int64, seed byte) []byte {
 	b := make([]byte, n)
 	_, _ = rand.NewChaCha8([32]byte{seed}).Read(b) // It cannot fail.
 	return b
 }
 
-// Unlike returns bytes that all differ from want, so that one that a read leaves out shows.
+// Unlike returns bytes that each differ from those of want. A case reads into them, so that a byte which the read
+// leaves out cannot be right by chance.
 func Unlike(want []byte) []byte {
 	b := bytes.Repeat([]byte{0xFF}, len(want))
 	subtle.XORBytes(b, b, want)
 	return b
 }
 
+// Repeat returns n bytes that repeat the pattern. n should be a multiple of the pattern's length.
 func Repeat(n int64, pattern ...byte) []byte { return bytes.Repeat(pattern, int(n)/len(pattern)) }
 
+// Filled returns what a fill leaves in size bytes: the low width bytes of pattern, repeated.
 func Filled(size int64, pattern uint32, width int) []byte {
 	return Repeat(size, binary.LittleEndian.AppendUint32(nil, pattern)[:width]...)
 }
 
+// Series returns the n values that at gives, as a device stores them.
 func Series[T uint32 | float32 | float64](n int, at func(i int) T) []byte {
 	values := make([]T, n)
 	for i := range values {
@@ -47,6 +56,7 @@ func Series[T uint32 | float32 | float64](n int, at func(i int) T) []byte {
 	return check.Get(binary.Append(nil, binary.LittleEndian, values))
 }
 
+// Spliced returns a copy of base with part written over it at offset.
 func Spliced(base []byte, offset int64, part []byte) []byte {
 	out := slices.Clone(base)
 	copy(out[offset:], part)

@@ -1,5 +1,5 @@
-// Package suite runs parts of the conformance suite. The command's tests run all of it on each
-// backend, so tests of a backend's variants can be quicker.
+// Package suite runs a shortened conformance suite from a test. The tests of cmd/backplane run the whole suite on
+// each backend, so a test of another configuration of that backend can use short loops, or fewer cases.
 package suite
 
 import (
@@ -11,10 +11,10 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// Basics picks the cases that check each rule once, and none that sweep, count or repeat.
+// Basics is the pattern of the cases that check each rule once. It leaves out those that sweep, count or repeat.
 const Basics = `^(host|backend\.(device|memory|stream|event|kernel|capture|dlpack|native|sharing))\.`
 
-// Run runs the cases that pattern picks, briefly.
+// Run runs the cases whose id matches pattern, with short loops, and reports each failure to t.
 func Run(t *testing.T, backend sdk.Provider, pattern string) {
 	t.Helper()
 	options := &conformance.Options{Filter: regexp.MustCompile(pattern), Brief: true}
@@ -25,7 +25,7 @@ func Run(t *testing.T, backend sdk.Provider, pattern string) {
 	}
 }
 
-// Briefly runs every case, or only the basics under -short.
+// Briefly runs every case with short loops, or only the [Basics] under -short.
 func Briefly(t *testing.T, backend sdk.Provider) {
 	t.Helper()
 	if testing.Short() {

@@ -11,6 +11,7 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
+// Basics checks a backend's description, and that its calls work on any thread.
 var Basics = []harness.Case{
 	harness.Rule("backend.device.described", harness.Core,
 		"Every device has a model, and no size or limit of it is negative.", func(t *harness.Trial) {
@@ -46,6 +47,8 @@ var Basics = []harness.Case{
 			check.That(caps.Has(sdk.CapKernels) == (len(t.Info.Formats) > 0),
 				"the device has the capabilities %v and the formats %v", caps, t.Info.Formats)
 		}),
+	// Each step runs on a thread that ends afterwards. A backend that relies on an earlier call to have made its driver
+	// context current fails at the next step.
 	harness.Rule("backend.device.any-thread", harness.Core,
 		"Every call works on a thread that has never called the backend.", func(t *harness.Trial) {
 			var s sdk.Stream

@@ -14,7 +14,8 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// mistakesOf returns calls that fail, for each that the device has. They use two idle streams.
+// mistakesOf returns each call that the device can be made to fail without harm: the call checks its own error, and can
+// be repeated. s and side must be idle.
 func mistakesOf(t *harness.Trial, s, side sdk.Stream) (calls []harness.Call) {
 	r, e := t.Memory(small), t.Event()
 	calls = append(calls, harness.Call{Name: "an allocation that fails", Make: func() {
@@ -57,7 +58,10 @@ func mistakesOf(t *harness.Trial, s, side sdk.Stream) (calls []harness.Call) {
 	return calls
 }
 
+// Errors checks that a call which fails, or whose context ends, leaves the device as it was.
 var Errors = []harness.Case{
+	// Drivers remember their last error, and a failed call may keep a lock or a slot. So each mistake is made once and
+	// then many times, with a round of the common calls after each.
 	harness.Rule("backend.error.leaves-nothing", harness.Core,
 		"A call that fails does so each time, and leaves every handle and every later call as it was.", func(t *harness.Trial) {
 			k := t.NewKit()
@@ -103,6 +107,8 @@ var Errors = []harness.Case{
 				open()
 			}
 		}),
+	// The case overwrites each slice as soon as its call has returned, and then opens the gate. A transfer that still
+	// runs afterwards shows in the slice or in the memory.
 	harness.Rule("backend.error.canceled-transfer", harness.Core,
 		"A read or a write of any size that was given up never touches its slice afterwards.", func(t *harness.Trial) {
 			s := t.Stream()
@@ -157,6 +163,8 @@ var Errors = []harness.Case{
 			}
 			k.Round(0)
 		}),
+	// A backend might tie a module, or a write that it has queued, to the context of the call that made it. The case
+	// cancels that context, and then uses both.
 	harness.Rule("backend.error.context-ends-later", harness.Core,
 		"A context counts only during its call.", func(t *harness.Trial) {
 			s, r := t.Stream(), t.Memory(small)

@@ -17,7 +17,7 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// onOthers returns a case that runs other cases on every device but the one under test.
+// onOthers returns a case that reruns the given cases on every device except the one under test.
 func onOthers(id, text string, cases ...[]harness.Case) harness.Case {
 	return harness.Rule("backend.devices."+id, harness.Core, text, func(t *harness.Trial) {
 		for _, other := range t.AllDevices()[1:] {
@@ -26,7 +26,8 @@ func onOthers(id, text string, cases ...[]harness.Case) harness.Case {
 	}).With(feature.SeveralDevices).Slowly() // It is dozens of cases, for each of any number of devices.
 }
 
-// useAll makes each kind of handle and each common call.
+// useAll makes each kind of handle and each common call on the trial's device, and releases the handles again. The
+// number n varies the data.
 func useAll(t *harness.Trial, n int) {
 	t.Apart("on "+t.Name(), func(t *harness.Trial) {
 		k := t.NewKit()
@@ -42,6 +43,7 @@ func useAll(t *harness.Trial, n int) {
 	})
 }
 
+// Every checks the backend's other devices, and that devices and instances of the backend do not disturb one another.
 var Every = []harness.Case{
 	onOthers("memory", "The rules of memory hold on every device.", memory.Basics, Limits, programs.Data),
 	onOthers("streams", "The rules of streams hold on every device.", streams.Quick, Basics, Repeats),
@@ -52,6 +54,9 @@ var Every = []harness.Case{
 		harness.Only(streams.Failures, "backend.failure.programs")),
 	onOthers("exchange", "The rules of lending and sharing hold on every device that has them.", memory.Interop, memory.Exchange,
 		memory.Strided),
+	// Each device in turn is held by a gate, while one thread makes every common call on all the others. A backend whose
+	// devices share a table of gates, or that goes by the thread's last device, then releases the gate or uses the wrong
+	// memory.
 	harness.Rule("backend.devices.apart", harness.Core,
 		"Devices share no memory, handles or gates, whichever a thread used last.", func(t *harness.Trial) {
 			var kits []*harness.Kit

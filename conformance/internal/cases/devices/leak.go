@@ -14,7 +14,8 @@ import (
 // prepareCycle makes what a case's cycle needs, and returns the cycle. It is given a stream and a small zeroed buffer.
 type prepareCycle func(t *harness.Trial, s sdk.Stream, r sdk.Region) (cycle func())
 
-// leakRule returns a case that churns what prepare returns. That gets a stream, and small memory.
+// leakRule returns a case that repeats the cycle which prepare returns, and fails if the backend's process keeps
+// growing. Its id starts with "backend.leak.".
 func leakRule(id string, needs sdk.Capabilities, text string, prepare prepareCycle) harness.Case {
 	return harness.Rule("backend.leak."+id, needs, text, func(t *harness.Trial) {
 		s := t.Stream()
@@ -22,6 +23,8 @@ func leakRule(id string, needs sdk.Capabilities, text string, prepare prepareCyc
 	})
 }
 
+// Leaks checks that each kind of handle and call gives back what it took. The runner's count of handles cannot see what
+// a backend forgets inside itself, so these cases measure the process; see [harness.Trial.Churn].
 var Leaks = []harness.Case{
 	leakRule("memory", harness.Core,
 		"Freeing memory of any size gives all of it back.", func(t *harness.Trial, s sdk.Stream, _ sdk.Region) func() {
@@ -36,7 +39,8 @@ var Leaks = []harness.Case{
 		}),
 	harness.Rule("backend.leak.capacity", harness.Core,
 		"Far more memory than the device has can be allocated and freed, a piece at a time.", func(t *harness.Trial) {
-			// This needs no way of measuring, so it finds a leak on a device too.
+			// If freed memory is not given back, an allocation fails in the end. That needs no gauge, so it also finds a
+			// leak on a device that does not report its free memory.
 			size := max(t.Info.TotalMemory/16, 16<<20) &^ 0xFFFFF
 			switch { // Host memory may be cleared as it is allocated, which takes time.
 			case t.Info.Accelerator:

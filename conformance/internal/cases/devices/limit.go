@@ -9,11 +9,13 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
+// integerProperties are the common properties whose values are integers.
 var integerProperties = []string{
 	sdk.PropComputeUnits, sdk.PropWarpSize, sdk.PropMaxSharedBytes, sdk.PropMaxGridX, sdk.PropMaxGridY, sdk.PropMaxGridZ,
 	sdk.PropMaxAllocation, sdk.PropArgumentAlignment, sdk.PropHardwareQueues, sdk.PropQueueDepth,
 }
 
+// Limits checks that the properties and the memory that a device declares are true.
 var Limits = []harness.Case{
 	harness.Rule("backend.limit.properties", harness.Core,
 		"The common properties have their types and possible values, and no two devices share a UUID.", func(t *harness.Trial) {
@@ -35,6 +37,7 @@ var Limits = []harness.Case{
 				check.That(d.UUID == "" || !twin, "two devices have the UUID %q", d.UUID)
 			}
 		}),
+	// The sizes are those at which rounding up, or dropping the high bits, gives a small size that would fit.
 	harness.Rule("backend.limit.allocation", harness.Core,
 		"A size beyond the declared largest, or near the largest integer, gives the out-of-memory error.", func(t *harness.Trial) {
 			sizes := []int64{1<<48 + small, 1<<56 + 1, 1 << 62, math.MaxInt64 - small, math.MaxInt64}

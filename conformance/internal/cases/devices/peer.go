@@ -10,7 +10,8 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// gather has one stream of each device copy from all the others in turn.
+// gather has one stream of each device copy from all the other devices in turn, twice over. A backend that remembers
+// only its latest peer gets the wrong bytes.
 func gather(devices []*harness.Trial) {
 	devices[0].Apart("copying from each peer", func(t *harness.Trial) {
 		var sources []sdk.Region
@@ -32,7 +33,8 @@ func gather(devices []*harness.Trial) {
 	})
 }
 
-// checkPair has t wait for source and copy from it. Both hold other bytes than any other pair's.
+// checkPair has t's device wait for an event of source and copy from source, while the work before the event is held.
+// The seed gives each pair its own bytes, so that a copy from the wrong device shows.
 func checkPair(t *harness.Trial, source *harness.Trial, seed byte) {
 	s, producer, e := t.Stream(), source.Stream(), source.Event()
 	dst, src := t.Zeroed(s), source.MemoryWith(producer, sample.Noise(small, seed))
@@ -71,6 +73,7 @@ func checkPairs(devices []*harness.Trial) {
 	}
 }
 
+// Peers checks copies and waits between the devices of one backend.
 var Peers = []harness.Case{
 	harness.Rule("backend.peer.every-pair", sdk.CapPeer,
 		"Waits and copies work between every two devices, in both directions.", func(t *harness.Trial) {
@@ -96,6 +99,8 @@ var Peers = []harness.Case{
 				t.Expect(s, "the destination", dst, sample.Noise(small, 1))
 			})
 		}),
+	// A backend sets up access between peers when a device is opened or first used. The case closes and opens the devices
+	// in different orders, so that access which was not set up again shows.
 	harness.Rule("backend.peer.reopened", sdk.CapPeer,
 		"Peers work while another device is closed, and with it once it is opened, whichever was opened first.", func(t *harness.Trial) {
 			devices := t.Peers()

@@ -8,6 +8,8 @@ import (
 	"github.com/backplane/backplane/conformance/internal/harness"
 )
 
+// Repeats makes the same calls hundreds of times, for faults that show only now and then, or once a counter or a pool
+// has gone round.
 var Repeats = []harness.Case{
 	harness.Rule("backend.repeat.calls", harness.Core,
 		"Every common call is right each time, hundreds of times over.", func(t *harness.Trial) {
@@ -22,6 +24,8 @@ var Repeats = []harness.Case{
 				t.Lifetime(n)
 			}
 		}),
+	// The release of a gate races with two waits, in a different order of starting each round. A backend that can lose a
+	// wake-up between checking and sleeping hangs.
 	harness.Rule("backend.repeat.wakes", harness.Core,
 		"A wait wakes every time, however close to it the work ends.", func(t *harness.Trial) {
 			s, e, r := t.Stream(), t.Event(), t.Memory(small)

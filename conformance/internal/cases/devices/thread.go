@@ -11,10 +11,11 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
+// threads is how many goroutines call the backend at once.
 const threads = 6
 
-// hammer has all threads call fn at once, up to most times each. A race needs calls that
-// overlap, so fn does little besides. It returns how many rounds each thread made.
+// hammer has all threads call fn at once, up to most times each, and returns how many calls each made. A race needs
+// calls that overlap, so the threads start together and fn should do little besides calling the backend.
 func hammer(t *harness.Trial, most int, fn func(thread, round int)) (made [threads]int) {
 	var ready sync.WaitGroup
 	ready.Add(threads)
@@ -60,6 +61,8 @@ func bothWays(t *harness.Trial, try func(t *harness.Trial, streams [threads]sdk.
 	})
 }
 
+// Threads checks that each kind of call is safe on several threads at once. Each thread has values of its own, so that
+// a backend which shares scratch state between calls gives one thread another's result.
 var Threads = []harness.Case{
 	harness.Rule("backend.thread.calls", harness.Core,
 		"Several threads can each make every common call at once.", func(t *harness.Trial) {
@@ -113,7 +116,7 @@ var Threads = []harness.Case{
 						sample.Series(n, func(i int) uint32 { return uint32(value(thread, i)) }))
 				}
 			})
-		}).Slowly(), // The loop bounds the time to queue them, not to run them.
+		}).Slowly(), // The loop bounds the time to queue the operations, and not the time to run them.
 	harness.Rule("backend.thread.every-operation", harness.Core,
 		"Work of every kind from several threads at once does not mix.", func(t *harness.Trial) {
 			streams := each(func(int) sdk.Stream { return t.Stream() })

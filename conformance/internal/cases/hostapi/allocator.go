@@ -9,7 +9,10 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
+// Allocator checks the host's caching allocator, above all that memory is not reused while queued work still needs it.
 var Allocator = []harness.Case{
+	// The buffer is closed while a copy from it is held on another stream. The next allocation on the home stream would
+	// get the same memory if the allocator did not wait, and writes other bytes to it.
 	rule("allocator.other-stream", harness.Core,
 		"Memory that a slice uses on another stream is not reused until that stream has passed.", func(h *hostTrial) {
 			home, other := h.stream(), h.stream()
@@ -22,6 +25,8 @@ var Allocator = []harness.Case{
 			open()
 			h.expect(other, "the copy", out, sample.Noise(small, 1)[100:200])
 		}),
+	// The old buffer's fill is still held when its memory is given to a new buffer. If the new buffer's fill on another
+	// stream does not wait for it, the old fill runs last and its value stays.
 	rule("allocator.previous-owner", harness.Core,
 		"A new buffer is safe on any stream while its memory's previous owner still has work queued.", func(h *hostTrial) {
 			home, other := h.stream(), h.stream()

@@ -11,6 +11,7 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
+// Captures checks capturing through the host, and what a graph keeps alive.
 var Captures = []harness.Case{
 	rule("capture.fork-join", sdk.CapCapture,
 		"A stream is capturing from the wait that forks it until the capture ends.", func(h *hostTrial) {
@@ -28,6 +29,8 @@ var Captures = []harness.Case{
 			check.OK(s.Replay(g))
 			h.expect(s, "the copy", b, sample.Repeat(small, 3))
 		}),
+	// The graph's source and scratch buffer are closed during the capture. Two later allocations would get their memory
+	// if the graph did not keep it, and the replay would then read or overwrite those.
 	rule("capture.keeps-memory", sdk.CapCapture,
 		"Memory that a graph uses stays valid as long as the graph, and no longer.", func(h *hostTrial) {
 			s := h.stream()
@@ -97,6 +100,8 @@ var Captures = []harness.Case{
 			h.expectUsable(s)
 			h.expectUsable(side)
 		}),
+	// A large block lies in the cache, and the limit leaves no room for the next allocation. Outside a capture the host
+	// would free the block and try again. Here the backend's count of allocations must stay as it is.
 	rule("capture.no-frees", sdk.CapCapture,
 		"Nothing is freed during a capture, even when memory runs out.", func(h *hostTrial) {
 			s, other := h.stream(), h.stream()

@@ -18,14 +18,18 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
+// flat is the layout of a small array of bytes.
 var flat = dlpack.Layout{DType: dlpack.Uint8, Shape: []int64{small}}
 
+// tensor returns an array of bytes that holds data.
 func (h *hostTrial) tensor(s *host.Stream, data []byte) *host.Tensor {
 	b := h.bufferWith(s, data)
 	defer b.Close()
 	return closing(h, check.Get(b.View(0, dlpack.Layout{DType: dlpack.Uint8, Shape: []int64{int64(len(data))}})))
 }
 
+// export exports t through DLPack, and returns the export and what a consumer sees in it. The export is released when
+// the case ends, if the case has not done so.
 func (h *hostTrial) export(t *host.Tensor, req dlpack.Request) (*dlpack.Managed, dlpack.View) {
 	m := check.Get(t.DLPack(h.ctx, req))
 	h.backend.AtEnd(harness.Settle, func() {
@@ -35,20 +39,21 @@ func (h *hostTrial) export(t *host.Tensor, req dlpack.Request) (*dlpack.Managed,
 	return m, check.Get(m.View())
 }
 
-// outsider is another library's hold on some memory. It counts its deleter's calls.
+// outsider stands for another library that owns some memory. It counts the calls of its deleter.
 type outsider struct {
 	deleted atomic.Int32
 }
 
 func (o *outsider) Release() { o.deleted.Add(1) }
 
-// foreign returns a struct over the memory of t that the host cannot tell from
-// another library's, after edit has had its way with it.
+// foreign returns an export of t's memory that the host takes for another library's; see disguise.
 func (h *hostTrial) foreign(t *host.Tensor, edit func(*dlpack.ManagedTensorVersioned)) (*dlpack.Managed, *outsider) {
 	_, view := h.export(t, dlpack.Request{})
 	return disguise(&view, edit)
 }
 
+// disguise wraps view in a new DLPack struct, which the host cannot tell from another library's. If edit is not nil, it
+// may change the struct first, as a careless or unusual producer would.
 func disguise(view *dlpack.View, edit func(*dlpack.ManagedTensorVersioned)) (*dlpack.Managed, *outsider) {
 	o := new(outsider)
 	addr := check.Get(check.Get(dlpack.Export(view, false, o)).Detach())
@@ -58,11 +63,12 @@ func disguise(view *dlpack.View, edit func(*dlpack.ManagedTensorVersioned)) (*dl
 	return dlpack.Take(addr), o
 }
 
+// imported imports p on s, and closes the tensor when the case ends.
 func (h *hostTrial) imported(s *host.Stream, p dlpack.Producer) *host.Tensor {
 	return closing(h, check.Get(s.Import(h.ctx, p, nil)))
 }
 
-// expectView checks what another library would find in view.
+// expectView checks that another library would find want in view.
 func (h *hostTrial) expectView(what string, view dlpack.View, want []byte) {
 	m, _ := disguise(&view, nil)
 	t := h.imported(h.stream(), m)
@@ -70,8 +76,11 @@ func (h *hostTrial) expectView(what string, view dlpack.View, want []byte) {
 	check.OK(t.Close())
 }
 
+// never forbids an import to copy.
 var never = &host.ImportOptions{Copy: dlpack.CopyNever}
 
+// DLPack checks the exchange of tensors with other libraries. The host plays both sides, with exports that are
+// disguised as another library's.
 var DLPack = []harness.Case{
 	rule("dlpack.struct", sdk.CapDLPack,
 		"An export has the current version, the device's true identity, and strides.", func(h *hostTrial) {

@@ -7,6 +7,7 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
+// Events checks the host's events, also across devices and backends.
 var Events = []harness.Case{
 	rule("event.lazy", harness.Core,
 		"An event has its own id, is complete until recorded, and needs no native event before that.", func(h *hostTrial) {

@@ -9,12 +9,14 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
+// expectCurrent checks that want is the scope's current stream on its device. when starts the message of a failure.
 func expectCurrent(scope *host.Scope, want *host.Stream, when string) {
 	s := scope.StreamOn(want.Device())
 	defer s.Close()
 	check.That(s.ID() == want.ID(), "%s the current stream is %d, not %d", when, s.ID(), want.ID())
 }
 
+// Guards checks the guards that set a scope's current stream and device.
 var Guards = []harness.Case{
 	rule("guard.nest", harness.Core,
 		"Stream guards nest, and each restores what it found.", func(h *hostTrial) {
@@ -90,6 +92,8 @@ var Guards = []harness.Case{
 				}
 			})
 		}),
+	// Bind returns what the thread had current before. The case uses that to read the thread's state before, inside and
+	// after the guard.
 	rule("guard.native", sdk.CapNative,
 		"A native guard makes the device current on the thread until it is restored.", func(h *hostTrial) {
 			t, scope := h.backend, h.NewScope()

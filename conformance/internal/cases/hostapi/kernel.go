@@ -10,6 +10,7 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
+// Kernels checks loading modules and launching kernels through the host.
 var Kernels = []harness.Case{
 	rule("kernel.launch", sdk.CapKernels,
 		"The device takes the format that it knows, and a kernel runs on tensors.", func(h *hostTrial) {

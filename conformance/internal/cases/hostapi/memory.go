@@ -12,6 +12,7 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
+// Memory checks the host's buffers, their transfers and their errors.
 var Memory = []harness.Case{
 	rule("memory.transfers", harness.Core,
 		"Go slices of any size go up and come down, and can be reused at once.", func(h *hostTrial) {
@@ -160,6 +161,8 @@ var Memory = []harness.Case{
 			open()
 			h.expect(s, "the buffer", b, sample.Noise(small, 1))
 		}),
+	// The first buffer is closed while a copy from it is held. If the second buffer got the same pages, clearing it would
+	// change what the copy reads.
 	rule("memory.pinned", sdk.CapPinnedMemory,
 		"Pinned memory is cached, and is not reused while a queued copy needs it.", func(h *hostTrial) {
 			s, first := h.stream(), check.Get(h.AllocPinned(small))
@@ -184,6 +187,7 @@ var Memory = []harness.Case{
 		}),
 }
 
+// Growing checks buffers that grow without moving.
 var Growing = []harness.Case{
 	rule("growing.resize", harness.Core,
 		"Resizing a growing buffer keeps its contents and takes memory only as it grows, up to its capacity.", func(h *hostTrial) {

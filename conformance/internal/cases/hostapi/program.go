@@ -13,6 +13,7 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
+// The size of a random program, and how many programs a case runs.
 const (
 	programStreams = 3
 	programBuffers = 4
@@ -20,6 +21,7 @@ const (
 	programCount   = 6
 )
 
+// action is what a step of a program does.
 type action int
 
 const (
@@ -32,8 +34,9 @@ const (
 	doGraph
 )
 
-// step is one intent. The model adds the waits that it needs, so any part of a
-// program is a correct program too, which makes shrinking simple.
+// step is one step of a program: an action on a stream, with the indexes of its buffers. A step has no waits, because
+// the model adds those that the step needs. So any part of a program is a correct program too, which makes shrinking
+// simple.
 type step struct {
 	action           action
 	stream, dst, src int
@@ -49,6 +52,7 @@ func (s step) String() string {
 	}[s.action], s.stream, s.dst, s.src, s.value)
 }
 
+// randomProgram returns a program in which every fill has a value of its own, and no copy has one buffer on both sides.
 func randomProgram(rng *rand.Rand, graphs bool) []step {
 	menu := []action{doFill, doFill, doCopy, doCopy, doCopy, doCopy, doRealloc, doHold, doHold, doRelease, doCheck}
 	if graphs {
@@ -64,11 +68,12 @@ func randomProgram(rng *rand.Rand, graphs bool) []step {
 	return program
 }
 
-// vector counts, for each stream, the operations that something comes after.
+// vector is a vector clock. For each stream, it counts the operations that something is known to come after.
 type vector [programStreams]int
 
-// model runs a program with only the waits that happens-before demands. Every
-// legal order then gives the values of running it step by step.
+// model runs a program on the host, with only those waits between streams that the program's reads and writes demand.
+// Every legal order of the work then gives the values that running the program step by step would give. A wait that the
+// host or the backend loses gives others.
 type model struct {
 	*hostTrial
 	streams [programStreams]*host.Stream
@@ -78,12 +83,15 @@ type model struct {
 	buffers [programBuffers]modelBuffer
 }
 
+// modelBuffer is a buffer with the value that all its bytes should have, and the clocks of its latest write and of the
+// reads since then.
 type modelBuffer struct {
 	*host.Buffer
 	value         byte
 	written, read vector
 }
 
+// follow makes stream s wait for each stream that has operations in needed which s does not come after yet.
 func (m *model) follow(s int, needed vector) {
 	for other, n := range needed {
 		if n > m.clocks[s][other] {
@@ -96,7 +104,7 @@ func (m *model) follow(s int, needed vector) {
 	}
 }
 
-// use orders the next operation of stream s, which writes dst and reads src.
+// use adds the waits for the next operation of stream s, which writes dst and reads src. Either may be nil.
 func (m *model) use(s int, dst, src *modelBuffer) {
 	m.clocks[s][s]++
 	if src != nil {
@@ -111,6 +119,7 @@ func (m *model) use(s int, dst, src *modelBuffer) {
 	}
 }
 
+// release opens all the gates of stream s.
 func (m *model) release(s int) {
 	for _, open := range m.gates[s] {
 		open()
@@ -118,6 +127,7 @@ func (m *model) release(s int) {
 	m.gates[s] = nil
 }
 
+// do runs one step, on the device and in the model.
 func (m *model) do(st step) {
 	s, dst, src := m.streams[st.stream], &m.buffers[st.dst], &m.buffers[st.src]
 	switch st.action {
@@ -125,7 +135,7 @@ func (m *model) do(st step) {
 		if dst.Buffer != nil {
 			check.OK(dst.Close())
 		}
-		// It comes from another stream's cache, so the allocator must order it.
+		// The new buffer may come from another stream's cache, so the allocator must order its first use.
 		*dst = modelBuffer{Buffer: m.buffer(m.streams[st.src%programStreams], small)}
 		fallthrough
 	case doFill:
@@ -155,7 +165,8 @@ func (m *model) do(st step) {
 	}
 }
 
-// runProgram returns what went wrong, or "".
+// runProgram runs a program in a runtime of its own, between steps that allocate and check every buffer. It returns
+// what went wrong, or "".
 func runProgram(t *harness.Trial, program []step) string {
 	return t.Child().Run(func(t *harness.Trial) {
 		m := &model{hostTrial: onHost(t)}
@@ -173,7 +184,8 @@ func runProgram(t *harness.Trial, program []step) string {
 	})
 }
 
-// shrink drops runs of steps, ever shorter ones, for as long as the program still fails.
+// shrink drops ever shorter runs of steps from a program, for as long as it still fails. It returns the shortest
+// program that it found, and how that one failed.
 func shrink(t *harness.Trial, program []step, seen string) ([]step, string) {
 	for size := len(program) / 2; size > 0; size /= 2 {
 		for at := 0; at < len(program); {
@@ -192,6 +204,8 @@ func shrink(t *harness.Trial, program []step, seen string) ([]step, string) {
 	return program, seen
 }
 
+// randomPrograms returns the function of a case that runs random programs, with or without graphs, and reports the
+// first that fails in its shrunk form.
 func randomPrograms(graphs bool) func(*harness.Trial) {
 	return func(t *harness.Trial) {
 		for n := range uint64(programCount) {
@@ -208,6 +222,7 @@ func randomPrograms(graphs bool) func(*harness.Trial) {
 	}
 }
 
+// Programs runs random programs on the public API.
 var Programs = []harness.Case{
 	harness.Rule("host.program.streams", harness.Core,
 		"Random programs of streams, events, copies and frees give what happens-before says.", randomPrograms(false)),

@@ -11,6 +11,7 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
+// Streams checks the host's streams: default, pooled, shared and wrapped ones.
 var Streams = []harness.Case{
 	rule("stream.default", harness.Core,
 		"The default stream is always the same one, and closing it does nothing.", func(h *hostTrial) {

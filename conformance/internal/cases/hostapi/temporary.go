@@ -8,12 +8,14 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
+// The size of each temporary, and how many of them a chain has.
 const (
 	temporarySize = 2 << 20
 	chainLength   = 16
 )
 
-// chain returns the work of a graph that passes in through one temporary after another, to out.
+// chain returns the work of a graph that copies in to out through one temporary after another. Only two temporaries are
+// open at a time, so a capture that reuses closed ones needs little memory.
 func (h *hostTrial) chain(s *host.Stream, out, in *host.Buffer) func() error {
 	return func() error {
 		last := check.Get(in.Slice(0, in.Size()))
@@ -28,6 +30,7 @@ func (h *hostTrial) chain(s *host.Stream, out, in *host.Buffer) func() error {
 	}
 }
 
+// Temporaries checks the buffers that are allocated and closed inside a capture.
 var Temporaries = []harness.Case{
 	rule("capture.reuses-temporaries", sdk.CapCapture|sdk.CapStableAddresses,
 		"A capture reuses the memory of its closed temporaries, and nothing else gets it while the graph lives.", func(h *hostTrial) {

@@ -14,11 +14,13 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
+// The types of a product's inputs, and the formats of those that have 16 bits.
 var (
 	productTypes = []dlpack.DType{dlpack.Float32, dlpack.Float16, dlpack.Bfloat16}
 	halves       = map[dlpack.DType]half.Format{dlpack.Float16: half.Float16, dlpack.Bfloat16: half.Bfloat16}
 )
 
+// putFloat stores v at the start of b, rounded to the type t.
 func putFloat(b []byte, t dlpack.DType, v float32) {
 	if t == dlpack.Float32 {
 		binary.LittleEndian.PutUint32(b, math.Float32bits(v))
@@ -27,6 +29,7 @@ func putFloat(b []byte, t dlpack.DType, v float32) {
 	}
 }
 
+// floatAt returns the value of type t at the start of b.
 func floatAt(b []byte, t dlpack.DType) float32 {
 	if t == dlpack.Float32 {
 		return math.Float32frombits(binary.LittleEndian.Uint32(b))
@@ -34,12 +37,14 @@ func floatAt(b []byte, t dlpack.DType) float32 {
 	return halves[t].Widen(binary.LittleEndian.Uint16(b))
 }
 
-// matrices is a batch of them on the host. The bytes that are no element's make NaNs, so reading one shows.
+// matrices is a batch of matrices on the host, laid out as on the device. The bytes between the elements make NaNs, so
+// a product that reads one of them shows it in its result.
 type matrices struct {
 	sdk.Matrix
 	data []byte
 }
 
+// newMatrices returns a batch with the layout m, whose elements come from value.
 func newMatrices(m sdk.Matrix, batch, rows, columns int64, value func() float32) matrices {
 	all := matrices{Matrix: m}
 	if rows > 0 && columns > 0 {
@@ -51,16 +56,19 @@ func newMatrices(m sdk.Matrix, batch, rows, columns int64, value func() float32)
 	return all
 }
 
+// offset returns where an element of the matrix with that index lies, in bytes.
 func (m matrices) offset(index, row, column int64) int64 {
 	down, across := m.Steps()
 	return (index*m.BatchStride + row*down + column*across) * m.DType.Size()
 }
 
+// at returns an element of the matrix with that index.
 func (m matrices) at(index, row, column int64) float32 {
 	return floatAt(m.data[m.offset(index, row, column):], m.DType)
 }
 
-// upload puts m some way into new memory, and returns its region and that memory.
+// upload puts m at a random offset in new memory, with NaNs on both sides. It returns the region of m, and the whole
+// memory.
 func upload(t *harness.Trial, s sdk.Stream, m matrices) (sdk.Region, harness.Arena) {
 	if len(m.data) == 0 {
 		return sdk.Region{}, harness.Arena{}
@@ -85,6 +93,7 @@ func randomMatrix(t *harness.Trial, dtype dlpack.DType, lines, length int64, inp
 	return m
 }
 
+// randomGemm returns a product of inputs of that type, with random sizes, factors and layouts.
 func randomGemm(t *harness.Trial, dtype dlpack.DType) sdk.Gemm {
 	side := func() int64 { return harness.Pick[int64](t, 1, 2, 7, 16, 33, 70) }
 	g := sdk.Gemm{Batch: harness.Pick[int64](t, 1, 1, 2, 3), M: side(), N: side(), K: harness.Pick[int64](t, 0, 1, 5, 16, 17, 40, 64)}
@@ -97,6 +106,7 @@ func randomGemm(t *harness.Trial, dtype dlpack.DType) sdk.Gemm {
 	return g
 }
 
+// denseGemm returns the plain product of an m×k and a k×n matrix, both row-major and without gaps.
 func denseGemm(dtype dlpack.DType, m, n, k int64) sdk.Gemm {
 	return sdk.Gemm{
 		Batch: 1, M: m, N: n, K: k, Alpha: 1,
@@ -104,8 +114,11 @@ func denseGemm(dtype dlpack.DType, m, n, k int64) sdk.Gemm {
 	}
 }
 
-// checkProduct takes the elements of A and B from value, whose sums must be exact in float32. So every
-// backend has the same result, in whichever order it adds.
+// checkProduct runs the product g, and compares the result with one that is computed on the host. It also checks that
+// nothing around the elements of C has changed.
+//
+// The elements come from value, and their sums must be exact in float32. Every backend then has the same result, in
+// whichever order it adds. If beta is zero, C starts as NaNs, so that reading it shows.
 func checkProduct(t *harness.Trial, s sdk.Stream, g sdk.Gemm, value func() float32) {
 	op, old := sdk.OpGemm, value
 	if g.Beta == 0 {
@@ -138,12 +151,15 @@ func checkProduct(t *harness.Trial, s sdk.Stream, g sdk.Gemm, value func() float
 	check.Same(fmt.Sprintf("the memory around the elements of C, after %+v,", g), after, whole.Mirror)
 }
 
+// prepareBLAS lets the backend load its library for products, and checks that the backend names it.
 func prepareBLAS(t *harness.Trial) {
 	check.That(check.Get(harness.Ask(t, sdk.OpPrepareBLAS, struct{}{}, 0)) != "", "the backend does not say what computes its products")
 }
 
+// constant returns a source of elements that are all v.
 func constant(v float32) func() float32 { return func() float32 { return v } }
 
+// BLAS checks the extension for the matrix product.
 var BLAS = []harness.Case{
 	harness.Rule("backend.blas.products", harness.Core,
 		"A product of any type, layout, batch and factors is right, reads C only if beta is not zero, and writes only its elements.",

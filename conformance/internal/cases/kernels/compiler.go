@@ -10,7 +10,8 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// templated has two instances of a kernel, whose results depend on a header.
+// templated returns a source with two instances of a kernel template. Each stores base plus its own number, and base
+// reaches it through two headers.
 func templated(base string) sdk.Source {
 	src := probes.Source(sdk.FormatCUDA, `#include "deep/outer.h"
 namespace ns {
@@ -21,12 +22,14 @@ template <class T, int N> __global__ void store(T *out) { *out = BASE + N; }
 	return src
 }
 
+// checkStores launches the kernel of that name, whose only parameter is its output, and checks that it stores want.
 func checkStores(t *harness.Trial, s sdk.Stream, m sdk.Module, name string, want uint32) {
 	out := t.Memory(4)
 	check.OK(t.Launch(s, probes.Alone(check.Get(t.Kernel(m, name, []sdk.Param{sdk.Out(dlpack.Uint32)})), sdk.Arg{Region: out})))
 	t.Expect(s, "the output of "+name, out, sample.Filled(4, want, 4))
 }
 
+// readModule returns a part of a compiled module, which it reads one page after another.
 func readModule(t *harness.Trial, m sdk.Module, part sdk.ModulePart) (all []byte) {
 	for {
 		page := check.Get(harness.Ask(t, sdk.OpReadModule, sdk.ModulePage{Part: part, Offset: int64(len(all))}, uint64(m)))
@@ -37,7 +40,10 @@ func readModule(t *harness.Trial, m sdk.Module, part sdk.ModulePart) (all []byte
 	}
 }
 
+// Compiler checks the extension for headers, templates, images and a module's variables.
 var Compiler = []harness.Case{
+	// The two modules differ only in a header, so a cache of compiled code that leaves headers out of its key gives the
+	// wrong one.
 	harness.Rule("backend.compiler.templates", sdk.CapKernels,
 		"Each named template is found under its name, and is compiled with the headers that came with it.", func(t *harness.Trial) {
 			s, first, second := t.Stream(), t.Load(templated("10")), t.Load(templated("20"))

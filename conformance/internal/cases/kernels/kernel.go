@@ -11,6 +11,7 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
+// Basics checks each rule of kernels once.
 var Basics = []harness.Case{
 	harness.Rule("backend.kernel.empty", sdk.CapKernels,
 		"A kernel with no parameters runs.", func(t *harness.Trial) {

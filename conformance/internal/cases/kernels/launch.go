@@ -32,15 +32,18 @@ func gridLimits(t *harness.Trial) (limits [3]uint32) {
 	return limits
 }
 
-// along returns a size of n in one dimension.
+// along returns a grid or a block that has n in the given dimension, and 1 in the others.
 func along(dimension int, n uint32) sdk.Dim {
 	d := [3]uint32{1, 1, 1}
 	d[dimension] = n
 	return sdk.Dim{X: d[0], Y: d[1], Z: d[2]}
 }
 
-// checkInFlight has several launches of one kernel queued at once, and then captured. launch
-// returns one that writes size bytes to out, and those bytes.
+// checkInFlight has three launches of one kernel queued at once, first behind a gate and then in a graph. Each launch
+// is overwritten as soon as it is queued. A backend that keeps the caller's arguments, or has one set for each kernel,
+// gives the wrong results.
+//
+// The function launch returns a launch that writes size bytes to out, and those bytes.
 func checkInFlight(t *harness.Trial, s sdk.Stream, size int64, launch func(out sdk.Region, round int) (*sdk.Launch, []byte)) {
 	outs, elsewhere := []sdk.Region{t.Memory(size), t.Memory(size), t.Memory(size)}, t.Memory(size)
 	var wants [][]byte
@@ -67,6 +70,7 @@ func checkInFlight(t *harness.Trial, s sdk.Stream, size int64, launch func(out s
 	}
 }
 
+// Launches checks the corners of a launch: extreme arguments, offsets, shapes and shared memory.
 var Launches = []harness.Case{
 	harness.Rule("backend.launch.scalar-values", sdk.CapKernels,
 		"Scalars arrive whole at the ends of their ranges, and when they are zero.", func(t *harness.Trial) {
@@ -179,6 +183,8 @@ var Launches = []harness.Case{
 				t.Expect(s, fmt.Sprintf("the output with %d bytes of shared memory", bytes), out, probes.Counting(uint32(i)))
 			}
 		}),
+	// The sizes lie just past the points at which a count of blocks outgrows 8, 10, 15 and 16 bits. The kernel adds to
+	// its output, so a thread that runs twice shows as well as one that does not run.
 	harness.Rule("backend.launch.large-grids", sdk.CapKernels|sdk.CapGrids,
 		"Every thread of a large grid runs exactly once, up to the declared limits.", func(t *harness.Trial) {
 			t.OpenWindow(4 << 20)

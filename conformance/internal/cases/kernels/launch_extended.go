@@ -13,19 +13,23 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
+// launchWith queues a launch with attributes on s, and returns the backend's error.
 func launchWith(t *harness.Trial, s sdk.Stream, l *sdk.Launch, attributes sdk.LaunchAttributes) error {
 	return t.QueueCall(s, (&sdk.ExtendedLaunch{Launch: *l, LaunchAttributes: attributes}).Encode())
 }
 
+// describeKernel returns the limits of k, and its occupancy with blocks of so many threads.
 func describeKernel(t *harness.Trial, k sdk.Kernel, threads int64) sdk.KernelInfo {
 	return check.Get(harness.Ask(t, sdk.OpDescribeKernel, sdk.BlockShape{Threads: threads}, uint64(k)))
 }
 
+// attributesByProperty has each attribute of a launch, under the property by which a device declares it.
 var attributesByProperty = map[string]sdk.LaunchAttributes{
 	sdk.PropCooperativeLaunch: {Cooperative: true}, sdk.PropDependentLaunch: {Dependent: true},
 	sdk.PropClusterLaunch: {Cluster: probes.Line(2)},
 }
 
+// ExtendedLaunches checks the extension for structs, attributes and occupancy, and calls of library functions.
 var ExtendedLaunches = []harness.Case{
 	harness.Rule("backend.launch.structs", sdk.CapKernels,
 		"A kernel gets each struct whole, as it was when the launch was queued or captured.", func(t *harness.Trial) {

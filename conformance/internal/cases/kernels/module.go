@@ -16,7 +16,8 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// checkTwins loads two modules whose kernels have one name. The first's stores 1, and the second's 2.
+// checkTwins loads source(1) and source(2), whose kernels are both called "store" and store that value, and launches
+// them in turn. A backend that finds or caches a kernel by its name alone runs the wrong one.
 func checkTwins(t *harness.Trial, source func(value int) sdk.Source) {
 	s, out := t.Stream(), t.Memory(4)
 	var kernels []sdk.Kernel
@@ -29,6 +30,7 @@ func checkTwins(t *harness.Trial, source func(value int) sdk.Source) {
 	}
 }
 
+// The sources of the cases that bring their own code.
 const (
 	storeCUDA      = `extern "C" __global__ void store(unsigned *out) { *out = FIRST + SECOND; }`
 	storeStableHLO = `module {
@@ -40,6 +42,7 @@ const (
 	emptyPTX = ".version 4.0\n.target sm_50\n.address_size 64\n.visible .entry nothing()\n{\nret;\n}\n"
 )
 
+// Modules checks loading modules and finding their kernels, and each common format of code.
 var Modules = []harness.Case{
 	harness.Rule("backend.module.names", sdk.CapKernels,
 		"A kernel is found by its whole name and no other, any number of times.", func(t *harness.Trial) {
@@ -94,6 +97,8 @@ var Modules = []harness.Case{
 				}
 			}
 		}),
+	// The good code is loaded first. A backend whose cache goes by the length of the code, or by a part of it, then takes
+	// the bad code for the good.
 	harness.Rule("backend.module.near-misses", sdk.CapKernels,
 		"Code that only begins or ends like loaded code gives the compile error, and that says why.", func(t *harness.Trial) {
 			t.ProbeModule()
@@ -120,6 +125,8 @@ var Modules = []harness.Case{
 			check.Refused("code that lacks a definition", check.ErrOf(t.LoadModule(t.Ctx, probes.Source(sdk.FormatCUDA, storeCUDA, "-DFIRST=1"))),
 				sdk.ErrCompile, "SECOND")
 		}).With(feature.Format(sdk.FormatCUDA)),
+	// The bytes after the end of the slice are not PTX. A backend that passes the slice to its driver as a C string reads
+	// on into them.
 	harness.Rule("backend.module.ptx", sdk.CapKernels,
 		"A device that declares PTX loads and runs it, with no NUL after the text.", func(t *harness.Trial) {
 			s, src := t.Stream(), probes.Source(sdk.FormatPTX, emptyPTX+"not code")

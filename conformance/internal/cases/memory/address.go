@@ -12,17 +12,20 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// growingCapacity is several of the 2 MiB pages in which GPUs map memory, and part of another.
+// growingCapacity is several of the 2 MiB pages in which GPUs map memory, and a part of another.
 const growingCapacity = 9<<20 + small
 
+// allocGrowing reserves addresses for growing memory. None of it can be used before it is grown.
 func allocGrowing(t *harness.Trial) sdk.Region {
 	return t.MemoryOf(growingCapacity, sdk.AllocOptions{Growing: true})
 }
 
+// grow makes the first size bytes of r usable.
 func grow(t *harness.Trial, r sdk.Region, size int64) {
 	check.Get(harness.Ask(t, sdk.OpGrow, struct{}{}, 0, r.Slice(0, size)))
 }
 
+// Addresses checks the extension for device addresses and for memory that grows.
 var Addresses = []harness.Case{
 	harness.Rule("backend.address.table", sdk.CapKernels,
 		"A kernel reaches memory through a table of the addresses that the backend gave.", func(t *harness.Trial) {

@@ -15,6 +15,8 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
+// Exchange checks the corners of memory that is pinned, lent, borrowed or shared. [Interop] checks each of their rules
+// once.
 var Exchange = []harness.Case{
 	harness.Rule("backend.exchange.pins", sdk.CapPinnedMemory,
 		"Many ranges can be pinned at once, and pages keep their contents when freed and can be pinned again at another size.",
@@ -90,6 +92,8 @@ var Exchange = []harness.Case{
 			t.Set(s, r, 3)
 			t.Expect(s, "memory that is no longer lent", r, sample.Repeat(small, 3))
 		}),
+	// A backend with a pool might put freed memory into it although the memory was only borrowed. The later allocations
+	// would then overwrite the owner's bytes.
 	harness.Rule("backend.exchange.freed-loans", sdk.CapDLPack|sdk.CapStableAddresses,
 		"What was borrowed is never given out as new memory, and each of two handles for it stands alone.", func(t *harness.Trial) {
 			s := t.Stream()
@@ -102,6 +106,8 @@ var Exchange = []harness.Case{
 			}
 			t.Expect(s, "the other handle's memory", second, sample.Noise(small, 1))
 		}),
+	// A backend may remember that new memory is untouched or zero, and skip a read or a fill of zeros. The case writes
+	// the memory without its handle, so that such a record is wrong.
 	harness.Rule("backend.exchange.first-use", sdk.CapDLPack|sdk.CapStableAddresses,
 		"Memory whose first write went past its handle holds those bytes, and can be zeroed.", func(t *harness.Trial) {
 			s := t.Stream()
@@ -117,6 +123,8 @@ var Exchange = []harness.Case{
 				t.Expect(s, "memory that was zeroed after "+j.Name, r, sample.Repeat(small, 0))
 			}
 		}),
+	// Each file is closed before the next is made, so all get the same descriptor's number. A backend that knows opened
+	// memory by that number takes them for one.
 	harness.Rule("backend.exchange.many-opened", sdk.CapSharedMemory|sdk.CapDurableMemory,
 		"Opened memories stay apart, although each file is closed before the next is made.", func(t *harness.Trial) {
 			s := t.Stream()

@@ -13,6 +13,8 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
+// Interop checks, once each, the rules by which other libraries and processes reach a backend's memory, streams and
+// events.
 var Interop = []harness.Case{
 	harness.Rule("backend.dlpack.identity", sdk.CapDLPack,
 		"The DLPack device is the true one: host memory unless it is an accelerator, and then with its own number.", func(t *harness.Trial) {

@@ -13,26 +13,32 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// landmarks are the offsets of some small ranges in a large allocation: at its ends, across the
-// points where 31 and 32 bits run out, and where an offset that lost its high bits would land.
+// landmarks are the offsets of a few small ranges in a large allocation: at its ends, across the points where 31 and 32
+// bits run out, and where an offset that lost its high bits would land. The cases compare only these, because comparing
+// gibibytes would take too long.
 var landmarks = []int64{
 	0, 1 << 16, 1<<26 - small/2, 1<<30 - small/2, 1<<31 - small/2, 1<<31 + 1<<16, 1<<32 - small/2, 1<<32 + 1<<16, sample.Large - small,
 }
 
+// landmark returns the bytes for the landmark with index i.
 func landmark(i int, seed byte) []byte { return sample.Noise(small, seed+byte(i)) }
 
+// setLandmarks writes each landmark of r.
 func setLandmarks(t *harness.Trial, s sdk.Stream, r sdk.Region, seed byte) {
 	for i, at := range landmarks {
 		check.OK(t.Write(t.Ctx, s, r.Slice(at, small), landmark(i, seed)))
 	}
 }
 
+// checkLandmarks checks that each landmark of r holds what want gives for its index. after names the operations that
+// wrote them.
 func checkLandmarks(t *harness.Trial, s sdk.Stream, after string, r sdk.Region, want func(i int) []byte) {
 	for i, at := range landmarks {
 		t.Expect(s, fmt.Sprintf("after %s, the memory at offset %#x", after, at), r.Slice(at, small), want(i))
 	}
 }
 
+// Large checks sizes and offsets that do not fit in 32 bits.
 var Large = []harness.Case{
 	harness.Rule("backend.large.offsets", harness.Core,
 		"Every operation reaches offsets past 2 and 4 GiB.", func(t *harness.Trial) {

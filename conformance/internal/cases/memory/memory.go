@@ -11,6 +11,7 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
+// Basics checks each rule of memory once.
 var Basics = []harness.Case{
 	harness.Rule("backend.memory.round-trip", harness.Core,
 		"What is written is read back, at sizes that are no multiple of anything.", func(t *harness.Trial) {
@@ -56,6 +57,8 @@ var Basics = []harness.Case{
 			check.OK(t.Read(t.Ctx, s, got[:100], t.MemoryWith(s, sample.Noise(small, 1)).Slice(13, 100)))
 			check.Same("the slice and what follows it", got, sample.Spliced(make([]byte, 200), 0, sample.Noise(small, 1)[13:113]))
 		}),
+	// The stream is held, so a backend must either block or copy the bytes. The case clears the slice as soon as the
+	// write returns, so a backend that only kept a pointer writes zeros.
 	harness.Rule("backend.memory.write-releases-source", harness.Core,
 		"A write is done with its source when it returns.", func(t *harness.Trial) {
 			s, r, data := t.Stream(), t.Memory(small), sample.Noise(small, 1)
@@ -65,6 +68,7 @@ var Basics = []harness.Case{
 			})
 			t.Expect(s, "the buffer", r, sample.Noise(small, 1))
 		}),
+	// A fill is held ahead of the write. A write that goes past the stream lands first, and the fill then overwrites it.
 	harness.Rule("backend.memory.write-in-order", harness.Core,
 		"A write comes after the work queued before it.", func(t *harness.Trial) {
 			s := t.Stream()
@@ -164,6 +168,7 @@ var Basics = []harness.Case{
 			t.Sync(s)
 			check.Same("the pinned memory", bytes, sample.Spliced(sample.Noise(small, 1), 1001, sample.Noise(small, 1)[50:150]))
 		}),
+	// The pinned memory gets its contents only after the copy is queued, while the stream is still held.
 	harness.Rule("backend.memory.pinned-async", sdk.CapPinnedMemory,
 		"A copy reads pinned memory when its stream reaches it, not when it is queued.", func(t *harness.Trial) {
 			s, r := t.Stream(), t.Memory(1<<20)

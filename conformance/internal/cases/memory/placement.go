@@ -14,11 +14,12 @@ import (
 // placedCapacity has room for a few pieces, however far a GPU rounds them up.
 const placedCapacity = 64 << 20
 
+// reserve returns a new range of addresses, in which pieces can be placed.
 func reserve(t *harness.Trial) sdk.Region {
 	return t.MemoryOf(placedCapacity, sdk.AllocOptions{Growing: true})
 }
 
-// placePiece puts piece at offset in whole, and frees its own handle.
+// placePiece puts piece at offset in whole. It then frees the piece's own handle, which the range must not depend on.
 func placePiece(t *harness.Trial, whole sdk.Region, offset int64, piece sdk.Region, p sdk.Protection) {
 	_, err := harness.Ask(t, sdk.OpPlace, p, 0, whole.Slice(offset, 1), piece)
 	check.OK(errors.Join(err, t.Free(piece.Memory)))
@@ -37,7 +38,7 @@ func placeNew(t *harness.Trial) (r sdk.Region, files []sdk.SharedMemory) {
 	return r, files
 }
 
-// placeAgain does what a restarted plugin does with those files.
+// placeAgain opens the files of placeNew and places their pieces in a new range, as a restarted plugin does.
 func placeAgain(t *harness.Trial, files []sdk.SharedMemory, p sdk.Protection) sdk.Region {
 	whole := reserve(t)
 	r := whole.Slice(0, 0)
@@ -48,6 +49,7 @@ func placeAgain(t *harness.Trial, files []sdk.SharedMemory, p sdk.Protection) sd
 	return r
 }
 
+// Placement checks the extension that places pieces of durable memory side by side in a range of addresses.
 var Placement = []harness.Case{
 	harness.Rule("backend.placement.pieces", sdk.CapDurableMemory,
 		"Pieces that are placed side by side are one run of memory, and are the memory of their files.", func(t *harness.Trial) {

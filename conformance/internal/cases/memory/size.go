@@ -9,6 +9,7 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
+// Sizes checks each way of moving bytes at many sizes and alignments; see [harness.Trial.Sweep].
 var Sizes = []harness.Case{
 	harness.Rule("backend.size.write", harness.Core,
 		"A write of any size and alignment changes exactly its range, and leaves its source alone.", func(t *harness.Trial) {
@@ -117,6 +118,8 @@ var Sizes = []harness.Case{
 			copy(a.Mirror[4:], sample.Repeat(size-5, 1, 2, 3, 4))
 			t.Expect(s, "the fill", a.Region, a.Mirror)
 		}),
+	// Allocations of random sizes come and go, and each is checked just before it is freed. A pool that gives out a block
+	// which is too small, or still in use, lets one allocation overwrite another.
 	harness.Rule("backend.size.allocations", harness.Core,
 		"An allocation of any size has all its bytes to itself, whatever was freed before.", func(t *harness.Trial) {
 			t.OpenWindow(8 << 20)

@@ -10,8 +10,8 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// randomStrides lays c's shape out with its dimensions permuted, spread and reversed, and
-// returns the bytes that this takes. A source may also repeat its elements.
+// randomStrides lays out c's shape with its dimensions permuted, spread and reversed at random, and returns the layout
+// and the bytes that it takes. A source may also repeat its elements.
 func randomStrides(t *harness.Trial, c *sdk.StridedCopy, source bool) (side sdk.Strides, size int64) {
 	order := t.Rand.Perm(int(c.Dims))
 	plain := t.Rand.IntN(3) == 0 // A backend is likely to have a path for rows that are contiguous.
@@ -32,6 +32,7 @@ func randomStrides(t *harness.Trial, c *sdk.StridedCopy, source bool) (side sdk.
 	return side, size + gap
 }
 
+// randomStridedCopy returns a valid copy, and the sizes of the regions that it needs.
 func randomStridedCopy(t *harness.Trial) (c sdk.StridedCopy, dstSize, srcSize int64) {
 	c.Width, c.Dims = harness.Pick[int64](t, 1, 2, 4, 8, 16), harness.Pick[int64](t, 1, 2, 2, 3, 3, 4, 5, 6, 7, sdk.MaxCopyDims)
 	lengths := map[int64][]int64{1: {1, 5, 300, 70_001}, 2: {1, 3, 32, 33, 260}, 3: {1, 2, 7, 17}, 4: {1, 2, 3, 5}}[c.Dims]
@@ -61,7 +62,10 @@ func applyStrided(c *sdk.StridedCopy, dst, src []byte) {
 	}
 }
 
+// Strided checks the extension for strided copies.
 var Strided = []harness.Case{
+	// Each round queues two copies that differ in one thing at most, and neither can start before both are queued. A
+	// backend that caches a copy's plan under too short a key, or shares it between calls, gets one of them wrong.
 	harness.Rule("backend.strided.layouts", harness.Core,
 		"A strided copy of any width, shape and steps moves its elements, and leaves the bytes between them alone.", func(t *harness.Trial) {
 			t.OpenWindow(4 << 20)

@@ -16,6 +16,7 @@ import (
 // redundant, or answered from a cache. Those need calls that resemble each other, so most of its
 // operations are an earlier one with a thing or two changed.
 
+// opKind is what an operation of a data program does. The kinds from opWrite on may block.
 type opKind int
 
 const (
@@ -26,18 +27,22 @@ const (
 	opRead
 )
 
+// The buffers of a data program.
 const (
 	dataBuffers = 3
-	// pinnedBuffer is the index of one more, which only copies use.
+	// pinnedBuffer is the index of one more buffer, in pinned memory, which only copies use.
 	pinnedBuffer = dataBuffers
 	dataSize     = 4 * small
 )
 
+// location is a byte in one of a program's buffers.
 type location struct {
 	buffer int
 	offset int64
 }
 
+// dataOp is one operation of a data program. It has the fields of every kind, so that it can be turned into another
+// kind that touches the same bytes.
 type dataOp struct {
 	kind     opKind
 	stream   int
@@ -56,12 +61,14 @@ func (op dataOp) String() string {
 
 func (p location) String() string { return fmt.Sprintf("b%d+%d", p.buffer, p.offset) }
 
-// dataProgram runs operations on the device and on mirrors of its buffers. Each change of stream
-// comes with a wait, so the order of the calls is the only right order.
+// dataProgram runs operations on the device, and on mirrors of its buffers. Each change of stream comes with a wait, so
+// the order of the calls is the only right order of the work.
 type dataProgram struct {
 	*harness.Trial
 	streams [3]sdk.Stream
+	// current is the index of the stream that got the latest operation.
 	current int
+	// handoff is the event through which the next stream follows the current one.
 	handoff sdk.Event
 	buffers []harness.Arena
 	iota    sdk.Kernel
@@ -69,19 +76,22 @@ type dataProgram struct {
 	log     []string
 }
 
+// randomLocation returns one of a few locations, so that operations often meet.
 func (p *dataProgram) randomLocation() location {
 	return location{p.Rand.IntN(len(p.buffers)), harness.Pick[int64](p.Trial, 0, 0, 1, 4, 64, 256, small, small+2, 2*small)}
 }
 
+// randomSize returns one of a few sizes.
 func (p *dataProgram) randomSize() int64 {
 	return harness.Pick[int64](p.Trial, 1, 4, 12, 64, 256, small, small, dataSize)
 }
 
+// randomKind returns a kind, and favours those that are queued.
 func (p *dataProgram) randomKind() opKind {
 	return harness.Pick(p.Trial, opFill, opFill, opFill, opCopy, opCopy, opCopy, opLaunch, opLaunch, opWrite, opRead)
 }
 
-// echo returns op with at most one thing changed.
+// echo returns op with a small change, or with none. The result need not be valid.
 func (p *dataProgram) echo(op dataOp) dataOp {
 	harness.Pick(p.Trial,
 		func() {},
@@ -117,7 +127,8 @@ func (p *dataProgram) echo(op dataOp) dataOp {
 	return op
 }
 
-// valid reports whether op keeps what a backend may assume.
+// valid reports whether a host could send op to a backend: it is in range and aligned, and a copy does not overlap
+// itself.
 func (p *dataProgram) valid(op dataOp) bool {
 	inside := func(at location) bool { return at.offset >= 0 && at.offset+op.size <= dataSize }
 	if op.kind == opCopy {
@@ -130,7 +141,7 @@ func (p *dataProgram) valid(op dataOp) bool {
 		(op.kind != opLaunch || (p.iota != 0 && op.size == small && p.Aligned(op.dst.offset) == op.dst.offset))
 }
 
-// next returns a valid operation, which blocks only if that is allowed.
+// next returns a valid operation, usually an echo of a recent one. It is a write or a read only if mayBlock is set.
 func (p *dataProgram) next(mayBlock bool) dataOp {
 	for {
 		op := dataOp{p.randomKind(), p.current, p.randomLocation(), p.randomLocation(), p.randomSize(), p.Pattern(), 1 << p.Rand.IntN(3)}
@@ -147,6 +158,7 @@ func (p *dataProgram) next(mayBlock bool) dataOp {
 	}
 }
 
+// moveTo makes the stream with that index the current one, after making it follow the stream that was current.
 func (p *dataProgram) moveTo(stream int) sdk.Stream {
 	if stream != p.current {
 		check.OK(p.RecordEvent(p.handoff, p.streams[p.current]))
@@ -156,11 +168,13 @@ func (p *dataProgram) moveTo(stream int) sdk.Stream {
 	return p.streams[stream]
 }
 
+// at returns size bytes of a buffer, and their mirror.
 func (p *dataProgram) at(where location, size int64) harness.Arena {
 	b := p.buffers[where.buffer]
 	return harness.Arena{Region: b.Slice(where.offset, size), Mirror: b.Mirror[where.offset : where.offset+size]}
 }
 
+// issue runs op on the device. A read is compared with the mirror at once.
 func (p *dataProgram) issue(op dataOp) {
 	p.log = append(p.log, op.String())
 	s, dst := p.moveTo(op.stream), p.at(op.dst, op.size)
@@ -180,6 +194,7 @@ func (p *dataProgram) issue(op dataOp) {
 	}
 }
 
+// mirror runs op on the mirrors.
 func (p *dataProgram) mirror(op dataOp) {
 	switch dst := p.at(op.dst, op.size).Mirror; op.kind {
 	case opFill:
@@ -194,7 +209,8 @@ func (p *dataProgram) mirror(op dataOp) {
 	}
 }
 
-// captureSome returns a function that launches a new graph.
+// captureSome captures a few operations, and returns a function that launches the graph and applies them to the
+// mirrors.
 func (p *dataProgram) captureSome() (launch func()) {
 	origin, ops, name := p.current, make([]dataOp, 1+p.Rand.IntN(8)), fmt.Sprint("graph ", len(p.log))
 	p.log = append(p.log, "begin "+name)
@@ -261,13 +277,15 @@ func (p *dataProgram) run(graphs bool) {
 	}
 }
 
-// explain runs a program, and adds its last steps to what it saw go wrong.
+// explain calls run, which runs the program with that number. If it fails, the message gets the seed and the last steps
+// in log.
 func explain(t *harness.Trial, number int, log *[]string, run func()) {
 	seen := check.Catch(run)
 	check.That(seen == "", "%s, in program %d of seed %d, which ended:\n%s",
 		seen, number, t.Seed, strings.Join((*log)[max(len(*log)-25, 0):], "\n"))
 }
 
+// runData runs data programs, with or without graphs, for as long as time allows.
 func runData(t *harness.Trial, graphs bool) {
 	t.OpenWindow(dataSize)
 	var iota sdk.Kernel
@@ -282,6 +300,7 @@ func runData(t *harness.Trial, graphs bool) {
 	}
 }
 
+// Data checks the bytes that random operations leave.
 var Data = []harness.Case{
 	harness.Rule("backend.program.data", harness.Core,
 		"Random programs of operations that resemble each other leave every byte as a model says.", func(t *harness.Trial) {

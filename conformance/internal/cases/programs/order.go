@@ -18,30 +18,36 @@ import (
 // orderSteps keeps the gates and the marks of a program within the bits of a uint64.
 const orderSteps = 64
 
-// past is what a point in a stream comes after. Gates and marks are sets of the steps that made them.
+// past is the model of a point in a stream: the gates and the marks that the point comes after, and whether failed work
+// does. A mark is a fill of one byte, which shows whether a stream has reached it. Gates and marks are sets with a bit
+// for the step that made each.
 type past struct {
 	gates, marks uint64
 	failed       bool
 }
 
+// join adds all that other comes after.
 func (p *past) join(other past) {
 	p.gates, p.marks, p.failed = p.gates|other.gates, p.marks|other.marks, p.failed || other.failed
 }
 
+// orderStream is a stream, with the past of its end.
 type orderStream struct {
 	past
 	device *harness.Trial
 	handle sdk.Stream
-	// awaited is set once a goroutine waits for it, so that it must not be destroyed.
+	// awaited is set once a goroutine waits for the stream, which must then not be destroyed.
 	awaited bool
 }
 
+// orderEvent is an event, with the past of its latest record.
 type orderEvent struct {
 	past
 	device *harness.Trial
 	handle sdk.Event
 }
 
+// orderProgram is the state of one order program, on the device and in the model.
 type orderProgram struct {
 	*harness.Trial
 	streams []*orderStream
@@ -53,17 +59,20 @@ type orderProgram struct {
 	cells    sdk.Region
 	// behind has the gates that each mark waits for.
 	behind [orderSteps]uint64
+	// closed has the gates that are not open yet, and open has the function that opens each gate.
 	closed uint64
 	open   [orderSteps]func()
-	// fail is zero in programs without failures.
+	// fail is the kernel bp_fail, or zero in a program without failures.
 	fail sdk.Kernel
 	log  []string
 }
 
+// logf adds a step to the log that a failure shows.
 func (p *orderProgram) logf(format string, args ...any) {
 	p.log = append(p.log, fmt.Sprintf(format, args...))
 }
 
+// step makes the random step with number n. A choice that is not possible just now falls to a later branch.
 func (p *orderProgram) step(n int) {
 	i, j := p.Rand.IntN(len(p.streams)), p.Rand.IntN(len(p.events))
 	s, e, bit := p.streams[i], p.events[j], uint64(1)<<n
@@ -121,17 +130,20 @@ func (p *orderProgram) step(n int) {
 	}
 }
 
-// closedGates returns them in random order.
+// closedGates returns the gates that are still closed, in random order.
 func (p *orderProgram) closedGates() []int {
 	return slices.DeleteFunc(p.Rand.Perm(orderSteps), func(g int) bool { return p.closed>>g&1 == 0 })
 }
 
+// release opens the gate that step g made.
 func (p *orderProgram) release(g int) {
 	p.logf("release g%d", g)
 	p.open[g]()
 	p.closed &^= 1 << g
 }
 
+// observeStream checks stream i against the model. A stream reports a failure once, so a stream that has finished has
+// none left.
 func (p *orderProgram) observeStream(i int) {
 	s := p.streams[i]
 	if p.observe(fmt.Sprint("s", i), s.past, func() (bool, error) { return s.device.QueryStream(s.handle) },
@@ -140,7 +152,8 @@ func (p *orderProgram) observeStream(i int) {
 	}
 }
 
-// observe checks a stream or an event against its past, and reports whether it has finished.
+// observe checks a stream or an event against its past, and reports whether it has finished. If the past has a closed
+// gate, the device must say that it is pending. Otherwise a wait must end, with an error exactly if work has failed.
 func (p *orderProgram) observe(name string, at past, query func() (bool, error), wait func(context.Context) error) (finished bool) {
 	if at.gates&p.closed != 0 {
 		p.logf("find %s pending", name)
@@ -166,7 +179,8 @@ func (p *orderProgram) observe(name string, at past, query func() (bool, error),
 	return true
 }
 
-// checkMarks checks that the marks in done are there, and none that is behind a closed gate.
+// checkMarks checks that the marks in done have been made, and that no mark has been made and no waiter has returned
+// from behind a closed gate.
 func (p *orderProgram) checkMarks(done uint64) {
 	var cells [orderSteps]byte
 	p.Look(p.observer, cells[:], p.cells)
@@ -207,7 +221,8 @@ func (p *orderProgram) populate(d *harness.Trial, streams, events int) {
 	}
 }
 
-// RunOrder runs them on the trial's device, and with peers on up to two others as well.
+// RunOrder runs order programs for as long as time allows. If fail is not zero, they also launch that kernel, which
+// must be bp_fail. With peers, they run on up to two other devices as well.
 func RunOrder(t *harness.Trial, fail sdk.Kernel, peers bool) {
 	t.OpenWindow(small)
 	for number := range t.Rounds(6, 60) {
@@ -231,6 +246,7 @@ func RunOrder(t *harness.Trial, fail sdk.Kernel, peers bool) {
 	}
 }
 
+// Order checks which streams and events can finish in random programs.
 var Order = []harness.Case{
 	harness.Rule("backend.program.order", harness.Core,
 		"In random programs of gates, records and waits, exactly those streams and events finish that a model says.", func(t *harness.Trial) {

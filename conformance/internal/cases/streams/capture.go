@@ -8,6 +8,7 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
+// Captures checks each rule of capturing once. [Graphs] goes further.
 var Captures = []harness.Case{
 	harness.Rule("backend.capture.defers", sdk.CapCapture,
 		"Captured work does not run until its graph is launched.", func(t *harness.Trial) {

@@ -14,8 +14,8 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// queueMany calls queue, which queues one operation on a held stream, up to most times or as
-// often as the stream must take it. It checks that no call blocks, and returns how many it made.
+// queueMany calls queue, which queues one operation on a held stream, up to most times or as often as the device's
+// queue depth allows. It checks that no call blocks, and returns how many calls it made.
 func queueMany(t *harness.Trial, what string, most int, queue func(i int)) (n int) {
 	const batch = 100
 	issued := t.Issued()
@@ -32,6 +32,8 @@ func queueMany(t *harness.Trial, what string, most int, queue func(i int)) (n in
 	return n
 }
 
+// Counts uses hundreds or thousands of streams, gates, events and operations at once. It finds tables of a fixed size,
+// counters that wrap around, and queues that fill before their declared depth.
 var Counts = []harness.Case{
 	harness.Rule("backend.count.streams", harness.Core,
 		"Hundreds of streams can be held at once, each by its own gate.", func(t *harness.Trial) {
@@ -127,6 +129,8 @@ var Counts = []harness.Case{
 			}
 			c.shows(consumer, "at the end", n)
 		}),
+	// All the events but one are completed, and that one is the first, a random one or the last. A backend that keeps
+	// only some of a stream's waits lets the stream go on.
 	harness.Rule("backend.count.waits", harness.Core,
 		"Each of a stream's hundreds of waits holds it, and each of an event's hundreds of waiters is held.", func(t *harness.Trial) {
 			held, other, consumer, n := t.Stream(), t.Stream(), t.Stream(), t.QueueDepth(2*harness.Many)/2-1
@@ -180,7 +184,7 @@ var Counts = []harness.Case{
 				}
 			})
 			c.shows(s, "after fills and copies in turn", n)
-		}).Slowly(), // The loop bounds the time to queue them. XLA takes many times as long to run them.
+		}).Slowly(), // The loop bounds only the time to queue the operations. XLA takes many times as long to run them.
 	harness.Rule("backend.count.every-operation", harness.Core,
 		"A held stream takes as many operations of every kind without blocking.", func(t *harness.Trial) {
 			s, other, e := t.Stream(), t.Stream(), t.Event()
@@ -291,6 +295,8 @@ var Counts = []harness.Case{
 				check.That(check.Get(t.QueryEvent(e)) != isHeld(i), "event number %d of %d has another's state", i, len(events))
 			}
 		}),
+	// A gate and a pending event stay in place while thousands of handles are made and destroyed. A backend whose numbers
+	// for handles go round gives one of theirs to a new handle.
 	harness.Rule("backend.count.old-handles", harness.Core,
 		"Old handles keep their meaning while thousands of others come and go, and an event or a stream never wears out.",
 		func(t *harness.Trial) {

@@ -10,6 +10,7 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
+// Events checks each rule of events once.
 var Events = []harness.Case{
 	harness.Rule("backend.event.unrecorded", harness.Core,
 		"An event that was never recorded is complete, and waiting for it holds nothing.", func(t *harness.Trial) {
@@ -119,6 +120,8 @@ var Events = []harness.Case{
 			t.Sync(free)
 			check.That(check.Get(t.QueryEvent(e)), "the event is pending although its latest record is complete")
 		}),
+	// The consumer is held too, so it reaches its wait only after the event has been recorded again on an idle stream. A
+	// backend that looks the record up that late finds it complete.
 	harness.Rule("backend.event.wait-binds", harness.Core,
 		"A wait keeps the record that was the latest when it was queued.", func(t *harness.Trial) {
 			held, consumer, free := t.Stream(), t.Stream(), t.Stream()

@@ -16,7 +16,8 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// clearers are the calls that return a stream's failure, and clear its mark.
+// clearers returns, by name, the calls that report a stream's failure and clear its mark. The reads among them are of
+// r.
 func clearers(t *harness.Trial, s sdk.Stream, r sdk.Region) map[string]func() error {
 	return map[string]func() error{
 		"a wait":                  func() error { return t.SyncStream(t.Ctx, s) },
@@ -28,6 +29,8 @@ func clearers(t *harness.Trial, s sdk.Stream, r sdk.Region) map[string]func() er
 	}
 }
 
+// Failures checks how failed work is reported. A stream whose work has failed is marked, until a wait, a query or a
+// read of the stream has reported that. Most cases cause the failure with the probe bp_fail.
 var Failures = []harness.Case{
 	harness.Rule("backend.failure.reported-once", sdk.CapKernels,
 		"Failed work is reported once, by the next wait, query or read of its stream alone, and later work still runs.", func(t *harness.Trial) {
@@ -58,6 +61,8 @@ var Failures = []harness.Case{
 				}
 			}
 		}).With(feature.FailKernel),
+	// A wait for an event shows that the failure has happened, and leaves the stream marked. So each job is queued on a
+	// stream that the backend already knows to have failed.
 	harness.Rule("backend.failure.later-work", sdk.CapKernels,
 		"Work of every kind still runs on a stream that is already marked, and leaves the mark.", func(t *harness.Trial) {
 			s, side, e, fail := t.Stream(), t.Stream(), t.Event(), probes.OverArray(t.Probe("bp_fail"))
@@ -131,7 +136,7 @@ var Failures = []harness.Case{
 	harness.Rule("backend.failure.lost", sdk.CapKernels,
 		"Once a stream has reported that the device is lost, it always does.", func(t *harness.Trial) {
 			loses := func(*sdk.Work) error { return sdk.Errorf(sdk.ErrDeviceLost, "on purpose") }
-			// The handles are not the probe's, since a lost device need not release them one by one.
+			// The case uses the real device, whose handles are not counted, since a lost device need not release them one by one.
 			d := t.Device
 			s, m := check.Get(d.NewStream(t.StreamOptions)), check.Get(d.LoadModule(t.Ctx, sdk.Source{
 				Format: sdk.FormatGo, Funcs: map[string]sdk.KernelFunc{"loses": loses},

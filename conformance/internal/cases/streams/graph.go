@@ -10,6 +10,8 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
+// Graphs checks the corners of capturing: every kind of operation, long and many graphs, forks, and launches that
+// overlap.
 var Graphs = []harness.Case{
 	harness.Rule("backend.graph.every-operation", sdk.CapCapture,
 		"Work of every kind and size is captured, in its order, and runs at each launch and not before.", func(t *harness.Trial) {
@@ -100,6 +102,8 @@ var Graphs = []harness.Case{
 				destroyers[i]()
 			}
 		}),
+	// Each launch copies another value, and all are queued before the first can run. A backend that has one state for
+	// each graph, and not for each launch, blocks or loses some.
 	harness.Rule("backend.graph.in-flight", sdk.CapCapture,
 		"A graph can be launched again, on any stream, while earlier launches are still held.", func(t *harness.Trial) {
 			const n = 40

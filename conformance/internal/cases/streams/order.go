@@ -13,7 +13,10 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
+// Order checks the order of a stream for every kind and size of operation, and for every way of waiting.
 var Order = []harness.Case{
+	// Each job is queued behind a gate, between a fill of its destination and a copy from there. A job that starts early
+	// shows from the side stream, or is overwritten by the fill. One that ends late is missing from the copy.
 	harness.Rule("backend.order.every-operation", harness.Core,
 		"Work of every kind and size comes after what was queued before it, and before what is queued after it.", func(t *harness.Trial) {
 			t.OpenWindow(8 << 20)
@@ -69,6 +72,8 @@ var Order = []harness.Case{
 				})
 			})
 		}),
+	// A backend may run some operations on a queue of their own, which a wait forgets. So the job is the stream's only
+	// work, and the case looks at its last bytes from another stream as soon as the wait returns.
 	harness.Rule("backend.order.waits-cover-all", harness.Core,
 		"Every way of waiting covers work of every kind, also when that is all that the stream has.", func(t *harness.Trial) {
 			const size = 4 << 20 // It takes long enough for a wait that returns early to show.
@@ -86,6 +91,8 @@ var Order = []harness.Case{
 				t.Sync(s)
 			}
 		}),
+	// A backend may collect work and submit it only at a later call. So the case makes no further call on the stream, and
+	// watches for the result from another.
 	harness.Rule("backend.order.progress", harness.Core,
 		"Work of every kind finishes with no later call on its stream.", func(t *harness.Trial) {
 			s, side := t.Stream(), t.Stream()
@@ -122,6 +129,8 @@ var Order = []harness.Case{
 			}
 			check.Failf("the wait also waited for a gate that came after it")
 		}),
+	// A backend may let waiters share one wait of its driver. The case starts a second set of waiters, behind a second
+	// gate, while the first set still waits, and then opens only the first gate.
 	harness.Rule("backend.order.later-waiter", harness.Core,
 		"A wait covers what was queued before it, also while an earlier wait is still going on.", func(t *harness.Trial) {
 			s, e, r := t.Stream(), t.Event(), t.Memory(small)
@@ -131,7 +140,7 @@ var Order = []harness.Case{
 				for name, wait := range t.Waits(s, e, r) {
 					waiters = append(waiters, t.InBackground(func() { check.During(name, func() { check.OK(wait(t.Ctx)) }) }))
 				}
-				time.Sleep(check.Patience) // They get into their calls.
+				time.Sleep(check.Patience) // This gives the waiters time to get into their calls.
 				return waiters
 			}
 			start()
@@ -164,6 +173,8 @@ var Order = []harness.Case{
 				t.Expect(s, fmt.Sprintf("the result of writes of %d bytes", size), a.Region, a.Mirror)
 			}
 		}),
+	// A backend may skip an operation that it believes to have been done already. So the case runs pairs of jobs in the
+	// order a, b, a, with b at times on another stream or past the memory's handle.
 	harness.Rule("backend.order.overwritten", harness.Core,
 		"Work is done again when it is repeated, whatever has overwritten its result meanwhile.", func(t *harness.Trial) {
 			s, side := t.Stream(), t.Stream()
@@ -191,6 +202,8 @@ var Order = []harness.Case{
 				}
 			}
 		}),
+	// A backend may keep destroyed streams and events in a pool. The case destroys one of each while it has work pending,
+	// so that the next new one would bring that work along.
 	harness.Rule("backend.order.fresh-handles", harness.Core,
 		"A new stream or event is idle, and has nothing of one that was destroyed with work pending.", func(t *harness.Trial) {
 			for range t.Rounds(2, 6) {

@@ -12,7 +12,7 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// standstill is a held stream, and what the calls of [trial.promptCalls] work on.
+// standstill is a held stream, with the handles that the calls of promptCalls work on.
 type standstill struct {
 	// behind waits for pending, which is recorded on held.
 	held, behind, free sdk.Stream
@@ -20,7 +20,8 @@ type standstill struct {
 	buffer             sdk.Region
 }
 
-// promptCalls returns every call that must not wait. What they need is made now, before any gate closes.
+// promptCalls returns every call of the device that must not wait for queued work. It makes what the calls need now,
+// before any gate is closed.
 func promptCalls(t *harness.Trial, at *standstill) (calls []harness.Call) {
 	add := func(needs sdk.Capabilities, name string, fn func()) {
 		if t.Has(needs) {
@@ -106,7 +107,8 @@ func promptCalls(t *harness.Trial, at *standstill) (calls []harness.Call) {
 	return calls
 }
 
-// checkPromptCalls holds a stream, starts the waiters that the case wants, and makes every call.
+// checkPromptCalls holds a stream, starts the blocking calls that waiters returns in the background, and checks that
+// each of promptCalls still returns at once.
 func checkPromptCalls(t *harness.Trial, waiters func(at *standstill) []harness.Call) {
 	at := &standstill{held: t.Stream(), behind: t.Stream(), free: t.Stream(), pending: t.Event()}
 	at.buffer = t.Zeroed(at.free)
@@ -121,12 +123,14 @@ func checkPromptCalls(t *harness.Trial, waiters func(at *standstill) []harness.C
 	for _, w := range waiters(at) {
 		t.InBackground(func() { check.During(w.Name, w.Make) })
 	}
-	time.Sleep(2 * check.Patience) // They get into their calls.
+	time.Sleep(2 * check.Patience) // This gives the waiters time to get into their calls.
 	for _, c := range calls {
 		t.Promptly(c.Name, func() { c.Make(); issued() })
 	}
 }
 
+// Prompt checks that calls return at once while a stream is held. It finds calls that wait for the whole device, and
+// locks that are held during a wait.
 var Prompt = []harness.Case{
 	harness.Rule("backend.prompt.held", harness.Core,
 		"No call that takes no context waits for a held stream, also where it is posted to a plugin process.", func(t *harness.Trial) {
@@ -136,7 +140,7 @@ var Prompt = []harness.Case{
 		"No call that takes no context waits for other threads' waits, reads and writes.", func(t *harness.Trial) {
 			big := t.Memory(1 << 20)
 			var releases []harness.Call
-			if !t.Info.Accelerator { // A GPU's driver locks its context while these wait.
+			if !t.Info.Accelerator { // A GPU's driver locks its driver context while a free or an unload waits.
 				unused := check.Get(t.Alloc(small, sdk.AllocOptions{}))
 				releases = append(releases, harness.Call{Name: "freeing", Make: func() { check.OK(t.Free(unused)) }})
 				if t.Has(sdk.CapKernels) {
@@ -168,7 +172,7 @@ var Prompt = []harness.Case{
 				t.InBackground(func() { check.OK(t.Write(t.Ctx, held, stuck.Slice(0, size), make([]byte, size))) })
 				t.InBackground(func() { t.Expect(held, "the held stream's buffer", stuck.Slice(0, size), make([]byte, size)) })
 			}
-			time.Sleep(2 * check.Patience) // They get into their calls.
+			time.Sleep(2 * check.Patience) // This gives the waiters time to get into their calls.
 			for i, size := range sizes {
 				t.Promptly(fmt.Sprintf("moving %d bytes on another stream", size), func() {
 					check.OK(t.Write(t.Ctx, k.Main, mine.Slice(0, size), sample.Noise(size, 1)))

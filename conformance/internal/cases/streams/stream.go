@@ -12,6 +12,7 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
+// Basics checks each rule of streams once.
 var Basics = []harness.Case{
 	harness.Rule("backend.stream.idle", harness.Core,
 		"A new stream is idle.", func(t *harness.Trial) {
@@ -46,6 +47,8 @@ var Basics = []harness.Case{
 			first()
 			t.Sync(s)
 		}),
+	// Each fill of the scratch memory is followed by a copy to its own part of a log. All are queued behind a gate, so a
+	// backend has every chance to swap two, and the log would then have the wrong value.
 	harness.Rule("backend.stream.fifo", harness.Core,
 		"Work on one stream runs in the order in which it was queued.", func(t *harness.Trial) {
 			s := t.Stream()
@@ -85,6 +88,8 @@ var Basics = []harness.Case{
 			t.Set(s, t.Memory(small), 1)
 			check.Eventually(t.Ctx, "the end of the work", func() bool { return check.Get(t.QueryStream(s)) })
 		}),
+	// A backend may have other code for a context that cannot end, such as its driver's own wait. The result is read
+	// through another stream, since a read on this one would wait again.
 	harness.Rule("backend.stream.sync", harness.Core,
 		"A wait with no deadline returns only when the work has finished.", func(t *harness.Trial) {
 			s, side := t.Stream(), t.Stream()
@@ -191,9 +196,12 @@ var Basics = []harness.Case{
 		}),
 }
 
+// Quick is [Basics] without the two cases that queue thousands of operations. It is for running them again with other
+// options.
 var Quick = harness.Except(Basics, "backend.stream.many-callbacks", "backend.stream.deep")
 
-// blockingCallback queues a callback that returns only after leave is called, and waits until it runs.
+// blockingCallback queues a callback on s that does not return until leave is called, and waits until the callback is
+// running.
 func blockingCallback(t *harness.Trial, s sdk.Stream) (leave func()) {
 	entered, left := make(chan struct{}), make(chan struct{})
 	leave = t.AtEnd(harness.Unblock, func() { close(left) })

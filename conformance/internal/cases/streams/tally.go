@@ -9,12 +9,14 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// tally is a buffer with a cell for each of many operations.
+// tally is a buffer with a cell of four bytes for each of many operations. Each operation fills its own cell, so one
+// read shows which of them have run.
 type tally struct {
 	*harness.Trial
 	cells sdk.Region
 }
 
+// newTally returns a tally of n empty cells, which it clears through s.
 func newTally(t *harness.Trial, s sdk.Stream, n int) tally {
 	return tally{t, t.MemoryWith(s, make([]byte, 4*n))}
 }

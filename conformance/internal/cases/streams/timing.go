@@ -10,15 +10,17 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// between checks a time against bounds from the host's clock. They hold however busy the machine is.
+// between checks a time that the device measured against bounds from the host's clock. The bounds are taken on both
+// sides of the calls, so they hold however busy the machine is. They are widened by a fifth, and by the resolution of a
+// device's clock.
 func between(what string, elapsed, least, most time.Duration) {
 	const resolution = 20 * time.Microsecond
 	check.That(elapsed >= least*8/10-resolution && elapsed <= most*12/10+resolution,
 		"%s is %v, and the host's clock says %v to %v", what, elapsed, least, most)
 }
 
-// timeGap records two events with a gate between them, which stays closed during pause. It returns
-// the least and the most time that can lie between them.
+// timeGap records start on the first stream and end on the second, with a gate before end that stays closed while pause
+// runs. It returns the least and the most time that can lie between the two events.
 func timeGap(t *harness.Trial, first, second sdk.Stream, start, end sdk.Event, pause func()) (least, most time.Duration) {
 	outer := time.Now()
 	check.OK(t.RecordEvent(start, first))
@@ -32,6 +34,7 @@ func timeGap(t *harness.Trial, first, second sdk.Stream, start, end sdk.Event, p
 	return least, time.Since(outer)
 }
 
+// Timing checks the time between events, and that long waits do not give up.
 var Timing = []harness.Case{
 	harness.Rule("backend.timing.latest-records", sdk.CapTiming,
 		"The time between events is that of their latest records, on any streams, down to a fraction of a millisecond.", func(t *harness.Trial) {

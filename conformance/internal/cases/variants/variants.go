@@ -15,6 +15,7 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
+// quickMemoryCases are the basic cases of memory, without those that wait for a blocking transfer to overtake a gate.
 var quickMemoryCases = harness.Except(memory.Basics, "backend.memory.write-releases-source", "backend.memory.write-in-order",
 	"backend.memory.read-in-order")
 
@@ -29,6 +30,7 @@ func typed(size int64) sdk.AllocOptions {
 	return harness.BytesOf(size)
 }
 
+// Cases has the reruns, and a case that allocates memory of every type.
 var Cases = []harness.Case{
 	harness.Rule("backend.variant.typed-memory", harness.Core,
 		"The rules of memory hold for memory that was allocated with a type and a shape.", func(t *harness.Trial) {
