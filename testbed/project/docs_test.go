@@ -2,6 +2,7 @@ package project_test
 
 import (
 	"cmp"
+	"encoding/json"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -48,60 +49,116 @@ func TestTheREADMEsCodeRuns(t *testing.T) {
 	NotShort(t)
 	_, code, _ := strings.Cut(string(Must(os.ReadFile(Root()+"/README.md"))), "```go\n")
 	code, _, _ = strings.Cut(code, "```")
-	Contains(t, Run(t, "env", "CGO_ENABLED=0", "go", "run", Write(t, "main.go", fmt.Sprintf(readmeProgram, code))), "00000040 <nil>") // 1.0 became 2.0.
+	source := Write(t, "main.go", fmt.Sprintf(readmeProgram, code))
+	Contains(t, Run(t, "env", "CGO_ENABLED=0", "go", "run", source), "00000040 <nil>") // 1.0 became 2.0.
 }
 
-func TestTheCodeOnCollectivesRuns(t *testing.T) {
-	NotShort(t)
-	Path(t, "nccl", "include/nccl.h") // Without it the simulator has no collectives.
-	_, code, _ := strings.Cut(string(Must(os.ReadFile(Root()+"/docs/collectives.md"))), "```go\n")
-	code, _, _ = strings.Cut(code, "```")
-	const program = `package main
+// codeBlock matches a fenced block of a page. Its groups are the language and the text.
+var codeBlock = regexp.MustCompile("(?s)```(\\w*)\n(.*?)```")
 
-import (
-	"context"
-	"fmt"
+// fragmentsMark is the line of a program at which the Go fragments that follow it on its page are inserted.
+const fragmentsMark = "// The page's fragments go here.\n"
 
-	"github.com/backplane/backplane/collective"
-	"github.com/backplane/backplane/dlpack"
-	"github.com/backplane/backplane/host"
-	"github.com/backplane/backplane/plugins/cuda"
-)
-
-func main() {
-	ctx := context.Background()
-	runtime, _ := host.New(host.WithLinked(cuda.Provider()))
-	%s
-	fmt.Println(group, err)
-}`
-	Contains(t, Run(t, "env", "CGO_ENABLED=0", "RANK=0", "WORLD_SIZE=1", "BACKPLANE_CUDA_LIBRARY="+Path(t, "sim", "libcuda.so.1"),
-		"go", "run", Write(t, "main.go", fmt.Sprintf(program, strings.ReplaceAll(code, "\nerr = stream.Sync", "\nfmt.Print(err)\nerr = stream.Sync")))), "<nil>rank 0 of 1 on cuda:0 <nil>")
+// program is a whole Go program of the manual.
+type program struct {
+	// name is the page's name and the program's number on that page, as in "kernels-2".
+	name   string
+	source string
+	// output is what the page says that the program prints.
+	output string
 }
 
-// A line of the page that prints has its output in a comment.
-func TestTheCodeOnKernelsRuns(t *testing.T) {
-	NotShort(t)
-	page := string(Must(os.ReadFile(Root() + "/docs/kernels.md")))
-	var declarations, statements, want string
-	for _, block := range regexp.MustCompile("(?s)```go\n(.*?)```").FindAllStringSubmatch(page, -1) {
-		if strings.HasPrefix(block[1], "func ") {
-			declarations += block[1]
-		} else {
-			statements += block[1]
+// programsOf returns the programs of a page. A Go block that starts with "package main" begins a program. The text
+// blocks from there to the next program are its output. Any other Go block is a fragment, which is inserted into the
+// program before it if that program has the fragmentsMark, and is otherwise only an outline that does not run.
+func programsOf(page string) (programs []program) {
+	for _, block := range codeBlock.FindAllStringSubmatch(string(Must(os.ReadFile(page))), -1) {
+		language, text := block[1], block[2]
+		if language == "go" && strings.HasPrefix(text, "package main\n") {
+			name := fmt.Sprintf("%s-%d", strings.TrimSuffix(filepath.Base(page), ".md"), len(programs)+1)
+			programs = append(programs, program{name: name, source: text})
+			continue
+		}
+		if len(programs) == 0 {
+			continue
+		}
+		switch latest := &programs[len(programs)-1]; language {
+		case "go":
+			latest.source = strings.Replace(latest.source, fragmentsMark, text+fragmentsMark, 1)
+		case "text":
+			latest.output += text
 		}
 	}
-	for _, line := range regexp.MustCompile(`(?m)^(?:show|fmt.Println)\(.* // (.*\n)`).FindAllStringSubmatch(statements, -1) {
-		want += line[1]
+	return programs
+}
+
+// build builds all the programs with one command, and returns the folder that has them under their names. An overlay
+// makes the go command see each program as a package of this module, so nothing is written to the checkout.
+func build(t *testing.T, programs []program) string {
+	files := map[string]string{}
+	var packages []string
+	for _, p := range programs {
+		folder := filepath.Join(Root(), "docs", p.name)
+		files[filepath.Join(folder, "main.go")] = Write(t, "main.go", p.source)
+		packages = append(packages, folder)
 	}
-	program := strings.NewReplacer("DECLARATIONS", declarations, "STATEMENTS", statements).Replace(string(Must(os.ReadFile("testdata/kernels.go.txt"))))
-	got := Run(t, "env", "CGO_ENABLED=0", "BACKPLANE_CUDA_LIBRARY="+Path(t, "sim", "libcuda.so.1"), "go", "run", Write(t, "main.go", program))
-	if want == "" || got != want+want {
-		t.Errorf("linked and then isolated, it printed:\n%s\nThe page says:\n%s", got, want)
+	overlay := Write(t, "overlay.json", string(Must(json.Marshal(map[string]any{"Replace": files}))))
+	bin := t.TempDir()
+	Run(t, "env", append([]string{"CGO_ENABLED=0", "go", "build", "-overlay", overlay, "-o", bin}, packages...)...)
+	return bin
+}
+
+func (p program) imports(pkg string) bool { return strings.Contains(p.source, "/backplane/"+pkg+`"`) }
+
+// check runs the program's executable on a backend, and compares all that it prints with the page. CUDA's driver is
+// the simulated one. A program that has the flag -isolate runs both without and with it.
+func (p program) check(t *testing.T, executable, backend string) {
+	command := []string{"BACKPLANE_DEVICE=" + backend}
+	if backend == "cuda" {
+		command = append(command, "BACKPLANE_CUDA_LIBRARY="+Path(t, "sim", "libcuda.so.1"))
+	}
+	if p.imports("collective") {
+		Path(t, "nccl", "include/nccl.h") // Without it the simulator has no collectives.
+		command = append(command, "RANK=0", "WORLD_SIZE=1")
+	}
+	commands := [][]string{append(command, executable)}
+	if strings.Contains(p.source, `flag.Bool("isolate"`) {
+		commands = append(commands, slices.Concat(commands[0], []string{"-isolate"}))
+	}
+	for _, command := range commands {
+		if got := Run(t, "env", command...); got != p.output {
+			t.Errorf("%s printed:\n%s\nThe page says:\n%s", strings.Join(command, " "), got, p.output)
+		}
+	}
+}
+
+// Each whole program of the manual runs on each backend that it imports, and prints what its page shows.
+func TestTheManualsProgramsRun(t *testing.T) {
+	NotShort(t)
+	var programs []program
+	for _, page := range Must(filepath.Glob(Root() + "/docs/*.md")) {
+		programs = append(programs, programsOf(page)...)
+	}
+	// A program that lost its first line would otherwise stop being tested, and nothing would say so.
+	for _, name := range []string{"collectives-1", "frameworks-1", "isolation-1", "kernels-1", "kernels-2", "recovery-1"} {
+		if !slices.ContainsFunc(programs, func(p program) bool { return p.name == name }) {
+			t.Errorf("the manual has no program %s", name)
+		}
+	}
+	bin := build(t, programs)
+	for _, p := range programs {
+		backends := slices.DeleteFunc([]string{"cpu", "cuda"}, func(name string) bool { return !p.imports("plugins/" + name) })
+		if len(backends) == 0 || p.output == "" {
+			t.Errorf("%s must import the CPU or the CUDA backend, and its page must show its output", p.name)
+		}
+		for _, backend := range backends {
+			t.Run(p.name+"/"+backend, func(t *testing.T) { p.check(t, filepath.Join(bin, p.name), backend) })
+		}
 	}
 }
 
 func TestLinksLeadSomewhere(t *testing.T) {
-	link, code := regexp.MustCompile(`\]\(([^)#:]*)(?:#([^)]*))?\)`), regexp.MustCompile("(?s)```.*?```")
+	link := regexp.MustCompile(`\]\(([^)#:]*)(?:#([^)]*))?\)`)
 	heading, dropped := regexp.MustCompile(`(?m)^#+ (.*)`), regexp.MustCompile(`[^\w -]`)
 	hasHeading := func(path, anchor string) bool {
 		return slices.ContainsFunc(heading.FindAllStringSubmatch(string(Must(os.ReadFile(path))), -1), func(h []string) bool {
@@ -109,7 +166,7 @@ func TestLinksLeadSomewhere(t *testing.T) {
 		})
 	}
 	for _, page := range append(Must(filepath.Glob(Root()+"/docs/*.md")), Root()+"/README.md") {
-		for _, match := range link.FindAllStringSubmatch(code.ReplaceAllString(string(Must(os.ReadFile(page))), ""), -1) {
+		for _, match := range link.FindAllStringSubmatch(codeBlock.ReplaceAllString(string(Must(os.ReadFile(page))), ""), -1) {
 			target := filepath.Join(filepath.Dir(page), cmp.Or(match[1], filepath.Base(page)))
 			if _, err := os.Stat(target); err != nil {
 				t.Errorf("%s: %v", filepath.Base(page), err)
