@@ -73,7 +73,8 @@ func judge(targets []target, rows []bench.Row) (results []result, err error) {
 }
 
 func printTables(results []result, rows []bench.Row) {
-	fmt.Println("| operation | mode | Backplane | allocations | peer | peer's time | ratio | target | |\n|---|---|---|---|---|---|---|---|---|")
+	fmt.Println("| operation | mode | Backplane | allocations | peer | peer's time | ratio | target | |")
+	fmt.Println("|---|---|---|---|---|---|---|---|---|")
 	for _, r := range results {
 		verdict := map[bool]string{true: "met", false: "**missed**"}[r.met]
 		fmt.Printf("| %s | %s | %s | %.0f | %s | %s | %.3f | %.2f | %s |\n",
@@ -117,7 +118,8 @@ func chart(results []result) []byte {
 `, height, left+unit, top-6)
 	for i, r := range results {
 		y, width := top+pitch*i, min(r.ratio(), 1.6)*unit
-		fmt.Fprintf(&svg, `<text x="%d" y="%d" text-anchor="end">%s, %s, against %s</text><rect x="%d" y="%d" width="%.0f" height="16" fill="%s"/>`+
+		fmt.Fprintf(&svg, `<text x="%d" y="%d" text-anchor="end">%s, %s, against %s</text>`+
+			`<rect x="%d" y="%d" width="%.0f" height="16" fill="%s"/>`+
 			`<path d="M%.0f %dv20" stroke="#000" stroke-width="2"/><text x="%.0f" y="%[2]d">%.2[13]f</text>`+"\n",
 			left-8, y+13, r.ours.Name, r.ours.Mode, r.peer.Mode, left, y, width, map[bool]string{true: "#3b82c4", false: "#d9622b"}[r.met],
 			left+r.share*unit, y-2, left+max(width, r.share*unit)+6, r.ratio())

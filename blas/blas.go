@@ -99,7 +99,8 @@ func (l *Library) plan(s *host.Stream, transA, transB Transpose, a, b, c *host.T
 		return g, false, nil
 	}
 	// Backends take only a row-major c, and the transpose of one that is column-major is that.
-	if swapped = !z.rowMajor(); swapped {
+	swapped = !z.rowMajor()
+	if swapped {
 		x, y, z = y.transposed(), x.transposed(), z.transposed()
 	}
 	g = sdk.Gemm{Batch: z.batch, M: z.rows, N: z.columns, K: x.columns, A: x.matrix(), B: y.matrix(), C: z.matrix()}

@@ -28,7 +28,9 @@ func operandOf(name string, l dlpack.Layout, transpose Transpose) (operand, erro
 		o.batchStep = 0
 	}
 	if o.batchStep < 0 || (!o.rowMajor() && !o.transposed().rowMajor()) {
-		return o, sdk.Errorf(sdk.ErrInvalidArgument, "%s has the strides %v, and needs contiguous rows or columns in ascending order; CopyTo makes such a copy", name, strides[3-len(l.Shape):])
+		return o, sdk.Errorf(sdk.ErrInvalidArgument,
+			"%s has the strides %v, and needs contiguous rows or columns in ascending order; CopyTo makes such a copy",
+			name, strides[3-len(l.Shape):])
 	}
 	if transpose {
 		o = o.transposed()
@@ -50,7 +52,8 @@ func (o operand) matrix() sdk.Matrix {
 	if !o.rowMajor() {
 		o, m.ColumnMajor = o.transposed(), 1
 	}
-	if m.Stride = max(o.columns, 1); o.rows > 1 {
+	m.Stride = max(o.columns, 1)
+	if o.rows > 1 {
 		m.Stride = max(m.Stride, o.rowStep)
 	}
 	return m

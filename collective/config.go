@@ -53,7 +53,8 @@ func FromEnvironment() (Config, error) {
 	var sizeErr, rankErr, localErr error
 	c.Size, sizeErr = number("WORLD_SIZE", 1, math.MaxInt32)
 	c.Rank, rankErr = number("RANK", 0, c.Size-1)
-	if c.LocalRank = c.Rank; variable("LOCAL_RANK") != "" {
+	c.LocalRank = c.Rank
+	if variable("LOCAL_RANK") != "" {
 		c.LocalRank, localErr = number("LOCAL_RANK", 0, c.Size-1)
 	}
 	if err := cmp.Or(sizeErr, rankErr, localErr); err != nil || c.Size == 1 {
@@ -99,7 +100,8 @@ func (c *Config) place() meeting.Place {
 func variable(name string) string { return strings.TrimSpace(os.Getenv(name)) }
 
 func errUnset(name string) error {
-	return sdk.Errorf(sdk.ErrInvalidArgument, "%s is not set. Start the program with torchrun, or set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT", name)
+	return sdk.Errorf(sdk.ErrInvalidArgument,
+		"%s is not set. Start the program with torchrun, or set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT", name)
 }
 
 func number(name string, least, most int) (int, error) {
@@ -147,7 +149,9 @@ func (c *Config) check() error {
 func (c *Config) timeout(d *host.Device) (time.Duration, error) {
 	most := cmp.Or(d.WaitLimit()/4*3, math.MaxInt64)
 	if c.Timeout > most {
-		return 0, sdk.Errorf(sdk.ErrInvalidArgument, "the timeout is %v, and can be at most %v here, since a plugin that waits for %v is killed. Raise Stall, and any Progress, in host.Timeouts", c.Timeout, most, d.WaitLimit())
+		return 0, sdk.Errorf(sdk.ErrInvalidArgument,
+			"the timeout is %v, and can be at most %v here, since a plugin that waits for %v is killed. "+
+				"Raise Stall, and any Progress, in host.Timeouts", c.Timeout, most, d.WaitLimit())
 	}
 	return cmp.Or(c.Timeout, min(DefaultTimeout, most)), nil
 }

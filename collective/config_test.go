@@ -11,7 +11,8 @@ import (
 
 // fromEnvironment starts from a good one. changes is as in "RANK=3;WORLD_SIZE=".
 func fromEnvironment(t *testing.T, changes string) (collective.Config, error) {
-	for setting := range strings.SplitSeq("RANK=1;WORLD_SIZE=4;LOCAL_RANK=;MASTER_ADDR=head;MASTER_PORT=29500;TORCHELASTIC_USE_AGENT_STORE=;"+changes, ";") {
+	const usual = "RANK=1;WORLD_SIZE=4;LOCAL_RANK=;MASTER_ADDR=head;MASTER_PORT=29500;TORCHELASTIC_USE_AGENT_STORE=;"
+	for setting := range strings.SplitSeq(usual+changes, ";") {
 		if name, value, ok := strings.Cut(setting, "="); ok {
 			t.Setenv(name, value)
 		}
@@ -34,7 +35,8 @@ func TestTheEnvironment(t *testing.T) {
 		}
 	}
 	for changes, want := range map[string]string{
-		"RANK=": "RANK is not set", "WORLD_SIZE=": "WORLD_SIZE is not set", "MASTER_ADDR=": "MASTER_ADDR is not set", "MASTER_PORT=": "MASTER_PORT is not set",
+		"RANK=": "RANK is not set", "WORLD_SIZE=": "WORLD_SIZE is not set",
+		"MASTER_ADDR=": "MASTER_ADDR is not set", "MASTER_PORT=": "MASTER_PORT is not set",
 		"RANK=4": "from 0 to 3", "RANK=-1": `"-1"`, "RANK=one": `"one"`, "WORLD_SIZE=0": "WORLD_SIZE", "LOCAL_RANK=9": "LOCAL_RANK",
 		"MASTER_PORT=tcp://10.0.0.1:80": "MASTER_PORT", "MASTER_PORT=70000": "65535", "MASTER_ADDR=head:1": "a host alone",
 	} {
@@ -54,7 +56,9 @@ func TestTheGroupOfAFailedJoinRefusesEveryCall(t *testing.T) {
 
 func TestSelector(t *testing.T) {
 	t.Setenv("BACKPLANE_DEVICE", "hip")
-	for selector, want := range map[string]string{"cuda": "cuda:2,cuda:only", "cuda:0": "cuda:0", "": "hip:2,hip:only", "cuda:1,gpu,": "cuda:1,gpu:2,gpu:only,"} {
+	for selector, want := range map[string]string{
+		"cuda": "cuda:2,cuda:only", "cuda:0": "cuda:0", "": "hip:2,hip:only", "cuda:1,gpu,": "cuda:1,gpu:2,gpu:only,",
+	} {
 		if got := (collective.Config{LocalRank: 2}).Selector(selector); got != want {
 			t.Errorf("%q gives %q", selector, got)
 		}

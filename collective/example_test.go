@@ -55,7 +55,9 @@ type acmeDevice struct {
 }
 
 var acmeHandlers = sdk.Handlers[acmeDevice]{
-	sdk.HandleBlocking(sdk.OpPrepareCollectives, func(acmeDevice, context.Context, *sdk.Call, struct{}) (library sdk.CollectiveLibrary, _ error) {
+	sdk.HandleBlocking(sdk.OpPrepareCollectives, func(
+		acmeDevice, context.Context, *sdk.Call, struct{},
+	) (library sdk.CollectiveLibrary, _ error) {
 		copy(library.Name[:], "ACCL 1.0")
 		library.Types[0] = dlpack.Uint8
 		return library, nil
@@ -69,7 +71,9 @@ var acmeHandlers = sdk.Handlers[acmeDevice]{
 		d.backend.joined.Wait()
 		return none, nil
 	}),
-	sdk.HandleBlocking(sdk.OpLeaveGroup, func(acmeDevice, context.Context, *sdk.Call, sdk.Group) (none struct{}, _ error) { return none, nil }),
+	sdk.HandleBlocking(sdk.OpLeaveGroup, func(acmeDevice, context.Context, *sdk.Call, sdk.Group) (none struct{}, _ error) {
+		return none, nil
+	}),
 	sdk.HandleQueued(sdk.OpAllReduce, func(d acmeDevice, c *sdk.Call, _ sdk.Collective) error {
 		ctx, rank, own := context.Background(), d.ordinal, make([]byte, c.Regions[1].Size)
 		err := d.Read(ctx, c.Stream, own, c.Regions[1])
@@ -98,7 +102,8 @@ func (b *acme) Open(ctx context.Context, ordinal int) (sdk.Device, error) {
 // The devices of one process form a group, here on a vendor's own library.
 func ExampleJoinAll() {
 	backend := &acme{Backend: cpu.Provider(cpu.WithDevices(2)).New(), parts: [2]chan []byte{make(chan []byte, 1), make(chan []byte, 1)}}
-	ctx, runtime := context.Background(), must(host.New(host.WithLinked(sdk.Provider{Name: "acme", New: func() sdk.Backend { return backend }})))
+	provider := sdk.Provider{Name: "acme", New: func() sdk.Backend { return backend }}
+	ctx, runtime := context.Background(), must(host.New(host.WithLinked(provider)))
 	defer runtime.Close()
 
 	results := make([]string, 2)

@@ -70,7 +70,8 @@ func (g *Group) split(transfers []Transfer) (receives, sends []Transfer, err err
 		}
 	}
 	if max(len(receives), len(sends)) > MaxTransfers {
-		return nil, nil, sdk.Errorf(sdk.ErrInvalidArgument, "it has %d sends and %d receives, and the most of each is %d", len(sends), len(receives), MaxTransfers)
+		return nil, nil, sdk.Errorf(sdk.ErrInvalidArgument, "it has %d sends and %d receives, and the most of each is %d",
+			len(sends), len(receives), MaxTransfers)
 	}
 	if sent, received := g.ownSizes(sends), g.ownSizes(receives); !slices.Equal(sent, received) {
 		return nil, nil, sdk.Errorf(sdk.ErrInvalidArgument, "the rank sends itself the sizes %v in bytes, and receives %v", sent, received)

@@ -103,7 +103,8 @@ func join(ctx context.Context, d *host.Device, c Config) (*Group, error) {
 			return nil, err
 		}
 	}
-	if m.JoinTimeout = patience(); c.Eager {
+	m.JoinTimeout = patience()
+	if c.Eager {
 		m.Eager = 1
 	}
 	_, err = host.Call(ctx, d, sdk.OpJoinGroup, m)
@@ -154,7 +155,8 @@ func JoinAll(ctx context.Context, timeout time.Duration, devices ...*host.Device
 			}
 		})
 	}
-	if ranks.Wait(); !slices.Contains(groups, nil) {
+	ranks.Wait()
+	if !slices.Contains(groups, nil) {
 		return groups, nil
 	}
 	for _, g := range groups {

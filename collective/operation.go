@@ -39,7 +39,10 @@ func (g *Group) ReduceScatter(s *host.Stream, out, in *host.Tensor, r Reduction)
 	return g.reduce("reduce-scatter", sdk.KindReduceScatter, sdk.OpReduceScatter, s, out, in, g.size, r)
 }
 
-func (g *Group) reduce(name string, kind sdk.CollectiveKind, op sdk.QueuedOp[sdk.Collective], s *host.Stream, out, in *host.Tensor, parts int, r Reduction) error {
+func (g *Group) reduce(
+	name string, kind sdk.CollectiveKind, op sdk.QueuedOp[sdk.Collective], s *host.Stream, out, in *host.Tensor, parts int,
+	r Reduction,
+) error {
 	return g.queue(name, s, []*host.Tensor{out, in}, func() error {
 		dtype := in.Layout().DType
 		switch err := checkParts("in", in, "out", out, parts); {
@@ -124,7 +127,8 @@ func checkParts(wholeName string, whole *host.Tensor, partName string, part *hos
 	if n > 1 {
 		need = fmt.Sprintf("%d times as many elements, a part for each rank", n)
 	}
-	return sdk.Errorf(sdk.ErrInvalidArgument, "%s is %v%v and %s is %v%v, so the size or the type is wrong: %[1]s needs the same type and %[7]s",
+	return sdk.Errorf(sdk.ErrInvalidArgument,
+		"%s is %v%v and %s is %v%v, so the size or the type is wrong: %[1]s needs the same type and %[7]s",
 		wholeName, w.DType, w.Shape, partName, p.DType, p.Shape, need)
 }
 
@@ -135,7 +139,10 @@ func bytesOf(t *host.Tensor) int64 {
 
 // enqueue completes c and queues op. An operation on nothing moves no data, and is queued only so that the ranks can
 // compare their calls.
-func (g *Group) enqueue(s *host.Stream, kind sdk.CollectiveKind, op sdk.QueuedOp[sdk.Collective], c sdk.Collective, first *host.Tensor, others ...host.Operand) error {
+func (g *Group) enqueue(
+	s *host.Stream, kind sdk.CollectiveKind, op sdk.QueuedOp[sdk.Collective], c sdk.Collective, first *host.Tensor,
+	others ...host.Operand,
+) error {
 	c.Group, c.DType = g.handle, first.Layout().DType
 	switch {
 	case bytesOf(first) > 0:

@@ -18,7 +18,8 @@ func (c *counter) Release() { *c++ }
 
 func Example() {
 	var released counter
-	view := dlpack.View{Data: 0x1000, Device: dlpack.Device{Type: dlpack.CUDA}, Layout: dlpack.Layout{DType: dlpack.Float32, Shape: []int64{2, 3}}}
+	layout := dlpack.Layout{DType: dlpack.Float32, Shape: []int64{2, 3}}
+	view := dlpack.View{Data: 0x1000, Device: dlpack.Device{Type: dlpack.CUDA}, Layout: layout}
 	exported, _ := dlpack.Export(&view, false, &released)
 	address, _ := exported.Detach() // This is what goes to another library.
 
@@ -37,7 +38,8 @@ func TestLayoutMatchesTheHeader(t *testing.T) {
 	var c abi.Checks
 	c.Struct("DLTensor", dlpack.Tensor{}, "Data=data Device=device NDim=ndim DType=dtype Shape=shape Strides=strides ByteOffset=byte_offset")
 	c.Struct("DLManagedTensor", dlpack.ManagedTensor{}, "Tensor=dl_tensor ManagerCtx=manager_ctx Deleter=deleter")
-	c.Struct("DLManagedTensorVersioned", dlpack.ManagedTensorVersioned{}, "Version=version ManagerCtx=manager_ctx Deleter=deleter Flags=flags Tensor=dl_tensor")
+	c.Struct("DLManagedTensorVersioned", dlpack.ManagedTensorVersioned{},
+		"Version=version ManagerCtx=manager_ctx Deleter=deleter Flags=flags Tensor=dl_tensor")
 	c.Struct("DLPackVersion", dlpack.Version{}, "Major=major Minor=minor")
 	c.Struct("DLDevice", dlpack.Device{}, "Type=device_type ID=device_id")
 	c.Struct("DLDataType", dlpack.DType{}, "Code=code Bits=bits Lanes=lanes")
@@ -83,7 +85,8 @@ func TestExtentRefusesWhatOverflows(t *testing.T) {
 }
 
 func TestNegativeStridesDividedAsUnsigned(t *testing.T) {
-	view := dlpack.View{Data: 4096, Device: dlpack.Device{Type: dlpack.CPU}, Layout: dlpack.Layout{DType: dlpack.Float32, Shape: []int64{4, 6}}}
+	layout := dlpack.Layout{DType: dlpack.Float32, Shape: []int64{4, 6}}
+	view := dlpack.View{Data: 4096, Device: dlpack.Device{Type: dlpack.CPU}, Layout: layout}
 	m := Must(dlpack.Export(&view, false, new(counter)))
 	defer m.Release()
 	raw := Must(m.View()).Strides
@@ -104,7 +107,10 @@ func TestGatherUnpacksNibbles(t *testing.T) {
 
 func TestStreamNumbers(t *testing.T) {
 	const invalid, none = -2, -1
-	streams := []dlpack.Stream{{}, dlpack.DefaultStream(), dlpack.StreamNumber(0), dlpack.StreamNumber(1), dlpack.StreamNumber(2), dlpack.StreamNumber(8192), dlpack.StreamNumber(-5)}
+	streams := []dlpack.Stream{
+		{}, dlpack.DefaultStream(), dlpack.StreamNumber(0), dlpack.StreamNumber(1), dlpack.StreamNumber(2),
+		dlpack.StreamNumber(8192), dlpack.StreamNumber(-5),
+	}
 	for kind, want := range map[dlpack.DeviceType][]int{
 		dlpack.CUDA: {none, 1, invalid, 1, 1, 8192, invalid},
 		dlpack.ROCM: {none, 0, 0, invalid, invalid, 8192, invalid},
@@ -129,7 +135,8 @@ func TestStreamNumbers(t *testing.T) {
 
 func TestLegacyStructWithManyDimensions(t *testing.T) {
 	var released counter
-	view := dlpack.View{Data: 64, Device: dlpack.Device{Type: dlpack.CPU}, Layout: dlpack.Layout{DType: dlpack.Int8, Shape: slices.Repeat([]int64{1}, 64)}}
+	layout := dlpack.Layout{DType: dlpack.Int8, Shape: slices.Repeat([]int64{1}, 64)}
+	view := dlpack.View{Data: 64, Device: dlpack.Device{Type: dlpack.CPU}, Layout: layout}
 	m := dlpack.TakeLegacy(Must(Must(dlpack.Export(&view, true, &released)).Detach()))
 	if got := Must(m.View()); !slices.Equal(got.Strides, view.Shape) || m.Owner() != &released {
 		t.Errorf("got %+v", got)
@@ -137,7 +144,8 @@ func TestLegacyStructWithManyDimensions(t *testing.T) {
 	m.Release()
 	Fails(t, ErrOf(m.View()), dlpack.ErrConsumed)
 	view.ReadOnly = true
-	if Fails(t, ErrOf(dlpack.Export(&view, true, &released)), dlpack.ErrUnsupported); released != 1 {
+	Fails(t, ErrOf(dlpack.Export(&view, true, &released)), dlpack.ErrUnsupported)
+	if released != 1 {
 		t.Errorf("the owner was released %d times", released)
 	}
 }

@@ -38,7 +38,8 @@ func (v *View) write(t *Tensor, dims []int64) {
 	t.Data, t.ByteOffset = v.Data-v.HandleOffset, uint64(v.HandleOffset)
 	t.Device, t.NDim, t.DType, t.Shape, t.Strides = v.Device, int32(n), v.DType, &dims[0], &dims[n]
 	for i, size := range v.Shape {
-		if dims[i] = size; size == 0 {
+		dims[i] = size
+		if size == 0 {
 			t.Data, t.ByteOffset = 0, 0
 		}
 	}

@@ -59,7 +59,8 @@ func extent(l *Layout) (lo, hi int64, err error) {
 		}
 		smallest = min(smallest, shape[i])
 		var ok bool
-		if elements, ok = multiply(elements, max(shape[i], 1)); !ok {
+		elements, ok = multiply(elements, max(shape[i], 1))
+		if !ok {
 			return 0, 0, l.invalid()
 		}
 	}
@@ -160,7 +161,8 @@ func (l Layout) Gather(extent []byte) []byte {
 	for to := int64(0); to < count*width; to += width {
 		copyBits(out, to, extent, from, width)
 		for d := len(index) - 1; d >= 0; d-- {
-			if index[d]++; index[d] < l.Shape[d] {
+			index[d]++
+			if index[d] < l.Shape[d] {
 				from += l.Strides[d] * width
 				break
 			}

@@ -91,7 +91,8 @@ func (m *Managed) read(v *View) error {
 }
 
 func (v *View) read(t *Tensor, flags Flags) error {
-	switch v.Data = t.Data + uintptr(t.ByteOffset); {
+	v.Data = t.Data + uintptr(t.ByteOffset)
+	switch {
 	case t.NDim < 0 || t.NDim > MaxDims:
 		return fmt.Errorf("%w: %d dimensions, and the range is 0 to %d", ErrInvalid, t.NDim, MaxDims)
 	case t.NDim > 0 && t.Shape == nil:
@@ -110,7 +111,8 @@ func (v *View) read(t *Tensor, flags Flags) error {
 	}
 	err := v.Validate()
 	if err != nil {
-		if v.Strides = restoreSigns(v.Strides, v.DType.Size()); v.Validate() == nil {
+		v.Strides = restoreSigns(v.Strides, v.DType.Size())
+		if v.Validate() == nil {
 			return nil
 		}
 	}

@@ -61,7 +61,9 @@ func bench(ctx context.Context, args []string) error {
 		fmt.Fprintf(table, "%s\t%s\t%s\t%.0f\n", row.Name, row.Mode, measure.Format(row.NS), row.Allocs)
 	}
 	return cmp.Or(table.Flush(), save(*jsonPath, func(w io.Writer) error {
-		return writeJSON(w, map[string]any{"device": info.Name, "model": info.Model, "emulation": info.Emulation, "system": system(), "rows": rows})
+		return writeJSON(w, map[string]any{
+			"device": info.Name, "model": info.Model, "emulation": info.Emulation, "system": system(), "rows": rows,
+		})
 	}))
 }
 

@@ -180,7 +180,8 @@ func explainFailures(w io.Writer, j job, run conformance.Run, seeds map[string]u
 	}
 	for _, result := range run.Cases {
 		if result.Status == conformance.Fail {
-			again := fmt.Sprintf("backplane conform %s --mode %s --seed %d%s --run '^%s$'", shellQuote(t.argument), t.Mode, seeds[result.ID], options, result.ID)
+			again := fmt.Sprintf("backplane conform %s --mode %s --seed %d%s --run '^%s$'",
+				shellQuote(t.argument), t.Mode, seeds[result.ID], options, result.ID)
 			fmt.Fprintf(w, "\nFAIL %s, on %s in %s mode\n  rule:  %s\n  seen:  %s\n  again: %s\n", result.ID, t.Name, t.Mode,
 				conformance.RuleOf(result.ID), strings.ReplaceAll(report.Lines(result.Detail), "\n", "\n         "), report.Line(again))
 		}

@@ -109,7 +109,8 @@ func printDetails(d deviceRow) {
 	if len(d.Extensions) > 0 {
 		fmt.Fprintf(table, "  extensions\t%s\n", report.Line(strings.Join(d.Extensions, ", ")))
 	}
-	if _ = table.Flush(); lines.Len() > 0 { // Writing to memory cannot fail.
+	_ = table.Flush() // Writing to memory cannot fail.
+	if lines.Len() > 0 {
 		fmt.Printf("\n%s\n%s", d.Name, &lines)
 	}
 }

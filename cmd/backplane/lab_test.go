@@ -33,7 +33,8 @@ func TestListingCases(t *testing.T) {
 	if lines := strings.Count(command(t, 0, "conform", "--list"), "\n"); lines != len(conformance.Cases()) {
 		t.Errorf("it lists %d cases", lines)
 	}
-	if got := command(t, 0, "conform", "--list", "--run", "device.stable"); got != "backend.device.stable  core  "+conformance.RuleOf("backend.device.stable")+"\n" {
+	got := command(t, 0, "conform", "--list", "--run", "device.stable")
+	if got != "backend.device.stable  core  "+conformance.RuleOf("backend.device.stable")+"\n" {
 		t.Errorf("got %q", got)
 	}
 }
@@ -44,7 +45,8 @@ func TestChoosingADeviceWithOptions(t *testing.T) {
 		cases = "peer|devices.apart|reopen-beside"
 	}
 	r, _ := reportOf(t, "cpu", "--run", cases, "--device", "2", "--option", "devices=3", "--submitter", "A lab", "--product", "Three CPUs")
-	if run := r.Runs[1]; run.Ordinal != 2 || run.Devices != 3 || run.Options["devices"] != "3" || r.Submitter != "A lab" || r.Product != "Three CPUs" || len(r.Tool) < 10 {
+	if run := r.Runs[1]; run.Ordinal != 2 || run.Devices != 3 || run.Options["devices"] != "3" ||
+		r.Submitter != "A lab" || r.Product != "Three CPUs" || len(r.Tool) < 10 {
 		t.Errorf("got %+v", r)
 	}
 	Contains(t, command(t, 2, "conform", "cpu", "--device", "2"), "no device 2")
@@ -54,8 +56,10 @@ func TestChoosingADeviceWithOptions(t *testing.T) {
 }
 
 func TestOnlyTheChosenDeviceIsChecked(t *testing.T) {
-	plugin := vendorPlugin(t, "two", "c", "device_count = 1", "device_count = 2", "  /* VENDOR: create the device's context. */", "  broken = ordinal;",
-		"static void run(const task *t) {", "static int broken;\nstatic void run(const task *t) {\n  if (broken) return;") + "/libbackplane-two.so"
+	plugin := vendorPlugin(t, "two", "c", "device_count = 1", "device_count = 2",
+		"  /* VENDOR: create the device's context. */", "  broken = ordinal;",
+		"static void run(const task *t) {",
+		"static int broken;\nstatic void run(const task *t) {\n  if (broken) return;") + "/libbackplane-two.so"
 	args := []string{"conform", plugin, "--mode", "library", "--run", "backend.memory.fill"}
 	command(t, 0, args...)
 	Contains(t, command(t, 1, append(args, "--device", "1")...), "--seed 1 --device 1 --run")
@@ -66,10 +70,13 @@ func TestASoakKeepsAFailureOfAnyRound(t *testing.T) {
 	count := t.TempDir() + "/opened"
 	plugin := vendorPlugin(t, "flaky", "c", "  /* VENDOR: create the device's context. */",
 		`  FILE *f = fopen("`+count+`", "a"); fputc('x', f); broken = ftell(f) == 2; fclose(f);`,
-		"static void run(const task *t) {", "static int broken;\nstatic void run(const task *t) {\n  if (broken) return;") + "/libbackplane-flaky.so"
-	id := conformance.Cases()[slices.IndexFunc(conformance.Cases(), func(c conformance.Case) bool { return strings.HasPrefix(c.ID, "backend.memory.fill") })].ID
+		"static void run(const task *t) {",
+		"static int broken;\nstatic void run(const task *t) {\n  if (broken) return;") + "/libbackplane-flaky.so"
+	isFill := func(c conformance.Case) bool { return strings.HasPrefix(c.ID, "backend.memory.fill") }
+	id := conformance.Cases()[slices.IndexFunc(conformance.Cases(), isFill)].ID
 	out := command(t, 1, "conform", plugin, "--mode", "library", "--run", "^"+id+"$", "--repeat", "3", "--seed", "7")
-	if Contains(t, out, "in round 2 of 3, with seed 8", "--seed 8 --run"); len(Must(os.ReadFile(count))) != 3 {
+	Contains(t, out, "in round 2 of 3, with seed 8", "--seed 8 --run")
+	if len(Must(os.ReadFile(count))) != 3 {
 		t.Error("it did not run three times")
 	}
 }
@@ -98,9 +105,11 @@ func TestDiffingTwoReports(t *testing.T) {
 		slices.Reverse(r.Runs)
 	})
 	Contains(t, command(t, 0, "report", "diff", before, before), "every case has the same result")
-	Contains(t, command(t, 1, "report", "diff", before, broken), "WORSE   "+first+`: pass -> fail: \x1b[2J`, "driver (self-reported): ", "-> 581", "1 case(s)")
+	Contains(t, command(t, 1, "report", "diff", before, broken),
+		"WORSE   "+first+`: pass -> fail: \x1b[2J`, "driver (self-reported): ", "-> 581", "1 case(s)")
 	Contains(t, command(t, 0, "report", "diff", broken, before), "better  "+first)
-	Contains(t, command(t, 1, "report", "diff", before, released(t, func(r *conformance.Report) { r.Runs[0].Cases = r.Runs[0].Cases[1:] })), "pass -> not run")
+	shorter := released(t, func(r *conformance.Report) { r.Runs[0].Cases = r.Runs[0].Cases[1:] })
+	Contains(t, command(t, 1, "report", "diff", before, shorter), "pass -> not run")
 	Contains(t, command(t, 1, "report", "diff", before, released(t, func(r *conformance.Report) { r.Runs = r.Runs[:1] })), "it is not in")
 	Contains(t, command(t, 2, "report", "diff", before, released(t, func(r *conformance.Report) { r.SuiteVersion = "7.0" })), `"1.0"`, `"7.0"`)
 	Contains(t, command(t, 2, "report", "diff", before), "two reports")
@@ -167,7 +176,8 @@ func TestWeCheckOpenSSHsSignatures(t *testing.T) {
 	Run(t, "ssh-keygen", "-Y", "sign", "-n", "backplane-report", "-f", key, path)
 
 	both := "\uFEFF# Saved on Windows.\n\n" + string(Must(os.ReadFile(other+".pub"))) + string(Must(os.ReadFile(key+".pub")))
-	Contains(t, command(t, 0, "verify", path, "--trust", Write(t, "keys", strings.ReplaceAll(both, "\n", "\r\n"))), "trusted key SHA256:", "the lab")
+	Contains(t, command(t, 0, "verify", path, "--trust", Write(t, "keys", strings.ReplaceAll(both, "\n", "\r\n"))),
+		"trusted key SHA256:", "the lab")
 	Contains(t, command(t, 0, "verify", path), "proves nothing")
 	Contains(t, command(t, 1, "verify", path, "--trust", other+".pub"), "unknown key SHA256:")
 	Contains(t, command(t, 2, "verify", path, "--trust", key), "line 1", "not a public key")

@@ -86,13 +86,15 @@ func TestBuiltinsConformWithTheirCapabilities(t *testing.T) {
 		"cpu": {onCPU, onCPU}, "cuda": {all, all &^ inProcess}, "hip": {all, all &^ inProcess}, "xla": {onXLA | sdk.CapDLPack, onXLA},
 	} {
 		t.Run(name, func(t *testing.T) {
-			if t.Parallel(); !Alone(t, libraryOf(t, name)...) {
+			t.Parallel()
+			if !Alone(t, libraryOf(t, name)...) {
 				return
 			}
 			runs := certify(t, name).Runs
 			for i, mode := range []string{"linked", "process"} {
 				simulated := name == "cuda" || name == "hip"
-				if run := runs[i]; run.Mode != mode || !slices.Equal(run.HostCapabilities, want[i].Names()) || (run.Emulation == "simulator") != simulated {
+				run := runs[i]
+				if run.Mode != mode || !slices.Equal(run.HostCapabilities, want[i].Names()) || (run.Emulation == "simulator") != simulated {
 					t.Errorf("%s mode has %v on %q, want %v", run.Mode, run.HostCapabilities, run.Emulation, want[i])
 				}
 			}
@@ -124,7 +126,8 @@ func TestAHostileNameStaysText(t *testing.T) {
 	page, junit := string(Must(os.ReadFile(dir+"/r.html"))), Must(os.ReadFile(dir+"/r.xml"))
 	OK(t, xml.Unmarshal(junit, new(struct{})))
 	Contains(t, terminal, `<script>]]>\x1b[2J\a\n`)
-	if Contains(t, page, "&lt;script&gt;"); strings.ContainsAny(terminal+page+string(junit), "\033\a") || strings.Contains(page, "<script") {
+	Contains(t, page, "&lt;script&gt;")
+	if strings.ContainsAny(terminal+page+string(junit), "\033\a") || strings.Contains(page, "<script") {
 		t.Error("the name got through as markup or control characters")
 	}
 }
@@ -178,7 +181,8 @@ func TestAReportOfNothingIsRejectedBriefly(t *testing.T) {
 		`{"cases": [` + strings.Repeat("{},", 33000) + "{}]}": "33001 cases",
 	} {
 		out := command(t, 1, "verify", Write(t, "r.json", `{"format": 1, "suite_version": "1.0", "runs": [`+runs+"]}"))
-		if Contains(t, out, mention); len(out) > 20_000 {
+		Contains(t, out, mention)
+		if len(out) > 20_000 {
 			t.Errorf("the rejection has %d bytes", len(out))
 		}
 	}

@@ -70,7 +70,8 @@ func TestOtherVersionsOfTheCABI(t *testing.T) {
 	upTo := func(entry string) string { return "entries.struct_size = offsetof(bp_plugin, " + entry + ")" }
 	library := func(edits ...string) string { return vendorPlugin(t, "v", "c", edits...) + "/libbackplane-v.so" }
 	for _, edits := range [][]string{
-		{size, upTo("elapsed"), " | BP_CAP_MEMORY_INFO | BP_CAP_KERNELS | BP_CAP_GRIDS", "", "info->formats = FORMAT;", "", "BP_HAS(info, operation_count)", "0"},
+		{size, upTo("elapsed"), " | BP_CAP_MEMORY_INFO | BP_CAP_KERNELS | BP_CAP_GRIDS", "",
+			"info->formats = FORMAT;", "", "BP_HAS(info, operation_count)", "0"},
 		{size, size + " + 64"},
 	} {
 		command(t, 0, "conform", library(append(edits, "BP_ABI_MINOR", "7")...), "--run", "backend.event")
@@ -92,7 +93,8 @@ func TestACrashOrAFreezeFailsOneCase(t *testing.T) {
 	for body, mention := range map[string]string{"volatile int *volatile p = 0; *p = 1;": "SIGSEGV", "for (;;) {}": "timed out"} {
 		dir := vendorPlugin(t, "bad", "c", fill, "if (width == 4) { "+body+" }\n"+fill)
 		out := command(t, 1, "conform", dir+"/libbackplane-bad.so", "--run", "fill-", "--timeout", "500ms", "--json", dir+"/r.json")
-		Contains(t, out, mention, "rule:  A fill repeats", "again: backplane conform '"+dir+"/libbackplane-bad.so' --mode library --seed 1 --timeout 500ms --run '^backend.memory.fill-widths$'")
+		Contains(t, out, mention, "rule:  A fill repeats",
+			"again: backplane conform '"+dir+"/libbackplane-bad.so' --mode library --seed 1 --timeout 500ms --run '^backend.memory.fill-widths$'")
 		for _, run := range Must(conformance.ReadReport(bytes.NewReader(Must(os.ReadFile(dir + "/r.json"))))).Runs {
 			if run.Cases[0].Status != conformance.Fail || run.Cases[1].Status != conformance.Pass {
 				t.Errorf("%s mode: %+v", run.Mode, run.Cases)
@@ -104,7 +106,8 @@ func TestACrashOrAFreezeFailsOneCase(t *testing.T) {
 func TestTheCScaffoldBuildsAsCPlusPlus(t *testing.T) {
 	dir := vendorPlugin(t, "acme", "c")
 	Contains(t, Run(t, "make", "-C", dir, "CC="+Tool(t, "g++")), "-std=c++17 -x c++ -Wall -Wextra -Werror")
-	if symbols := Run(t, Tool(t, "nm"), "-D", "--defined-only", "--format=just-symbols", dir+"/libbackplane-acme.so"); symbols != "backplane_plugin\n" {
+	symbols := Run(t, Tool(t, "nm"), "-D", "--defined-only", "--format=just-symbols", dir+"/libbackplane-acme.so")
+	if symbols != "backplane_plugin\n" {
 		t.Errorf("it exports:\n%s", symbols)
 	}
 	command(t, 0, "conform", dir+"/libbackplane-acme.so", "--mode", "library", "--run", "kernel", "--json", dir+"/r.json")

@@ -28,12 +28,14 @@ func repeat(ctx context.Context, j job, rounds int, progress io.Writer) outcome 
 	for round := 0; round < rounds && ctx.Err() == nil; round, j.Seed = round+1, j.Seed+1 {
 		latest, err := supervise(ctx, j, progress)
 		if round == 0 {
-			if run = latest; err != nil {
+			run = latest
+			if err != nil {
 				return outcome{err: err}
 			}
 			run.Cases = slices.Clone(run.Cases)
 		} else if err != nil { // That must not lose the rounds so far.
-			latest.Cases = []conformance.Result{{ID: j.Cases[0], Status: conformance.Fail, Detail: "the backend does not load again: " + err.Error()}}
+			detail := "the backend does not load again: " + err.Error()
+			latest.Cases = []conformance.Result{{ID: j.Cases[0], Status: conformance.Fail, Detail: detail}}
 		}
 		for i, result := range latest.Cases {
 			if _, failed := failedSeeds[result.ID]; failed || result.Status != conformance.Fail {

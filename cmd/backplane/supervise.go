@@ -26,7 +26,8 @@ func supervise(ctx context.Context, j job, progress io.Writer) (run conformance.
 	total, started, start := len(j.Cases), false, time.Now()
 	finished := func(result conformance.Result) {
 		run.Cases, j.Cases = append(run.Cases, result), j.Cases[1:]
-		fmt.Fprint(progress, map[conformance.Status]string{conformance.Pass: ".", conformance.Unsupported: "-", conformance.Fail: "F"}[result.Status])
+		marks := map[conformance.Status]string{conformance.Pass: ".", conformance.Unsupported: "-", conformance.Fail: "F"}
+		fmt.Fprint(progress, marks[result.Status])
 		if n := len(run.Cases); n%60 == 0 && n < total {
 			fmt.Fprintf(progress, " %d/%d\n", n, total)
 		}

@@ -44,8 +44,11 @@ func modesOf(argument string) ([]target, error) {
 		s = found[i]
 	} else if info, err := os.Stat(argument); err != nil || info.IsDir() {
 		return nil, fmt.Errorf("%q is neither a backend nor a file; the backends are %s", argument, strings.Join(backendNames(), ", "))
-	} else if s = load.File(argument, false); load.CheckName(s.Name) != nil {
-		s.Name = "plugin"
+	} else {
+		s = load.File(argument, false)
+		if load.CheckName(s.Name) != nil {
+			s.Name = "plugin"
+		}
 	}
 	targets := []target{{s.Name, load.ModeProcess, s.Path, argument}}
 	if s.IsLibrary() {

@@ -74,7 +74,8 @@ func verify(_ context.Context, args []string) error {
 			f.Problem, unreadable = err.Error(), append(unreadable, err)
 		}
 		f.Valid = err == nil
-		if findings = append(findings, f); f.Valid && !*asJSON {
+		findings = append(findings, f)
+		if f.Valid && !*asJSON {
 			f.print(len(paths) > 1)
 		}
 	}
@@ -147,7 +148,8 @@ func (p *policy) shortfalls(runs []earned) (lacks []string) {
 	for _, run := range runs {
 		for _, mode := range p.modes {
 			lack := fmt.Sprintf("%.100s has no run in %s mode", run.Backend, mode)
-			if !slices.Contains(lacks, lack) && !slices.ContainsFunc(runs, func(other earned) bool { return other.Backend == run.Backend && other.Mode == mode }) {
+			isWanted := func(other earned) bool { return other.Backend == run.Backend && other.Mode == mode }
+			if !slices.Contains(lacks, lack) && !slices.ContainsFunc(runs, isWanted) {
 				lacks = append(lacks, lack)
 			}
 		}
@@ -171,7 +173,8 @@ func (f *finding) print(withName bool) {
 		fmt.Println(report.Line(fmt.Sprintf(format, args...)))
 	}
 	for _, run := range f.Runs {
-		say("%s in %s mode, on %s (self-reported), passes suite %s: %s", run.Backend, run.Mode, run.Hardware, f.SuiteVersion, strings.Join(run.Profiles, ", "))
+		say("%s in %s mode, on %s (self-reported), passes suite %s: %s",
+			run.Backend, run.Mode, run.Hardware, f.SuiteVersion, strings.Join(run.Profiles, ", "))
 	}
 	switch {
 	case f.Signer == nil:

@@ -112,7 +112,8 @@ func multiply(ctx context.Context, group *collective.Group) error {
 		return errors.New("the split product differs from that of one device")
 	}
 	info := group.Device().Info()
-	fmt.Printf("%v (%s, %s): the split product is right, and matches one device's\n", group, cmp.Or(info.Emulation, info.Model), group.Library())
+	fmt.Printf("%v (%s, %s): the split product is right, and matches one device's\n",
+		group, cmp.Or(info.Emulation, info.Model), group.Library())
 	return nil
 }
 

@@ -52,7 +52,8 @@ func (b *backend) Configure(options map[string]string) error {
 
 func (b *backend) Describe(context.Context) (sdk.Info, error) {
 	return sdk.Info{Emulation: "host memory", Devices: []sdk.DeviceInfo{{
-		Capabilities: soft.Capabilities, Operations: handlers.Operations(), Properties: sdk.Properties{"acme.colour": b.colour, sdk.PropComputeUnits: 3},
+		Capabilities: soft.Capabilities, Operations: handlers.Operations(),
+		Properties: sdk.Properties{"acme.colour": b.colour, sdk.PropComputeUnits: 3},
 	}}}, nil
 }
 

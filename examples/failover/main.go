@@ -52,7 +52,8 @@ func main() {
 	backends := []sdk.Provider{cpu.Provider(cpu.WithModule("example", goKernels)), cuda.Provider(), hip.Provider()}
 	plugin.ServeIfRequested(backends...)
 	timeouts, bad := host.Timeouts{Backoff: time.Nanosecond}, "wild" // The faults are meant, and are no crash loop.
-	if flag.Parse(); *hang {
+	flag.Parse()
+	if *hang {
 		timeouts.Progress, bad = 2*time.Second, "spin"
 	}
 	runtime, err := host.New(host.WithIsolated(backends...), host.WithTimeouts(timeouts))
@@ -71,7 +72,9 @@ func prepare(ctx context.Context, d *host.Device, weights, scratch *host.Durable
 	var errs [3]error
 	var in, out *host.Buffer
 	var module *host.Module
-	module, errs[0] = d.LoadModule(ctx, sdk.Source{Format: sdk.FormatBuiltin, Code: []byte("example")}, sdk.Source{Format: sdk.FormatCUDA, Code: cudaSource})
+	module, errs[0] = d.LoadModule(ctx,
+		sdk.Source{Format: sdk.FormatBuiltin, Code: []byte("example")},
+		sdk.Source{Format: sdk.FormatCUDA, Code: cudaSource})
 	in, errs[1] = weights.Attach(d)
 	out, errs[2] = scratch.Attach(d)
 	err, kernels, s := cmp.Or(errs[:]...), map[string]*host.Kernel{}, d.DefaultStream()
@@ -88,7 +91,8 @@ func prepare(ctx context.Context, d *host.Device, weights, scratch *host.Durable
 }
 
 func run(ctx context.Context, runtime *host.Runtime, bad string) error {
-	device, err := runtime.Device(ctx, flag.Arg(0), host.NeedCapabilities(sdk.CapDurableMemory), host.NeedFormat(sdk.FormatBuiltin, sdk.FormatCUDA))
+	device, err := runtime.Device(ctx, flag.Arg(0),
+		host.NeedCapabilities(sdk.CapDurableMemory), host.NeedFormat(sdk.FormatBuiltin, sdk.FormatCUDA))
 	if err != nil {
 		return err
 	}
@@ -125,7 +129,8 @@ func run(ctx context.Context, runtime *host.Runtime, bad string) error {
 		}
 		cause, _, _ := strings.Cut(err.Error(), "\n")
 		fmt.Printf("%s\nright again %v after the launch (the fault showed at %v); torn: weights %t, scratch %t; warm starts: %d\n", cause,
-			time.Since(start).Round(100*time.Microsecond), noticed.Round(100*time.Microsecond), weights.Torn(), scratch.Torn(), device.Health().WarmStarts)
+			time.Since(start).Round(100*time.Microsecond), noticed.Round(100*time.Microsecond),
+			weights.Torn(), scratch.Torn(), device.Health().WarmStarts)
 		scratch.ClearTorn() // The good kernel has written all of it again.
 	}
 	return cmp.Or(failover.Close(), weights.Close(), scratch.Close())

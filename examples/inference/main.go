@@ -135,7 +135,8 @@ func verify(layers [2]layer, inputs, outputs []batch) {
 }
 
 func main() {
-	if flag.Parse(); *rows < 1 || *batches < 1 {
+	flag.Parse()
+	if *rows < 1 || *batches < 1 {
 		log.Fatal("-rows and -batches must be positive")
 	}
 	runtime := must(host.New(host.WithLinked(cpu.Provider(), cuda.Provider(), hip.Provider(), xla.Provider())))

@@ -52,7 +52,8 @@ func sources(rows int) []sdk.Source {
 			}`))},
 		{Format: sdk.FormatStableHLO, Code: []byte(sizes.Replace(`
 			func.func @dense(%in: tensor<ROWSxWIDTHxf32>, %weights: tensor<WIDTHxWIDTHxf32>, %bias: tensor<WIDTHxf32>) -> tensor<ROWSxWIDTHxf32> {
-				%product = stablehlo.dot %in, %weights, precision = [HIGHEST, HIGHEST] : (tensor<ROWSxWIDTHxf32>, tensor<WIDTHxWIDTHxf32>) -> tensor<ROWSxWIDTHxf32>
+				%product = stablehlo.dot %in, %weights, precision = [HIGHEST, HIGHEST]
+					: (tensor<ROWSxWIDTHxf32>, tensor<WIDTHxWIDTHxf32>) -> tensor<ROWSxWIDTHxf32>
 				%biases = stablehlo.broadcast_in_dim %bias, dims = [1] : (tensor<WIDTHxf32>) -> tensor<ROWSxWIDTHxf32>
 				%sum = stablehlo.add %product, %biases : tensor<ROWSxWIDTHxf32>
 				%zero = stablehlo.constant dense<0.0> : tensor<ROWSxWIDTHxf32>

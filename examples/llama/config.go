@@ -127,7 +127,8 @@ func (c *config) complete() error {
 	case min(c.Vocabulary, c.Hidden, c.Intermediate, c.Layers, c.Heads, c.KVHeads, c.HeadSize) < 1:
 		return fmt.Errorf("vocab_size, hidden_size, intermediate_size, num_hidden_layers and the heads' counts and size must all be positive")
 	case c.HeadSize > mostHeadSize || 3*int64(c.Heads)*int64(c.HeadSize) > math.MaxInt32:
-		return fmt.Errorf("there are %d heads with a head_dim of %d. The limit is %d for one, and 2³¹ for three times all", c.Heads, c.HeadSize, mostHeadSize)
+		return fmt.Errorf("there are %d heads with a head_dim of %d. The limit is %d for one, and 2³¹ for three times all",
+			c.Heads, c.HeadSize, mostHeadSize)
 	case c.Heads%c.KVHeads != 0 || c.HeadSize%2 != 0:
 		return fmt.Errorf("%d heads of size %d cannot share %d for keys and values", c.Heads, c.HeadSize, c.KVHeads)
 	}

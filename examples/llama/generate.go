@@ -53,7 +53,8 @@ func generate(ctx context.Context, d *host.Device, m *model, prompt []int32) (ou
 			times = append(times, took)
 		}
 	}
-	if slices.Sort(times); len(times) > 0 {
+	slices.Sort(times)
+	if len(times) > 0 {
 		out.Milliseconds = times[len(times)/2]
 	}
 	switch health := d.Health(); {

@@ -50,7 +50,8 @@ func loadKernels(ctx context.Context, d *host.Device, m *model) (_ map[string]*h
 	module, err := d.LoadModule(ctx,
 		sdk.Source{Format: sdk.FormatCUDA, Code: cudaSource, Options: []string{
 			fmt.Sprint("-DWEIGHT=", m.dtype), fmt.Sprint("-DPACK=", pack), fmt.Sprint("-DHEAD=", m.HeadSize),
-			fmt.Sprint("-DCHUNK=", chunk), fmt.Sprint("-DPAIRS=", pairs), fmt.Sprint("-DTHREADS=", threads), fmt.Sprint("-DMOST_THREADS=", mostThreads),
+			fmt.Sprint("-DCHUNK=", chunk), fmt.Sprint("-DPAIRS=", pairs),
+			fmt.Sprint("-DTHREADS=", threads), fmt.Sprint("-DMOST_THREADS=", mostThreads),
 		}},
 		sdk.Source{Format: sdk.FormatBuiltin, Code: []byte(cpuModuleName(m.dtype))})
 	if err != nil {

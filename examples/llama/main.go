@@ -53,7 +53,8 @@ func main() {
 	plugin.ServeIfRequested(backends...)
 	log.SetFlags(0)
 	log.SetPrefix("llama: ")
-	if flag.Parse(); *folder == "" || *ids == "" || *count < 1 || flag.NArg() > 0 {
+	flag.Parse()
+	if *folder == "" || *ids == "" || *count < 1 || flag.NArg() > 0 {
 		log.Print("it needs -model and -ids, an -n of at least 1, and no other arguments")
 		flag.Usage()
 		os.Exit(2)
@@ -107,7 +108,8 @@ func run(ctx context.Context, backends host.Option) error {
 		return json.NewEncoder(os.Stdout).Encode(out)
 	}
 	info := device.Info()
-	fmt.Printf("%v\n%.3f ms a token on %s (%s, %s, %s) %s\n", out.IDs, out.Milliseconds, info.Name, info.Model, info.Mode, e.blas.Name(), info.Emulation)
+	fmt.Printf("%v\n%.3f ms a token on %s (%s, %s, %s) %s\n",
+		out.IDs, out.Milliseconds, info.Name, info.Model, info.Mode, e.blas.Name(), info.Emulation)
 	if out.Recovery > 0 {
 		fmt.Printf("%.1f ms from the fault to the next token\n", out.Recovery)
 	}

@@ -31,7 +31,9 @@ type layer struct {
 	mlpNorm, gateUp, down   *host.Tensor
 }
 
-var dtypes = map[safetensors.DType]dlpack.DType{safetensors.F32: dlpack.Float32, safetensors.F16: dlpack.Float16, safetensors.BF16: dlpack.Bfloat16}
+var dtypes = map[safetensors.DType]dlpack.DType{
+	safetensors.F32: dlpack.Float32, safetensors.F16: dlpack.Float16, safetensors.BF16: dlpack.Bfloat16,
+}
 
 const embeddingName, headName = "model.embed_tokens", "lm_head"
 
@@ -69,7 +71,8 @@ func (m *model) walk(visit func(offset int64, stack dlpack.Layout, parts []part)
 	}
 	c := m.config
 	w.embedding, w.norm = load(weight(embeddingName, c.Vocabulary, c.Hidden)), load(weight("model.norm", c.Hidden))
-	if w.head = w.embedding; !c.Tied {
+	w.head = w.embedding
+	if !c.Tied {
 		w.head = load(weight(headName, c.Vocabulary, c.Hidden))
 	}
 	queries, keys := c.Heads*c.HeadSize, c.KVHeads*c.HeadSize
@@ -79,11 +82,12 @@ func (m *model) walk(visit func(offset int64, stack dlpack.Layout, parts []part)
 		}
 		w.layers = append(w.layers, layer{
 			attentionNorm: load(own("input_layernorm", c.Hidden)),
-			qkv:           load(own("self_attn.q_proj", queries, c.Hidden), own("self_attn.k_proj", keys, c.Hidden), own("self_attn.v_proj", keys, c.Hidden)),
-			out:           load(own("self_attn.o_proj", c.Hidden, queries)),
-			mlpNorm:       load(own("post_attention_layernorm", c.Hidden)),
-			gateUp:        load(own("mlp.gate_proj", c.Intermediate, c.Hidden), own("mlp.up_proj", c.Intermediate, c.Hidden)),
-			down:          load(own("mlp.down_proj", c.Hidden, c.Intermediate)),
+			qkv: load(own("self_attn.q_proj", queries, c.Hidden), own("self_attn.k_proj", keys, c.Hidden),
+				own("self_attn.v_proj", keys, c.Hidden)),
+			out:     load(own("self_attn.o_proj", c.Hidden, queries)),
+			mlpNorm: load(own("post_attention_layernorm", c.Hidden)),
+			gateUp:  load(own("mlp.gate_proj", c.Intermediate, c.Hidden), own("mlp.up_proj", c.Intermediate, c.Hidden)),
+			down:    load(own("mlp.down_proj", c.Hidden, c.Intermediate)),
 		})
 	}
 	return w, size, err

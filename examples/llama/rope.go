@@ -64,7 +64,8 @@ func (r *rope) complete(c *config) error {
 	case "yarn":
 		r.Factor = cmp.Or(r.Factor, c.MaxPositions/r.Trained)
 		gain := func(scale float64) float64 { return 1 + 0.1*scale*math.Log(max(r.Factor, 1)) }
-		if amplitude = gain(1); r.Scale != 0 && r.ScaleAll != 0 {
+		amplitude = gain(1)
+		if r.Scale != 0 && r.ScaleAll != 0 {
 			amplitude = gain(r.Scale) / gain(r.ScaleAll)
 		}
 	case "longrope":
@@ -107,7 +108,8 @@ func (c *config) angles(length int) []float32 {
 			first, last := r.yarnRange(size)
 			slowed = ramp(float64(i), first, last)
 		case "longrope":
-			if factor = r.ShortFactors[i]; float64(length) > r.Trained {
+			factor = r.ShortFactors[i]
+			if float64(length) > r.Trained {
 				factor = r.LongFactors[i]
 			}
 		}

@@ -79,7 +79,8 @@ func measure(ctx context.Context, ops []Op, samples int) ([]Row, error) {
 			if err != nil {
 				return nil, fmt.Errorf("%s in %s mode: %w", op.Name, op.Mode, err)
 			}
-			if spent[i] += elapsed; round > 0 {
+			spent[i] += elapsed
+			if round > 0 {
 				times[i] = append(times[i], float64(elapsed)/float64(n))
 				allocs[i] = append(allocs[i], float64((after.Mallocs-before.Mallocs)/uint64(n)))
 			}

@@ -225,8 +225,12 @@ func (s *Subject) Crowded(name string, live int) (Op, error) {
 		b, err := s.Stream.Alloc(int64(512 << (i / 2 % 3)))
 		if i%2 == 0 {
 			holes = append(holes, b)
-		} else if kept = append(kept, b); err == nil {
-			if e, err = s.Device.NewEvent(nil); err == nil {
+		} else {
+			kept = append(kept, b)
+			if err == nil {
+				e, err = s.Device.NewEvent(nil)
+			}
+			if err == nil {
 				err = e.Record(s.Stream)
 			}
 		}

@@ -76,7 +76,8 @@ func Open(ctx context.Context, b sdk.Backend, ordinal int, declared sdk.DeviceIn
 		return Device{}, err
 	}
 	full, absent := Complete(d, All)
-	if absent &= declared.Capabilities; absent != 0 {
+	absent &= declared.Capabilities
+	if absent != 0 {
 		err = sdk.Errorf(sdk.ErrUnavailable, "the device declares %v but lacks the methods", absent)
 	} else if _, plain := full.Extender.(missing); plain && len(declared.Operations) > 0 {
 		err = sdk.Errorf(sdk.ErrUnavailable, "the device declares %v but lacks the method Invoke", declared.Operations)

@@ -14,7 +14,8 @@ func Find(declared []sdk.Operation, want *sdk.Operation) (int, error) {
 	if err != nil {
 		return 0, err
 	}
-	if op := &declared[i]; op.Mode != want.Mode || op.PayloadSize != want.PayloadSize || op.ResultSize != want.ResultSize || !slices.Equal(op.Operands, want.Operands) {
+	if op := &declared[i]; op.Mode != want.Mode || op.PayloadSize != want.PayloadSize || op.ResultSize != want.ResultSize ||
+		!slices.Equal(op.Operands, want.Operands) {
 		return 0, sdk.Errorf(sdk.ErrInvalidArgument, "the program's %v has %s, and the device's has %s", want, signature(want), signature(op))
 	}
 	return i, nil
@@ -40,7 +41,8 @@ func Index(declared []sdk.Operation, e sdk.Extension, operation string) (int, er
 	case !slices.Contains(versions, version):
 		return 0, sdk.Errorf(sdk.ErrUnsupported, "the device lacks version %d of the extension %q; it has %v", version, name, versions)
 	}
-	return 0, sdk.Errorf(sdk.ErrUnsupported, "the device's extension %q lacks the operation %q, so its plugin may be older than the program", name, operation)
+	return 0, sdk.Errorf(sdk.ErrUnsupported,
+		"the device's extension %q lacks the operation %q, so its plugin may be older than the program", name, operation)
 }
 
 // Extensions returns the extensions that operations belong to, as in "acme.math v1".
@@ -97,7 +99,8 @@ func CheckPayload(op *sdk.Operation, payload []byte) error {
 // CheckResult reports a result that a backend should not have given.
 func CheckResult(c *sdk.Call) error {
 	if !fits(len(c.Result), c.Op.ResultSize) {
-		return sdk.Errorf(sdk.ErrInternal, "the backend gave a result of %d bytes for %v, which declares %d", len(c.Result), c.Op, c.Op.ResultSize)
+		return sdk.Errorf(sdk.ErrInternal, "the backend gave a result of %d bytes for %v, which declares %d",
+			len(c.Result), c.Op, c.Op.ResultSize)
 	}
 	return nil
 }

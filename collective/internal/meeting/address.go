@@ -23,7 +23,8 @@ func resolve(ctx context.Context, address string, job Job) (ips []netip.Addr, po
 		return nil, "", err
 	}
 	for i, ip := range ips {
-		if ips[i] = ip.Unmap(); ips[i].IsUnspecified() {
+		ips[i] = ip.Unmap()
+		if ips[i].IsUnspecified() {
 			ips[i] = netip.AddrFrom4([4]byte{127, 0, 0, 1})
 		}
 		if !ips[i].IsLoopback() && job.Secret == "" {

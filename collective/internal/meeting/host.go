@@ -93,7 +93,8 @@ func (r *room) awaitAnswers() outcome {
 // describe says where rank 0 has listened, for the error of a meeting to which a rank did not come.
 func (p Place) describe(listener net.Listener) string {
 	if isLoopback(hostOf(listener.Addr())) && !isLoopbackByName(p.Address) {
-		return fmt.Sprintf(". Here %s means %v, which other machines cannot reach; if the job has some, give it rank 0's IP address", p.Address, listener.Addr())
+		return fmt.Sprintf(". Here %s means %v, which other machines cannot reach; if the job has some, give it rank 0's IP address",
+			p.Address, listener.Addr())
 	}
 	return fmt.Sprint(". Rank 0 listened at ", listener.Addr())
 }
@@ -191,11 +192,13 @@ func (r *room) enter(g Guest) bool {
 	}
 	switch {
 	case g.Size != r.size:
-		r.end(failure(sdk.ErrInvalidArgument, "the ranks disagree on the group's size: rank 0 has %d, and a rank %d has %d", r.size, g.Rank, g.Size))
+		r.end(failure(sdk.ErrInvalidArgument, "the ranks disagree on the group's size: rank 0 has %d, and a rank %d has %d",
+			r.size, g.Rank, g.Size))
 	case r.present[g.Rank]:
 		r.end(failure(sdk.ErrInvalidArgument, "rank %d was given twice", g.Rank))
 	default:
-		if r.present[g.Rank] = true; len(r.present) == r.size {
+		r.present[g.Rank] = true
+		if len(r.present) == r.size {
 			close(r.full)
 		}
 	}

@@ -110,7 +110,8 @@ func TestNobodyWaitsForGood(t *testing.T) {
 	defer mute.Close()
 	for _, store := range []bool{false, true} {
 		for rank := range 2 {
-			Fails(t, attend(ctx, t, Place{Address: mute.Addr().String(), Store: store}, Guest{rank, 2, hasty})(), sdk.ErrUnavailable, mute.Addr().String())
+			Fails(t, attend(ctx, t, Place{Address: mute.Addr().String(), Store: store}, Guest{rank, 2, hasty})(),
+				sdk.ErrUnavailable, mute.Addr().String())
 		}
 	}
 	other := httptest.NewServer(http.NotFoundHandler())
@@ -129,7 +130,9 @@ func TestNobodyWaitsForGood(t *testing.T) {
 func TestAllHearWhyRankZeroHasNoID(t *testing.T) {
 	p := newPlace(t)
 	guest := attend(t.Context(), t, p, Guest{1, 2, patient})
-	_, err := p.Attend(t.Context(), Guest{0, 2, patient}, func() (sdk.GroupID, error) { return id, sdk.Errorf(sdk.ErrUnavailable, "no network") })
+	_, err := p.Attend(t.Context(), Guest{0, 2, patient}, func() (sdk.GroupID, error) {
+		return id, sdk.Errorf(sdk.ErrUnavailable, "no network")
+	})
 	Fails(t, err, sdk.ErrUnavailable, "no network")
 	Fails(t, guest(), sdk.ErrUnavailable, "rank 0", "no network")
 }
@@ -191,9 +194,11 @@ func TestNeitherTheSecretNorTheIDIsSentInTheClear(t *testing.T) {
 func TestBeyondLoopbackTheRanksNeedASecret(t *testing.T) {
 	for rank := range 2 {
 		// The refusal comes before anything is sent to this address, which is reserved for documentation.
-		Fails(t, attend(t.Context(), t, Place{Address: "192.0.2.1:29500"}, Guest{rank, 2, patient})(), sdk.ErrInvalidArgument, "export BACKPLANE_JOB_SECRET")
+		Fails(t, attend(t.Context(), t, Place{Address: "192.0.2.1:29500"}, Guest{rank, 2, patient})(),
+			sdk.ErrInvalidArgument, "export BACKPLANE_JOB_SECRET")
 	}
-	Fails(t, attend(t.Context(), t, Place{Address: FreeAddress(t), Listen: "192.0.2.1"}, Guest{0, 2, patient})(), sdk.ErrInvalidArgument, "BACKPLANE_JOB_SECRET")
+	Fails(t, attend(t.Context(), t, Place{Address: FreeAddress(t), Listen: "192.0.2.1"}, Guest{0, 2, patient})(),
+		sdk.ErrInvalidArgument, "BACKPLANE_JOB_SECRET")
 }
 
 func TestRankZeroListensOnOneAddress(t *testing.T) {
@@ -215,5 +220,6 @@ func TestAStoreThatHangsUpIsExplained(t *testing.T) {
 			_ = conn.Close()
 		}
 	}()
-	Fails(t, attend(t.Context(), t, Place{Address: old.Addr().String(), Store: true}, Guest{0, 2, patient})(), sdk.ErrUnavailable, "PyTorch 2.2")
+	Fails(t, attend(t.Context(), t, Place{Address: old.Addr().String(), Store: true}, Guest{0, 2, patient})(),
+		sdk.ErrUnavailable, "PyTorch 2.2")
 }

@@ -20,7 +20,10 @@ func TestOnlyWhatCWouldSeeAlikeIsTaken(t *testing.T) {
 		_ [3]uint8
 		B [2]float32
 	}
-	got := [...]int{sizeOf[filled](), sizeOf[struct{}](), sizeOf[string](), sizeOf[padded](), sizeOf[int](), sizeOf[bool](), sizeOf[*int8](), sizeOf[[]int8](), sizeOf[uintptr]()}
+	got := [...]int{
+		sizeOf[filled](), sizeOf[struct{}](), sizeOf[string](), sizeOf[padded](), sizeOf[int](), sizeOf[bool](),
+		sizeOf[*int8](), sizeOf[[]int8](), sizeOf[uintptr](),
+	}
 	if got != [...]int{12, 0, Variable, -2, -2, -2, -2, -2, -2} {
 		t.Errorf("got %v", got)
 	}

@@ -70,7 +70,10 @@ func (c *Checker) checkLocked(t *Timeline, touches []touch, scratch history) (ra
 const module = "github.com/backplane/backplane/"
 
 // ownCode has the starts of the names of functions that are not the program's.
-var ownCode = []string{module + "host.", module + "blas.", module + "collective.", module + "host/internal/", module + "internal/", "runtime.", "sync."}
+var ownCode = []string{
+	module + "host.", module + "blas.", module + "collective.", module + "host/internal/", module + "internal/",
+	"runtime.", "sync.",
+}
 
 // ForeignCaller returns the place in a program of another language that is making this call, or "". A binding
 // sets it before it makes a runtime.

@@ -89,7 +89,8 @@ func (h history) add(now *touch, conflict func(earlier *touch)) {
 		}
 	}
 	for _, x := range inside {
-		if x.addRead(now); x.write != nil || len(x.reads) > 1 {
+		x.addRead(now)
+		if x.write != nil || len(x.reads) > 1 {
 			fill(x.start)
 			all.Set(x.end, x)
 			at = x.end

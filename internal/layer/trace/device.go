@@ -192,7 +192,8 @@ func (d *Device) WaitEvent(s sdk.Stream, e sdk.Event) error {
 	sp := named("event", "wait", 0)
 	d.locked(func() {
 		r := d.records[e]
-		if sp.ends = r.arrow; r.origin != 0 {
+		sp.ends = r.arrow
+		if r.origin != 0 {
 			d.tracks[s].capturing, d.tracks[s].origin = true, r.origin
 		}
 	})

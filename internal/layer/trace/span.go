@@ -46,7 +46,8 @@ func (d *Device) traced(s sdk.Stream, sp span, call func() error) error {
 	}
 	if sp.end == 0 || err != nil {
 		d.discard(sp.begin, sp.end)
-		if sp.Category += ",host time"; err == nil {
+		sp.Category += ",host time"
+		if err == nil {
 			d.emit(sp)
 		}
 		return err

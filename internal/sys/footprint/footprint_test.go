@@ -27,7 +27,8 @@ func TestAMappedFileShowsFromOutside(t *testing.T) {
 	before := Must(footprint.Of(os.Getpid()))
 	pages := Must(shm.New(1 << 30))
 	defer pages.Close()
-	if after := Must(footprint.Of(os.Getpid())); after.Mapped-before.Mapped < 1<<30 || after.Descriptors != before.Descriptors+1 || after.Threads < 1 || after.Resident < 1<<20 {
+	after := Must(footprint.Of(os.Getpid()))
+	if after.Mapped-before.Mapped < 1<<30 || after.Descriptors != before.Descriptors+1 || after.Threads < 1 || after.Resident < 1<<20 {
 		t.Errorf("from %+v to %+v", before, after)
 	}
 }

@@ -53,7 +53,8 @@ func TestManyOpenAParcelAtOnce(t *testing.T) {
 			}
 		})
 	}
-	if holders.Wait(); Count("fd") != before {
+	holders.Wait()
+	if Count("fd") != before {
 		t.Errorf("%d descriptors are left", Count("fd")-before)
 	}
 }

@@ -13,7 +13,8 @@ func TestCopyUncachedIsCopy(t *testing.T) {
 		for size := range 300 {
 			got, want := make([]byte, 400), make([]byte, 400)
 			CopyUncached(got[offset:offset+size], src[3:250])
-			if copy(want[offset:offset+size], src[3:250]); !bytes.Equal(got, want) {
+			copy(want[offset:offset+size], src[3:250])
+			if !bytes.Equal(got, want) {
 				t.Fatalf("%d bytes at offset %d differ", size, offset)
 			}
 		}

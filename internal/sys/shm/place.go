@@ -18,7 +18,8 @@ var ErrTaken = errors.New("the addresses are not free")
 // SparseAt is [Sparse] at that address.
 func SparseAt(address uintptr, size int64) (*Mapping, error) {
 	// The address is only a hint, since not every kernel can refuse to replace what is there.
-	at, _, errno := unix.Syscall6(unix.SYS_MMAP, address, uintptr(size), readWrite, unix.MAP_PRIVATE|unix.MAP_ANON|unix.MAP_NORESERVE, ^uintptr(0), 0)
+	const flags = unix.MAP_PRIVATE | unix.MAP_ANON | unix.MAP_NORESERVE
+	at, _, errno := unix.Syscall6(unix.SYS_MMAP, address, uintptr(size), readWrite, flags, ^uintptr(0), 0)
 	if errno != 0 {
 		return nil, fmt.Errorf("map %d bytes: %w", size, errno)
 	}
@@ -39,7 +40,8 @@ func protection(writable bool) int {
 // Replace maps the start of f over pages, which are a part of a mapping. f stays the caller's.
 func Replace(pages []byte, f *os.File, writable bool) error {
 	defer runtime.KeepAlive(f)
-	if _, err := unix.MmapPtr(int(f.Fd()), 0, unsafe.Pointer(&pages[0]), uintptr(len(pages)), protection(writable), unix.MAP_SHARED|unix.MAP_FIXED); err != nil {
+	const flags = unix.MAP_SHARED | unix.MAP_FIXED
+	if _, err := unix.MmapPtr(int(f.Fd()), 0, unsafe.Pointer(&pages[0]), uintptr(len(pages)), protection(writable), flags); err != nil {
 		return fmt.Errorf("map %d shared bytes: %w", len(pages), err)
 	}
 	return nil

@@ -24,7 +24,8 @@ func TestStructsMatchTheHeader(t *testing.T) {
 		"shared": cShared{}, "plugin": cPlugin{}, "region": sdk.Region{}, "arg": sdk.Arg{},
 		"strided_copy": sdk.StridedCopy{}, "strides": sdk.Strides{}, "block_shape": sdk.BlockShape{}, "kernel_info": sdk.KernelInfo{},
 		"module_page": sdk.ModulePage{}, "global_info": sdk.GlobalInfo{}, "gemm": sdk.Gemm{}, "matrix": sdk.Matrix{},
-		"collective_library": sdk.CollectiveLibrary{}, "group_member": sdk.GroupMember{}, "collective": sdk.Collective{}, "empty_collective": sdk.EmptyCollective{}, "route": sdk.Route{},
+		"collective_library": sdk.CollectiveLibrary{}, "group_member": sdk.GroupMember{}, "collective": sdk.Collective{},
+		"empty_collective": sdk.EmptyCollective{}, "route": sdk.Route{},
 	} {
 		var pairs string
 		for field := range reflect.TypeOf(v).Fields() {
@@ -40,7 +41,8 @@ func TestStructsMatchTheHeader(t *testing.T) {
 		"OPERAND_MODULE": int(sdk.OperandModule), "OPERAND_KERNEL": int(sdk.OperandKernel), "OPERAND_GRAPH": int(sdk.OperandGraph),
 		"OPERAND_ARGUMENTS": int(sdk.OperandArguments), "OPERAND_REPEAT": int(sdk.OperandRepeat),
 	} {
-		if c.Equal("BP_"+name, value); int(proto.Mode_value["MODE_"+name]+proto.Operand_value[name]) != value {
+		c.Equal("BP_"+name, value)
+		if int(proto.Mode_value["MODE_"+name]+proto.Operand_value[name]) != value {
 			t.Errorf("the contract has another value for %s", name)
 		}
 	}
@@ -68,12 +70,14 @@ func TestStructsMatchTheHeader(t *testing.T) {
 	for i, name := range driver.All.Names() {
 		upper := strings.ToUpper(strings.ReplaceAll(name, "-", "_"))
 		c.Equal("BP_CAP_"+upper, 1<<i)
-		if inProcess := sdk.CapNative | sdk.CapForeignCapture | sdk.CapDLPack; !inProcess.Has(1<<i) && proto.Capability_value["CAPABILITY_"+upper] != 1<<i {
+		inProcess := sdk.CapNative | sdk.CapForeignCapture | sdk.CapDLPack
+		if !inProcess.Has(1<<i) && proto.Capability_value["CAPABILITY_"+upper] != 1<<i {
 			t.Errorf("the contract has another value for %s", name)
 		}
 	}
 	c.Run(t, "#include <sdk/include/backplane_plugin.h>\n#include <bindings/c/backplane.h>", "-I", Root())
-	Compile(t, "plain.c", "#include <sdk/include/backplane_plugin.h>\n#include <bindings/c/backplane.h>\n", "plain.o", "-c", "-std=c99", "-pedantic", "-I", Root())
+	Compile(t, "plain.c", "#include <sdk/include/backplane_plugin.h>\n#include <bindings/c/backplane.h>\n",
+		"plain.o", "-c", "-std=c99", "-pedantic", "-I", Root())
 }
 
 // A field that is added in padding does not change struct_size, so its reader could not
@@ -108,7 +112,8 @@ func TestEveryMethodIsInTheHeaderAndTheContract(t *testing.T) {
 		contract = append(contract, string(ops.Get(i).Name()))
 	}
 	// Peer calls are plain ones in the contract, and the rest need one address space.
-	absent := strings.Fields("copy_peer wait_peer_event capture_id on_graph_release unobtrusively lend reclaim borrow import_stream native_stream wrap_stream bind unbind")
+	absent := strings.Fields("copy_peer wait_peer_event capture_id on_graph_release unobtrusively " +
+		"lend reclaim borrow import_stream native_stream wrap_stream bind unbind")
 	device := reflect.TypeFor[driver.Device]()
 	for method := range device.Methods() {
 		if _, ok := reflect.TypeFor[cPlugin]().FieldByName(method.Name); !ok {

@@ -43,13 +43,15 @@ func (b *backend) readLists(d *cDeviceInfo, info *sdk.DeviceInfo) error {
 	operations, operationsOK := list[cOperation](d.Operations, d.OperationCount)
 	switch {
 	case !propertiesOK || !operationsOK:
-		return b.unavailable("it claims %d properties at %#x and %d operations at %#x", d.PropertyCount, d.Properties, d.OperationCount, d.Operations)
+		return b.unavailable("it claims %d properties at %#x and %d operations at %#x",
+			d.PropertyCount, d.Properties, d.OperationCount, d.Operations)
 	case len(operations) > 0 && b.table.Invoke == 0:
 		return b.unavailable("it declares operations, but the entry invoke is NULL or beyond struct_size")
 	}
 	info.Properties = sdk.Properties{}
 	for _, p := range properties {
-		if info.Properties[ffi.String(p.Key)] = p.Number; p.Text != 0 {
+		info.Properties[ffi.String(p.Key)] = p.Number
+		if p.Text != 0 {
 			info.Properties[ffi.String(p.Key)] = ffi.String(p.Text)
 		}
 	}
@@ -92,7 +94,8 @@ func (d *device) Invoke(_ context.Context, c *sdk.Call) error {
 		return err
 	}
 	if args.ResultSize > uintptr(room) {
-		return sdk.Errorf(sdk.ErrInternal, "the plugin claims a result of %d bytes for %v, where there was room for %d", args.ResultSize, c.Op, room)
+		return sdk.Errorf(sdk.ErrInternal, "the plugin claims a result of %d bytes for %v, where there was room for %d",
+			args.ResultSize, c.Op, room)
 	}
 	c.Result = result[:args.ResultSize]
 	return nil

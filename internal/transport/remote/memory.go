@@ -17,7 +17,8 @@ const maxWindow = 64 << 20
 
 func (d *device) Alloc(size int64, opts sdk.AllocOptions) (sdk.Memory, error) {
 	req := &proto.AllocRequest{
-		Device: d.ordinal, Memory: handle.Next(), Size: size, Shape: opts.Shape, Shareable: opts.Shareable, Growing: opts.Growing, Address: opts.Address,
+		Device: d.ordinal, Memory: handle.Next(), Size: size, Shape: opts.Shape,
+		Shareable: opts.Shareable, Growing: opts.Growing, Address: opts.Address,
 	}
 	if opts.DType.Lanes != 0 {
 		req.Dtype = wire.DTypeProto(opts.DType)
@@ -137,7 +138,9 @@ func (d *device) OpenMemory(shared sdk.SharedMemory) (sdk.Memory, error) {
 }
 
 func (d *device) open(method rpc[proto.OpenMemoryRequest, proto.Empty], shared sdk.SharedMemory) (_ sdk.Memory, err error) {
-	req := &proto.OpenMemoryRequest{Device: d.ordinal, Memory: handle.Next(), Shared: &proto.SharedMemory{Token: shared.Token, Size: shared.Size}}
+	req := &proto.OpenMemoryRequest{
+		Device: d.ordinal, Memory: handle.Next(), Shared: &proto.SharedMemory{Token: shared.Token, Size: shared.Size},
+	}
 	if shared.File != nil {
 		if req.Shared.File, err = d.sendFile(shared.File); err != nil {
 			return 0, err
@@ -151,7 +154,8 @@ func (d *device) ShareMemory(m sdk.Memory) (sdk.SharedMemory, error) {
 	resp, err := call(d.Client, d.rpc.ShareMemory, &proto.Handle{Handle: uint64(m)})
 	shared := sdk.SharedMemory{Token: resp.GetToken(), Size: resp.GetSize()}
 	if err == nil && resp.GetFile() != 0 {
-		if shared.File, err = d.process.files.Receive(resp.GetFile()); err != nil && d.Err() != nil {
+		shared.File, err = d.process.files.Receive(resp.GetFile())
+		if err != nil && d.Err() != nil {
 			err = d.Err()
 		}
 	}

@@ -164,7 +164,10 @@ func (c *Client) supervise() {
 		}
 		if submitted, issued := c.lane.progress(); issued >= submitted || issued != lastIssued {
 			lastIssued, stalled = issued, 0
-		} else if stalled += period; stalled > c.config.Stall {
+			continue
+		}
+		stalled += period
+		if stalled > c.config.Stall {
 			_ = c.lose(driver.Unresponsive, 0, fmt.Sprintf("it issued no command for %v", c.config.Stall))
 		}
 	}
@@ -175,7 +178,8 @@ func (c *Client) answers() bool {
 	for range 2 {
 		ctx, cancel := context.WithTimeout(c.ctx, c.config.Heartbeat/2)
 		_, err := c.rpc.Ping(ctx, &proto.Empty{})
-		if cancel(); !errors.Is(err, context.DeadlineExceeded) {
+		cancel()
+		if !errors.Is(err, context.DeadlineExceeded) {
 			return true
 		}
 	}

@@ -100,7 +100,8 @@ func TestSettleWaitsForTheCallsThatWereGivenUp(t *testing.T) {
 	if c.Answer(settle(), Answer{}) {
 		t.Error("an abandoned call counts as heard")
 	}
-	if OK(t, <-settled); len(p.free) != slotCount {
+	OK(t, <-settled)
+	if len(p.free) != slotCount {
 		t.Errorf("%d slots are free", len(p.free))
 	}
 	settle()

@@ -66,7 +66,8 @@ func (s *server) issue(c *wire.Command) {
 	case wire.OpDestroyStream:
 		err = s.remove(c.Stream, streamKind)
 	default:
-		if stream, err = s.get(c.Stream, streamKind); err == nil && c.Op == wire.OpLaunch {
+		stream, err = s.get(c.Stream, streamKind)
+		if err == nil && c.Op == wire.OpLaunch {
 			err = s.launch(stream, c.Launch) // Each frame around a driver's launch counts.
 		} else if err == nil {
 			err = s.enqueue(stream, c)
@@ -184,7 +185,8 @@ func (s *server) record(stream *object, id uint64) error {
 	if kept := stream.failure.Load(); kept != e.failure.Load() {
 		e.failure.Store(kept)
 	}
-	if err = stream.device.RecordEvent(e.event(), stream.stream()); err != nil && !errors.Is(err, sdk.ErrCapture) {
+	err = stream.device.RecordEvent(e.event(), stream.stream())
+	if err != nil && !errors.Is(err, sdk.ErrCapture) {
 		s.fatal(err) // The host would take the event for complete, and reuse memory too early.
 	}
 	return err

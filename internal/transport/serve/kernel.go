@@ -95,7 +95,8 @@ func (s *server) EndCapture(_ context.Context, req *proto.StreamRequest) (*proto
 		groups = d.endCapture()
 	}
 	// A graph that lacks a command is no graph.
-	if failed := stream.failure.Swap(stream.earlier.Swap(nil)); failed != nil {
+	failed := stream.failure.Swap(stream.earlier.Swap(nil))
+	if failed != nil {
 		if err == nil {
 			_ = d.DestroyGraph(g) // The command's error is the one to report.
 		}
@@ -104,7 +105,9 @@ func (s *server) EndCapture(_ context.Context, req *proto.StreamRequest) (*proto
 	if err != nil {
 		return nil, err
 	}
-	return empty, s.add(req.GetHandle(), &object{kind: graphKind, device: d, handle: uint64(g), groups: groups, destroy: func() error { return d.DestroyGraph(g) }})
+	return empty, s.add(req.GetHandle(), &object{
+		kind: graphKind, device: d, handle: uint64(g), groups: groups, destroy: func() error { return d.DestroyGraph(g) },
+	})
 }
 
 func (s *server) DestroyGraph(_ context.Context, req *proto.Handle) (*proto.Empty, error) {

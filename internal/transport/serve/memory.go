@@ -46,7 +46,8 @@ func (s *server) Alloc(_ context.Context, req *proto.AllocRequest) (*proto.Empty
 		return nil, sdk.Errorf(sdk.ErrInvalidArgument, "the size %d is not positive", req.GetSize())
 	}
 	m, err := d.Alloc(req.GetSize(), sdk.AllocOptions{
-		DType: wire.DTypeOf(req.GetDtype()), Shape: req.GetShape(), Shareable: req.GetShareable(), Growing: req.GetGrowing(), Address: req.GetAddress(),
+		DType: wire.DTypeOf(req.GetDtype()), Shape: req.GetShape(),
+		Shareable: req.GetShareable(), Growing: req.GetGrowing(), Address: req.GetAddress(),
 	})
 	if err != nil {
 		return nil, err
@@ -81,7 +82,9 @@ func (s *server) Write(ctx context.Context, req *proto.WriteRequest) (*proto.Emp
 }
 
 func (s *server) Read(ctx context.Context, req *proto.ReadRequest) (*proto.ReadResponse, error) {
-	data, err := s.transfer(ctx, req.GetStream(), req.GetSrc(), req.GetFile(), func(stream *object, r sdk.Region, window []byte) (inline []byte, err error) {
+	data, err := s.transfer(ctx, req.GetStream(), req.GetSrc(), req.GetFile(), func(
+		stream *object, r sdk.Region, window []byte,
+	) (inline []byte, err error) {
 		if window == nil {
 			if r.Size > wire.MaxInline {
 				return nil, sdk.Errorf(sdk.ErrOutOfRange, "%d bytes do not fit a message", r.Size)

@@ -137,7 +137,10 @@ func (s *server) Open(ctx context.Context, req *proto.DeviceRequest) (*proto.Emp
 	if err != nil {
 		return nil, err
 	}
-	s.devices.Put(uint64(ordinal), &device{Device: d, ordinal: ordinal, accelerator: info.Devices[ordinal].Accelerator, operations: info.Devices[ordinal].Operations})
+	s.devices.Put(uint64(ordinal), &device{
+		Device: d, ordinal: ordinal, accelerator: info.Devices[ordinal].Accelerator,
+		operations: info.Devices[ordinal].Operations,
+	})
 	return empty, nil
 }
 

@@ -16,7 +16,9 @@ func (s *server) NewStream(_ context.Context, req *proto.NewStreamRequest) (*pro
 	if err != nil {
 		return nil, err
 	}
-	return empty, s.add(req.GetStream(), &object{kind: streamKind, device: d, handle: uint64(h), destroy: func() error { return d.DestroyStream(h) }})
+	return empty, s.add(req.GetStream(), &object{
+		kind: streamKind, device: d, handle: uint64(h), destroy: func() error { return d.DestroyStream(h) },
+	})
 }
 
 func (s *server) PriorityRange(_ context.Context, req *proto.DeviceRequest) (*proto.PriorityRangeResponse, error) {

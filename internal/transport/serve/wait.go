@@ -11,7 +11,8 @@ import (
 
 // query asks the backend about a stream or an event, and adds the kept failure.
 func (s *server) query(o *object) (done bool, err error) {
-	switch err = s.err(); {
+	err = s.err()
+	switch {
 	case err != nil:
 		done = true
 	case o.kind == streamKind:
@@ -27,7 +28,8 @@ func (s *server) query(o *object) (done bool, err error) {
 
 // sync is query for as long as it takes.
 func (s *server) sync(ctx context.Context, o *object) (err error) {
-	switch err = cmp.Or(s.err(), ctx.Err()); {
+	err = cmp.Or(s.err(), ctx.Err())
+	switch {
 	case err != nil:
 	case o.kind == streamKind:
 		err = o.device.SyncStream(ctx, o.stream())
@@ -78,7 +80,8 @@ func (s *server) syncCall(ctx context.Context, req *proto.SyncRequest, k kind) (
 		limit = context.WithoutCancel(ctx)
 	}
 	defer o.waits.begin(limit)()
-	if err = s.sync(limit, o); ctx.Err() != nil {
+	err = s.sync(limit, o)
+	if ctx.Err() != nil {
 		o.unheard(err)
 	}
 	return empty, err

@@ -20,7 +20,10 @@ type Call struct {
 
 // Proto returns c as a message that shares nothing with it.
 func (c *Call) Proto() *proto.Call {
-	m := &proto.Call{Operation: c.Operation, Ticket: uint32(c.Ticket), Handles: append([]uint64{}, c.Handles...), Payload: append([]byte{}, c.Payload...)}
+	m := &proto.Call{
+		Operation: c.Operation, Ticket: uint32(c.Ticket), Handles: append([]uint64{}, c.Handles...),
+		Payload: append([]byte{}, c.Payload...),
+	}
 	for _, r := range c.Regions {
 		m.Regions = append(m.Regions, &proto.Region{Memory: uint64(r.Memory), Offset: r.Offset, Size: r.Size})
 	}
@@ -59,7 +62,8 @@ func (c *Call) appendWords(w []uint64) []uint64 {
 // setWords decodes w, which is not empty and may be anything. It reuses c's slices.
 func (c *Call) setWords(w []uint64) error {
 	regions, handles, bytes := int(uint16(w[0])), int(uint16(w[0]>>16)), int(w[0]>>32)
-	if w = w[1:]; len(w) != regions*regionWords+handles+(bytes+7)/8 {
+	w = w[1:]
+	if len(w) != regions*regionWords+handles+(bytes+7)/8 {
 		return fmt.Errorf("a call of %d regions, %d handles and %d bytes in %d words", regions, handles, bytes, len(w))
 	}
 	c.Regions, c.Payload = c.Regions[:0], c.Payload[:0]

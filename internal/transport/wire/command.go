@@ -65,7 +65,10 @@ func (c *Command) Proto() *proto.Command {
 		m.Op = &proto.Command_Fill{Fill: &proto.Fill{Dst: RegionProto(c.Dst), Pattern: c.Pattern, Width: uint32(c.Width)}}
 	case OpLaunch:
 		l := c.Launch
-		launch := &proto.Launch{Kernel: uint64(l.Kernel), Grid: dimProto(l.Grid), Block: dimProto(l.Block), SharedBytes: l.SharedBytes, Ticket: uint32(l.Ticket)}
+		launch := &proto.Launch{
+			Kernel: uint64(l.Kernel), Grid: dimProto(l.Grid), Block: dimProto(l.Block), SharedBytes: l.SharedBytes,
+			Ticket: uint32(l.Ticket),
+		}
 		for _, a := range l.Args {
 			launch.Args = append(launch.Args, &proto.Arg{Region: RegionProto(a.Region), Bits: a.Bits})
 		}

@@ -42,7 +42,10 @@ func SourceProto(s sdk.Source) *proto.Source {
 
 // SourceOf is the inverse of [SourceProto].
 func SourceOf(m *proto.Source) sdk.Source {
-	return sdk.Source{Format: sdk.Format(m.GetFormat()), Code: m.GetCode(), Options: m.GetOptions(), Headers: m.GetHeaders(), Names: m.GetNames()}
+	return sdk.Source{
+		Format: sdk.Format(m.GetFormat()), Code: m.GetCode(), Options: m.GetOptions(), Headers: m.GetHeaders(),
+		Names: m.GetNames(),
+	}
 }
 
 // text keeps a vendor's stray bytes from making a whole message invalid.

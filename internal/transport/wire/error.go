@@ -43,7 +43,8 @@ func Rebuild(code sdk.Code, vendor int64, message string) error {
 
 // Status returns err as the status of the call that ctx belongs to.
 func Status(ctx context.Context, err error) error {
-	if _, already := err.(interface{ GRPCStatus() *status.Status }); err == nil || already { //nolint:errorlint // A wrapped one is a backend's detail.
+	_, already := err.(interface{ GRPCStatus() *status.Status }) //nolint:errorlint // A wrapped one is a backend's detail.
+	if err == nil || already {
 		return err
 	}
 	code, vendor, message := Flatten(err)

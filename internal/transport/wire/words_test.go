@@ -13,11 +13,16 @@ var region = sdk.Region{Memory: 1, Offset: 2, Size: 3}
 var samples = []Command{
 	{Op: OpCopy, Stream: 9, Dst: region, Src: region.Slice(4, 5)},
 	{Op: OpFill, Stream: 9, Dst: region, Pattern: 0xFFFFFFFE, Width: 4},
-	{Op: OpLaunch, Stream: 9, Launch: &sdk.Launch{Kernel: 7, Grid: sdk.Dim{X: 1, Y: 2, Z: 3}, Block: sdk.Dim{X: 4, Y: 5, Z: 6}, SharedBytes: 8, Ticket: 0xABCDEF, Args: []sdk.Arg{{Region: region}, {Bits: 1 << 63}}}},
+	{Op: OpLaunch, Stream: 9, Launch: &sdk.Launch{
+		Kernel: 7, Grid: sdk.Dim{X: 1, Y: 2, Z: 3}, Block: sdk.Dim{X: 4, Y: 5, Z: 6}, SharedBytes: 8, Ticket: 0xABCDEF,
+		Args: []sdk.Arg{{Region: region}, {Bits: 1 << 63}},
+	}},
 	{Op: OpNewEvent, Device: 3, Handle: 4, Event: sdk.EventOptions{Shareable: true}},
 	{Op: OpDestroyEvent, Handle: 4}, {Op: OpRecordEvent, Stream: 9, Handle: 4}, {Op: OpWaitEvent, Stream: 9, Handle: 4},
 	{Op: OpDestroyStream, Stream: 9}, {Op: OpCallback, Stream: 9, Handle: 4}, {Op: OpLaunchGraph, Stream: 9, Handle: 4},
-	{Op: OpCall, Stream: 9, Call: &Call{Operation: 2, Ticket: 77, Regions: []sdk.Region{region, {}}, Handles: []uint64{5}, Payload: []byte("eleven byte")}},
+	{Op: OpCall, Stream: 9, Call: &Call{
+		Operation: 2, Ticket: 77, Regions: []sdk.Region{region, {}}, Handles: []uint64{5}, Payload: []byte("eleven byte"),
+	}},
 }
 
 func TestBothEncodingsCarryEveryCommand(t *testing.T) {

@@ -111,9 +111,11 @@ func Table(w io.Writer, r *conformance.Report) error {
 			fmt.Fprint(table, "\t", t)
 		}
 	}
-	fmt.Fprint(table, "\n\nCells give the cases that passed, of all; the rest need a capability or a feature that the device lacks.\nSelf-reported:\n")
+	fmt.Fprint(table, "\n\nCells give the cases that passed, of all; the rest need a capability or a feature that the device lacks.\n"+
+		"Self-reported:\n")
 	for _, run := range r.Runs {
-		fmt.Fprintln(table, Line(strings.TrimRight(fmt.Sprintf("%s/%s: %s; %s; %s", run.Backend, run.Mode, Hardware(run), run.Driver, run.Library), "; ")))
+		facts := fmt.Sprintf("%s/%s: %s; %s; %s", run.Backend, run.Mode, Hardware(run), run.Driver, run.Library)
+		fmt.Fprintln(table, Line(strings.TrimRight(facts, "; ")))
 	}
 	return table.Flush()
 }

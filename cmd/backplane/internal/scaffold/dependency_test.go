@@ -49,7 +49,8 @@ func put(t *testing.T, path, contents string) {
 
 func (p project) git(t *testing.T, args ...string) string {
 	t.Helper()
-	return strings.TrimSpace(Stdout(t, "git", append([]string{"-C", p.checkout, "-c", "user.name=test", "-c", "user.email=test@example.com"}, args...)...))
+	common := []string{"-C", p.checkout, "-c", "user.name=test", "-c", "user.email=test@example.com"}
+	return strings.TrimSpace(Stdout(t, "git", append(common, args...)...))
 }
 
 // publish has the proxy serve HEAD as that version of path, also when asked for its hash.
@@ -109,7 +110,8 @@ func scaffold(t *testing.T, command string) (dir, said string) {
 func resolved(t *testing.T, dir string, variables ...string) string {
 	t.Helper()
 	Run(t, "make", append([]string{"-C", dir, "deps"}, variables...)...)
-	return strings.TrimSpace(Stdout(t, "go", "-C", dir, "list", "-m", "-f", "{{with .Replace}}{{.Path}} {{.Version}}{{else}}{{.Version}}{{end}}", module))
+	const format = "{{with .Replace}}{{.Path}} {{.Version}}{{else}}{{.Version}}{{end}}"
+	return strings.TrimSpace(Stdout(t, "go", "-C", dir, "list", "-m", "-f", format, module))
 }
 
 func TestAPluginBuildsAgainstItsCommandsSource(t *testing.T) {

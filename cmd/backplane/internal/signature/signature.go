@@ -50,7 +50,8 @@ func ReadSigner(path string) (*Signer, error) {
 	}
 	key, err := ssh.ParsePrivateKey(text)
 	if _, locked := errors.AsType[*ssh.PassphraseMissingError](err); locked {
-		return nil, fmt.Errorf("%s has a passphrase; sign the report afterwards with: ssh-keygen -Y sign -n %s -f KEY REPORT.json", path, Namespace)
+		return nil, fmt.Errorf("%s has a passphrase; sign the report afterwards with: ssh-keygen -Y sign -n %s -f KEY REPORT.json",
+			path, Namespace)
 	} else if err != nil {
 		return nil, fmt.Errorf("%s is not a private SSH key: %w", path, err)
 	}
@@ -81,7 +82,8 @@ func ReadTrusted(path string) (keys []Key, err error) {
 		return nil, err
 	}
 	for i, line := range bytes.Split(text, []byte("\n")) {
-		if line = bytes.TrimSpace(line); len(line) == 0 || line[0] == '#' {
+		line = bytes.TrimSpace(line)
+		if len(line) == 0 || line[0] == '#' {
 			continue
 		}
 		key, comment, options, _, err := ssh.ParseAuthorizedKey(line)
