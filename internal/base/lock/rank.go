@@ -41,6 +41,12 @@ type (
 	Device struct{}
 	// Heap guards an allocator's blocks and statistics.
 	Heap struct{}
+	// Checker guards all that the race checker knows.
+	Checker struct{}
+	// Trace guards the spans of one device that have not been written yet.
+	Trace struct{}
+	// TraceFile guards the file of a trace.
+	TraceFile struct{}
 	// Failover guards a failover's recovery, and what it has prepared on spares.
 	Failover struct{}
 	// Backend guards which instance of a backend serves, and which is the spare.
@@ -69,9 +75,12 @@ func (Capture) position() int     { return 11 }
 func (Tape) position() int        { return 12 }
 func (Device) position() int      { return 13 }
 func (Heap) position() int        { return 14 }
-func (Failover) position() int    { return 15 }
-func (Backend) position() int     { return 16 }
-func (Directory) position() int   { return 17 }
-func (Journal) position() int     { return 18 }
-func (Script) position() int      { return 19 }
-func (Leaf) position() int        { return 20 }
+func (Checker) position() int     { return 15 }
+func (Trace) position() int       { return 16 }
+func (TraceFile) position() int   { return 17 }
+func (Failover) position() int    { return 18 }
+func (Backend) position() int     { return 19 }
+func (Directory) position() int   { return 20 }
+func (Journal) position() int     { return 21 }
+func (Script) position() int      { return 22 }
+func (Leaf) position() int        { return 23 }

@@ -8,8 +8,8 @@ import (
 	"runtime"
 	"slices"
 	"strings"
-	"sync"
 
+	"github.com/backplane/backplane/internal/base/lock"
 	"github.com/backplane/backplane/sdk"
 )
 
@@ -33,7 +33,7 @@ type Checker struct {
 	report func(Report)
 
 	// mu guards reported, and every timeline, history and map of the checker's devices.
-	mu       sync.Mutex
+	mu       lock.Mutex[lock.Checker]
 	reported map[[2]string]bool
 }
 

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/backplane/backplane/internal/base/handle"
+	"github.com/backplane/backplane/internal/base/lock"
 	"github.com/backplane/backplane/internal/driver"
 	"github.com/backplane/backplane/sdk"
 )
@@ -24,7 +25,7 @@ type Device struct {
 	hostTrack func() int
 
 	// mu guards the fields below, and the tracks.
-	mu       sync.Mutex
+	mu       lock.Mutex[lock.Trace]
 	anchor   sdk.Event
 	pending  []span
 	captures int

@@ -7,8 +7,9 @@ import (
 	"cmp"
 	"encoding/json"
 	"os"
-	"sync"
 	"time"
+
+	"github.com/backplane/backplane/internal/base/lock"
 )
 
 // File is a trace that is written as it goes. The format lets its closing bracket
@@ -16,7 +17,8 @@ import (
 type File struct {
 	start time.Time
 
-	mu     sync.Mutex
+	// mu guards the fields below.
+	mu     lock.Mutex[lock.TraceFile]
 	file   *os.File
 	out    *bufio.Writer
 	before string
