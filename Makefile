@@ -16,7 +16,7 @@ DIST_ARCHES ?= amd64 arm64
 # Tests keep their compiled code out of the user's own cache.
 export BACKPLANE_CACHE ?= $(CURDIR)/.deps/cache
 
-.PHONY: all deps test test-go test-python lint generate wheel site dist gpu-kit bench clean
+.PHONY: all deps quick test test-go test-python lint generate wheel site dist gpu-kit bench clean
 
 all:
 	$(BUILD) -o bin/ ./cmd/... ./plugins/...
@@ -24,6 +24,10 @@ all:
 deps:
 	scripts/deps.sh
 	$(MAKE) -s -C testbed/sim
+
+# The Go tests that need nothing from .deps, whether or not that has been fetched.
+quick:
+	BACKPLANE_TEST_QUICK=1 CGO_ENABLED=0 $(GOTEST) -short ./...
 
 # A test whose dependency could not be fetched says so, and is skipped outside CI.
 test:

@@ -33,6 +33,9 @@ func Missing(t testing.TB, what string) {
 // Path returns the file that pattern matches in a dependency from "make deps".
 func Path(t testing.TB, dependency, pattern string) string {
 	t.Helper()
+	if os.Getenv("BACKPLANE_TEST_QUICK") != "" {
+		t.Skipf(`needs .deps/%s, which "make quick" leaves out`, dependency)
+	}
 	found, _ := filepath.Glob(filepath.Join(Root(), ".deps", dependency, pattern))
 	if len(found) == 0 {
 		Missing(t, ".deps/"+dependency+"/"+pattern+`, from "make deps"`)
