@@ -129,5 +129,6 @@ func TestSelectionPassesOverADeviceThatLacksTheFormat(t *testing.T) {
 			t.Errorf("got %s, want %s", got, want)
 		}
 	}
-	Fails(t, ErrOf(r.Device(t.Context(), "auto", host.NeedFormat(sdk.FormatPTX))), sdk.ErrNotFound, "acl:0: it takes the formats [builtin], and none of [ptx]")
+	Fails(t, ErrOf(r.Device(t.Context(), "auto", host.NeedFormat(sdk.FormatPTX))), sdk.ErrNotFound,
+		"acl:0: it takes the formats [builtin], and none of [ptx]")
 }

@@ -48,7 +48,8 @@ func (m *Module) read(ctx context.Context, part sdk.ModulePart) (all []byte, err
 		if err != nil {
 			return nil, err
 		}
-		if all = append(all, page...); len(page) < sdk.MaxPayload {
+		all = append(all, page...)
+		if len(page) < sdk.MaxPayload {
 			return all, nil
 		}
 	}

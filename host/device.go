@@ -44,7 +44,8 @@ func (r *Runtime) describe(inst *supervise.Instance, ordinal int) DeviceInfo {
 	source, backend := inst.Backend.Source, &inst.Info
 	d := DeviceInfo{
 		DeviceInfo: backend.Devices[ordinal],
-		Name:       fmt.Sprintf("%s:%d", source.Name, ordinal), Backend: source.Name, Ordinal: ordinal, Count: len(backend.Devices), Mode: Mode(source.Mode),
+		Name:       fmt.Sprintf("%s:%d", source.Name, ordinal), Backend: source.Name,
+		Ordinal: ordinal, Count: len(backend.Devices), Mode: Mode(source.Mode),
 		Library: backend.Library, Driver: backend.Driver, Emulation: backend.Emulation,
 	}
 	d.Type = cmp.Or(d.Type, source.Name)

@@ -36,7 +36,8 @@ func ask[In, Out any](ctx context.Context, d *Device, op sdk.BlockingOp[In, Out]
 	return callTyped(ctx, d, op, in, operands, false)
 }
 
-func callTyped[In, Out any](ctx context.Context, d *Device, op sdk.BlockingOp[In, Out], in In, operands []Operand, waits bool) (out Out, err error) {
+func callTyped[In, Out any](ctx context.Context, d *Device, op sdk.BlockingOp[In, Out], in In, operands []Operand, waits bool) (out Out,
+	err error) {
 	if d == nil || d.core == nil {
 		return out, errNil("device")
 	}

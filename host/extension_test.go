@@ -174,7 +174,8 @@ func TestOperandsRepeat(t *testing.T) {
 			for i := int64(1); i < n; i++ {
 				operands = append(operands, to.Span(i, 1), from.Span(i, 1))
 			}
-			OK(t, s.Fill(from, 5), s.Fill(to, 1), host.Enqueue(s, opCopies, make([]byte, sdk.MaxPayload), operands...), s.Download(t.Context(), got, to))
+			OK(t, s.Fill(from, 5), s.Fill(to, 1), host.Enqueue(s, opCopies, make([]byte, sdk.MaxPayload), operands...),
+				s.Download(t.Context(), got, to))
 			if got[0] != 1 || bytes.Count(got, []byte{5}) != n-1 {
 				t.Errorf("got %v", got)
 			}

@@ -34,7 +34,8 @@ type FailoverOptions struct {
 //
 // A T that [Failover.Current] has returned belongs to the caller. If a later T is never returned and is an [io.Closer],
 // the Failover closes it.
-func NewFailover[T any](ctx context.Context, d *Device, prepare func(context.Context, *Device) (T, error), opts *FailoverOptions) (*Failover[T], error) {
+func NewFailover[T any](ctx context.Context, d *Device, prepare func(context.Context, *Device) (T, error),
+	opts *FailoverOptions) (*Failover[T], error) {
 	switch {
 	case d == nil || d.core == nil:
 		return nil, errNil("device")

@@ -126,7 +126,8 @@ func (s *Stream) request(ctx context.Context, p dlpack.Producer, policy dlpack.C
 
 // importForeign imports m, another library's tensor, by borrowing or by copying it. view describes m, whose elements
 // touch size bytes. t has m's layout and no memory yet. If the result borrows the memory, m has been consumed.
-func (s *Stream) importForeign(ctx context.Context, t *Tensor, m *dlpack.Managed, view *dlpack.View, size int64, policy dlpack.CopyPolicy) (*Tensor, error) {
+func (s *Stream) importForeign(ctx context.Context, t *Tensor, m *dlpack.Managed, view *dlpack.View, size int64,
+	policy dlpack.CopyPolicy) (*Tensor, error) {
 	if err := s.enter(); err != nil {
 		return nil, err
 	}

@@ -123,7 +123,8 @@ func TestAHostThatIgnoresSIGCHLD(t *testing.T) {
 		return
 	}
 	osSignal.Ignore(syscall.SIGCHLD)
-	Fails(t, ErrOf(openAcme(t, Write(t, "backplane-acme", "#!/bin/sh\necho no licence >&2\nexit 3\n"))), sdk.ErrUnavailable, "no licence", "SIGCHLD")
+	Fails(t, ErrOf(openAcme(t, Write(t, "backplane-acme", "#!/bin/sh\necho no licence >&2\nexit 3\n"))), sdk.ErrUnavailable, "no licence",
+		"SIGCHLD")
 	r := newRuntime(t, host.WithIsolated(testCPU))
 	d := device(t, r)
 	OK(t, launch(t, d.DefaultStream(), "crash"))

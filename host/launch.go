@@ -41,7 +41,8 @@ func (g *Geometry) check(maxBlockThreads int) error {
 	totalHigh, total := bits.Mul64(threads, blocks)
 	switch {
 	case grid.X == 0 || block.X == 0:
-		return sdk.Errorf(sdk.ErrInvalidArgument, "grid %v and block %v must not be empty; Threads takes a count from 1 to about 2^40", *grid, *block)
+		return sdk.Errorf(sdk.ErrInvalidArgument, "grid %v and block %v must not be empty; Threads takes a count from 1 to about 2^40", *grid,
+			*block)
 	case maxBlockThreads > 0 && (blockHigh != 0 || threads > uint64(maxBlockThreads)):
 		return sdk.Errorf(sdk.ErrInvalidArgument, "block %v has more than the device's %d threads", *block, maxBlockThreads)
 	case blockHigh|gridHigh|totalHigh != 0 || total > 1<<62:

@@ -20,7 +20,8 @@ func (s *Stream) submitExtended(k *Kernel, l *sdk.Launch, attributes sdk.LaunchA
 		return err
 	}
 	extended := sdk.ExtendedLaunch{
-		Launch:           sdk.Launch{Kernel: l.Kernel, Grid: l.Grid, Block: l.Block, SharedBytes: l.SharedBytes, Args: append([]sdk.Arg{}, l.Args...)},
+		Launch: sdk.Launch{Kernel: l.Kernel, Grid: l.Grid, Block: l.Block, SharedBytes: l.SharedBytes,
+			Args: append([]sdk.Arg{}, l.Args...)},
 		LaunchAttributes: attributes, Structs: make([][]byte, len(args)),
 	}
 	for i, p := range k.params {

@@ -45,9 +45,11 @@ func TestWhatCountsAsARace(t *testing.T) {
 		var races []host.Race
 		second := cpu.Provider()
 		second.Name = "other"
-		r := newRuntime(t, host.WithIsolated(testCPU), host.WithLinked(second), host.WithRaceChecker(func(r host.Race) { races = append(races, r) }))
+		r := newRuntime(t, host.WithIsolated(testCPU), host.WithLinked(second),
+			host.WithRaceChecker(func(r host.Race) { races = append(races, r) }))
 		d := device(t, r)
-		OK(t, c.run(Must(d.NewStream(nil)), Must(d.NewStream(nil)), Must(r.Device(ctx, "other")).DefaultStream(), Must(d.Alloc(8)), Must(d.Alloc(8)))...)
+		OK(t, c.run(Must(d.NewStream(nil)), Must(d.NewStream(nil)), Must(r.Device(ctx, "other")).DefaultStream(), Must(d.Alloc(8)),
+			Must(d.Alloc(8)))...)
 		if len(races) != c.races {
 			t.Errorf("%s: got %v", name, races)
 		}
@@ -62,7 +64,8 @@ func TestCorrectProgramsPassUnderBothLayersInSilence(t *testing.T) {
 	os.Stderr = log
 	defer func() { os.Stderr = stderr }()
 	for seed := range uint64(5) {
-		for _, result := range Must(conformance.Check(t.Context(), cpu.Provider(), &conformance.Options{Seed: seed, Filter: regexp.MustCompile(`host\.(program|capture)`)})).Cases {
+		for _, result := range Must(conformance.Check(t.Context(), cpu.Provider(),
+			&conformance.Options{Seed: seed, Filter: regexp.MustCompile(`host\.(program|capture)`)})).Cases {
 			if result.Status == conformance.Fail {
 				t.Error(result)
 			}

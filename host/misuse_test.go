@@ -19,7 +19,8 @@ func closers[T any, P interface {
 
 func TestClosingWhatWasNeverMade(t *testing.T) {
 	for _, both := range [][]io.Closer{
-		closers[host.Buffer](), closers[host.Tensor](), closers[host.Stream](), closers[host.Event](), closers[host.Module](), closers[host.Graph](),
+		closers[host.Buffer](), closers[host.Tensor](), closers[host.Stream](),
+		closers[host.Event](), closers[host.Module](), closers[host.Graph](),
 		closers[host.Durable]()[:1], closers[host.Runtime]()[:1],
 	} {
 		for _, c := range both {

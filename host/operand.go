@@ -46,7 +46,8 @@ func (d *Device) newCall(op *sdk.Operation, stream *order.Stream, payload []byte
 	case !blocking && op.Mode == sdk.Blocking:
 		return nil, sdk.Errorf(sdk.ErrInvalidArgument, "it is a blocking call, and takes no stream")
 	case len(operands) != len(kinds) && driver.Repeated(op) != nil:
-		return nil, sdk.Errorf(sdk.ErrInvalidArgument, "it takes a multiple of %d operands, up to %d, and was given %d", len(op.Operands)-1, sdk.MaxRepeated, len(operands))
+		return nil, sdk.Errorf(sdk.ErrInvalidArgument, "it takes a multiple of %d operands, up to %d, and was given %d", len(op.Operands)-1,
+			sdk.MaxRepeated, len(operands))
 	case len(operands) != len(kinds):
 		return nil, sdk.Errorf(sdk.ErrInvalidArgument, "it takes %d operands, and was given %d", len(op.Operands), len(operands))
 	}
@@ -77,7 +78,8 @@ func (c *call) release() {
 }
 
 func errKind(given string, kind sdk.Operand) error {
-	wanted := map[sdk.Operand]string{sdk.OperandModule: "a module", sdk.OperandKernel: "a kernel", sdk.OperandGraph: "a graph", sdk.OperandArguments: "a launch's arguments"}[kind]
+	wanted := map[sdk.Operand]string{sdk.OperandModule: "a module", sdk.OperandKernel: "a kernel", sdk.OperandGraph: "a graph",
+		sdk.OperandArguments: "a launch's arguments"}[kind]
 	if kind.Access() != 0 {
 		wanted = "memory"
 	}

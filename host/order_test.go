@@ -76,7 +76,8 @@ func (d deleter) Release() { d.calls.Add(1) }
 // imported returns a tensor of another library's, and how often that has got it back.
 func imported(t *testing.T, s *host.Stream) (*host.Tensor, *atomic.Int32) {
 	pages, calls := Must(shm.Private(64)), new(atomic.Int32)
-	view := dlpack.View{Data: ffi.Address(pages.Bytes), Device: dlpack.Device{Type: dlpack.CPU}, Layout: dlpack.Layout{DType: dlpack.Uint8, Shape: []int64{64}}}
+	view := dlpack.View{Data: ffi.Address(pages.Bytes), Device: dlpack.Device{Type: dlpack.CPU},
+		Layout: dlpack.Layout{DType: dlpack.Uint8, Shape: []int64{64}}}
 	return Must(s.Import(t.Context(), Must(dlpack.Export(&view, false, deleter{calls})), nil)), calls
 }
 
@@ -214,7 +215,8 @@ func TestAFailureReachesTheStreamsThatWaitForIt(t *testing.T) {
 			r := newRuntime(t, host.WithLinked(testCPU, other))
 			ctx, d := t.Context(), device(t, r)
 			s, release := held(t, d)
-			next, last, far, clean := Must(d.NewStream(nil)), Must(d.NewStream(nil)), Must(r.Device(ctx, "other")).DefaultStream(), Must(d.NewStream(nil))
+			next, last, far, clean := Must(d.NewStream(nil)), Must(d.NewStream(nil)), Must(r.Device(ctx,
+				"other")).DefaultStream(), Must(d.NewStream(nil))
 			OK(t, clean.WaitStream(s), fail(s), next.WaitStream(s), last.WaitStream(next), far.WaitStream(last))
 			release()
 			for _, failed := range []*host.Stream{far, last, next, s} {

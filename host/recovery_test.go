@@ -248,7 +248,8 @@ func TestADescriptorThatIsNotThisDevicesMemoryIsRefused(t *testing.T) {
 	pair := Must(syscall.Socketpair(syscall.AF_UNIX, syscall.SOCK_STREAM, 0))
 	for _, f := range []*os.File{
 		exported, reader, Must(os.Open(os.DevNull)), os.NewFile(uintptr(pair[0]), "idle"), os.NewFile(uintptr(pair[1]), "ended"),
-		Must(parcel.Wrap([]byte("hello"), files)), Must(parcel.Wrap(label, nil)), Must(parcel.Wrap(bytes.Replace(label, []byte(`"Size":4`), []byte(`"Size":-4`), 1), files)),
+		Must(parcel.Wrap([]byte("hello"), files)), Must(parcel.Wrap(label,
+			nil)), Must(parcel.Wrap(bytes.Replace(label, []byte(`"Size":4`), []byte(`"Size":-4`), 1), files)),
 	} {
 		Fails(t, ErrOf(d.ImportDurable(f)), sdk.ErrInvalidArgument, "not one of exported durable memory")
 		_ = f.Close() // The first is closed already.
@@ -356,7 +357,8 @@ func TestKillsStopsAndResetsOfPluginsAndSpares(t *testing.T) {
 		workers.Wait()
 		release(serving)
 	}
-	t.Logf("the buffers were checked whole %v times; %+v", whole, retryLost(t, r, func(d *host.Device) (host.Health, error) { return d.Health(), nil }))
+	t.Logf("the buffers were checked whole %v times; %+v", whole,
+		retryLost(t, r, func(d *host.Device) (host.Health, error) { return d.Health(), nil }))
 }
 
 func retryLost[T any](t *testing.T, r *host.Runtime, try func(*host.Device) (T, error)) T {

@@ -119,20 +119,21 @@ func (r *Runtime) candidates(ctx context.Context, b *supervise.Backend, needs []
 	candidates := make([]candidate, len(inst.Info.Devices))
 	for i := range candidates {
 		info := r.describe(inst, i)
-		candidates[i] = candidate{DeviceInfo: info.DeviceInfo, Ordinal: i, Alone: len(candidates) == 1, Open: func(ctx context.Context) (*Device, error) {
-			var freeMemory int64
-			for _, need := range needs {
-				if err := need.check(info); err != nil {
-					return nil, err
+		candidates[i] = candidate{DeviceInfo: info.DeviceInfo, Ordinal: i, Alone: len(candidates) == 1,
+			Open: func(ctx context.Context) (*Device, error) {
+				var freeMemory int64
+				for _, need := range needs {
+					if err := need.check(info); err != nil {
+						return nil, err
+					}
+					freeMemory = max(freeMemory, need.freeMemory)
 				}
-				freeMemory = max(freeMemory, need.freeMemory)
-			}
-			d, err := r.open(ctx, inst, i)
-			if err == nil && freeMemory > 0 {
-				err = d.needFree(freeMemory)
-			}
-			return d, err
-		}}
+				d, err := r.open(ctx, inst, i)
+				if err == nil && freeMemory > 0 {
+					err = d.needFree(freeMemory)
+				}
+				return d, err
+			}}
 	}
 	return candidates, nil
 }

@@ -42,7 +42,8 @@ func TestSelectors(t *testing.T) {
 func TestAutoStopsAtTheFirstAccelerator(t *testing.T) {
 	t.Setenv("BACKPLANE_CUDA_LIBRARY", Simulator(t, "libcuda.so.1"))
 	unreached := sdk.Provider{Name: "xla", New: func() sdk.Backend { t.Error("XLA was opened"); return xla.Provider().New() }}
-	if d := Must(newRuntime(t, host.WithLinked(unreached, cpu.Provider(), cuda.Provider())).Device(t.Context(), "auto")); d.String() != "cuda:0" {
+	if d := Must(newRuntime(t, host.WithLinked(unreached, cpu.Provider(), cuda.Provider())).Device(t.Context(),
+		"auto")); d.String() != "cuda:0" {
 		t.Errorf("auto gave %v", d)
 	}
 }

@@ -74,7 +74,8 @@ func (t *Tensor) isDense() bool {
 func checkSameElements(dst, src *Tensor) error {
 	to, from := dst.layout(), src.layout()
 	if to.DType != from.DType || to.Padded != from.Padded || !slices.Equal(to.Shape, from.Shape) {
-		return sdk.Errorf(sdk.ErrInvalidArgument, "the destination is %v of shape %v, and the source %v of shape %v", to.DType, to.Shape, from.DType, from.Shape)
+		return sdk.Errorf(sdk.ErrInvalidArgument, "the destination is %v of shape %v, and the source %v of shape %v", to.DType, to.Shape,
+			from.DType, from.Shape)
 	}
 	for i, stride := range to.Strides {
 		if stride == 0 && to.Shape[i] > 1 && to.Len() > 0 {

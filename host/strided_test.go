@@ -120,7 +120,8 @@ func TestTensorsThatWereImportedApartMayShareMemory(t *testing.T) {
 	s, pages := linkedCPU(t).DefaultStream(), Must(shm.Private(9))
 	copy(pages.Bytes, []byte{0, 1, 2, 3, 4, 5, 6, 7, 8})
 	view := func(strides ...int64) *host.Tensor {
-		v := dlpack.View{Data: ffi.Address(pages.Bytes), Device: dlpack.Device{Type: dlpack.CPU}, Layout: dlpack.Layout{DType: dlpack.Uint8, Shape: []int64{3, 3}, Strides: strides}}
+		v := dlpack.View{Data: ffi.Address(pages.Bytes), Device: dlpack.Device{Type: dlpack.CPU},
+			Layout: dlpack.Layout{DType: dlpack.Uint8, Shape: []int64{3, 3}, Strides: strides}}
 		return Must(s.Import(t.Context(), Must(dlpack.Export(&v, false, deleter{new(atomic.Int32)})), nil))
 	}
 	rows := view(3, 1)

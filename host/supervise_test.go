@@ -223,9 +223,11 @@ func TestDurableMemorySurvivesAGPUFault(t *testing.T) {
 	r, ctx := newRuntime(t, host.WithIsolated(cuda.Provider())), t.Context()
 	d := Must(r.Device(ctx, "cuda:1"))
 	s, kept, written := d.DefaultStream(), Must(d.AllocDurable(4)), Must(d.AllocDurable(4))
-	m := Must(d.LoadModule(ctx, sdk.Source{Format: sdk.FormatCUDA, Code: []byte(`extern "C" __global__ void k(char *, char *) { __trap(); }`)}))
+	m := Must(d.LoadModule(ctx, sdk.Source{Format: sdk.FormatCUDA,
+		Code: []byte(`extern "C" __global__ void k(char *, char *) { __trap(); }`)}))
 	OK(t, s.Fill(Must(kept.Attach(d)), 5), s.Synchronize(ctx),
-		s.Launch(Must(m.Kernel("k", sdk.In(dlpack.Int8), sdk.Out(dlpack.Int8))), host.Threads(1), Must(kept.Attach(d)).Arg(), Must(written.Attach(d)).Arg()))
+		s.Launch(Must(m.Kernel("k", sdk.In(dlpack.Int8), sdk.Out(dlpack.Int8))), host.Threads(1), Must(kept.Attach(d)).Arg(),
+			Must(written.Attach(d)).Arg()))
 	Fails(t, s.Synchronize(ctx), sdk.ErrDeviceLost, "719")
 	Fails(t, ErrOf(kept.Attach(Must(r.Device(ctx, "cuda:0")))), sdk.ErrWrongDevice)
 	d, got := Must(r.Device(ctx, "cuda:1")), make([]byte, 4)

@@ -65,7 +65,8 @@ func TestAPluginThatDiesOrHangsOnItsWayIsTriedAgainWithABound(t *testing.T) {
 	}, nil))
 	defer f.Close()
 	d := Must(f.Current(ctx))
-	for _, cause := range []func(){func() { OK(t, os.WriteFile(marker, nil, 0o600)) }, func() { trouble <- "crash" }, func() { trouble <- "hang" }} {
+	for _, cause := range []func(){func() { OK(t, os.WriteFile(marker, nil, 0o600)) }, func() { trouble <- "crash" },
+		func() { trouble <- "hang" }} {
 		cause()
 		OK(t, d.Reset())
 		d = Must(f.Current(ctx))

@@ -32,7 +32,8 @@ func newTensor(layout *dlpack.Layout, lo int64) *Tensor {
 		t.many = new(make([]int64, 2*n))
 		dims = *t.many
 	}
-	if copy(dims, layout.Shape); layout.Strides == nil {
+	copy(dims, layout.Shape)
+	if layout.Strides == nil {
 		layout.AppendStrides(dims[:n])
 	} else {
 		copy(dims[n:], layout.Strides)

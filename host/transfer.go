@@ -18,7 +18,8 @@ func (s *Stream) Upload(ctx context.Context, dst Memory, src []byte) error {
 }
 
 func (s *Stream) upload(ctx context.Context, dst Span, src []byte) error {
-	return s.transfer(dst, len(src), damage.Overwrites, func(dst memory.Span) error { return staging.Upload(ctx, s.core, &s.dev.core.Staging, dst, src) })
+	return s.transfer(dst, len(src), damage.Overwrites,
+		func(dst memory.Span) error { return staging.Upload(ctx, s.core, &s.dev.core.Staging, dst, src) })
 }
 
 // Download copies src to dst, which must have the same size, after the work that is queued on s. It blocks until dst is
@@ -27,7 +28,8 @@ func (s *Stream) upload(ctx context.Context, dst Span, src []byte) error {
 // Download reports a failure of the stream as [Stream.Synchronize] does. If failed work should have written any byte of
 // src, Download gives that failure every time, until the byte is overwritten.
 func (s *Stream) Download(ctx context.Context, dst []byte, src Memory) error {
-	return s.dev.fail("download", s.transfer(spanOf(src), len(dst), damage.Reads, func(src memory.Span) error { return staging.Download(ctx, s.core, &s.dev.core.Staging, dst, src) }))
+	return s.dev.fail("download", s.transfer(spanOf(src), len(dst), damage.Reads,
+		func(src memory.Span) error { return staging.Download(ctx, s.core, &s.dev.core.Staging, dst, src) }))
 }
 
 // transfer checks a copy between m and a Go slice of size bytes, and keeps s and m open while move makes that copy.

@@ -195,10 +195,12 @@ func TestCollectivesAreTracedAndRaceChecked(t *testing.T) {
 		OK(t, r.Exchange(r.s, collective.Send(sent, 0), collective.Receive(received, 0)))
 		OK(t, other.Copy(Must(other.Alloc(4)), sent), other.Copy(Must(other.Alloc(4)), received), other.Synchronize(t.Context()), gate.Release())
 	})
-	if len(races) != 1 || races[0].First.Op != "backplane.collective/exchange" || !strings.Contains(races[0].First.Site, "collective_test.go") {
+	if len(races) != 1 || races[0].First.Op != "backplane.collective/exchange" ||
+		!strings.Contains(races[0].First.Site, "collective_test.go") {
 		t.Errorf("the races are %v", races)
 	}
-	Contains(t, string(Must(os.ReadFile(trace))), "collective/all-reduce", "collective/all-gather", "collective/reduce-scatter", "collective/broadcast", "collective/exchange")
+	Contains(t, string(Must(os.ReadFile(trace))), "collective/all-reduce", "collective/all-gather", "collective/reduce-scatter",
+		"collective/broadcast", "collective/exchange")
 }
 
 func TestBadCollectivesFailAtTheCall(t *testing.T) {

@@ -54,7 +54,8 @@ func TestAStructCanFillTheDevicesLimit(t *testing.T) {
 		value := make([]byte, limit-8)
 		m := Must(s.Device().LoadModule(t.Context(), source(fmt.Sprintf(`struct Big { char at[%d]; };
 			extern "C" __global__ void last(char *out, Big b) { *out = b.at[sizeof b - 1]; }`, len(value)))))
-		Fails(t, ErrOf(m.Kernel("last", sdk.Out(dlpack.Uint8), sdk.Struct(len(value)+1))), sdk.ErrInvalidArgument, fmt.Sprint("the device takes ", limit))
+		Fails(t, ErrOf(m.Kernel("last", sdk.Out(dlpack.Uint8), sdk.Struct(len(value)+1))), sdk.ErrInvalidArgument,
+			fmt.Sprint("the device takes ", limit))
 		if s.Device().Info().Backend == "cuda" { // HIP cannot tell a kernel's parameters.
 			Fails(t, ErrOf(m.Kernel("last", sdk.Out(dlpack.Uint8), sdk.Struct(len(value)-4))), sdk.ErrInvalidArgument, fmt.Sprint(len(value)))
 		}

@@ -37,7 +37,8 @@ func join(t testing.TB, d *host.Device, c collective.Config, timeout time.Durati
 func TestTwoRanksUnderTorchrun(t *testing.T) {
 	if os.Getenv("RANK") == "" {
 		NotShort(t)
-		out, err := exec.Command(torchrun(t), "--nproc-per-node", "2", "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1",
+		out, err := exec.Command(torchrun(t), "--nproc-per-node", "2", "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0",
+			"--local-addr", "127.0.0.1",
 			"--no-python", Must(os.Executable()), "-test.v", "-test.timeout", "4m", "-test.run", t.Name()).CombinedOutput()
 		if t.Log(string(out)); err != nil || strings.Count(string(out), "--- PASS: "+t.Name()+" ") != 2 {
 			t.Fatal(err)
@@ -48,7 +49,8 @@ func TestTwoRanksUnderTorchrun(t *testing.T) {
 	for _, test := range []struct {
 		name string
 		run  func(*testing.T, string, collective.Config)
-	}{{"operations", everyOperationOfOneRank}, {"fault", aFaultOfTheOtherRank}, {"absence", theOtherRankStaysAway}, {"disagreement", everyDisagreementOfOneRank}} {
+	}{{"operations", everyOperationOfOneRank}, {"fault", aFaultOfTheOtherRank}, {"absence", theOtherRankStaysAway}, {"disagreement",
+		everyDisagreementOfOneRank}} {
 		for _, target := range rankTargets {
 			if !t.Run(test.name+"/"+target, func(t *testing.T) { test.run(t, target, c) }) {
 				return // The ranks are out of step.
@@ -135,7 +137,8 @@ func (r rank) reduced(how collective.Reduction, i int) float64 {
 	all := element(0, i)
 	for peer := 1; peer < r.Size(); peer++ {
 		x := element(peer, i)
-		all = [...]float64{collective.Sum: all + x, collective.Product: all * x, collective.Max: max(all, x), collective.Min: min(all, x), collective.Average: all + x}[how]
+		all = [...]float64{collective.Sum: all + x, collective.Product: all * x, collective.Max: max(all, x), collective.Min: min(all, x),
+			collective.Average: all + x}[how]
 	}
 	if how == collective.Average {
 		return all / float64(r.Size())
@@ -160,7 +163,8 @@ func (r rank) steps(t *testing.T, n int) (steps []step) {
 		in := r.tensor(t, dtype, n, r.own)
 		add(dtype, n, func(i int) float64 { return r.reduced(how, i) }, func(out *host.Tensor) error { return r.AllReduce(s, out, in, how) })
 	}
-	types := []dlpack.DType{dlpack.Int8, dlpack.Uint8, dlpack.Int32, dlpack.Uint32, dlpack.Int64, dlpack.Uint64, dlpack.Float16, dlpack.Bfloat16, f32, dlpack.Float64}
+	types := []dlpack.DType{dlpack.Int8, dlpack.Uint8, dlpack.Int32, dlpack.Uint32, dlpack.Int64, dlpack.Uint64, dlpack.Float16,
+		dlpack.Bfloat16, f32, dlpack.Float64}
 	if r.Device().Info().Emulation == "" { // The simulator's NCCL lacks these.
 		types = append(types, dlpack.Float8E4M3FN, dlpack.Float8E5M2)
 	}
@@ -188,7 +192,8 @@ func (r rank) steps(t *testing.T, n int) (steps []step) {
 		return cmp.Or(s.Copy(part(out, me, n), one), r.AllGather(s, out, part(out, me, n)))
 	})
 	for root := range size {
-		add(f32, n, func(i int) float64 { return element(root, i) }, func(out *host.Tensor) error { return cmp.Or(s.Copy(out, one), r.Broadcast(s, out, root)) })
+		add(f32, n, func(i int) float64 { return element(root, i) },
+			func(out *host.Tensor) error { return cmp.Or(s.Copy(out, one), r.Broadcast(s, out, root)) })
 	}
 	// All to all, and then from each rank to the next alone.
 	add(f32, size*n, func(i int) float64 { return element(i/n, me*n+i%n) }, func(out *host.Tensor) error {

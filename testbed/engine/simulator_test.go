@@ -72,7 +72,8 @@ func TestAnOlderDeviceLacksClusters(t *testing.T) {
 }
 
 func TestWithoutCuBLASTheTiledKernelServes(t *testing.T) {
-	compiler := host.WithOptions("cuda", map[string]string{"library": Simulator(t, "libcuda-bare.so"), "compiler": Simulator(t, "libcuda.so.1")})
+	compiler := host.WithOptions("cuda",
+		map[string]string{"library": Simulator(t, "libcuda-bare.so"), "compiler": Simulator(t, "libcuda.so.1")})
 	s := open(t, "cuda", compiler)
 	library, x, y := Must(blas.Open(t.Context(), s.Device())), floats(t, s, []float32{3, 4}, 1, 2), floats(t, s, []float32{0}, 1, 1)
 	OK(t, library.Gemm(s, blas.NoTrans, blas.Trans, 1, x, x, 0, y))

@@ -78,7 +78,8 @@ func TestAStridedCopyOfMoreElementsThanAnIntCounts(t *testing.T) {
 	row, big := Must(s.Alloc(5)), Must(s.NewTensor(dlpack.Uint8, rows, 5))
 	OK(t, s.Upload(t.Context(), row, []byte{1, 2, 3, 4, 5}))
 	gate := Must(s.Hold())
-	OK(t, s.CopyTensor(t.Context(), big, Must(row.View(4, dlpack.Layout{DType: dlpack.Uint8, Shape: []int64{rows, 5}, Strides: []int64{0, -1}}))))
+	OK(t, s.CopyTensor(t.Context(), big,
+		Must(row.View(4, dlpack.Layout{DType: dlpack.Uint8, Shape: []int64{rows, 5}, Strides: []int64{0, -1}}))))
 	b, _ := big.Buffer()
 	if OK(t, gate.Release(), s.Download(t.Context(), got, b.Span(b.Size()-10, 10))); !bytes.Equal(got, []byte{5, 4, 3, 2, 1, 5, 4, 3, 2, 1}) {
 		t.Errorf("the last rows are %v", got)
@@ -87,7 +88,8 @@ func TestAStridedCopyOfMoreElementsThanAnIntCounts(t *testing.T) {
 
 func TestPTXStandsInForTheCompiler(t *testing.T) {
 	t.Setenv("BACKPLANE_NVRTC_LIBRARY", "/nonexistent")
-	run := Must(conformance.Check(t.Context(), cuda.Provider(), &conformance.Options{Filter: regexp.MustCompile(`kernel\.(scalars|grid|updates)`)}))
+	run := Must(conformance.Check(t.Context(), cuda.Provider(),
+		&conformance.Options{Filter: regexp.MustCompile(`kernel\.(scalars|grid|updates)`)}))
 	for _, result := range run.Cases {
 		if result.Status != conformance.Pass {
 			t.Error(result)
@@ -111,14 +113,16 @@ func TestModuleFormats(t *testing.T) {
 		Fails(t, ErrOf(m.Kernel("slow_iota")), sdk.ErrInvalidArgument, "[8] bytes")
 		Fails(t, ErrOf(d.LoadModule(t.Context(), sdk.Source{Format: format, Code: code[:len(code)*3/4]})), sdk.ErrCompile)
 	}
-	Fails(t, ErrOf(d.LoadModule(t.Context(), sdk.Source{Format: sdk.FormatPTX, Code: []byte(".version 8.0\nnonsense")})), sdk.ErrCompile, "line 2")
+	Fails(t, ErrOf(d.LoadModule(t.Context(), sdk.Source{Format: sdk.FormatPTX, Code: []byte(".version 8.0\nnonsense")})), sdk.ErrCompile,
+		"line 2")
 }
 
 // The driver's queue holds about a thousand launches, so the issuing thread blocks.
 func TestAGateOpensBehindAFullQueue(t *testing.T) {
 	for _, mode := range []host.Option{host.WithLinked(cuda.Provider()), host.WithIsolated(cuda.Provider())} {
 		_, d := open(t, mode)
-		m := Must(d.LoadModule(t.Context(), sdk.Source{Format: sdk.FormatCUDA, Code: []byte(`extern "C" __global__ void count(unsigned *n) { atomicAdd(n, 1); }`)}))
+		m := Must(d.LoadModule(t.Context(),
+			sdk.Source{Format: sdk.FormatCUDA, Code: []byte(`extern "C" __global__ void count(unsigned *n) { atomicAdd(n, 1); }`)}))
 		s, count := d.DefaultStream(), Must(m.Kernel("count", sdk.InOut(dlpack.Uint32)))
 		n := Must(s.NewTensor(dlpack.Uint32, 1))
 		OK(t, s.Fill(n, 0))
@@ -137,7 +141,8 @@ func TestHandOverBetweenCUDAAndXLA(t *testing.T) {
 	ctx := t.Context()
 	r, gpu := open(t, host.WithLinked(cuda.Provider(), xla.Provider()))
 	compiler := Must(r.Device(ctx, "xla:0"))
-	slow := Must(Must(gpu.LoadModule(ctx, sdk.Source{Format: sdk.FormatCUDA, Code: []byte(source)})).Kernel("slow_iota", sdk.Out(dlpack.Uint32)))
+	slow := Must(Must(gpu.LoadModule(ctx, sdk.Source{Format: sdk.FormatCUDA, Code: []byte(source)})).Kernel("slow_iota",
+		sdk.Out(dlpack.Uint32)))
 	double := Must(Must(compiler.LoadModule(ctx, sdk.Source{Format: sdk.FormatStableHLO, Code: []byte(`
 		func.func @main(%x: tensor<1024xui32>) -> tensor<1024xui32> {
 			%0 = stablehlo.add %x, %x : tensor<1024xui32>

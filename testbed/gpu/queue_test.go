@@ -23,7 +23,8 @@ func TestNoKindOfWorkFillsTheDriversQueue(t *testing.T) {
 	var signature []sdk.Param
 	var args []host.Arg
 	for i := range sdk.MaxParams {
-		params, signature, args = append(params, fmt.Sprint("long long p", i)), append(signature, sdk.Value(dlpack.Int64)), append(args, host.Scalar(int64(i)))
+		params, signature, args = append(params, fmt.Sprint("long long p", i)), append(signature, sdk.Value(dlpack.Int64)), append(args,
+			host.Scalar(int64(i)))
 	}
 	code := `extern "C" __global__ void none() {} extern "C" __global__ void many(` + strings.Join(params, ", ") + ") {}"
 	m := Must(d.LoadModule(t.Context(), sdk.Source{Format: sdk.FormatCUDA, Code: []byte(code)}))

@@ -69,7 +69,8 @@ func TestEveryReadGivesTheModelsWordsOrAnError(t *testing.T) {
 				ran++
 			})
 		}
-		if t.Logf("%s: %d reads were right, and %d refused", mode, reads.right.Load(), reads.refused.Load()); ran > 10 && min(reads.right.Load(), reads.refused.Load()) < int64(ran) {
+		if t.Logf("%s: %d reads were right, and %d refused", mode, reads.right.Load(), reads.refused.Load()); ran > 10 &&
+			min(reads.right.Load(), reads.refused.Load()) < int64(ran) {
 			t.Error("the programs read too little to prove anything")
 		}
 	}

@@ -183,7 +183,8 @@ func (w *worker) copy(to, from *memory) operation {
 	out, in := w.part(to), w.part(from)
 	out.count = min(out.count, in.count)
 	in.count = out.count
-	return operation{"copy", func(s *host.Stream) error { return s.Copy(out.bytes(), in.bytes()) }, in, out, func(i int) word { return in.cells()[i] }}
+	return operation{"copy", func(s *host.Stream) error { return s.Copy(out.bytes(), in.bytes()) }, in, out,
+		func(i int) word { return in.cells()[i] }}
 }
 
 func (w *worker) launch(name string, in, out span, result func(i int) word) operation {
@@ -330,7 +331,8 @@ func (w *worker) partlyWritten(add func(...operation)) *memory {
 }
 
 func (g graph) uses(match func(*memory) bool) bool {
-	return slices.ContainsFunc(g.operations, func(op operation) bool { return match(op.out.memory) || (op.in.memory != nil && match(op.in.memory)) })
+	return slices.ContainsFunc(g.operations,
+		func(op operation) bool { return match(op.out.memory) || (op.in.memory != nil && match(op.in.memory)) })
 }
 
 func (w *worker) replay() {

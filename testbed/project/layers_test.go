@@ -14,7 +14,8 @@ import (
 func TestInference(t *testing.T) {
 	NotShort(t)
 	program, path := Build(t, "./examples/inference")+"/inference", t.TempDir()+"/trace.json"
-	for _, c := range [][2]string{{"cpu", "A="}, {"xla", "BACKPLANE_PJRT_LIBRARY=" + XLA(t)}, {"cuda", "BACKPLANE_CUDA_LIBRARY=" + Path(t, "sim", "libcuda.so.1")}} {
+	for _, c := range [][2]string{{"cpu", "A="}, {"xla", "BACKPLANE_PJRT_LIBRARY=" + XLA(t)},
+		{"cuda", "BACKPLANE_CUDA_LIBRARY=" + Path(t, "sim", "libcuda.so.1")}} {
 		out := Run(t, "env", "BACKPLANE_SANITIZE=1", "BACKPLANE_TRACE="+path, c[1], program, "-rows", "33", c[0])
 		if Contains(t, out, "12 batches are right on "+c[0]); strings.Contains(out, "stream race") {
 			t.Errorf("the correct example has a race:\n%s", out)
@@ -56,6 +57,7 @@ func TestTheRaceCheckerFindsAMissingWait(t *testing.T) {
 	cmd := exec.Command(Build(t, "-overlay", overlay, "./examples/inference")+"/inference", "-rows", "8", "cpu")
 	cmd.Env = append(os.Environ(), "BACKPLANE_SANITIZE=1")
 	out, _ := cmd.CombinedOutput() // Its results may well be wrong too.
-	Contains(t, string(out), "written by a copy at ", site("return s.Copy(to, b.pinned)"), "read by a replay of kernel dense", site("s.Replay(graph)"),
+	Contains(t, string(out), "written by a copy at ", site("return s.Copy(to, b.pinned)"), "read by a replay of kernel dense",
+		site("s.Replay(graph)"),
 		site("compute := must")+" must wait for the stream from")
 }

@@ -52,7 +52,8 @@ func TestSeparatelyBuiltPluginsAreFound(t *testing.T) {
 	defer r.Close()
 	d, got := Must(r.Device(t.Context(), "cpu")), make([]byte, 2)
 	b := Must(d.Alloc(2))
-	if OK(t, d.DefaultStream().Fill(b, 'o', 'k'), d.DefaultStream().Download(t.Context(), got, b)); string(got) != "ok" || d.Info().Mode != host.Process {
+	if OK(t, d.DefaultStream().Fill(b, 'o', 'k'), d.DefaultStream().Download(t.Context(), got, b)); string(got) != "ok" ||
+		d.Info().Mode != host.Process {
 		t.Errorf("got %q in %s mode", got, d.Info().Mode)
 	}
 
@@ -105,5 +106,6 @@ func TestInstallingFromGit(t *testing.T) {
 
 	python := Path(t, "wheel", "bin/python") // It has the build backend, which pip would otherwise download.
 	Run(t, python, "-m", "pip", "install", "--quiet", "--no-index", "--no-build-isolation", "--target", folder+"/site", "git+file://"+clone)
-	Contains(t, Run(t, "env", "-C", folder, "PYTHONPATH=site", python, "-c", "import backplane; print(backplane.empty(2, device='cpu'))"), "shape=(2,)")
+	Contains(t, Run(t, "env", "-C", folder, "PYTHONPATH=site", python, "-c", "import backplane; print(backplane.empty(2, device='cpu'))"),
+		"shape=(2,)")
 }

@@ -42,7 +42,8 @@ func (f *bins[T]) remove(b *Block[T]) {
 		b.prevFree.nextFree = b.nextFree
 	} else {
 		i := binOf(b.Size)
-		if f.heads[i] = b.nextFree; b.nextFree == nil {
+		f.heads[i] = b.nextFree
+		if b.nextFree == nil {
 			f.filled[i/64] &^= 1 << (i % 64)
 		}
 	}

@@ -114,7 +114,8 @@ func TestAGateHasTheWholeQueueBehindIt(t *testing.T) {
 	limited, cancel := context.WithTimeout(ctx, 20*time.Second)
 	defer cancel()
 	for range depth * 3 / 4 {
-		OK(t, memory.Fill(limited, s, span, 1, 1), s.MarkUsed(limited, span.Access(damage.Reads)), s.CountWork(limited, span.Access(damage.Reads)))
+		OK(t, memory.Fill(limited, s, span, 1, 1), s.MarkUsed(limited, span.Access(damage.Reads)),
+			s.CountWork(limited, span.Access(damage.Reads)))
 	}
 	OK(t, d.OpenGate(gate))
 }

@@ -193,7 +193,8 @@ func (t *trail) pass(e *entry, st *step, failed bool) {
 	}
 	marks := t.marksOf(e)
 	spoiled = spoiled || marks.reached
-	if t.write(e, st.uses, spoiled); spoiled && !marks.spoiled {
+	t.write(e, st.uses, spoiled)
+	if spoiled && !marks.spoiled {
 		t.write(e, marks.uses, true)
 		marks.changes, marks.reached, marks.spoiled = t.changes, t.readsDamage(marks.uses), true
 	}

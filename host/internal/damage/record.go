@@ -160,7 +160,8 @@ func (f flaw) refusal() error {
 		return sdk.Errorf(sdk.ErrWorkFailed, "bytes %d to %d of the memory are torn, because a device was lost while it wrote them. "+
 			"Overwrite them, or call ClearTorn to take them as they are", f.from, f.to)
 	}
-	return sdk.Errorf(sdk.ErrWorkFailed, "bytes %d to %d of the memory come from work that failed, and cannot be read until they are overwritten: %w", f.from, f.to, f.cause)
+	return sdk.Errorf(sdk.ErrWorkFailed,
+		"bytes %d to %d of the memory come from work that failed, and cannot be read until they are overwritten: %w", f.from, f.to, f.cause)
 }
 
 // spoil marks the bytes of f as damaged, unless the memory has had a new owner since the given life.

@@ -184,7 +184,8 @@ func ExportCopy(data []byte, layout dlpack.Layout, legacy bool) (*dlpack.Managed
 	}
 	copy(pages.Bytes, data)
 	layout.Strides = nil
-	m, err := dlpack.Export(&dlpack.View{Data: ffi.Address(pages.Bytes), Device: HostMemory, Layout: layout, Copied: true}, legacy, hostCopy{pages})
+	m, err := dlpack.Export(&dlpack.View{Data: ffi.Address(pages.Bytes), Device: HostMemory, Layout: layout, Copied: true}, legacy,
+		hostCopy{pages})
 	if err != nil {
 		hostCopy{pages}.Release()
 	}

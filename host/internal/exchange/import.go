@@ -28,7 +28,8 @@ func (p *Port) CheckImport(where dlpack.Device) error {
 // Request asks a producer for its tensor, and has the producer order its work before s. If the device has no stream
 // that a producer could order, Request calls finish, which must wait for the producer's work. The caller owns the
 // result, and has entered the device.
-func (p *Port) Request(ctx context.Context, s *order.Stream, from dlpack.Producer, policy dlpack.CopyPolicy, finish func() error) (*dlpack.Managed, error) {
+func (p *Port) Request(ctx context.Context, s *order.Stream, from dlpack.Producer, policy dlpack.CopyPolicy,
+	finish func() error) (*dlpack.Managed, error) {
 	where := from.DLPackDevice()
 	if err := p.CheckImport(where); err != nil {
 		return nil, err
@@ -81,7 +82,8 @@ type Extent struct {
 func ExtentOf(view *dlpack.View, first, size int64) (Extent, error) {
 	e := Extent{Start: view.Data - uintptr(first), Size: size}
 	if view.Device.Type.HasHandles() {
-		if e.Handle = view.Data - view.HandleOffset; e.Start < e.Handle {
+		e.Handle = view.Data - view.HandleOffset
+		if e.Start < e.Handle {
 			return e, sdk.Errorf(sdk.ErrInvalidArgument, "the strides lead %d bytes before the start of the tensor's handle", e.Handle-e.Start)
 		}
 	}

@@ -16,7 +16,8 @@ import (
 // still from now on, until the caller has the backend reclaim it. The caller has entered the device.
 func (p *Port) Locate(ctx context.Context, st *memory.Storage) (address uintptr, err error) {
 	d, seg := p.Device, st.Segment
-	switch address = seg.Address.Load(); {
+	address = seg.Address.Load()
+	switch {
 	case address != 0:
 	case seg.Pages != nil:
 		address = ffi.Address(seg.Pages)
@@ -43,7 +44,8 @@ func (p *Port) mapSegment(ctx context.Context, seg *memory.Segment) (address uin
 	}
 	seg.Mapping.Lock()
 	defer seg.Mapping.Unlock()
-	if address = seg.Address.Load(); address != 0 {
+	address = seg.Address.Load()
+	if address != 0 {
 		return address, nil
 	}
 	shared, err := seg.Backing.Share(seg)

@@ -135,7 +135,8 @@ func (k *Keeper[T]) run(r *recovery) {
 	next, err := k.recover()
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	if r.failure = err; err != nil {
+	r.failure = err
+	if err != nil {
 		return
 	}
 	next.instance.Recovered()

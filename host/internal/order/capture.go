@@ -98,7 +98,8 @@ func (c *Capture) take() []Access {
 // NewCapture returns a capture that is to begin on root.
 func NewCapture(root *Stream, recorder Recorder) *Capture {
 	d := root.Device
-	return &Capture{Root: root, Tape: tape.New(&d.Driver), Script: new(damage.Script), dev: d, recorder: recorder, kept: map[*Resource]Access{}}
+	return &Capture{Root: root, Tape: tape.New(&d.Driver), Script: new(damage.Script), dev: d, recorder: recorder,
+		kept: map[*Resource]Access{}}
 }
 
 // Begin makes the root stream record its work instead of running it.
@@ -184,8 +185,10 @@ var (
 	// ErrNoCapture is the error for ending a capture on a stream where none began.
 	ErrNoCapture  = sdk.Errorf(sdk.ErrCapture, "no capture began on this stream")
 	errAbandoned  = sdk.Errorf(sdk.ErrCapture, "the capture was abandoned")
-	errCannotMove = sdk.Errorf(sdk.ErrCapture, "a buffer that was allocated in the capture is still in use, and shares its memory with a temporary. "+
-		"It cannot be moved, because another library got the handle of a stream during the capture. Take the handle, or allocate the buffer, before the capture")
+	errCannotMove = sdk.Errorf(sdk.ErrCapture,
+		"a buffer that was allocated in the capture is still in use, and shares its memory with a temporary. "+
+			"It cannot be moved, because another library got the handle of a stream during the capture. "+
+			"Take the handle, or allocate the buffer, before the capture")
 )
 
 // Has reports whether s is in the capture.

@@ -44,7 +44,8 @@ func (d *disposer) loop() {
 func (d *disposer) wait(ctx context.Context) (busy bool, err error) {
 	done := make(chan struct{})
 	d.mu.Lock()
-	if busy = d.running; busy {
+	busy = d.running
+	if busy {
 		d.tasks = append(d.tasks, func() { close(done) })
 	}
 	d.mu.Unlock()

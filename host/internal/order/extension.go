@@ -104,7 +104,8 @@ func (d *Device) invokeOnIdle(ctx context.Context, c *sdk.Call, accesses []Acces
 	if errors.Is(err, sdk.ErrWorkFailed) {
 		d.Journal.Fail(t, err)
 	}
-	if d.finish(t, 0, d.Fail(c.Op.String(), err)); err != nil {
+	d.finish(t, 0, d.Fail(c.Op.String(), err))
+	if err != nil {
 		return err
 	}
 	return driver.CheckResult(c)

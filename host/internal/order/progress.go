@@ -105,7 +105,8 @@ func (s *Stream) pollProgress() error {
 		} else {
 			pending = f.Seq
 		}
-		if f.Release(); errors.Is(err, sdk.ErrDeviceLost) {
+		f.Release()
+		if errors.Is(err, sdk.ErrDeviceLost) {
 			return err
 		}
 	}

@@ -279,7 +279,8 @@ func (r *reclaimer) poll() (due []func()) {
 		}
 		r.mu.Lock()
 		clear(r.watchers[s][:passed])
-		if r.watchers[s] = r.watchers[s][passed:]; len(r.watchers[s]) == 0 {
+		r.watchers[s] = r.watchers[s][passed:]
+		if len(r.watchers[s]) == 0 {
 			delete(r.watchers, s)
 		}
 		r.mu.Unlock()

@@ -48,7 +48,8 @@ func Parse(selector string) ([]Term, error) {
 	for text := range strings.SplitSeq(strings.ToLower(selector), ",") {
 		name, number, numbered := strings.Cut(text, ":")
 		t := Term{name: strings.TrimSpace(name), ordinal: -1}
-		if t.only = strings.TrimSpace(number) == "only"; numbered && !t.only {
+		t.only = strings.TrimSpace(number) == "only"
+		if numbered && !t.only {
 			n, err := strconv.ParseUint(strings.TrimSpace(number), 10, 16)
 			if err != nil {
 				return nil, sdk.Errorf(sdk.ErrInvalidArgument, "device %q: %q is not a device number", selector, number)

@@ -19,17 +19,19 @@ func machine(loaded *[]string) *Search[string] {
 				return nil, errors.New("no driver for " + name)
 			}
 			for i := range devices {
-				all = append(all, Candidate[string]{sdk.DeviceInfo{Type: kind, Accelerator: kind != "cpu"}, i, devices == 1, func(context.Context) (string, error) {
-					if name == "hip" && i == 0 {
-						return "", errors.New("hip:0 is busy")
-					}
-					return fmt.Sprint(name, ":", i), nil
-				}})
+				all = append(all, Candidate[string]{sdk.DeviceInfo{Type: kind, Accelerator: kind != "cpu"}, i, devices == 1,
+					func(context.Context) (string, error) {
+						if name == "hip" && i == 0 {
+							return "", errors.New("hip:0 is busy")
+						}
+						return fmt.Sprint(name, ":", i), nil
+					}})
 			}
 			return all, nil
 		}}
 	}
-	return &Search[string]{Backends: []Backend[string]{backend("cpu", "cpu", 1), backend("cuda", "", 0), backend("hip", "cuda", 2), backend("xla", "xla", 1)}}
+	return &Search[string]{Backends: []Backend[string]{backend("cpu", "cpu", 1), backend("cuda", "", 0), backend("hip", "cuda", 2),
+		backend("xla", "xla", 1)}}
 }
 
 func TestWhatASelectorFindsAndLoads(t *testing.T) {

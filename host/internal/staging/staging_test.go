@@ -26,7 +26,8 @@ func TestSizesAroundTheChunks(t *testing.T) {
 	for _, size := range []int64{0, 1, 2<<20 - 1, 2 << 20, 2<<20 + 1, 6 << 20, 70<<20 + 3} {
 		want, got, span := make([]byte, size), make([]byte, size), coretest.Alloc(s, size)
 		Must(random.Read(want))
-		if OK(t, staging.Upload(t.Context(), s, poolOf(s), span, want), staging.Download(t.Context(), s, poolOf(s), got, span)); !bytes.Equal(got, want) {
+		if OK(t, staging.Upload(t.Context(), s, poolOf(s), span, want),
+			staging.Download(t.Context(), s, poolOf(s), got, span)); !bytes.Equal(got, want) {
 			t.Errorf("%d bytes differ", size)
 		}
 		span.Storage.Release()

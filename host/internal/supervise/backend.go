@@ -131,7 +131,8 @@ func (b *Backend) restart(ctx context.Context) (*Instance, error) {
 	defer b.mu.Unlock()
 	if b.current != nil {
 		inst.replaces, b.health.LastFallback = b.current.end.Load().at, b.fallback
-		if b.health.Restarts++; warm {
+		b.health.Restarts++
+		if warm {
 			b.health.WarmStarts++
 			b.health.LastRecovery = time.Since(inst.replaces)
 		}
@@ -155,8 +156,10 @@ func (b *Backend) promote(ctx context.Context) (inst, dismissed *Instance, fallb
 			return nil, nil, nil, err
 		}
 	}
-	if inst, dismissed, fallback = b.claimSpare(); inst != nil {
-		if fallback = inst.takeOver(ctx); fallback != nil {
+	inst, dismissed, fallback = b.claimSpare()
+	if inst != nil {
+		fallback = inst.takeOver(ctx)
+		if fallback != nil {
 			inst, dismissed = nil, inst
 			b.mu.Lock()
 			b.health.SpareFailures++

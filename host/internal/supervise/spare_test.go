@@ -115,7 +115,8 @@ func TestASpareThatCannotTakeOverIsGoneBeforeTheColdStartIsUsed(t *testing.T) {
 		ctx, b := t.Context(), lostWithABadSpare(t)
 		OK(t, heir{}.open(ctx, Must(b.Running(ctx))))
 		health := b.Health()
-		if Fails(t, health.LastFallback, sdk.ErrOutOfMemory, "could not take over"); health.LastRecovery != 2*exitTime || health.Losses[driver.Reset] != 1 {
+		if Fails(t, health.LastFallback, sdk.ErrOutOfMemory, "could not take over"); health.LastRecovery != 2*exitTime ||
+			health.Losses[driver.Reset] != 1 {
 			t.Errorf("the health is %+v", health)
 		}
 	})

@@ -32,7 +32,8 @@ type Checks struct {
 
 // Equal asserts that a C expression has a value.
 func (c *Checks) Equal(expression string, value any) {
-	fmt.Fprintf(&c.lines, "if ((long long)(%s) != %d) failures += printf(\"%%s is %%lld, not %[2]d\\n\", %[1]q, (long long)(%[1]s));\n", expression, value)
+	fmt.Fprintf(&c.lines, "if ((long long)(%s) != %d) failures += printf(\"%%s is %%lld, not %[2]d\\n\", %[1]q, (long long)(%[1]s));\n",
+		expression, value)
 }
 
 // Takes asserts the classes of a function's parameters: p, i, f or s for each.

@@ -72,7 +72,8 @@ func work(t *testing.T, d *host.Device, value byte) (err error) {
 		func() { err = errors.Join(b.Close(), e.Close(), s.Close()) },
 	} {
 		runtime.Gosched()
-		if step(); err != nil {
+		step()
+		if err != nil {
 			return err
 		}
 	}

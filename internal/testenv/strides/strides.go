@@ -13,7 +13,8 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-var dtypes = []dlpack.DType{dlpack.Uint8, dlpack.Float16, dlpack.Float32, dlpack.Int64, dlpack.Complex128, {Code: dlpack.CodeUint, Bits: 8, Lanes: 3}}
+var dtypes = []dlpack.DType{dlpack.Uint8, dlpack.Float16, dlpack.Float32, dlpack.Int64, dlpack.Complex128,
+	{Code: dlpack.CodeUint, Bits: 8, Lanes: 3}}
 
 // side is a tensor somewhere in a buffer of random bytes.
 type side struct {
