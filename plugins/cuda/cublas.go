@@ -7,11 +7,12 @@ import (
 	"strings"
 
 	"github.com/backplane/backplane/internal/sys/ffi"
-	"github.com/backplane/backplane/plugins/internal/gpu"
+	"github.com/backplane/backplane/plugins/internal/gpu/driverapi"
+	"github.com/backplane/backplane/plugins/internal/gpu/vendorblas"
 	"github.com/backplane/backplane/plugins/internal/install"
 )
 
-var cublas = gpu.BLAS{
+var cublas = vendorblas.Vendor{
 	Name: "cuBLAS", EnvLibrary: "BACKPLANE_CUBLAS_LIBRARY", Libraries: blasLibraries, Symbols: blasSymbols,
 	// cuBLAS needs cuBLASLt, and not every package tells the loader that it lies beside it.
 	Preload: func(path string) {
@@ -31,14 +32,14 @@ func blasLibraries(folder string, driverVersion int) []string {
 	return inToolkits(folder, slices.Concat(install.Glob(install.SitePackages(), "nvidia/cublas"), toolkits()), files)
 }
 
-func blasSymbols(api *gpu.BLASAPI) []gpu.Symbol {
-	return []gpu.Symbol{
-		gpu.Required(&api.Create, "cublasCreate_v2", "p"),
-		gpu.Required(&api.Destroy, "cublasDestroy_v2", "p"),
-		gpu.Required(&api.Property, "cublasGetProperty", "ip"),
-		gpu.Required(&api.SetStream, "cublasSetStream_v2", "pp"),
-		gpu.Required(&api.SetMathMode, "cublasSetMathMode", "pi"),
-		gpu.Required(&api.Gemm, "cublasGemmStridedBatchedEx", "piiiiippiippiipppiipiii"),
-		gpu.Optional(&api.StatusText, "cublasGetStatusString", "i"),
+func blasSymbols(api *vendorblas.API) []driverapi.Symbol {
+	return []driverapi.Symbol{
+		driverapi.Required(&api.Create, "cublasCreate_v2", "p"),
+		driverapi.Required(&api.Destroy, "cublasDestroy_v2", "p"),
+		driverapi.Required(&api.Property, "cublasGetProperty", "ip"),
+		driverapi.Required(&api.SetStream, "cublasSetStream_v2", "pp"),
+		driverapi.Required(&api.SetMathMode, "cublasSetMathMode", "pi"),
+		driverapi.Required(&api.Gemm, "cublasGemmStridedBatchedEx", "piiiiippiippiipppiipiii"),
+		driverapi.Optional(&api.StatusText, "cublasGetStatusString", "i"),
 	}
 }

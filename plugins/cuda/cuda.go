@@ -9,6 +9,7 @@ import (
 	"github.com/backplane/backplane/dlpack"
 	"github.com/backplane/backplane/internal/sys/ffi"
 	"github.com/backplane/backplane/plugins/internal/gpu"
+	"github.com/backplane/backplane/plugins/internal/gpu/driverapi"
 	"github.com/backplane/backplane/plugins/internal/install"
 	"github.com/backplane/backplane/sdk"
 )
@@ -53,12 +54,20 @@ var gemmPTX []byte
 var stridedBinary []byte
 
 var vendor = gpu.Vendor{
-	EnvLibrary: "BACKPLANE_CUDA_LIBRARY",
-	Libraries:  driverLibraries,
-	Advice:     "Install the NVIDIA driver",
-	Symbols: func(api *gpu.API) []gpu.Symbol {
-		reroute(api)
-		return symbols(api)
+	Driver: driverapi.Vendor{
+		EnvLibrary: "BACKPLANE_CUDA_LIBRARY",
+		Libraries:  driverLibraries,
+		Advice:     "Install the NVIDIA driver",
+		Symbols: func(api *driverapi.API) []driverapi.Symbol {
+			reroute(api)
+			return symbols(api)
+		},
+		Describe: func(api *driverapi.API, code int32) string {
+			var name, text uintptr
+			api.ErrorName.Call(uintptr(code), uintptr(unsafe.Pointer(&name)))
+			api.ErrorString.Call(uintptr(code), uintptr(unsafe.Pointer(&text)))
+			return fmt.Sprintf("%s (%d): %s", ffi.String(name), code, ffi.String(text))
+		},
 	},
 	Compiler:      nvrtc,
 	DLPack:        dlpack.CUDA,
@@ -90,12 +99,6 @@ var vendor = gpu.Vendor{
 			FaultStopsWork:      true,
 		}
 	},
-	Describe: func(api *gpu.API, code int32) string {
-		var name, text uintptr
-		api.ErrorName.Call(uintptr(code), uintptr(unsafe.Pointer(&name)))
-		api.ErrorString.Call(uintptr(code), uintptr(unsafe.Pointer(&text)))
-		return fmt.Sprintf("%s (%d): %s", ffi.String(name), code, ffi.String(text))
-	},
 }
 
 // driverLibraries also has the folders where container runtimes, WSL, NixOS and Jetson put
@@ -112,7 +115,7 @@ func driverLibraries() []string {
 const computeMajor, computeMinor = 75, 76
 
 // architecture returns the compute capability, as in "90".
-func architecture(api *gpu.API, device int32) string {
+func architecture(api *driverapi.API, device int32) string {
 	var major, minor int32
 	api.DeviceAttribute.Call(uintptr(unsafe.Pointer(&major)), computeMajor, uintptr(device))
 	api.DeviceAttribute.Call(uintptr(unsafe.Pointer(&minor)), computeMinor, uintptr(device))
@@ -120,7 +123,7 @@ func architecture(api *gpu.API, device int32) string {
 }
 
 // maxParameterBytes follows CUDA 12.1, which raised the limit for Volta and later.
-func maxParameterBytes(api *gpu.API, device int32, version int) int64 {
+func maxParameterBytes(api *driverapi.API, device int32, version int) int64 {
 	if sm, _ := strconv.Atoi(architecture(api, device)); sm >= 70 && version >= 12010 {
 		return sdk.MaxParameterBytes
 	}

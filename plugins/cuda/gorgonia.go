@@ -12,12 +12,12 @@ import (
 	"gorgonia.org/cu"
 
 	"github.com/backplane/backplane/internal/sys/ffi"
-	"github.com/backplane/backplane/plugins/internal/gpu"
+	"github.com/backplane/backplane/plugins/internal/gpu/driverapi"
 )
 
 const binding = ", through gorgonia.org/cu"
 
-type args = [gpu.MaxArgs]uintptr
+type args = [driverapi.MaxArgs]uintptr
 
 func as[T any](word uintptr) T { return *(*T)(unsafe.Pointer(&word)) }
 
@@ -41,7 +41,7 @@ func into[T any](addr uintptr) func(T, error) int32 {
 
 // reroute sends through cu the calls that it has. It lacks capture, IPC, pinning
 // and host functions, and loads modules only from text.
-func reroute(api *gpu.API) {
+func reroute(api *driverapi.API) {
 	type ptr = cu.DevicePtr
 	stream, event := as[cu.Stream], as[cu.Event]
 	api.GetContext.Via = func(a args) int32 { return into[cu.CUContext](a[0])(cu.CurrentContext()) }

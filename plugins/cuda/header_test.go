@@ -7,17 +7,19 @@ import (
 	"github.com/backplane/backplane/internal/sys/ffi"
 	"github.com/backplane/backplane/internal/testenv"
 	"github.com/backplane/backplane/internal/testenv/abi"
-	"github.com/backplane/backplane/plugins/internal/gpu"
+	"github.com/backplane/backplane/plugins/internal/gpu/collectives"
+	"github.com/backplane/backplane/plugins/internal/gpu/driverapi"
 	"github.com/backplane/backplane/plugins/internal/gpu/gputest"
+	"github.com/backplane/backplane/plugins/internal/gpu/vendorblas"
 	"github.com/backplane/backplane/sdk"
 )
 
 func TestTableMatchesTheHeader(t *testing.T) {
-	c := gputest.Header(&vendor, func(c gpu.Constant) string { return c.CUDA })
+	c := gputest.Header(&vendor, func(c driverapi.Constant) string { return c.CUDA })
 	gputest.VirtualMemory(c, "CUmem", "requestedHandleTypes")
-	c.Struct("CUlaunchConfig", gpu.LaunchConfig{}, "SharedBytes=sharedMemBytes Stream=hStream Attributes=attrs Count=numAttrs")
-	c.Equal("offsetof(CUlaunchConfig, blockDimX)", unsafe.Offsetof(gpu.LaunchConfig{}.Block))
-	c.Struct("CUlaunchAttribute", gpu.LaunchAttribute{}, "ID=id Value=value")
+	c.Struct("CUlaunchConfig", driverapi.LaunchConfig{}, "SharedBytes=sharedMemBytes Stream=hStream Attributes=attrs Count=numAttrs")
+	c.Equal("offsetof(CUlaunchConfig, blockDimX)", unsafe.Offsetof(driverapi.LaunchConfig{}.Block))
+	c.Struct("CUlaunchAttribute", driverapi.LaunchAttribute{}, "ID=id Value=value")
 	c.Equal("CU_STREAM_LEGACY", vendor.DefaultStream)
 	for name, value := range map[string]int32{
 		"MAX_THREADS_PER_BLOCK":                       vendor.Attributes.MaxBlockThreads,
@@ -47,14 +49,14 @@ func TestTableMatchesTheHeader(t *testing.T) {
 
 func TestTheBLASTableMatchesTheHeader(t *testing.T) {
 	var c abi.Checks
-	for _, s := range blasSymbols(new(gpu.BLASAPI)) {
+	for _, s := range blasSymbols(new(vendorblas.API)) {
 		function := s.Name
 		if s.Name == "cublasGemmStridedBatchedEx" {
 			function = "Gemm()"
 		}
 		c.Takes(function, s.Signature)
 	}
-	for name, value := range gpu.BLASConstants {
+	for name, value := range vendorblas.Constants {
 		c.Equal(name, value)
 	}
 	// C++ has an inline overload of the product, which differs in one type. So the library's own is picked by its type.
@@ -68,16 +70,16 @@ static_assert(sizeof(static_cast<Gemm>(cublasGemmStridedBatchedEx)));`
 func TestTheNCCLTableMatchesTheHeaderAndTheLibrary(t *testing.T) {
 	var c abi.Checks
 	lib := testenv.Must(ffi.Open(testenv.Path(t, "nccl", "lib/libnccl.so.2")))
-	for _, s := range new(gpu.NCCLAPI).Symbols() {
+	for _, s := range new(collectives.API).Symbols() {
 		if c.Takes(s.Name, s.Signature); lib.Lookup(s.Name) == 0 {
 			t.Errorf("%s does not resolve", s.Name)
 		}
 	}
-	for name, value := range gpu.NCCLConstants() {
+	for name, value := range collectives.Constants() {
 		c.Equal(name, value)
 	}
 	c.Struct("ncclConfig_t", struct {
-		gpu.NCCLConfig
+		collectives.Config
 		later [0]byte
 	}{later: [0]byte{}}, "Size=size Magic=magic Version=version Blocking=blocking ClusterSize=cgaClusterSize")
 	c.Run(t, "#include <nccl.h>", "-isystem", testenv.Path(t, "nccl", "include"),

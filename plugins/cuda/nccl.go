@@ -5,11 +5,11 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/backplane/backplane/plugins/internal/gpu"
+	"github.com/backplane/backplane/plugins/internal/gpu/collectives"
 	"github.com/backplane/backplane/plugins/internal/install"
 )
 
-var nccl = gpu.Collectives{
+var nccl = collectives.Vendor{
 	Name: "NCCL", EnvLibrary: "BACKPLANE_NCCL_LIBRARY",
 	HasFloat8: func(version int32, architecture string) bool {
 		generation, _ := strconv.Atoi(strings.TrimPrefix(architecture, "sm_"))

@@ -10,11 +10,11 @@ import (
 	"unsafe"
 
 	"github.com/backplane/backplane/internal/sys/ffi"
-	"github.com/backplane/backplane/plugins/internal/gpu"
+	"github.com/backplane/backplane/plugins/internal/gpu/compiler"
 	"github.com/backplane/backplane/plugins/internal/install"
 )
 
-var nvrtc = gpu.Compiler{
+var nvrtc = compiler.Vendor{
 	Name: "NVRTC", EnvLibrary: "BACKPLANE_NVRTC_LIBRARY",
 	Libraries: compilerLibraries, Symbols: compilerSymbols, Target: target, Prepare: prepare,
 }
@@ -56,7 +56,7 @@ func inToolkits(folder string, roots, files []string) (names []string) {
 
 // target compiles for the device itself if NVRTC knows it. If not, it makes PTX for the
 // newest architecture that is not above the device, which the driver then finishes.
-func target(api *gpu.CompilerAPI, architecture string) (string, error) {
+func target(api *compiler.API, architecture string) (string, error) {
 	var count int32
 	var list [256]int32
 	if api.ArchCount.Call(uintptr(unsafe.Pointer(&count))) != 0 || count <= 0 || int(count) > len(list) ||
@@ -77,7 +77,7 @@ func target(api *gpu.CompilerAPI, architecture string) (string, error) {
 	return "", fmt.Errorf("it compiles for sm_%d and later, and the device is sm_%d, which needs an older version", known[0], device)
 }
 
-func prepare(api *gpu.CompilerAPI, path string) (includes []string) {
+func prepare(api *compiler.API, path string) (includes []string) {
 	var major, minor int32
 	if api.Version.Call(uintptr(unsafe.Pointer(&major)), uintptr(unsafe.Pointer(&minor))) != 0 {
 		return nil

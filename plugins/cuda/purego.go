@@ -2,8 +2,8 @@
 
 package cuda
 
-import "github.com/backplane/backplane/plugins/internal/gpu"
+import "github.com/backplane/backplane/plugins/internal/gpu/driverapi"
 
 const binding = ""
 
-func reroute(*gpu.API) {}
+func reroute(*driverapi.API) {}

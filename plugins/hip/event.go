@@ -8,7 +8,7 @@ import (
 	"slices"
 
 	"github.com/backplane/backplane/internal/base/handle"
-	"github.com/backplane/backplane/plugins/internal/gpu"
+	"github.com/backplane/backplane/plugins/internal/gpu/driverapi"
 	"github.com/backplane/backplane/sdk"
 )
 
@@ -150,7 +150,7 @@ func (e *event) query(r record) (bool, error) {
 // SyncEvent always polls. The runtime's own wait holds the event's lock, and so would
 // block every query of it, and every stream that wants to wait for it.
 func (d *device) SyncEvent(ctx context.Context, h sdk.Event) error {
-	return gpu.Poll(ctx, func() (bool, error) { return d.QueryEvent(h) })
+	return driverapi.Poll(ctx, func() (bool, error) { return d.QueryEvent(h) })
 }
 
 func (d *device) WaitEvent(s sdk.Stream, h sdk.Event) error {

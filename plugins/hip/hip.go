@@ -13,6 +13,9 @@ import (
 
 	"github.com/backplane/backplane/dlpack"
 	"github.com/backplane/backplane/plugins/internal/gpu"
+	"github.com/backplane/backplane/plugins/internal/gpu/collectives"
+	"github.com/backplane/backplane/plugins/internal/gpu/compiler"
+	"github.com/backplane/backplane/plugins/internal/gpu/driverapi"
 	"github.com/backplane/backplane/plugins/internal/install"
 	"github.com/backplane/backplane/sdk"
 )
@@ -42,18 +45,23 @@ func Provider(options ...Option) sdk.Provider {
 }
 
 var vendor = gpu.Vendor{
-	EnvLibrary: "BACKPLANE_HIP_LIBRARY",
-	Libraries:  func() []string { return libraries("libamdhip64.so", "", 0) },
-	Advice:     "Install ROCm's HIP runtime",
-	Symbols:    symbols,
-	Compiler: gpu.Compiler{
+	Driver: driverapi.Vendor{
+		EnvLibrary: "BACKPLANE_HIP_LIBRARY",
+		Libraries:  func() []string { return libraries("libamdhip64.so", "", 0) },
+		Advice:     "Install ROCm's HIP runtime",
+		Symbols:    symbols,
+		Describe: func(api *driverapi.API, code int32) string {
+			return fmt.Sprintf("%s (%d): %s", api.ErrorName.Text(uintptr(code)), code, api.ErrorString.Text(uintptr(code)))
+		},
+	},
+	Compiler: compiler.Vendor{
 		Name: "hiprtc", EnvLibrary: "BACKPLANE_HIPRTC_LIBRARY", Symbols: compilerSymbols,
 		Libraries: func(folder string, version int) []string { return libraries("libhiprtc.so", folder, version/major) },
 		// Left to itself, hiprtc asks libamdhip64.so, which only a development package has.
-		Target: func(_ *gpu.CompilerAPI, architecture string) (string, error) {
+		Target: func(_ *compiler.API, architecture string) (string, error) {
 			return "--offload-arch=" + architecture, nil
 		},
-		Prepare: func(_ *gpu.CompilerAPI, path string) (includes []string) {
+		Prepare: func(_ *compiler.API, path string) (includes []string) {
 			prefix := filepath.Dir(filepath.Dir(path)) // Debian has one more folder, for the architecture.
 			for _, hip := range install.Glob([]string{prefix, filepath.Dir(prefix)}, "include/hip") {
 				includes = append(includes, filepath.Dir(hip))
@@ -61,7 +69,7 @@ var vendor = gpu.Vendor{
 			return includes
 		},
 	},
-	Collectives: gpu.Collectives{
+	Collectives: collectives.Vendor{
 		Name: "RCCL", EnvLibrary: "BACKPLANE_RCCL_LIBRARY", Advice: "Install ROCm's rccl",
 		Libraries: func(folder string) []string { return libraries("librccl.so", folder, 1) },
 	},
@@ -75,13 +83,10 @@ var vendor = gpu.Vendor{
 	},
 	Traits:            traits,
 	Architecture:      architecture,
-	MaxParameterBytes: func(*gpu.API, int32, int) int64 { return 4096 },
+	MaxParameterBytes: func(*driverapi.API, int32, int) int64 { return 4096 },
 	HardwareQueues:    gpu.Setting("GPU_MAX_HW_QUEUES", 4),
 	Wrap:              newDevice,
 	MappingDelay:      mappingDelay,
-	Describe: func(api *gpu.API, code int32) string {
-		return fmt.Sprintf("%s (%d): %s", api.ErrorName.Text(uintptr(code)), code, api.ErrorString.Text(uintptr(code)))
-	},
 }
 
 // These are the places of the digits in a version.
@@ -132,7 +137,7 @@ func libraries(stem, folder string, version int) (names []string) {
 const archNameOffset, oldArchNameOffset = 1160, 396
 
 // architecture returns the device's target with its features, as in "gfx90a:sramecc+:xnack-".
-func architecture(api *gpu.API, device int32) string {
+func architecture(api *driverapi.API, device int32) string {
 	var properties [4096]byte // The struct has less than half as many.
 	switch {
 	case api.DeviceProperties.Call(uintptr(unsafe.Pointer(&properties)), uintptr(device)) == 0:

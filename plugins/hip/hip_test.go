@@ -15,6 +15,7 @@ import (
 	"github.com/backplane/backplane/internal/testenv/suite"
 	"github.com/backplane/backplane/plugins/cuda"
 	"github.com/backplane/backplane/plugins/internal/gpu"
+	"github.com/backplane/backplane/plugins/internal/gpu/driverapi"
 	"github.com/backplane/backplane/plugins/internal/gpu/gputest"
 	"github.com/backplane/backplane/plugins/internal/image"
 	"github.com/backplane/backplane/sdk"
@@ -28,7 +29,7 @@ var notInROCm5 = []string{
 func TestTableMatchesAMDsHeaders(t *testing.T) {
 	for dependency, include := range map[string]string{"hip5": "usr/include", "hip-headers": "include"} {
 		t.Run(dependency, func(t *testing.T) {
-			name := func(c gpu.Constant) string { return c.HIP }
+			name := func(c driverapi.Constant) string { return c.HIP }
 			c, head := gputest.Header(&vendor, name, notInROCm5...), "#include <hip/hip_runtime_api.h>\n#include <hip/hiprtc.h>"
 			archName := oldArchNameOffset
 			if dependency != "hip5" {
@@ -68,7 +69,7 @@ func TestAMDsRuntimesFindNoDevice(t *testing.T) {
 func TestROCm6HasEverySymbolAndCompilesTheProbes(t *testing.T) {
 	NotShort(t)
 	lib := Must(ffi.Open(Path(t, "hip6", "lib/libamdhip64.so.6")))
-	for _, s := range symbols(new(gpu.API)) {
+	for _, s := range symbols(new(driverapi.API)) {
 		if lib.Lookup(s.Name) == 0 {
 			t.Errorf("%s does not resolve", s.Name)
 		}

@@ -19,6 +19,7 @@ import (
 	. "github.com/backplane/backplane/internal/testenv"
 	"github.com/backplane/backplane/internal/testenv/suite"
 	"github.com/backplane/backplane/plugins/internal/gpu"
+	"github.com/backplane/backplane/plugins/internal/gpu/driverapi"
 	"github.com/backplane/backplane/sdk"
 )
 
@@ -252,7 +253,7 @@ func TestAGateStallsItsHardwareQueue(t *testing.T) {
 
 func TestTheCompilerIsToldItsTarget(t *testing.T) {
 	v := vendor
-	v.Architecture = func(*gpu.API, int32) string { return "" }
+	v.Architecture = func(*driverapi.API, int32) string { return "" }
 	src := sdk.Source{Format: sdk.FormatCUDA, Code: gpu.ProbeSource, Options: []string{"-I/opt/multi-arch/include"}}
 	Fails(t, ErrOf(open(t, v).LoadModule(t.Context(), src)), sdk.ErrCompile)
 	OK(t, ErrOf(layered(t).LoadModule(t.Context(), src)))

@@ -3,92 +3,74 @@ package gpu
 import (
 	"cmp"
 	"math"
-	"runtime"
 	"unsafe"
 
 	"github.com/backplane/backplane/internal/sys/ffi"
+	"github.com/backplane/backplane/plugins/internal/gpu/driverapi"
 	"github.com/backplane/backplane/sdk"
 )
 
 // BeginCapture uses relaxed mode, the only one that another thread may end.
 func (d *device) BeginCapture(s sdk.Stream) error {
-	err := d.call(&d.api.BeginCapture, native(s), captureRelaxed)
-	if err == nil && d.backend.outcomes.needed.Load() {
-		id, _ := d.CaptureID(s) // Without a number, the capture takes no collectives.
-		d.captured.begin(s, id)
+	err := d.Call(&d.API.BeginCapture, native(s), driverapi.CaptureRelaxed)
+	if err == nil {
+		d.collectives.CaptureBegan(s)
 	}
 	return err
 }
 
 func (d *device) EndCapture(s sdk.Stream) (exec sdk.Graph, err error) {
-	defer func() { d.captured.end(s, exec) }()
+	defer func() { d.collectives.CaptureEnded(s, exec) }()
 	var graph uintptr
-	if err := d.call(&d.api.EndCapture, native(s), uintptr(unsafe.Pointer(&graph))); err != nil {
+	if err := d.Call(&d.API.EndCapture, native(s), uintptr(unsafe.Pointer(&graph))); err != nil {
 		return 0, err
 	}
-	err = d.call(&d.api.GraphInstantiate, uintptr(unsafe.Pointer(&exec)), graph, 0)
-	if err = cmp.Or(err, d.call(&d.api.GraphDestroy, graph)); err != nil {
+	err = d.Call(&d.API.GraphInstantiate, uintptr(unsafe.Pointer(&exec)), graph, 0)
+	if err = cmp.Or(err, d.Call(&d.API.GraphDestroy, graph)); err != nil {
 		return 0, err
 	}
 	return exec, nil
 }
 
 func (d *device) LaunchGraph(s sdk.Stream, g sdk.Graph) error {
-	batches, _ := d.captured.graphs.Get(g)
-	return d.watched(s, batches, func() error {
-		return d.relayAround(s, batches, func() error { return d.enqueue(&d.api.GraphLaunch, native(s), uintptr(g), native(s)) })
-	})
+	return d.collectives.Replay(s, g, func() error { return d.Enqueue(&d.API.GraphLaunch, native(s), uintptr(g), native(s)) })
 }
 
 func (d *device) DestroyGraph(g sdk.Graph) error {
-	batches, _ := d.captured.graphs.Remove(g)
-	defer releaseBatches(batches)
-	return d.call(&d.api.GraphExecDestroy, uintptr(g))
+	return d.collectives.DestroyGraph(g, func() error { return d.Call(&d.API.GraphExecDestroy, uintptr(g)) })
 }
 
 func (d *device) CaptureID(s sdk.Stream) (uint64, error) {
-	f := getFrame()
-	defer frames.Put(f)
-	code, err := d.direct(&d.api.CaptureInfo, native(s), native(s), f.result(0), f.result(1), 0, 0, 0)
+	f := driverapi.GetFrame()
+	defer f.Release()
+	code, err := d.Direct(&d.API.CaptureInfo, native(s), native(s), f.Result(0), f.Result(1), 0, 0, 0)
 	switch {
-	case code == codeCaptureImplicit:
+	case code == driverapi.CodeCaptureImplicit:
 		// The legacy stream must not be used while a stream that it waits for is capturing.
 		return math.MaxUint64, nil
-	case code != 0 || err != nil || f.out[0] == captureNone:
-		return 0, d.check(&d.api.CaptureInfo, code, err)
+	case code != 0 || err != nil || f.Out[0] == driverapi.CaptureNone:
+		return 0, d.Check(&d.API.CaptureInfo, code, err)
 	}
 	// A capture that is invalid has no number, and HIP counts from zero.
-	return f.out[1] + 1, nil
+	return f.Out[1] + 1, nil
 }
 
 func (d *device) OnGraphRelease(s sdk.Stream, fn func()) error {
-	api := d.api
+	api := d.API
 	var status int32
 	var graph, object uintptr
-	err := d.call(&api.CaptureInfo, native(s), uintptr(unsafe.Pointer(&status)), 0, uintptr(unsafe.Pointer(&graph)), 0, 0)
-	if err != nil || graph == 0 || !have(&api.UserObjectCreate, &api.UserObjectRelease, &api.GraphRetainUserObject) {
+	err := d.Call(&api.CaptureInfo, native(s), uintptr(unsafe.Pointer(&status)), 0, uintptr(unsafe.Pointer(&graph)), 0, 0)
+	if err != nil || graph == 0 || !driverapi.Have(&api.UserObjectCreate, &api.UserObjectRelease, &api.GraphRetainUserObject) {
 		return sdk.Errorf(sdk.ErrUnsupported, "the driver cannot attach an object to this graph")
 	}
 	entry, arg := ffi.OneShot(fn)
-	if err := d.call(&api.UserObjectCreate, uintptr(unsafe.Pointer(&object)), arg, entry, 1, userObjectNoSync); err != nil {
+	if err := d.Call(&api.UserObjectCreate, uintptr(unsafe.Pointer(&object)), arg, entry, 1, driverapi.UserObjectNoSync); err != nil {
 		ffi.Cancel(arg)
 		return err
 	}
-	if err := d.call(&api.GraphRetainUserObject, graph, object, 1, userObjectMove); err != nil {
+	if err := d.Call(&api.GraphRetainUserObject, graph, object, 1, driverapi.UserObjectMove); err != nil {
 		ffi.Cancel(arg)
-		return cmp.Or(err, d.call(&api.UserObjectRelease, object, 1))
+		return cmp.Or(err, d.Call(&api.UserObjectRelease, object, 1))
 	}
 	return nil
-}
-
-func (d *device) Unobtrusively(fn func()) {
-	runtime.LockOSThread()
-	defer runtime.UnlockOSThread()
-	f := getFrame()
-	defer frames.Put(f)
-	f.out[0] = captureRelaxed
-	if d.api.ExchangeCaptureMode.fast(f.result(0)) == 0 {
-		defer d.api.ExchangeCaptureMode.fast(f.result(0))
-	}
-	fn()
 }

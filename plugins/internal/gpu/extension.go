@@ -4,17 +4,19 @@ import (
 	"context"
 	"slices"
 
+	"github.com/backplane/backplane/plugins/internal/gpu/collectives"
+	"github.com/backplane/backplane/plugins/internal/gpu/driverapi"
 	"github.com/backplane/backplane/sdk"
 )
 
 var handlers = sdk.Handlers[*device]{
 	sdk.HandleQueued(sdk.OpCopyStrided, (*device).copyStrided),
 	sdk.HandleBlocking(sdk.OpPrepareCopy, func(d *device, _ context.Context, _ *sdk.Call, none struct{}) (struct{}, error) {
-		return none, d.compileCopier()
+		return none, d.LoadBuiltins()
 	}),
 	sdk.HandleQueued(sdk.OpLaunch, (*device).launchExtended),
 	sdk.HandleBlocking(sdk.OpDescribeKernel, (*device).describeKernel),
-	sdk.HandleBlocking(sdk.OpAddress, (*device).address),
+	sdk.HandleBlocking(sdk.OpAddress, (*device).findAddress),
 	sdk.HandleBlocking(sdk.OpGrow, (*device).grow),
 	sdk.HandleBlocking(sdk.OpPlace, (*device).place),
 	sdk.HandleBlocking(sdk.OpProtect, (*device).protect),
@@ -26,20 +28,6 @@ var handlers = sdk.Handlers[*device]{
 	sdk.HandleBlocking(sdk.OpPrepareBLAS, (*device).prepareBLAS),
 	sdk.HandleQueued(sdk.OpGemm, (*device).gemm),
 	sdk.HandleQueued(sdk.OpGemmInto, (*device).gemm),
-	sdk.HandleBlocking(sdk.OpPrepareCollectives, (*device).prepareCollectives),
-	sdk.HandleBlocking(sdk.OpNewGroupID, (*device).newGroupID),
-	sdk.HandleBlocking(sdk.OpJoinGroup, (*device).joinGroup),
-	sdk.HandleBlocking(sdk.OpCheckGroup, (*device).checkGroup),
-	sdk.HandleBlocking(sdk.OpAbortGroup, (*device).abortGroup),
-	sdk.HandleBlocking(sdk.OpLeaveGroup, (*device).leaveGroup),
-	sdk.HandleBlocking(sdk.OpCloseGroups, (*device).finishGroups),
-	sdk.HandleQueued(sdk.OpEmptyCollective, (*device).emptyCollective),
-	sdk.HandleQueued(sdk.OpAllReduce, onGroup((*group).allReduce)),
-	sdk.HandleQueued(sdk.OpAllGather, onGroup((*group).allGather)),
-	sdk.HandleQueued(sdk.OpReduceScatter, onGroup((*group).reduceScatter)),
-	sdk.HandleQueued(sdk.OpBroadcast, (*device).broadcast),
-	sdk.HandleQueued(sdk.OpReceiveBroadcast, (*device).broadcast),
-	sdk.HandleQueued(sdk.OpExchange, (*device).exchange),
 }
 
 // operations leaves out those that the driver or the device cannot do.
@@ -48,12 +36,18 @@ func (b *backend) operations(device int32, caps sdk.Capabilities) []sdk.Operatio
 		sdk.OpGrow.String():           !b.canGrow(device),
 		sdk.OpPlace.String():          !b.hasDurableMemory(device),
 		sdk.OpProtect.String():        !b.hasDurableMemory(device),
-		sdk.OpDescribeKernel.String(): !have(&b.api.FuncAttribute, &b.api.Occupancy),
+		sdk.OpDescribeKernel.String(): !driverapi.Have(&b.api.FuncAttribute, &b.api.Occupancy),
 	}
-	canWatch := have(&b.api.WriteValue) && caps.Has(sdk.CapGates|sdk.CapForeignCapture)
-	return slices.DeleteFunc(handlers.Operations(), func(op sdk.Operation) bool {
-		return lacks[op.String()] || (op.Extension == sdk.ExtCollective && !canWatch)
-	})
+	ops := slices.DeleteFunc(handlers.Operations(), func(op sdk.Operation) bool { return lacks[op.String()] })
+	if driverapi.Have(&b.api.WriteValue) && caps.Has(sdk.CapGates|sdk.CapForeignCapture) {
+		ops = append(ops, collectives.Operations()...)
+	}
+	return ops
 }
 
-func (d *device) Invoke(ctx context.Context, c *sdk.Call) error { return handlers.Invoke(ctx, d, c) }
+func (d *device) Invoke(ctx context.Context, c *sdk.Call) error {
+	if c.Op.Extension == sdk.ExtCollective {
+		return d.collectives.Invoke(ctx, c)
+	}
+	return handlers.Invoke(ctx, d, c)
+}

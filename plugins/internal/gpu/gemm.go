@@ -10,6 +10,7 @@ import (
 
 	"github.com/backplane/backplane/dlpack"
 	"github.com/backplane/backplane/internal/base/plain"
+	"github.com/backplane/backplane/plugins/internal/gpu/vendorblas"
 	"github.com/backplane/backplane/sdk"
 )
 
@@ -22,7 +23,7 @@ var GemmSource []byte
 type products struct {
 	// mu guards the fields below. It is held while they are loaded, and across each use of the library.
 	mu      sync.Mutex
-	library *blasHandle
+	library *vendorblas.Handle
 	module  sdk.Module
 	kernel  sdk.Kernel
 }
@@ -35,7 +36,7 @@ func (d *device) prepareBLAS(context.Context, *sdk.Call, struct{}) (string, erro
 		return "", err
 	}
 	if p.library != nil {
-		return p.library.name, nil
+		return p.library.Name, nil
 	}
 	return "tiled kernel", nil
 }
@@ -45,7 +46,7 @@ func (d *device) loadProductsLocked() (err error) {
 	if p.library != nil || p.kernel != 0 {
 		return nil
 	}
-	if p.library, err = d.openBLAS(); err != nil || p.library != nil {
+	if p.library, err = d.backend.vendor.BLAS.Open(d.backend.blasPath, &d.Caller); err != nil || p.library != nil {
 		return err
 	}
 	return d.loadTiledLocked()
@@ -74,7 +75,7 @@ func (d *device) loadTiledLocked() error {
 func (d *device) closeProducts() (err error) {
 	p := &d.products
 	if p.library != nil {
-		err = d.current(p.library.close)
+		err = d.WithCurrent(p.library.Close)
 	}
 	if p.module != 0 {
 		err = cmp.Or(err, d.UnloadModule(p.module))
@@ -114,7 +115,7 @@ func (d *device) gemm(call *sdk.Call, g sdk.Gemm) error {
 	}
 	// With nothing to sum, C must still be scaled. cuBLAS does not promise that, and some versions leave C as it was.
 	if p.library != nil && g.K > 0 {
-		return d.current(func() error { return p.library.gemm(native(call.Stream), &g, address(c), address(a), address(b)) })
+		return d.WithCurrent(func() error { return p.library.Gemm(native(call.Stream), &g, address(c), address(a), address(b)) })
 	}
 	if err := d.loadTiledLocked(); err != nil {
 		return err

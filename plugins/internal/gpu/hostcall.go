@@ -22,7 +22,7 @@ type hostModule struct {
 
 func (d *device) loadHostModule(src sdk.Source) (sdk.Module, error) {
 	m := new(hostModule)
-	err := d.current(func() (err error) {
+	err := d.WithCurrent(func() (err error) {
 		m.Module, err = hostcode.Load(src, d.backend.hostModules, d.ordinal)
 		return err
 	})
@@ -37,7 +37,7 @@ func (d *device) unloadHostModule(h sdk.Module) error {
 	for k := range m.found.Drain() {
 		d.host.funcs.Remove(k)
 	}
-	return d.current(m.Close)
+	return d.WithCurrent(m.Close)
 }
 
 func (d *device) hostFunc(h sdk.Module, name string, params []sdk.Param) (sdk.Kernel, error) {
@@ -57,7 +57,7 @@ func (d *device) callHost(s sdk.Stream, l *sdk.Launch, structs [][]byte) error {
 	if err != nil {
 		return err
 	}
-	return d.current(func() error { return f.Call(c) })
+	return d.WithCurrent(func() error { return f.Call(c) })
 }
 
 // errHostCode is for a question that only the device's own code can answer.
@@ -66,5 +66,5 @@ var errHostCode = sdk.Errorf(sdk.ErrUnsupported, "the module has library calls, 
 // fillProbe calls the driver as a vendor's library would, with no guard of its own.
 func (b *backend) fillProbe(c *sdk.HostCall) error {
 	f, out := &b.api.Memset32, c.Args[0]
-	return b.fail(f, f.Call(out.Address, uintptr(sdk.HostValue[uint32](c.Args[1])), uintptr(out.Size/4), c.Stream))
+	return b.driver.ErrorOf(f, f.Call(out.Address, uintptr(sdk.HostValue[uint32](c.Args[1])), uintptr(out.Size/4), c.Stream))
 }

@@ -6,6 +6,7 @@ import (
 	"sync"
 	"unsafe"
 
+	"github.com/backplane/backplane/plugins/internal/gpu/driverapi"
 	"github.com/backplane/backplane/sdk"
 )
 
@@ -45,7 +46,7 @@ func (d *device) CopyPeer(s sdk.Stream, dst sdk.Region, ordinal int, src sdk.Reg
 	return d.inPieces(func(outer, size int64) error {
 		dst, src := dst.Slice(outer, size), src.Slice(outer, size)
 		return peer.inPieces(func(at, size int64) error {
-			return d.call(&d.api.MemcpyPeer, address(dst)+uintptr(at), d.context, address(src)+uintptr(at), peer.context, uintptr(size), native(s))
+			return d.Call(&d.API.MemcpyPeer, address(dst)+uintptr(at), d.DriverContext, address(src)+uintptr(at), peer.DriverContext, uintptr(size), native(s))
 		}, src)
 	}, dst)
 }
@@ -73,20 +74,20 @@ func (d *device) enablePeerAccess(owner *device) (direct bool, err error) {
 	d.peers.mu.Lock()
 	defer d.peers.mu.Unlock()
 	direct, known := d.peers.direct[owner]
-	if known || !have(&d.api.CanAccessPeer, &d.api.EnablePeerAccess) {
+	if known || !driverapi.Have(&d.API.CanAccessPeer, &d.API.EnablePeerAccess) {
 		return direct, nil
 	}
 	var can int32
-	if err := d.call(&d.api.CanAccessPeer, uintptr(unsafe.Pointer(&can)), uintptr(d.handle), uintptr(owner.handle)); err != nil {
+	if err := d.Call(&d.API.CanAccessPeer, uintptr(unsafe.Pointer(&can)), uintptr(d.handle), uintptr(owner.handle)); err != nil {
 		return false, err
 	}
 	if can != 0 {
 		// It may refuse, as with too many peers, and the copy then goes through the host.
-		err := d.call(&d.api.EnablePeerAccess, owner.context, 0)
+		err := d.Call(&d.API.EnablePeerAccess, owner.DriverContext, 0)
 		if errors.Is(err, sdk.ErrDeviceLost) {
 			return false, err
 		}
-		direct = err == nil || sdk.AsError(err).VendorCode == codePeerEnabled // Another library may have been first.
+		direct = err == nil || sdk.AsError(err).VendorCode == driverapi.CodePeerEnabled // Another library may have been first.
 	}
 	if d.peers.direct == nil {
 		d.peers.direct = map[*device]bool{}

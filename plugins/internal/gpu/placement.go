@@ -7,6 +7,7 @@ import (
 	"sync"
 	"unsafe"
 
+	"github.com/backplane/backplane/plugins/internal/gpu/driverapi"
 	"github.com/backplane/backplane/sdk"
 )
 
@@ -21,15 +22,15 @@ type access struct {
 
 // setAccess tells the driver what a device may do with a piece. All pieces of one range have the same protection.
 func (d *device) setAccess(piece piece, device int32, p sdk.Protection) error {
-	desc := &AccessDesc{Location{locationDevice, device}, accessRead}
+	desc := &driverapi.AccessDesc{Location: driverapi.Location{Type: driverapi.LocationDevice, ID: device}, Flags: driverapi.AccessRead}
 	if p == sdk.ReadWrite {
-		desc.Flags = accessReadWrite
+		desc.Flags = driverapi.AccessReadWrite
 	}
 	from, end := piece.address, piece.address+uintptr(piece.size)
 	if d.backend.traits.AccessFromStart {
 		from = piece.start
 	}
-	return d.call(&d.api.MemSetAccess, from, end-from, uintptr(unsafe.Pointer(desc)), 1)
+	return d.Call(&d.API.MemSetAccess, from, end-from, uintptr(unsafe.Pointer(desc)), 1)
 }
 
 // grant lets the device with that handle access a piece that d has mapped.
@@ -110,7 +111,7 @@ func (d *device) place(_ context.Context, c *sdk.Call, p sdk.Protection) (none s
 	case m.size > g.reserved-g.mapped:
 		return none, sdk.Errorf(sdk.ErrOutOfRange, "a piece of %d bytes at offset %d does not fit a range of %d", m.size, g.mapped, g.reserved)
 	}
-	if err := d.call(&d.api.MemUnmap, from, uintptr(m.size)); err != nil {
+	if err := d.Call(&d.API.MemUnmap, from, uintptr(m.size)); err != nil {
 		return none, err
 	}
 	d.shared.Put(from, sharedMemory{size: m.size}) // Only its addresses are left to free.

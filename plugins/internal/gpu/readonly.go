@@ -19,14 +19,14 @@ func widest(bits uintptr, limit int64) int64 {
 	return all & -all
 }
 
-func (d *device) copyByKernel(s sdk.Stream, dst, src sdk.Region) error {
+func (d *device) CopyByKernel(s sdk.Stream, dst, src sdk.Region) error {
 	c := sdk.StridedCopy{Width: widest(address(dst)|address(src)|uintptr(dst.Size), 16), Dims: 1}
 	c.Shape[0], c.Dst.Step[0], c.Src.Step[0] = dst.Size/c.Width, c.Width, c.Width
 	return d.launchCopy(s, dst, src, &c)
 }
 
-func (d *device) fillByKernel(s sdk.Stream, dst sdk.Region, pattern uint32, width int) error {
-	if err := d.compileCopier(); err != nil {
+func (d *device) FillByKernel(s sdk.Stream, dst sdk.Region, pattern uint32, width int) error {
+	if err := d.LoadBuiltins(); err != nil {
 		return err
 	}
 	for ; width < 4; width *= 2 {
@@ -35,5 +35,5 @@ func (d *device) fillByKernel(s sdk.Stream, dst sdk.Region, pattern uint32, widt
 	}
 	element := widest(address(dst)|uintptr(dst.Size), 4)
 	count := dst.Size / element
-	return d.launchOver(s, d.copier.fill, count, []sdk.Arg{{Region: dst}, {Bits: uint64(count)}, {Bits: uint64(element)}, {Bits: uint64(pattern)}})
+	return d.launchOver(s, d.builtins.fill, count, []sdk.Arg{{Region: dst}, {Bits: uint64(count)}, {Bits: uint64(element)}, {Bits: uint64(pattern)}})
 }

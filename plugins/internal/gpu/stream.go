@@ -6,6 +6,7 @@ import (
 	"unsafe"
 
 	"github.com/backplane/backplane/internal/sys/ffi"
+	"github.com/backplane/backplane/plugins/internal/gpu/driverapi"
 	"github.com/backplane/backplane/sdk"
 )
 
@@ -16,17 +17,17 @@ func native(s sdk.Stream) uintptr { return uintptr(s &^ foreignStream) }
 
 func (d *device) NewStream(opts sdk.StreamOptions) (s sdk.Stream, err error) {
 	if opts.Priority == 0 || !d.caps.Has(sdk.CapPriorities) {
-		err = d.call(&d.api.StreamCreate, uintptr(unsafe.Pointer(&s)), streamNonBlocking)
+		err = d.Call(&d.API.StreamCreate, uintptr(unsafe.Pointer(&s)), driverapi.StreamNonBlocking)
 	} else {
 		// To the drivers, lower numbers are more urgent.
-		err = d.call(&d.api.StreamCreatePriority, uintptr(unsafe.Pointer(&s)), streamNonBlocking, uintptr(-opts.Priority))
+		err = d.Call(&d.API.StreamCreatePriority, uintptr(unsafe.Pointer(&s)), driverapi.StreamNonBlocking, uintptr(-opts.Priority))
 	}
 	return s, err
 }
 
 func (d *device) PriorityRange() (lowest, highest int, err error) {
 	var least, greatest int32
-	err = d.call(&d.api.PriorityRange, uintptr(unsafe.Pointer(&least)), uintptr(unsafe.Pointer(&greatest)))
+	err = d.Call(&d.API.PriorityRange, uintptr(unsafe.Pointer(&least)), uintptr(unsafe.Pointer(&greatest)))
 	return int(-least), int(-greatest), err
 }
 
@@ -34,9 +35,11 @@ func (d *device) DestroyStream(s sdk.Stream) error {
 	if s&foreignStream != 0 {
 		return nil
 	}
-	d.backend.outcomes.forgetStream(d.key(s))
-	return d.call(&d.api.StreamDestroy, uintptr(s))
+	d.outcomes().ForgetStream(d.key(s))
+	return d.Call(&d.API.StreamDestroy, uintptr(s))
 }
+
+func (*device) Native(s sdk.Stream) uintptr { return native(s) }
 
 func (*device) NativeStream(s sdk.Stream) (uintptr, error) { return native(s), nil }
 
@@ -47,16 +50,16 @@ func (d *device) WrapStream(stream uintptr) (sdk.Stream, error) {
 	switch legacy := d.backend.vendor.DefaultStream; {
 	case stream == 0 || stream == legacy:
 		return sdk.Stream(legacy) | foreignStream, nil
-	case stream == streamPerThread:
+	case stream == driverapi.StreamPerThread:
 		return 0, sdk.Errorf(sdk.ErrInvalidArgument, "the per-thread stream cannot be wrapped, since goroutines change threads")
 	case stream < firstHandle || stream&foreignStream != 0:
 		return 0, sdk.Errorf(sdk.ErrInvalidArgument, "%#x is not a stream", stream)
-	case have(&d.api.StreamContext):
+	case driverapi.Have(&d.API.StreamContext):
 		var owner uintptr
-		if err := d.call(&d.api.StreamContext, stream, uintptr(unsafe.Pointer(&owner))); err != nil {
+		if err := d.Call(&d.API.StreamContext, stream, uintptr(unsafe.Pointer(&owner))); err != nil {
 			return 0, err
 		}
-		if owner != d.context {
+		if owner != d.DriverContext {
 			return 0, sdk.Errorf(sdk.ErrWrongDevice, "stream %#x does not belong to the device's primary context", stream)
 		}
 	}
@@ -64,10 +67,10 @@ func (d *device) WrapStream(stream uintptr) (sdk.Stream, error) {
 }
 
 func (d *device) QueryStream(s sdk.Stream) (bool, error) {
-	before := d.backend.outcomes.before(d.key(s))
-	done, err := d.query(&d.api.StreamQuery, native(s))
+	before := d.outcomes().Before(d.key(s))
+	done, err := d.Query(&d.API.StreamQuery, native(s))
 	if done {
-		err = d.backend.outcomes.take(d.key(s), before)
+		err = d.outcomes().Take(d.key(s), before)
 	}
 	return done, err
 }
@@ -76,16 +79,16 @@ func (d *device) SyncStream(ctx context.Context, s sdk.Stream) error {
 	if ctx.Done() != nil {
 		return PollStream(ctx, d, s)
 	}
-	before := d.backend.outcomes.before(d.key(s))
-	if err := d.wait(&d.api.StreamSync, native(s)); err != nil {
+	before := d.outcomes().Before(d.key(s))
+	if err := d.Wait(&d.API.StreamSync, native(s)); err != nil {
 		return err
 	}
-	return d.backend.outcomes.take(d.key(s), before)
+	return d.outcomes().Take(d.key(s), before)
 }
 
 // PollStream is SyncStream for a context that can end.
 func PollStream(ctx context.Context, d sdk.Device, s sdk.Stream) error {
-	if done, err := Spin(func() (bool, error) { return d.QueryStream(s) }); done || err != nil {
+	if done, err := driverapi.Spin(func() (bool, error) { return d.QueryStream(s) }); done || err != nil {
 		return err
 	}
 	// Polling the stream itself would also wait for work that others queue later.
@@ -99,14 +102,14 @@ func PollStream(ctx context.Context, d sdk.Device, s sdk.Stream) error {
 	}
 	if err = d.SyncEvent(ctx, e); errors.Is(err, sdk.ErrWorkFailed) {
 		// Only a look at the stream itself makes it forget the failure, which err has already.
-		_ = Poll(ctx, func() (bool, error) { return d.QueryStream(s) })
+		_ = driverapi.Poll(ctx, func() (bool, error) { return d.QueryStream(s) })
 	}
 	return err
 }
 
 func (d *device) Callback(s sdk.Stream, fn func()) error {
 	entry, arg := ffi.OneShot(fn)
-	err := d.call(&d.api.HostFunc, native(s), entry, arg)
+	err := d.Call(&d.API.HostFunc, native(s), entry, arg)
 	if err != nil {
 		ffi.Cancel(arg)
 	}

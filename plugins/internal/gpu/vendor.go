@@ -3,27 +3,26 @@
 package gpu
 
 import (
+	"os"
+	"strconv"
 	"time"
 
 	"github.com/backplane/backplane/dlpack"
 	"github.com/backplane/backplane/internal/driver"
+	"github.com/backplane/backplane/plugins/internal/gpu/collectives"
+	"github.com/backplane/backplane/plugins/internal/gpu/compiler"
+	"github.com/backplane/backplane/plugins/internal/gpu/driverapi"
+	"github.com/backplane/backplane/plugins/internal/gpu/vendorblas"
 	"github.com/backplane/backplane/sdk"
 )
 
 // Vendor describes one driver API.
 type Vendor struct {
-	// EnvLibrary names the variable that overrides Libraries.
-	EnvLibrary string
-	// Libraries lists names for the dynamic loader, and paths, in the order to try.
-	Libraries func() []string
-	// Advice says how to get the library.
-	Advice string
-	// Symbols binds the calls of api that the vendor has.
-	Symbols  func(api *API) []Symbol
-	Compiler Compiler
+	Driver   driverapi.Vendor
+	Compiler compiler.Vendor
 	// BLAS is nil if matrix products always use the tiled kernel.
-	BLAS        *BLAS
-	Collectives Collectives
+	BLAS        *vendorblas.Vendor
+	Collectives collectives.Vendor
 
 	DLPack dlpack.DeviceType
 	// Binaries are the formats that the driver loads itself.
@@ -36,11 +35,11 @@ type Vendor struct {
 	DefaultStream uintptr
 	Attributes    Attributes
 	// Architecture returns the compiler's name for a device, or nothing if it has none.
-	Architecture func(api *API, device int32) string
+	Architecture func(api *driverapi.API, device int32) string
 	// ArchitecturePrefix makes that the name which users know.
 	ArchitecturePrefix string
 	// MaxParameterBytes returns the room for a kernel's parameters, with that version of the driver.
-	MaxParameterBytes func(api *API, device int32, version int) int64
+	MaxParameterBytes func(api *driverapi.API, device int32, version int) int64
 	// MappingDelay, if set, returns how long work on a device of that architecture may miss a new mapping.
 	MappingDelay func(architecture string) time.Duration
 	// HardwareQueues returns how many queues the streams of one priority share.
@@ -49,8 +48,6 @@ type Vendor struct {
 	Wrap func(driver.Device) sdk.Device
 	// Traits says how the driver of that version behaves.
 	Traits func(version int) Traits
-	// Describe returns the driver's name and text for an error.
-	Describe func(api *API, code int32) string
 }
 
 // Attributes holds the vendor's numbers for device attributes, or zero for one that it lacks.
@@ -89,4 +86,14 @@ type Traits struct {
 	RefusesAsFailure bool
 	// FaultStopsWork is as [sdk.PropFaultStopsWork].
 	FaultStopsWork bool
+}
+
+// Setting returns a function that reads one of the driver's own variables, a positive number.
+func Setting(variable string, fallback int) func() int {
+	return func() int {
+		if n, err := strconv.Atoi(os.Getenv(variable)); err == nil && n > 0 {
+			return n
+		}
+		return fallback
+	}
 }

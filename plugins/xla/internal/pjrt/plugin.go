@@ -14,7 +14,7 @@ import (
 	"unsafe"
 
 	"github.com/backplane/backplane/internal/sys/ffi"
-	"github.com/backplane/backplane/plugins/internal/gpu"
+	"github.com/backplane/backplane/plugins/internal/gpu/driverapi"
 	"github.com/backplane/backplane/sdk"
 )
 
@@ -108,7 +108,7 @@ func (p *Plugin) takeError(e uintptr) error {
 
 func portable(code int32, text string) sdk.Code {
 	switch {
-	case gpu.MentionsLoss(text):
+	case driverapi.MentionsLoss(text):
 		return sdk.ErrDeviceLost // PJRT has no code for a poisoned context, and passes on the driver's words.
 	case code == codeInvalidArgument:
 		return sdk.ErrInvalidArgument

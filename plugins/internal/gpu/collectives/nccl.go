@@ -1,11 +1,10 @@
-package gpu
+package collectives
 
 import (
 	"cmp"
 	"fmt"
 	"math"
 	"os"
-	"path/filepath"
 	"strings"
 	"unsafe"
 
@@ -13,11 +12,12 @@ import (
 
 	"github.com/backplane/backplane/dlpack"
 	"github.com/backplane/backplane/internal/sys/ffi"
+	"github.com/backplane/backplane/plugins/internal/gpu/driverapi"
 	"github.com/backplane/backplane/sdk"
 )
 
 // Collectives describes a vendor's library that has NCCL's calls.
-type Collectives struct {
+type Vendor struct {
 	Name string
 	// EnvLibrary and Libraries are as for a [Compiler].
 	EnvLibrary string
@@ -29,35 +29,35 @@ type Collectives struct {
 	HasFloat8 func(version int32, architecture string) bool
 }
 
-// NCCLAPI holds the library's calls.
-type NCCLAPI struct {
-	Version, UniqueID, Init, Destroy, Abort, AsyncError, ErrorString, LastError      Fn
-	AllReduce, AllGather, ReduceScatter, Broadcast, Send, Recv, GroupStart, GroupEnd Fn
+// API holds the library's calls.
+type API struct {
+	Version, UniqueID, Init, Destroy, Abort, AsyncError, ErrorString, LastError      driverapi.Fn
+	AllReduce, AllGather, ReduceScatter, Broadcast, Send, Recv, GroupStart, GroupEnd driverapi.Fn
 }
 
 // Symbols is one table for both vendors, since RCCL keeps NCCL's names.
-func (api *NCCLAPI) Symbols() []Symbol {
-	return []Symbol{
-		Required(&api.Version, "ncclGetVersion", "p"),
-		Required(&api.UniqueID, "ncclGetUniqueId", "p"),
-		Required(&api.Init, "ncclCommInitRankConfig", "pisip"),
-		Required(&api.Destroy, "ncclCommDestroy", "p"),
-		Required(&api.Abort, "ncclCommAbort", "p"),
-		Required(&api.AsyncError, "ncclCommGetAsyncError", "pp"),
-		Required(&api.ErrorString, "ncclGetErrorString", "i"),
-		Required(&api.LastError, "ncclGetLastError", "p"),
-		Required(&api.AllReduce, "ncclAllReduce", "pppiipp"),
-		Required(&api.AllGather, "ncclAllGather", "pppipp"),
-		Required(&api.ReduceScatter, "ncclReduceScatter", "pppiipp"),
-		Required(&api.Broadcast, "ncclBroadcast", "pppiipp"),
-		Required(&api.Send, "ncclSend", "ppiipp"),
-		Required(&api.Recv, "ncclRecv", "ppiipp"),
-		Required(&api.GroupStart, "ncclGroupStart", ""),
-		Required(&api.GroupEnd, "ncclGroupEnd", ""),
+func (api *API) Symbols() []driverapi.Symbol {
+	return []driverapi.Symbol{
+		driverapi.Required(&api.Version, "ncclGetVersion", "p"),
+		driverapi.Required(&api.UniqueID, "ncclGetUniqueId", "p"),
+		driverapi.Required(&api.Init, "ncclCommInitRankConfig", "pisip"),
+		driverapi.Required(&api.Destroy, "ncclCommDestroy", "p"),
+		driverapi.Required(&api.Abort, "ncclCommAbort", "p"),
+		driverapi.Required(&api.AsyncError, "ncclCommGetAsyncError", "pp"),
+		driverapi.Required(&api.ErrorString, "ncclGetErrorString", "i"),
+		driverapi.Required(&api.LastError, "ncclGetLastError", "p"),
+		driverapi.Required(&api.AllReduce, "ncclAllReduce", "pppiipp"),
+		driverapi.Required(&api.AllGather, "ncclAllGather", "pppipp"),
+		driverapi.Required(&api.ReduceScatter, "ncclReduceScatter", "pppiipp"),
+		driverapi.Required(&api.Broadcast, "ncclBroadcast", "pppiipp"),
+		driverapi.Required(&api.Send, "ncclSend", "ppiipp"),
+		driverapi.Required(&api.Recv, "ncclRecv", "ppiipp"),
+		driverapi.Required(&api.GroupStart, "ncclGroupStart", ""),
+		driverapi.Required(&api.GroupEnd, "ncclGroupEnd", ""),
 	}
 }
 
-// NCCL's numbers, which tests check by [NCCLConstants].
+// NCCL's numbers, which tests check by [Constants].
 const (
 	ncclInProgress = 7
 	ncclBytes      = 1
@@ -73,8 +73,8 @@ var ncclTypes = []dlpack.DType{
 	dlpack.Float16, dlpack.Float32, dlpack.Float64, dlpack.Bfloat16, dlpack.Float8E4M3FN, dlpack.Float8E5M2,
 }
 
-// NCCLConstants lists every number that is taken from NCCL's header, by an expression for it.
-func NCCLConstants() map[string]int64 {
+// Constants lists every number that is taken from NCCL's header, by an expression for it.
+func Constants() map[string]int64 {
 	constants := map[string]int64{
 		"ncclInProgress": ncclInProgress, "ncclUint8": ncclBytes, "ncclConfig_t(NCCL_CONFIG_INITIALIZER).magic": ncclMagic,
 		"NCCL_CONFIG_UNDEF_INT": ncclUnset, "NCCL_VERSION(2, 14, 0)": ncclOldest, "sizeof(ncclUniqueId)": int64(len(sdk.GroupID{})),
@@ -89,8 +89,8 @@ func NCCLConstants() map[string]int64 {
 	return constants
 }
 
-// NCCLConfig is the start of an ncclConfig_t. The library reads as much as Size and Version say.
-type NCCLConfig struct {
+// Config is the start of an ncclConfig_t. The library reads as much as Size and Version say.
+type Config struct {
 	Size                  uintptr
 	Magic, Version        uint32
 	Blocking, ClusterSize int32
@@ -103,15 +103,15 @@ type ncclID struct {
 
 // nccl is a library that has been loaded.
 type nccl struct {
-	NCCLAPI
+	API
 	name    string
 	version int32
-	init    func(comm *uintptr, size int32, id ncclID, rank int32, config *NCCLConfig) int32
+	init    func(comm *uintptr, size int32, id ncclID, rank int32, config *Config) int32
 }
 
 // findNCCL looks in the driver's own library first, as for the compiler.
-func (b *backend) findNCCL() (*nccl, error) {
-	v := &b.vendor.Collectives
+func (b *Backend) findNCCL(d *driverapi.Driver) (*nccl, error) {
+	v := b.Vendor
 	if os.Getenv("NCCL_COMM_BLOCKING") == "1" {
 		return nil, sdk.Errorf(sdk.ErrUnavailable, "NCCL_COMM_BLOCKING=1 makes %s's calls block, and no timeout could end them. Unset it", v.Name)
 	}
@@ -119,39 +119,39 @@ func (b *backend) findNCCL() (*nccl, error) {
 	if os.Getenv("NCCL_GRAPH_REGISTER") == "" {
 		_ = os.Setenv("NCCL_GRAPH_REGISTER", "0") // The name is valid.
 	}
-	if path := cmp.Or(b.nccl, os.Getenv(v.EnvLibrary)); path != "" {
+	if path := cmp.Or(b.Path, os.Getenv(v.EnvLibrary)); path != "" {
 		lib, err := openNCCL(v, path)
 		if err != nil {
 			return nil, sdk.Errorf(sdk.ErrUnavailable, `the %s that %s or the option "collectives" names does not work: %w`, v.Name, v.EnvLibrary, err)
 		}
 		return lib, nil
 	}
-	if lib, err := openNCCL(v, b.lib.Path()); err == nil {
+	if lib, err := openNCCL(v, d.Library.Path()); err == nil {
 		return lib, nil
 	}
-	var failures failures
-	for _, path := range v.Libraries(filepath.Dir(b.lib.Path())) {
+	var failures driverapi.Failures
+	for _, path := range v.Libraries(d.Folder()) {
 		lib, err := openNCCL(v, path)
 		if err == nil {
 			return lib, nil
 		}
-		failures.add(err)
+		failures.Add(err)
 	}
 	return nil, sdk.Errorf(sdk.ErrUnavailable, "collectives need %s: %s. %s, or set %s", v.Name, &failures, v.Advice, v.EnvLibrary)
 }
 
-func openNCCL(v *Collectives, path string) (*nccl, error) {
+func openNCCL(v *Vendor, path string) (*nccl, error) {
 	lib, err := ffi.Open(path)
 	if err != nil {
 		return nil, err
 	}
 	n := new(nccl)
-	if missing := resolve(lib, n.Symbols()); len(missing) > 0 {
+	if missing := driverapi.Resolve(lib, n.Symbols()); len(missing) > 0 {
 		return nil, fmt.Errorf("%s lacks %s; it is older than 2.14, or another library", lib.Path(), missing[0])
 	}
 	n.Version.Call(uintptr(unsafe.Pointer(&n.version)))
 	n.name = fmt.Sprintf("%s %d.%d.%d", v.Name, n.version/10000, n.version/100%100, n.version%100)
-	purego.RegisterFunc(&n.init, uintptr(n.Init.addr))
+	purego.RegisterFunc(&n.init, uintptr(n.Init.Addr))
 	return n, nil
 }
 
@@ -168,4 +168,4 @@ func (n *nccl) fail(result int32) error {
 }
 
 //go:uintptrescapes
-func (n *nccl) call(f *Fn, args ...uintptr) error { return n.fail(f.fast(args...)) }
+func (n *nccl) call(f *driverapi.Fn, args ...uintptr) error { return n.fail(f.Fast(args...)) }

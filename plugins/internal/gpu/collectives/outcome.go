@@ -1,4 +1,4 @@
-package gpu
+package collectives
 
 import (
 	"slices"
@@ -11,23 +11,25 @@ import (
 // outcomes knows which streams and events come after a group's work. That is the only work on a GPU that
 // can fail and leave the device usable, and the driver does not hear of it. As the SDK asks, an event
 // completes with a failure that came before it, and a stream reports one once.
-type outcomes struct {
+type Outcomes struct {
 	// needed is set once the library of collectives is loaded. Until then, no method takes the lock.
 	needed atomic.Bool
 
 	// mu guards the maps. Their lists are shared, and never changed.
 	mu      sync.Mutex
-	streams map[streamKey][]*groupWork
+	streams map[StreamKey][]*groupWork
 	events  map[sdk.Event][]*groupWork
 }
 
-// streamKey has the device, since all have the same handle for their default stream.
-type streamKey struct {
-	device *device
-	native uintptr
+func (o *Outcomes) Needed() bool { return o.needed.Load() }
+
+// StreamKey has the device, since all have the same handle for their default stream.
+type StreamKey struct {
+	Device *Device
+	Native uintptr
 }
 
-func (d *device) key(s sdk.Stream) streamKey { return streamKey{d, native(s)} }
+type Pending []*groupWork
 
 // keep stores the works that have not succeeded.
 func keep[K comparable](in *map[K][]*groupWork, key K, works []*groupWork) {
@@ -54,20 +56,20 @@ func failureOf(works []*groupWork) (err error) {
 }
 
 // add puts w in the place of its group's earlier work on s. If that fails, so does w.
-func (o *outcomes) add(s streamKey, w *groupWork) {
+func (o *Outcomes) add(s StreamKey, w *groupWork) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	others := slices.DeleteFunc(slices.Clone(o.streams[s]), func(earlier *groupWork) bool { return earlier.group == w.group })
 	keep(&o.streams, s, append(others, w))
 }
 
-func (o *outcomes) record(e sdk.Event, s streamKey) {
+func (o *Outcomes) Record(e sdk.Event, s StreamKey) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	keep(&o.events, e, o.streams[s])
 }
 
-func (o *outcomes) wait(s streamKey, e sdk.Event) {
+func (o *Outcomes) Wait(s StreamKey, e sdk.Event) {
 	if o.needed.Load() {
 		o.mu.Lock()
 		defer o.mu.Unlock()
@@ -76,7 +78,7 @@ func (o *outcomes) wait(s streamKey, e sdk.Event) {
 }
 
 // ofEvent returns the failure before an event that is complete.
-func (o *outcomes) ofEvent(e sdk.Event) error {
+func (o *Outcomes) OfEvent(e sdk.Event) error {
 	if !o.needed.Load() {
 		return nil
 	}
@@ -86,7 +88,7 @@ func (o *outcomes) ofEvent(e sdk.Event) error {
 }
 
 // before returns the work that a wait for s covers if it begins now.
-func (o *outcomes) before(s streamKey) []*groupWork {
+func (o *Outcomes) Before(s StreamKey) Pending {
 	if !o.needed.Load() {
 		return nil
 	}
@@ -96,7 +98,7 @@ func (o *outcomes) before(s streamKey) []*groupWork {
 }
 
 // take returns the failure of the work that such a wait has seen end, which s then forgets.
-func (o *outcomes) take(s streamKey, ended []*groupWork) error {
+func (o *Outcomes) Take(s StreamKey, ended Pending) error {
 	if len(ended) == 0 {
 		return nil
 	}
@@ -107,7 +109,7 @@ func (o *outcomes) take(s streamKey, ended []*groupWork) error {
 }
 
 // forgetStream and forgetEvent come before the driver can give the handle to another.
-func (o *outcomes) forgetStream(s streamKey) {
+func (o *Outcomes) ForgetStream(s StreamKey) {
 	if o.needed.Load() {
 		o.mu.Lock()
 		defer o.mu.Unlock()
@@ -115,7 +117,7 @@ func (o *outcomes) forgetStream(s streamKey) {
 	}
 }
 
-func (o *outcomes) forgetEvent(e sdk.Event) {
+func (o *Outcomes) ForgetEvent(e sdk.Event) {
 	if o.needed.Load() {
 		o.mu.Lock()
 		defer o.mu.Unlock()

@@ -1,4 +1,4 @@
-package gpu
+package collectives
 
 import (
 	"cmp"
@@ -11,7 +11,7 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-func (d *device) prepareCollectives(context.Context, *sdk.Call, struct{}) (info sdk.CollectiveLibrary, err error) {
+func (d *Device) prepareCollectives(context.Context, *sdk.Call, struct{}) (info sdk.CollectiveLibrary, err error) {
 	lib, err := d.loadNCCL()
 	if err == nil {
 		copy(info.Name[:], lib.name)
@@ -22,20 +22,19 @@ func (d *device) prepareCollectives(context.Context, *sdk.Call, struct{}) (info 
 
 // reducibleTypes returns the start of ncclTypes that lib can reduce on the device. The library would answer any
 // other type by failing the whole group.
-func (d *device) reducibleTypes(lib *nccl) []dlpack.DType {
-	architecture, _ := d.properties.Text(sdk.PropArchitecture)
-	if has := d.backend.vendor.Collectives.HasFloat8; has != nil && has(lib.version, architecture) {
+func (d *Device) reducibleTypes(lib *nccl) []dlpack.DType {
+	if has := d.backend.Vendor.HasFloat8; has != nil && has(lib.version, d.architecture) {
 		return ncclTypes
 	}
 	return ncclTypes[:len(ncclTypes)-2]
 }
 
-func (d *device) newGroupID(context.Context, *sdk.Call, struct{}) (id sdk.GroupID, err error) {
+func (d *Device) newGroupID(context.Context, *sdk.Call, struct{}) (id sdk.GroupID, err error) {
 	lib, err := d.loadNCCL()
 	if err != nil {
 		return id, err
 	}
-	err = d.current(func() error { return lib.call(&lib.UniqueID, uintptr(unsafe.Pointer(&id))) })
+	err = d.calls.WithCurrent(func() error { return lib.call(&lib.UniqueID, uintptr(unsafe.Pointer(&id))) })
 	return id, unavailable(err)
 }
 
@@ -62,7 +61,7 @@ func checkMember(m *sdk.GroupMember) error {
 	return nil
 }
 
-func (d *device) joinGroup(ctx context.Context, _ *sdk.Call, m sdk.GroupMember) (none struct{}, err error) {
+func (d *Device) joinGroup(ctx context.Context, _ *sdk.Call, m sdk.GroupMember) (none struct{}, err error) {
 	if err := checkMember(&m); err != nil {
 		return none, err
 	}
@@ -91,7 +90,7 @@ func (d *device) joinGroup(ctx context.Context, _ *sdk.Call, m sdk.GroupMember) 
 	}
 	if err != nil {
 		g.fail(err)
-		if _, first := d.backend.groups.handles.Remove(m.Group); first {
+		if _, first := d.backend.handles.Remove(m.Group); first {
 			g.release()
 		}
 		return none, unavailable(err)
@@ -101,15 +100,46 @@ func (d *device) joinGroup(ctx context.Context, _ *sdk.Call, m sdk.GroupMember) 
 	return none, nil
 }
 
+// addGroup returns a group that has not met its peers yet.
+func (d *Device) addGroup(lib *nccl, m sdk.GroupMember, health strip) (*group, error) {
+	all := d.backend
+	all.joining.Lock()
+	defer all.joining.Unlock()
+	if _, taken := all.handles.Get(m.Group); taken {
+		return nil, sdk.Errorf(sdk.ErrInvalidArgument, "another group has the handle %d", m.Group)
+	}
+	for _, other := range all.localRanks(m.ID) {
+		switch {
+		case other.member.Rank == m.Rank:
+			return nil, sdk.Errorf(sdk.ErrInvalidArgument, "rank %d was given twice, or the id has been used before", m.Rank)
+		case other.device == d:
+			return nil, sdk.Errorf(sdk.ErrInvalidArgument, "the device is rank %d of this group already", other.member.Rank)
+		}
+	}
+	alive, end := context.WithCancelCause(context.Background())
+	g := &group{communicator: newCommunicator(alive, d, lib), member: m, end: end, health: health}
+	g.users.Store(1)
+	g.timeout.Store(int64(m.JoinTimeout))
+	key := all.alive.Add(g)
+	d.liveGroups.Add(1)
+	go func() {
+		g.watch()
+		d.liveGroups.Add(-1)
+		all.alive.Remove(key)
+	}()
+	all.handles.Put(m.Group, g)
+	return g, nil
+}
+
 // prepareNotes returns the health of a new group. It pins memory and loads kernels before any of the group's work runs.
 // Later the driver might make either wait for an operation whose peer this same goroutine has yet to queue.
-func (d *device) prepareNotes() (health strip, err error) {
+func (d *Device) prepareNotes() (health strip, err error) {
 	if health, err = d.takeStrip(2); err != nil {
 		return health, err
 	}
 	health.notes[0] = agreement.NewNote(agreement.Call{})
 	health.notes[1] = health.notes[0]
-	return health, d.compileCopier()
+	return health, d.gpu.LoadBuiltins()
 }
 
 // warmUp has the ranks agree whether to connect now, and does so.
@@ -118,23 +148,23 @@ func (d *device) prepareNotes() (health strip, err error) {
 // one goroutine or one plugin process makes the calls of several ranks, the peer's would never come.
 func (g *group) warmUp() (err error) {
 	d := g.device
-	s, err := d.NewStream(sdk.StreamOptions{})
+	s, err := d.gpu.NewStream(sdk.StreamOptions{})
 	if err != nil {
 		return err
 	}
-	defer func() { err = cmp.Or(err, d.DestroyStream(s)) }()
+	defer func() { err = cmp.Or(err, d.gpu.DestroyStream(s)) }()
 	var eager [1]byte
-	if g.member.Eager != 0 || len(d.backend.groups.localRanks(g.member.ID)) > 1 {
+	if g.member.Eager != 0 || len(d.backend.localRanks(g.member.ID)) > 1 {
 		eager[0] = 1
 	}
 	err = g.withScratch(s, 1, func(vote sdk.Region) error {
-		if err := d.Fill(s, vote, uint32(eager[0]), 1); err != nil {
+		if err := d.gpu.Fill(s, vote, uint32(eager[0]), 1); err != nil {
 			return err
 		}
 		if err := g.allReduce(&sdk.Call{Stream: s}, sdk.Collective{DType: dlpack.Uint8, Reduction: sdk.ReduceMax}, vote, vote); err != nil {
 			return err
 		}
-		return d.Read(context.Background(), s, eager[:], vote)
+		return d.gpu.Read(context.Background(), s, eager[:], vote)
 	})
 	if err != nil || eager[0] == 0 {
 		return err
@@ -145,11 +175,11 @@ func (g *group) warmUp() (err error) {
 
 // withScratch lends memory to work on s. The group's watchdog bounds the wait for that work.
 func (g *group) withScratch(s sdk.Stream, size int64, use func(sdk.Region) error) error {
-	m, err := g.device.Alloc(size, sdk.AllocOptions{})
+	m, err := g.device.gpu.Alloc(size, sdk.AllocOptions{})
 	if err != nil {
 		return err
 	}
-	return cmp.Or(use(sdk.Region{Memory: m, Size: size}), g.device.SyncStream(context.Background(), s), g.device.Free(m))
+	return cmp.Or(use(sdk.Region{Memory: m, Size: size}), g.device.gpu.SyncStream(context.Background(), s), g.device.gpu.Free(m))
 }
 
 // useEveryConnection runs each operation in a range of sizes, since NCCL chooses its algorithm by size.

@@ -1,4 +1,4 @@
-package gpu
+package collectives
 
 import (
 	"cmp"
@@ -15,7 +15,7 @@ type transfer struct {
 	size    int64
 }
 
-func (d *device) exchange(call *sdk.Call, _ []byte) error {
+func (d *Device) exchange(call *sdk.Call, _ []byte) error {
 	e, err := sdk.DecodeExchange(call)
 	if err != nil {
 		return err
@@ -30,7 +30,7 @@ func (d *device) exchange(call *sdk.Call, _ []byte) error {
 func (g *group) exchange(call *sdk.Call, routes []sdk.Route, regions []sdk.Region) error {
 	var transfers []transfer
 	for i, r := range regions {
-		t := transfer{sends: i%2 == 1, peer: routes[i/2].From, address: address(r), size: r.Size}
+		t := transfer{sends: i%2 == 1, peer: routes[i/2].From, address: g.address(r), size: r.Size}
 		if t.sends {
 			t.peer = routes[i/2].To
 		}
@@ -81,7 +81,7 @@ func (g *group) transferAll(s sdk.Stream, transfers []transfer) error {
 			f = &lib.Send
 		}
 		if err == nil && t.size > 0 {
-			err = lib.call(f, t.address, uintptr(t.size), ncclBytes, uintptr(t.peer), g.handle, native(s))
+			err = lib.call(f, t.address, uintptr(t.size), ncclBytes, uintptr(t.peer), g.handle, g.native(s))
 		}
 	}
 	return cmp.Or(err, lib.call(&lib.GroupEnd))

@@ -1,12 +1,11 @@
-package gpu
+package collectives
 
 import (
 	"cmp"
-	"context"
-	"fmt"
 	"slices"
 	"sync/atomic"
 
+	"github.com/backplane/backplane/plugins/internal/gpu/pinned"
 	"github.com/backplane/backplane/sdk"
 )
 
@@ -16,7 +15,7 @@ import (
 // driver, which may keep a call waiting behind the very kernel that is stuck.
 type groupWork struct {
 	*batch
-	word gateWord
+	word pinned.Word
 	base uint32
 	// received has the notes that the peers sent in this run, once it has ended.
 	received []strip
@@ -33,12 +32,12 @@ const (
 	workEnded   = 2
 )
 
-func (w *groupWork) stage() uint32 { return w.word.host.Load() - w.base }
+func (w *groupWork) stage() uint32 { return w.word.Host.Load() - w.base }
 
 func (w *groupWork) isSettled() bool { return w.succeeded.Load() || w.failure.Load() != nil }
 
 // watched calls queue, which queues the work of batches on s.
-func (d *device) watched(s sdk.Stream, batches []*batch, queue func() error) (err error) {
+func (d *Device) watched(s sdk.Stream, batches []*batch, queue func() error) (err error) {
 	if len(batches) == 0 {
 		return queue()
 	}
@@ -46,8 +45,9 @@ func (d *device) watched(s sdk.Stream, batches []*batch, queue func() error) (er
 	if err != nil {
 		return err
 	}
+	stream := d.gpu.Native(s)
 	mark := func(stage uint32) error {
-		return d.enqueue(&d.api.WriteValue, native(s), native(s), w.word.device, uintptr(w.base+stage), 0)
+		return d.calls.Enqueue(&d.calls.API.WriteValue, stream, stream, w.word.Device, uintptr(w.base+stage), 0)
 	}
 	if err = mark(workStarted); err == nil {
 		err = d.watched(s, batches[1:], queue)
@@ -58,7 +58,7 @@ func (d *device) watched(s sdk.Stream, batches []*batch, queue func() error) (er
 		return endErr
 	}
 	if err == nil {
-		d.backend.outcomes.add(d.key(s), w)
+		d.backend.Outcomes.add(d.key(s), w)
 	}
 	return err
 }
@@ -67,11 +67,11 @@ func (d *device) watched(s sdk.Stream, batches []*batch, queue func() error) (er
 func (b *batch) begin() (*groupWork, error) {
 	g := b.group
 	g.reap()
-	word, err := g.device.takeWord()
+	word, err := g.device.pinned.TakeWord()
 	if err != nil {
 		return nil, err
 	}
-	w := &groupWork{batch: b, word: word, base: word.host.Load()}
+	w := &groupWork{batch: b, word: word, base: word.Host.Load()}
 	b.users.Add(1)
 	w.received, err = b.receivingStrips()
 	g.mu.Lock()
@@ -86,7 +86,7 @@ func (b *batch) begin() (*groupWork, error) {
 
 func (w *groupWork) free() {
 	d := w.group.device
-	if d.gates.put(w.word); w.replayed {
+	if d.pinned.PutWord(w.word); w.replayed {
 		d.paper.put(w.received...)
 	}
 	w.release()
@@ -149,62 +149,4 @@ func (g *group) settleUpTo(last *groupWork) {
 			g.settleLocked(w)
 		}
 	}
-}
-
-// fail ends the group, unless it has ended.
-func (g *group) fail(cause error) {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	if !g.hasEnded() {
-		g.failLocked(cause)
-	}
-}
-
-// failLocked marks the work and withdraws its notes first. After the abort that follows, neither the driver nor
-// a peer could tell that work from work that has succeeded.
-func (g *group) failLocked(cause error) {
-	var lost []*groupWork
-	for _, w := range g.queued {
-		if len(lost) == 0 && w.stage() == workEnded {
-			cause = cmp.Or(w.check(), cause)
-		}
-		if !w.succeeded.Load() {
-			lost = append(lost, w)
-		}
-	}
-	if len(lost) > 0 {
-		cause = cmp.Or(lost[0].difference(), cause) // A difference explains a timeout, and the library's errors.
-	}
-	e := sdk.AsError(cause)
-	e.Code, e.Err = sdk.ErrWorkFailed, fmt.Errorf("the group has failed at rank %d of %d: %w", g.member.Rank, g.member.Size, cmp.Or(e.Err, cause))
-
-	if len(lost) > 0 && len(g.health.notes) > 0 {
-		g.health.notes[0].Withdraw()
-	}
-	var blaming error
-	withdrawn := map[*batch]bool{}
-	for _, w := range lost {
-		if !withdrawn[w.batch] {
-			withdrawn[w.batch] = true
-			w.withdraw()
-			for _, ticket := range w.tickets {
-				blaming = sdk.JoinFailures(blaming, sdk.Blame(e, ticket))
-			}
-		}
-	}
-	blaming = cmp.Or(blaming, error(e))
-	for _, w := range lost {
-		w.failure.Store(&blaming)
-	}
-	g.lostWork.Store(len(lost) > 0)
-	g.end(e)
-}
-
-// tellFailure returns why the group has ended, if it has, for a caller that passes the reason on to the program.
-func (g *group) tellFailure() error {
-	err := context.Cause(g.alive)
-	if err != nil {
-		g.told.Store(true)
-	}
-	return err
 }

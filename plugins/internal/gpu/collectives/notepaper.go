@@ -1,4 +1,4 @@
-package gpu
+package collectives
 
 import (
 	"cmp"
@@ -8,6 +8,7 @@ import (
 
 	"github.com/backplane/backplane/internal/sys/ffi"
 	"github.com/backplane/backplane/plugins/internal/agreement"
+	"github.com/backplane/backplane/plugins/internal/gpu/driverapi"
 	"github.com/backplane/backplane/sdk"
 )
 
@@ -43,7 +44,7 @@ func stripClass(notes int) int { return bits.Len(uint(max(notes, 1) - 1)) }
 
 // takeStrip returns zeroed room for at least n notes. The driver may wait for the device before it pins more
 // memory, so a group takes its first strip as it joins.
-func (d *device) takeStrip(n int) (strip, error) {
+func (d *Device) takeStrip(n int) (strip, error) {
 	class := stripClass(n)
 	for {
 		if s, ok := d.paper.take(class); ok {
@@ -56,14 +57,14 @@ func (d *device) takeStrip(n int) (strip, error) {
 	}
 }
 
-func (d *device) pinPaper(size int) error {
-	host, free, err := d.pinnedPages(int64(size))
+func (d *Device) pinPaper(size int) error {
+	host, free, err := d.pinned.Pages(int64(size))
 	if err != nil {
 		return err
 	}
 	fresh := strip{notes: unsafe.Slice(ffi.Pointer[agreement.Note](host), size/agreement.NoteSize), device: host}
-	if have(&d.api.HostDevicePointer) { // Otherwise the device has the host's addresses.
-		if err := d.call(&d.api.HostDevicePointer, uintptr(unsafe.Pointer(&fresh.device)), host, 0); err != nil {
+	if driverapi.Have(&d.calls.API.HostDevicePointer) { // Otherwise the device has the host's addresses.
+		if err := d.calls.Call(&d.calls.API.HostDevicePointer, uintptr(unsafe.Pointer(&fresh.device)), host, 0); err != nil {
 			return cmp.Or(err, free())
 		}
 	}
@@ -95,9 +96,8 @@ func (p *paper) put(strips ...strip) {
 	}
 }
 
-// close comes after the device's groups have ended.
-func (p *paper) close() (err error) {
-	for _, cleanup := range p.cleanup {
+func (d *Device) FreeNotes() (err error) {
+	for _, cleanup := range d.paper.cleanup {
 		err = cmp.Or(err, cleanup())
 	}
 	return err

@@ -1,4 +1,4 @@
-package gpu
+package collectives
 
 import (
 	"cmp"
@@ -169,7 +169,7 @@ func (b *batch) handOver(stream sdk.Stream, received []strip) error {
 	d := b.group.device
 	for i, s := range b.sheets {
 		if n := len(s.expected); b.replayed && n > 0 {
-			err := cmp.Or(d.copyByKernel(stream, received[i].region(n), s.incoming.region(n)), d.fillByKernel(stream, s.incoming.region(n), 0, 4))
+			err := cmp.Or(d.gpu.CopyByKernel(stream, received[i].region(n), s.incoming.region(n)), d.gpu.FillByKernel(stream, s.incoming.region(n), 0, 4))
 			if err != nil {
 				return err
 			}

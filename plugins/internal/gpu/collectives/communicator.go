@@ -1,4 +1,4 @@
-package gpu
+package collectives
 
 import (
 	"context"
@@ -8,6 +8,7 @@ import (
 	"unsafe"
 
 	"github.com/backplane/backplane/internal/base/plain"
+	"github.com/backplane/backplane/plugins/internal/gpu/driverapi"
 	"github.com/backplane/backplane/sdk"
 )
 
@@ -18,7 +19,7 @@ const abortGrace = time.Second
 // waits for a peer. NCCL keeps a call's state with its thread until the next call, so each
 // communicator has a thread of its own.
 type communicator struct {
-	device *device
+	device *Device
 	lib    *nccl
 	// alive ends, with the cause, when the communicator must take no more calls.
 	alive context.Context
@@ -30,7 +31,7 @@ type communicator struct {
 	freed chan struct{}
 }
 
-func newCommunicator(alive context.Context, d *device, lib *nccl) *communicator {
+func newCommunicator(alive context.Context, d *Device, lib *nccl) *communicator {
 	c := &communicator{device: d, lib: lib, alive: alive, calls: make(chan func()), freed: make(chan struct{})}
 	go func() {
 		runtime.LockOSThread() // The thread ends with the goroutine, and so does what the library left on it.
@@ -51,11 +52,11 @@ func newCommunicator(alive context.Context, d *device, lib *nccl) *communicator 
 func (c *communicator) do(ctx context.Context, calls ...func() error) error {
 	done := make(chan error, 1)
 	run := func() {
-		done <- c.device.current(func() error {
+		done <- c.device.calls.WithCurrent(func() error {
 			err := context.Cause(c.alive)
 			for i := 0; i < len(calls) && err == nil; i++ {
 				if err = calls[i](); err == nil {
-					err = Poll(ctx, c.ready)
+					err = driverapi.Poll(ctx, c.ready)
 				}
 			}
 			return err
@@ -97,7 +98,7 @@ func (c *communicator) report(fail func(error)) {
 
 func (c *communicator) connect(ctx context.Context, m *sdk.GroupMember) error {
 	id, _ := plain.Decode[ncclID](m.ID[:]) // It has that size.
-	config := &NCCLConfig{Size: unsafe.Sizeof(NCCLConfig{}), Magic: ncclMagic, Version: ncclOldest, ClusterSize: ncclUnset}
+	config := &Config{Size: unsafe.Sizeof(Config{}), Magic: ncclMagic, Version: ncclOldest, ClusterSize: ncclUnset}
 	return c.do(ctx, func() error {
 		defer c.made.Store(true)
 		return c.lib.fail(c.lib.init(&c.handle, m.Size, id, m.Rank, config))
@@ -106,11 +107,11 @@ func (c *communicator) connect(ctx context.Context, m *sdk.GroupMember) error {
 
 // free calls the library's Destroy or Abort once alive has ended. An abort stops the kernels at once,
 // but either returns only when no graph has the communicator.
-func (c *communicator) free(f *Fn) {
+func (c *communicator) free(f *driverapi.Fn) {
 	run := func() {
 		defer close(c.freed)
 		if c.handle != 0 {
-			_ = c.device.current(func() error { return c.lib.call(f, c.handle) }) // Nothing more can be done with it.
+			_ = c.device.calls.WithCurrent(func() error { return c.lib.call(f, c.handle) }) // Nothing more can be done with it.
 		}
 	}
 	var stuck <-chan time.Time

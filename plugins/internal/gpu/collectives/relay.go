@@ -1,4 +1,4 @@
-package gpu
+package collectives
 
 import (
 	"cmp"
@@ -22,14 +22,14 @@ type notesAt struct {
 }
 
 // relay queues withdrawing all of dst if any of src is not as wanted: withdrawn, garbled, or for another call.
-func (d *device) relay(s sdk.Stream, dst, src notesAt) error {
+func (d *Device) relay(s sdk.Stream, dst, src notesAt) error {
 	if dst.count == 0 || src.count == 0 {
 		return nil
 	}
 	pointer := func(address uintptr) sdk.Arg {
 		return sdk.Arg{Region: sdk.Region{Memory: sdk.Memory(address), Size: 4}}
 	}
-	return d.launchOver(s, d.copier.relay, int64(src.count), []sdk.Arg{
+	return d.gpu.LaunchRelay(s, int64(src.count), []sdk.Arg{
 		pointer(dst.address + agreement.StandingOffset), {Bits: uint64(dst.count)},
 		pointer(src.address), pointer(src.wanted), {Bits: uint64(src.count)}, {Bits: uint64(agreement.NoteSize / 4)},
 	})
@@ -60,8 +60,8 @@ func (g *group) record(s sdk.Stream, incoming notesAt) error {
 }
 
 // groupsBefore returns the groups that have work before the next on s, which may have failed without the program knowing.
-func (d *device) groupsBefore(s sdk.Stream) (groups []*group) {
-	for _, w := range d.backend.outcomes.before(d.key(s)) {
+func (d *Device) groupsBefore(s sdk.Stream) (groups []*group) {
+	for _, w := range d.backend.Outcomes.Before(d.key(s)) {
 		if !w.succeeded.Load() && !slices.Contains(groups, w.group) {
 			groups = append(groups, w.group)
 		}
@@ -70,10 +70,7 @@ func (d *device) groupsBefore(s sdk.Stream) (groups []*group) {
 }
 
 // relayAround calls replay, which queues a graph with those batches, between heed and record for all their notes.
-func (d *device) relayAround(s sdk.Stream, batches []*batch, replay func() error) (err error) {
-	if len(batches) == 0 {
-		return replay()
-	}
+func (d *Device) relayAround(s sdk.Stream, batches []*batch, replay func() error) (err error) {
 	earlier := d.groupsBefore(s)
 	each := func(do func(g *group, sheet *sheet) error) {
 		for _, b := range batches {

@@ -1,4 +1,4 @@
-package gpu
+package collectives
 
 import (
 	"cmp"
@@ -6,12 +6,13 @@ import (
 
 	"github.com/backplane/backplane/dlpack"
 	"github.com/backplane/backplane/plugins/internal/agreement"
+	"github.com/backplane/backplane/plugins/internal/gpu/driverapi"
 	"github.com/backplane/backplane/sdk"
 )
 
 // onGroup returns the handler of an operation with an output and an input.
-func onGroup(queue func(g *group, call *sdk.Call, c sdk.Collective, out, in sdk.Region) error) func(*device, *sdk.Call, sdk.Collective) error {
-	return func(d *device, call *sdk.Call, c sdk.Collective) error {
+func onGroup(queue func(g *group, call *sdk.Call, c sdk.Collective, out, in sdk.Region) error) func(*Device, *sdk.Call, sdk.Collective) error {
+	return func(d *Device, call *sdk.Call, c sdk.Collective) error {
 		g, err := d.group(c.Group)
 		if err != nil {
 			return err
@@ -56,7 +57,7 @@ func (g *group) reduceScatter(call *sdk.Call, c sdk.Collective, out, in sdk.Regi
 }
 
 // reduce calls f, which leaves part number i of the n parts of the result in out.
-func (g *group) reduce(call *sdk.Call, kind sdk.CollectiveKind, f *Fn, c sdk.Collective, out, in sdk.Region, i, n int32) error {
+func (g *group) reduce(call *sdk.Call, kind sdk.CollectiveKind, f *driverapi.Fn, c sdk.Collective, out, in sdk.Region, i, n int32) error {
 	dtype := slices.Index(g.device.reducibleTypes(g.lib), c.DType) // It is NCCL's number.
 	switch {
 	case dtype < 0:
@@ -69,7 +70,7 @@ func (g *group) reduce(call *sdk.Call, kind sdk.CollectiveKind, f *Fn, c sdk.Col
 	}
 	count := out.Size / c.DType.Size()
 	return g.together(call, kind, c, out.Size, func() error {
-		return g.lib.call(f, address(in), address(out), uintptr(count), uintptr(dtype), uintptr(c.Reduction), g.handle, native(call.Stream))
+		return g.lib.call(f, g.address(in), g.address(out), uintptr(count), uintptr(dtype), uintptr(c.Reduction), g.handle, g.native(call.Stream))
 	})
 }
 
@@ -77,17 +78,17 @@ func (g *group) allGather(call *sdk.Call, c sdk.Collective, out, in sdk.Region) 
 	if err := checkPart(out, in, g.member.Rank, g.member.Size); err != nil {
 		return err
 	}
-	return g.together(call, sdk.KindAllGather, c, in.Size, g.gather(call.Stream, address(out), address(in), in.Size))
+	return g.together(call, sdk.KindAllGather, c, in.Size, g.gather(call.Stream, g.address(out), g.address(in), in.Size))
 }
 
 // gather returns the library's call for an all-gather of size bytes from each rank.
 func (g *group) gather(s sdk.Stream, out, in uintptr, size int64) func() error {
 	return func() error {
-		return g.lib.call(&g.lib.AllGather, in, out, uintptr(size), ncclBytes, g.handle, native(s))
+		return g.lib.call(&g.lib.AllGather, in, out, uintptr(size), ncclBytes, g.handle, g.native(s))
 	}
 }
 
-func (d *device) broadcast(call *sdk.Call, c sdk.Collective) error {
+func (d *Device) broadcast(call *sdk.Call, c sdk.Collective) error {
 	g, err := d.group(c.Group)
 	if err != nil {
 		return err
@@ -104,11 +105,11 @@ func (g *group) broadcast(call *sdk.Call, c sdk.Collective, r sdk.Region) error 
 		return err
 	}
 	return g.together(call, sdk.KindBroadcast, c, r.Size, func() error {
-		return g.lib.call(&g.lib.Broadcast, address(r), address(r), uintptr(r.Size), ncclBytes, uintptr(c.Root), g.handle, native(call.Stream))
+		return g.lib.call(&g.lib.Broadcast, g.address(r), g.address(r), uintptr(r.Size), ncclBytes, uintptr(c.Root), g.handle, g.native(call.Stream))
 	})
 }
 
-func (d *device) emptyCollective(call *sdk.Call, e sdk.EmptyCollective) error {
+func (d *Device) emptyCollective(call *sdk.Call, e sdk.EmptyCollective) error {
 	g, err := d.group(e.Collective.Group)
 	if err != nil {
 		return err
@@ -140,7 +141,7 @@ func (g *group) together(call *sdk.Call, kind sdk.CollectiveKind, c sdk.Collecti
 // sheet, and returns the library's calls. In a capture it is the replays that are watched.
 func (g *group) submit(call *sdk.Call, outgoing, incoming int, plan func(*sheet) []func() error) error {
 	d, s := g.device, call.Stream
-	capture, err := d.CaptureID(s)
+	capture, err := d.gpu.CaptureID(s)
 	if err != nil {
 		return err
 	}

@@ -1,4 +1,4 @@
-package gpu
+package collectives
 
 import (
 	"slices"
@@ -75,4 +75,27 @@ func releaseBatches(batches []*batch) {
 		b.release()
 		b.group.release()
 	}
+}
+
+func (d *Device) CaptureBegan(s sdk.Stream) {
+	if d.backend.Outcomes.Needed() {
+		id, _ := d.gpu.CaptureID(s) // Without a number, the capture takes no collectives.
+		d.captured.begin(s, id)
+	}
+}
+
+func (d *Device) CaptureEnded(s sdk.Stream, graph sdk.Graph) { d.captured.end(s, graph) }
+
+func (d *Device) Replay(s sdk.Stream, graph sdk.Graph, launch func() error) error {
+	batches, _ := d.captured.graphs.Get(graph)
+	if len(batches) == 0 {
+		return launch()
+	}
+	return d.watched(s, batches, func() error { return d.relayAround(s, batches, launch) })
+}
+
+func (d *Device) DestroyGraph(graph sdk.Graph, destroy func() error) error {
+	batches, _ := d.captured.graphs.Remove(graph)
+	defer releaseBatches(batches)
+	return destroy()
 }

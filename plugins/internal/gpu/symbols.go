@@ -10,14 +10,6 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// compiled is what the compiler made of a source. Its fields are exported for the cache's encoding.
-type compiled struct {
-	Image []byte
-	Log   string
-	// Symbols has the mangled form of each of the source's names.
-	Symbols map[string]string
-}
-
 // symbol returns what the driver calls a kernel or a variable of m.
 func (d *device) symbol(m sdk.Module, name string) *byte {
 	made, _ := d.compiled.Get(m)
@@ -56,7 +48,7 @@ func (d *device) global(m sdk.Module, name string) (info sdk.GlobalInfo, err err
 	if m&onHost != 0 {
 		return info, errHostCode
 	}
-	err = d.call(&d.api.ModuleGlobal, uintptr(unsafe.Pointer(&info.Address)), uintptr(unsafe.Pointer(&info.Size)), uintptr(m), uintptr(unsafe.Pointer(d.symbol(m, name))))
+	err = d.Call(&d.API.ModuleGlobal, uintptr(unsafe.Pointer(&info.Address)), uintptr(unsafe.Pointer(&info.Size)), uintptr(m), uintptr(unsafe.Pointer(d.symbol(m, name))))
 	if err != nil && sdk.AsError(err).Code == sdk.ErrNotFound {
 		err = sdk.Errorf(sdk.ErrNotFound, `the module has no variable %q; one in a namespace must be among the source's names, as in "&ns::x"`, name)
 	}

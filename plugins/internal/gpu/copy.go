@@ -1,0 +1,111 @@
+package gpu
+
+import (
+	"context"
+	"runtime"
+	"sort"
+
+	"github.com/backplane/backplane/internal/sys/ffi"
+	"github.com/backplane/backplane/plugins/internal/gpu/driverapi"
+	"github.com/backplane/backplane/sdk"
+)
+
+func (d *device) Copy(s sdk.Stream, dst, src sdk.Region) error {
+	if d.readOnly(dst.Memory) {
+		return d.CopyByKernel(s, dst, src)
+	}
+	return d.memcpy(s, dst, src)
+}
+
+func (d *device) Fill(s sdk.Stream, dst sdk.Region, pattern uint32, width int) error {
+	if d.readOnly(dst.Memory) {
+		return d.FillByKernel(s, dst, pattern, width)
+	}
+	f := &d.API.Memset32
+	switch width {
+	case 1:
+		f, pattern = &d.API.Memset8, pattern&0xFF
+	case 2:
+		f, pattern = &d.API.Memset16, pattern&0xFFFF
+	}
+	return d.inPieces(func(offset, size int64) error {
+		return d.Enqueue(f, native(s), address(dst)+uintptr(offset), uintptr(pattern), uintptr(size)/uintptr(width), native(s))
+	}, dst)
+}
+
+func (d *device) memcpy(s sdk.Stream, dst, src sdk.Region) error {
+	f, stream := &d.API.Memcpy, native(s)
+	return d.inPieces(func(offset, size int64) error {
+		to, from := address(dst)+uintptr(offset), address(src)+uintptr(offset)
+		if f.Arity == 4 {
+			return d.Enqueue(f, stream, to, from, uintptr(size), stream)
+		}
+		return d.Enqueue(f, stream, to, from, uintptr(size), driverapi.CopyAnyDirection, stream)
+	}, dst, src)
+}
+
+func (d *device) Write(ctx context.Context, s sdk.Stream, dst sdk.Region, src []byte) error {
+	defer runtime.KeepAlive(src)
+	return d.copyPageable(ctx, s, dst, pageable(src))
+}
+
+func (d *device) Read(ctx context.Context, s sdk.Stream, dst []byte, src sdk.Region) error {
+	defer runtime.KeepAlive(dst)
+	return d.copyPageable(ctx, s, pageable(dst), src)
+}
+
+// pageable returns a Go slice as a region. The caller keeps the slice alive.
+func pageable(b []byte) sdk.Region {
+	return sdk.Region{Memory: sdk.Memory(ffi.Address(b)), Size: int64(len(b))}
+}
+
+// copyPageable waits for the stream first: the copy itself cannot be interrupted.
+// It stays on s, since the blocking copies run on the legacy stream, which does
+// not wait for ours.
+func (d *device) copyPageable(ctx context.Context, s sdk.Stream, dst, src sdk.Region) error {
+	// Another thread may have queued a gate meanwhile. The driver would wait for that inside the
+	// copy, holding a lock that every other call needs.
+	for idle := false; !idle; {
+		err := d.SyncStream(ctx, s)
+		if idle = d.gates.Len() == 0; err == nil && !idle {
+			idle, err = d.QueryStream(s)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	if err := d.memcpy(s, dst, src); err != nil {
+		return err
+	}
+	return d.SyncStream(context.WithoutCancel(ctx), s)
+}
+
+// inPieces calls queue for parts of a copy or a fill that together cover its regions, which have one size. That is
+// one part, unless the driver needs each part to lie in one piece of growing memory.
+func (d *device) inPieces(queue func(offset, size int64) error, regions ...sdk.Region) error {
+	for offset, total := int64(0), regions[0].Size; offset < total; {
+		size := total - offset
+		for _, r := range regions {
+			if d.backend.traits.CopiesStayInPieces && r.Memory&kindMask == growingMemory {
+				size = min(size, d.restOfPiece(r.Slice(offset, size)))
+			}
+		}
+		if err := queue(offset, size); err != nil {
+			return err
+		}
+		offset += size
+	}
+	return nil
+}
+
+// restOfPiece returns how many bytes lie between the start of r and the end of the piece that has it.
+func (d *device) restOfPiece(r sdk.Region) int64 {
+	g, _ := d.growing.Get(base(r.Memory))
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	end := func(i int) uintptr { return g.pieces[i].address + uintptr(g.pieces[i].size) }
+	if i := sort.Search(len(g.pieces), func(i int) bool { return end(i) > address(r) }); i < len(g.pieces) {
+		return int64(end(i) - address(r))
+	}
+	return r.Size
+}

@@ -1,0 +1,163 @@
+package gpu
+
+import (
+	"bytes"
+	"cmp"
+	"encoding/hex"
+	"fmt"
+	"slices"
+	"strings"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/backplane/backplane/dlpack"
+	"github.com/backplane/backplane/plugins/internal/gpu/driverapi"
+	"github.com/backplane/backplane/plugins/internal/hostcode"
+	"github.com/backplane/backplane/sdk"
+)
+
+func (b *backend) describe(ordinal, count int32) (sdk.DeviceInfo, error) {
+	api := b.api
+	var h int32
+	var total int64
+	var name [256]byte
+	if err := b.driver.Call(&api.DeviceGet, uintptr(unsafe.Pointer(&h)), uintptr(ordinal)); err != nil {
+		return sdk.DeviceInfo{}, err
+	}
+	b.handles = append(b.handles, h)
+	err := cmp.Or(
+		b.driver.Call(&api.DeviceName, uintptr(unsafe.Pointer(&name)), uintptr(len(name)), uintptr(h)),
+		b.driver.Call(&api.DeviceMemory, uintptr(unsafe.Pointer(&total)), uintptr(h)))
+	model, _, _ := bytes.Cut(name[:], []byte{0})
+	caps := b.capabilities(h, count)
+	info := sdk.DeviceInfo{
+		Type: "cuda", Model: string(model), Accelerator: true, TotalMemory: total,
+		Capabilities:    caps,
+		Formats:         slices.Concat(b.vendor.Binaries, []sdk.Format{sdk.FormatCUDA}, hostcode.Formats),
+		MaxBlockThreads: int(b.attribute(h, b.vendor.Attributes.MaxBlockThreads, 0)),
+		DLPack:          dlpack.Device{Type: b.vendor.DLPack, ID: ordinal},
+		UUID:            cmp.Or(b.identity(h), fmt.Sprintf("%s/%d", model, ordinal)),
+		Operations:      b.operations(h, caps),
+		Properties:      b.properties(h, total),
+	}
+	return info, err
+}
+
+// identity returns what tells a device from all others, whichever of them a process sees.
+func (b *backend) identity(device int32) string {
+	var uuid [driverapi.UUIDSize]byte
+	if b.api.DeviceUUID.Call(uintptr(unsafe.Pointer(&uuid)), uintptr(device)) == 0 {
+		// AMD's cards without a serial number all have "XX", or nothing.
+		if serial := string(bytes.TrimRight(uuid[:], "\x00")); serial != "XX" && serial != "" {
+			return hex.EncodeToString(uuid[:])
+		}
+	}
+	if address := b.busID(device); address != "" {
+		return "pci-" + address
+	}
+	return ""
+}
+
+// attribute returns unknown for one that the vendor, or this version of its driver, lacks.
+func (b *backend) attribute(device, attribute, unknown int32) (value int32) {
+	if attribute == 0 || b.api.DeviceAttribute.Call(uintptr(unsafe.Pointer(&value)), uintptr(attribute), uintptr(device)) != 0 {
+		return unknown
+	}
+	return value
+}
+
+// supports takes a zero attribute to mean that the vendor always does.
+func (b *backend) supports(device, attribute int32) bool {
+	return attribute == 0 || b.attribute(device, attribute, 0) != 0
+}
+
+// denies is for features that are older than their attribute, which a driver may not know.
+func (b *backend) denies(device, attribute int32) bool { return b.attribute(device, attribute, 1) == 0 }
+
+func (b *backend) capabilities(device, count int32) sdk.Capabilities {
+	api, attrs := b.api, &b.vendor.Attributes
+	pinned := driverapi.Have(&api.HostRegister, &api.HostUnregister) && !b.denies(device, attrs.HostRegister)
+	ipc := driverapi.Have(&api.IPCGetMemory, &api.IPCOpenMemory, &api.IPCCloseMemory) && b.attribute(device, attrs.Integrated, 0) == 0
+	virtual := b.hasDurableMemory(device)
+	caps := sdk.CapKernels | sdk.CapGrids | sdk.CapDLPack | sdk.CapNative | sdk.CapStableAddresses
+	for c, has := range map[sdk.Capabilities]bool{
+		sdk.CapTiming:       driverapi.Have(&api.EventElapsed),
+		sdk.CapPriorities:   driverapi.Have(&api.StreamCreatePriority, &api.PriorityRange),
+		sdk.CapPinnedMemory: pinned,
+		sdk.CapPeer:         count > 1 && driverapi.Have(&api.MemcpyPeer),
+		sdk.CapCallbacks:    driverapi.Have(&api.HostFunc),
+		sdk.CapGates: driverapi.Have(&api.WaitValue) && b.supports(device, attrs.WaitValue) &&
+			(driverapi.Have(&api.SignalAlloc) || ((pinned || driverapi.Have(&api.HostAlloc, &api.HostFree)) && driverapi.Have(&api.HostDevicePointer))),
+		sdk.CapCapture: driverapi.Have(&api.BeginCapture, &api.EndCapture, &api.GraphInstantiate, &api.GraphLaunch,
+			&api.GraphDestroy, &api.GraphExecDestroy),
+		sdk.CapForeignCapture: driverapi.Have(&api.CaptureInfo),
+		sdk.CapMemoryInfo:     driverapi.Have(&api.MemInfo),
+		sdk.CapSharedMemory:   virtual || ipc,
+		sdk.CapSharedEvents:   driverapi.Have(&api.IPCGetEvent, &api.IPCOpenEvent) && !b.denies(device, attrs.SharedEvents),
+		sdk.CapDurableMemory:  virtual,
+	} {
+		if has {
+			caps |= c
+		}
+	}
+	return caps
+}
+
+// canGrow needs no descriptors, so it holds on more devices than durable memory does.
+func (b *backend) canGrow(device int32) bool {
+	api := b.api
+	return b.traits.VirtualMemory && b.supports(device, b.vendor.Attributes.VirtualMemory) && driverapi.Have(&api.MemGranularity, &api.MemCreate,
+		&api.MemRelease, &api.AddressReserve, &api.AddressFree, &api.MemMap, &api.MemUnmap, &api.MemSetAccess)
+}
+
+func (b *backend) hasDurableMemory(device int32) bool {
+	return b.canGrow(device) && !b.traits.NoFileHandles && driverapi.Have(&b.api.MemExport, &b.api.MemImport) && b.supports(device, b.vendor.Attributes.FileHandles)
+}
+
+// queueDepth is a little under the 1,021 launches that NVIDIA's driver was seen to take on one
+// stream. AMD's queues are longer.
+const queueDepth = 1008
+
+// properties needs no context, so listing devices creates none.
+func (b *backend) properties(device int32, memory int64) sdk.Properties {
+	v := b.vendor
+	p := sdk.Properties{sdk.PropMaxAllocation: memory, sdk.PropHardwareQueues: int64(v.HardwareQueues()), sdk.PropQueueDepth: int64(queueDepth)}
+	for key, attribute := range v.Attributes.Properties {
+		if value := b.attribute(device, attribute, 0); value > 0 {
+			p[key] = int64(value)
+		}
+	}
+	p[sdk.PropMaxParameterBytes] = v.MaxParameterBytes(b.api, device, b.driver.Version)
+	if driverapi.Have(&b.api.LaunchCooperative) && b.attribute(device, v.Attributes.CooperativeLaunch, 0) != 0 {
+		p[sdk.PropCooperativeLaunch] = int64(1)
+	}
+	// Dependent launches have no attribute. They came with the same generation as clusters.
+	if driverapi.Have(&b.api.LaunchEx) && b.attribute(device, v.Attributes.ClusterLaunch, 0) != 0 {
+		p[sdk.PropClusterLaunch], p[sdk.PropDependentLaunch] = int64(1), int64(1)
+	}
+	var unit int64
+	prop := &driverapi.AllocationProp{Type: driverapi.AllocationPinned, Location: driverapi.Location{Type: driverapi.LocationDevice, ID: device}}
+	if b.canGrow(device) && b.api.MemGranularity.Call(uintptr(unsafe.Pointer(&unit)), uintptr(unsafe.Pointer(prop)), driverapi.GranularityMinimum) == 0 {
+		p[sdk.PropMappingUnit] = unit
+	}
+	if b.traits.FaultStopsWork {
+		p[sdk.PropFaultStopsWork] = int64(1)
+	}
+	if name := v.Architecture(b.api, device); name != "" {
+		p[sdk.PropArchitecture] = v.ArchitecturePrefix + name
+	}
+	if address := b.busID(device); address != "" {
+		p[sdk.PropPCIAddress] = strings.ToLower(address) // As in /sys/bus/pci/devices.
+	}
+	return p
+}
+
+// busID returns nothing for a device that is not on a PCI bus.
+func (b *backend) busID(device int32) string {
+	var address [32]byte
+	if b.api.DeviceBusID.Call(uintptr(unsafe.Pointer(&address)), uintptr(len(address)), uintptr(device)) != 0 {
+		return ""
+	}
+	return unix.ByteSliceToString(address[:])
+}
