@@ -15,28 +15,19 @@ import (
 )
 
 // Option configures the backend.
-type Option func(*config)
-
-// config holds a pointer so that it stays comparable, as it was when it was released.
-type config struct{ *gpu.Config }
+type Option func(*gpu.Config)
 
 // WithLibrary loads the driver at path, whatever the environment says.
-func WithLibrary(path string) Option { return func(c *config) { c.Library = path } }
+func WithLibrary(path string) Option { return func(c *gpu.Config) { c.Library = path } }
 
 // WithHostModule compiles library calls into the backend, under a name that a source of
 // [sdk.FormatHostBuiltin] gives. A plugin process must be served with the same option.
 func WithHostModule(name string, module sdk.HostModule) Option {
-	return func(c *config) { c.HostModules[name] = module }
+	return func(c *gpu.Config) { c.HostModules[name] = module }
 }
 
 // Provider returns the backend, named "cuda".
-func Provider(options ...Option) sdk.Provider {
-	c := config{&gpu.Config{HostModules: map[string]sdk.HostModule{}}}
-	for _, option := range options {
-		option(&c)
-	}
-	return sdk.Provider{Name: "cuda", New: func() sdk.Backend { return gpu.New(&vendor, *c.Config) }}
-}
+func Provider(options ...Option) sdk.Provider { return gpu.Provider("cuda", &vendor, options) }
 
 // probesPTX is written by "make generate".
 //

@@ -37,6 +37,15 @@ type Config struct {
 	HostModules map[string]sdk.HostModule
 }
 
+// Provider returns the backend for v under a name, with a vendor package's options applied to its [Config].
+func Provider[Option ~func(*Config)](name string, v *Vendor, options []Option) sdk.Provider {
+	c := Config{HostModules: map[string]sdk.HostModule{}}
+	for _, option := range options {
+		option(&c)
+	}
+	return sdk.Provider{Name: name, New: func() sdk.Backend { return New(v, c) }}
+}
+
 // New returns the backend for v, which loads the driver when it is described.
 func New(v *Vendor, c Config) sdk.Backend {
 	b := &backend{vendor: v, driverPath: c.Library, collectives: collectives.Backend{Vendor: &v.Collectives}}
