@@ -49,7 +49,8 @@ func (d *device) gemm(call *sdk.Call, g sdk.Gemm) (err error) {
 		if r.Size == 0 {
 			continue
 		}
-		if data[i], err = d.bytes(r); err != nil {
+		data[i], err = d.bytes(r)
+		if err != nil {
 			return err
 		}
 	}

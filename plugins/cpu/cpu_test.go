@@ -57,9 +57,11 @@ func TestKernelsInC(t *testing.T) {
 			return BP_CPU_ARG(w, 1, char) == 9 ? 42 : 0;
 		}`, "k.so", "-shared", "-I"+Root()+"/plugins/cpu/include")))
 	d, ctx := open(t), t.Context()
-	k := Must(Must(d.LoadModule(ctx, sdk.Source{Format: sdk.FormatSharedLibrary, Code: code})).Kernel("set", sdk.Out(dlpack.Int8), sdk.Value(dlpack.Int8)))
+	m := Must(d.LoadModule(ctx, sdk.Source{Format: sdk.FormatSharedLibrary, Code: code}))
+	k := Must(m.Kernel("set", sdk.Out(dlpack.Int8), sdk.Value(dlpack.Int8)))
 	s, b, got := d.DefaultStream(), Must(d.Alloc(1000)), make([]byte, 1000)
-	if OK(t, s.Launch(k, host.Threads(1000), b.Arg(), host.Scalar(int8(7))), s.Download(ctx, got, b)); !bytes.Equal(got, bytes.Repeat([]byte{7}, 1000)) {
+	OK(t, s.Launch(k, host.Threads(1000), b.Arg(), host.Scalar(int8(7))), s.Download(ctx, got, b))
+	if !bytes.Equal(got, bytes.Repeat([]byte{7}, 1000)) {
 		t.Errorf("got %v", got)
 	}
 	OK(t, s.Launch(k, host.Threads(1), b.Arg(), host.Scalar(int8(9))))

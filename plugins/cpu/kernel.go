@@ -32,7 +32,8 @@ func (d *device) LoadModule(_ context.Context, src sdk.Source) (_ sdk.Module, er
 	case sdk.FormatGo:
 		m.funcs = maps.Clone(src.Funcs)
 	case sdk.FormatBuiltin:
-		if m.funcs = d.backend.builtins[string(src.Code)]; m.funcs == nil {
+		m.funcs = d.backend.builtins[string(src.Code)]
+		if m.funcs == nil {
 			err = sdk.Errorf(sdk.ErrCompile, "no module %.40q was compiled into the backend; it has %v",
 				src.Code, slices.Sorted(maps.Keys(d.backend.builtins)))
 		}
@@ -124,7 +125,9 @@ func (d *device) launch(s sdk.Stream, l *sdk.Launch, structs [][]byte) (err erro
 		}
 		return d.EnqueueFor(l.Ticket, s, func() error { return k.call.Call(c) })
 	}
-	work := sdk.Work{Grid: l.Grid, Block: l.Block, Buffers: make([][]byte, len(l.Args)), Scalars: make([]uint64, len(l.Args)), Structs: structs}
+	work := sdk.Work{
+		Grid: l.Grid, Block: l.Block, Buffers: make([][]byte, len(l.Args)), Scalars: make([]uint64, len(l.Args)), Structs: structs,
+	}
 	var growing []growingArg
 	for i, a := range l.Args {
 		work.Scalars[i] = a.Bits

@@ -19,7 +19,8 @@ func (d *device) place(_ context.Context, c *sdk.Call, p sdk.Protection) (none s
 	case piece.mapping == nil || piece.mapping.File == nil:
 		return none, sdk.Errorf(sdk.ErrInvalidArgument, "the piece was neither allocated as shareable nor opened from a file")
 	case size > int64(len(whole.bytes))-at.Offset:
-		return none, sdk.Errorf(sdk.ErrOutOfRange, "a piece of %d bytes at offset %d does not fit a range of %d", size, at.Offset, len(whole.bytes))
+		return none, sdk.Errorf(sdk.ErrOutOfRange, "a piece of %d bytes at offset %d does not fit a range of %d",
+			size, at.Offset, len(whole.bytes))
 	}
 	if err := shm.Replace(whole.bytes[at.Offset:at.Offset+size], piece.mapping.File, p == sdk.ReadWrite); err != nil {
 		return none, scarce.Error(err)

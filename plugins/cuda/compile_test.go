@@ -23,7 +23,8 @@ func nvrtc12(t *testing.T) string { return testenv.Path(t, "cuda", "lib/libnvrtc
 // A driver refuses PTX that is newer than itself, and NVRTC always writes its own version.
 // These kernels need nothing new, which NVIDIA's assembler confirms.
 func TestPTXIsWhatNVRTCMakesForTheOldestDriver(t *testing.T) {
-	for file, c := range map[string]struct{ source, kept []byte }{"probes.ptx": {gpu.ProbeSource, probesPTX}, "gemm.ptx": {gpu.GemmSource, gemmPTX}} {
+	files := map[string]struct{ source, kept []byte }{"probes.ptx": {gpu.ProbeSource, probesPTX}, "gemm.ptx": {gpu.GemmSource, gemmPTX}}
+	for file, c := range files {
 		ptx := testenv.Must(nvrtc.Compile(nvrtc12(t), "", sdk.Source{Code: c.source, Options: []string{"--gpu-architecture=compute_50"}}))
 		ptx = regexp.MustCompile(`\.version .*`).ReplaceAll(ptx, []byte(oldPTX))
 		if *update {
@@ -41,7 +42,8 @@ func TestTheStridedCopyIsItsPTXAssembledForEveryGeneration(t *testing.T) {
 	dir := t.TempDir()
 	ptx := testenv.Must(nvrtc.Compile(nvrtc12(t), "", sdk.Source{Code: gpu.StridedSource, Options: []string{"--gpu-architecture=compute_50"}}))
 	testenv.OK(t, os.WriteFile(dir+"/strided.ptx", regexp.MustCompile(`\.version .*`).ReplaceAll(ptx, []byte(oldPTX)), 0o666))
-	bundle := []string{"-C", dir, testenv.Path(t, "cuda-tools", "bin/fatbinary"), "--create=strided.fatbin", "-64", "--compress-all", "--image3=kind=ptx,sm=50,file=strided.ptx"}
+	bundle := []string{"-C", dir, testenv.Path(t, "cuda-tools", "bin/fatbinary"),
+		"--create=strided.fatbin", "-64", "--compress-all", "--image3=kind=ptx,sm=50,file=strided.ptx"}
 	for _, sm := range []string{"50", "60", "70", "80", "90", "100", "120"} {
 		testenv.Run(t, "env", "-C", dir, testenv.Path(t, "cuda-tools", "bin/ptxas"), "-arch", "sm_"+sm, "strided.ptx", "-o", sm+".cubin")
 		bundle = append(bundle, "--image3=kind=elf,sm="+sm+",file="+sm+".cubin")

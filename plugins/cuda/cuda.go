@@ -73,7 +73,8 @@ var vendor = gpu.Vendor{
 		MaxBlockThreads: 1, Integrated: 18, MaxSharedOptIn: 97, HostRegister: 99, VirtualMemory: 102, FileHandles: 103, SharedEvents: 125,
 		CooperativeLaunch: 95, ClusterLaunch: 120,
 		Properties: map[string]int32{
-			sdk.PropComputeUnits: 16, sdk.PropWarpSize: 10, sdk.PropMaxSharedBytes: 97, sdk.PropMaxGridX: 5, sdk.PropMaxGridY: 6, sdk.PropMaxGridZ: 7,
+			sdk.PropComputeUnits: 16, sdk.PropWarpSize: 10, sdk.PropMaxSharedBytes: 97,
+			sdk.PropMaxGridX: 5, sdk.PropMaxGridY: 6, sdk.PropMaxGridZ: 7,
 			"cuda.l2-cache-bytes": 38, "cuda.max-threads-per-unit": 39,
 		},
 	},

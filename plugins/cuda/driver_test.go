@@ -67,7 +67,8 @@ func TestPeerCopiesAreDirectWhereTheyCanBe(t *testing.T) {
 			OK(t, from.DefaultStream().Fill(src, 7), from.Synchronize(t.Context()))
 			for _, dst := range []*host.Buffer{Must(to.Alloc(4)), Must(Must(to.AllocDurable(4)).Attach(to))} {
 				got := make([]byte, 4)
-				if OK(t, to.DefaultStream().CopyPeer(t.Context(), dst, src), to.DefaultStream().Download(t.Context(), got, dst)); !bytes.Equal(got, []byte{7, 7, 7, 7}) {
+				OK(t, to.DefaultStream().CopyPeer(t.Context(), dst, src), to.DefaultStream().Download(t.Context(), got, dst))
+				if !bytes.Equal(got, []byte{7, 7, 7, 7}) {
 					t.Errorf("with %s the copy gave %v", setting, got)
 				}
 			}

@@ -90,6 +90,7 @@ func reroute(api *driverapi.API) {
 		for at := a[9]; at != 0 && *ffi.Pointer[uintptr](at) != 0; at += 8 {
 			params = append(params, *ffi.Pointer[unsafe.Pointer](at))
 		}
-		return code(as[cu.Function](a[0]).Launch(int(a[1]), int(a[2]), int(a[3]), int(a[4]), int(a[5]), int(a[6]), int(a[7]), stream(a[8]), params))
+		return code(as[cu.Function](a[0]).Launch(int(a[1]), int(a[2]), int(a[3]), int(a[4]), int(a[5]), int(a[6]),
+			int(a[7]), stream(a[8]), params))
 	}
 }

@@ -61,8 +61,9 @@ func TestTheBLASTableMatchesTheHeader(t *testing.T) {
 	}
 	// C++ has an inline overload of the product, which differs in one type. So the library's own is picked by its type.
 	const head = `#include <cublas_v2.h>
-using Gemm = cublasStatus_t (*)(cublasHandle_t, cublasOperation_t, cublasOperation_t, int, int, int, const void *, const void *, cudaDataType, int, long long,
-  const void *, cudaDataType, int, long long, const void *, void *, cudaDataType, int, long long, int, cublasComputeType_t, cublasGemmAlgo_t);
+using Gemm = cublasStatus_t (*)(cublasHandle_t, cublasOperation_t, cublasOperation_t, int, int, int, const void *,
+  const void *, cudaDataType, int, long long, const void *, cudaDataType, int, long long,
+  const void *, void *, cudaDataType, int, long long, int, cublasComputeType_t, cublasGemmAlgo_t);
 static_assert(sizeof(static_cast<Gemm>(cublasGemmStridedBatchedEx)));`
 	c.Run(t, head, "-isystem", testenv.Path(t, "cublas", "targets/*/include"), "-isystem", testenv.Path(t, "cuda", "targets/*/include"))
 }
@@ -71,7 +72,8 @@ func TestTheNCCLTableMatchesTheHeaderAndTheLibrary(t *testing.T) {
 	var c abi.Checks
 	lib := testenv.Must(ffi.Open(testenv.Path(t, "nccl", "lib/libnccl.so.2")))
 	for _, s := range new(collectives.API).Symbols() {
-		if c.Takes(s.Name, s.Signature); lib.Lookup(s.Name) == 0 {
+		c.Takes(s.Name, s.Signature)
+		if lib.Lookup(s.Name) == 0 {
 			t.Errorf("%s does not resolve", s.Name)
 		}
 	}

@@ -87,7 +87,8 @@ func TestHeadersThatPipLacksComeFromAToolkitOfTheSameVersion(t *testing.T) {
 	pip := t.TempDir()
 	Link(t, Path(t, "cuda13", "targets/*/include/cuda_runtime_api.h"), pip+"/include/cuda_runtime_api.h")
 	other, same := Path(t, "cuda", "targets/*"), Path(t, "cuda13", "targets/*")
-	if got := headers([]string{pip, other, same}, 13, 0); !slices.Equal(got, []string{pip + "/include", same + "/include", same + "/include/cccl"}) {
+	got := headers([]string{pip, other, same}, 13, 0)
+	if !slices.Equal(got, []string{pip + "/include", same + "/include", same + "/include/cccl"}) {
 		t.Errorf("got %v", got)
 	}
 }

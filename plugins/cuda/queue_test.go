@@ -47,7 +47,8 @@ func TestOnlyTheProducerOfAFullStreamWaits(t *testing.T) {
 			d := sim.device("cuda")
 			s, other, e := Must(d.NewStream(nil)), Must(d.NewStream(nil)), Must(d.NewEvent(nil))
 			b, c := Must(s.Alloc(1)), Must(other.Alloc(1))
-			if OK(t, s.Download(t.Context(), []byte{0}, b)); how == "exposed" {
+			OK(t, s.Download(t.Context(), []byte{0}, b))
+			if how == "exposed" {
 				Must(s.Native())
 			}
 			gate := Must(s.Hold())
@@ -101,7 +102,7 @@ func TestAModuleIsNotUnloadedWhileTheDriverWouldWait(t *testing.T) {
 	sim := simulate(t, "")
 	d := sim.device("cuda")
 	m := Must(d.LoadModule(t.Context(), sdk.Source{Format: sdk.FormatCUDA, Code: []byte(`extern "C" __global__ void k() {}`)}))
-	// These leave spare events, so that no later wait adds a handle.
+	// These leave unused events, so that no later wait adds a handle.
 	events := []*host.Event{Must(d.NewEvent(nil)), Must(d.NewEvent(nil))}
 	OK(t, events[0].Record(d.DefaultStream()), events[1].Record(d.DefaultStream()), events[0].Close(), events[1].Close())
 	gate := Must(d.DefaultStream().Hold())
@@ -110,7 +111,8 @@ func TestAModuleIsNotUnloadedWhileTheDriverWouldWait(t *testing.T) {
 	OK(t, Must(d.AllocDurable(1)).Close())
 	Eventually(t, time.Minute, "the free", func() bool { return d.MemoryStats().Reserved == 0 })
 	handles := sim.count("live_handles")
-	if OK(t, gate.Release(), d.Synchronize(t.Context())); sim.count("live_handles") >= handles {
+	OK(t, gate.Release(), d.Synchronize(t.Context()))
+	if sim.count("live_handles") >= handles {
 		t.Error("the module is still loaded")
 	}
 }
@@ -134,7 +136,8 @@ func TestProperties(t *testing.T) {
 	sim := simulate(t, "")
 	devices, _ := sim.Devices(t.Context())
 	p := devices[1].Properties
-	if p[sdk.PropArchitecture] != "sm_90" || p[sdk.PropWarpSize] != int64(32) || p[sdk.PropPCIAddress] != "0000:42:00.0" || p["cuda.l2-cache-bytes"] != nil {
+	if p[sdk.PropArchitecture] != "sm_90" || p[sdk.PropWarpSize] != int64(32) ||
+		p[sdk.PropPCIAddress] != "0000:42:00.0" || p["cuda.l2-cache-bytes"] != nil {
 		t.Errorf("got %v", p)
 	}
 }
@@ -142,7 +145,8 @@ func TestProperties(t *testing.T) {
 func TestOptionsNameTheLibraries(t *testing.T) {
 	path := Simulator(t, "libcuda-bare.so")
 	t.Setenv("BACKPLANE_CUDA_LIBRARY", "/nonexistent")
-	r := Must(host.New(host.WithLinked(cuda.Provider()), host.WithOptions("cuda", map[string]string{"library": path, "compiler": "/no/nvrtc"})))
+	r := Must(host.New(host.WithLinked(cuda.Provider()),
+		host.WithOptions("cuda", map[string]string{"library": path, "compiler": "/no/nvrtc"})))
 	defer r.Close()
 	d := Must(r.Device(t.Context(), "cuda"))
 	Fails(t, ErrOf(d.LoadModule(t.Context(), sdk.Source{Format: sdk.FormatCUDA, Code: []byte("\n")})), sdk.ErrUnavailable, "/no/nvrtc")

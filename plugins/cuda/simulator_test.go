@@ -37,7 +37,8 @@ func simulate(t *testing.T, version string, settings ...string) *simulator {
 		t.Setenv("BACKPLANE_SIM_"+name, value)
 	}
 	t.Cleanup(func() {
-		if OK(t, s.Close()); !t.Failed() && !s.faulted && s.count("live_handles") != 0 {
+		OK(t, s.Close())
+		if !t.Failed() && !s.faulted && s.count("live_handles") != 0 {
 			t.Errorf("%d handles are left in the driver", s.count("live_handles"))
 		}
 	})
@@ -122,7 +123,8 @@ func TestResizeKeepsTheDevice(t *testing.T) {
 	free, _, _ := zero.MemoryInfo()
 	grown, got := Must(b.Resize(30<<20)), make([]byte, 4)
 	OK(t, one.DefaultStream().Download(t.Context(), got, grown.Span(0, 4)))
-	if now, _, _ := zero.MemoryInfo(); now != free || grown.Device() != one || !bytes.Equal(got, []byte{1, 2, 3, 4}) || sim.count("current_device") != 0 {
+	now, _, _ := zero.MemoryInfo()
+	if now != free || grown.Device() != one || !bytes.Equal(got, []byte{1, 2, 3, 4}) || sim.count("current_device") != 0 {
 		t.Errorf("the buffer is on %v with %v, and device 0 lost %d bytes", grown.Device(), got, free-now)
 	}
 }
@@ -222,7 +224,8 @@ func TestAFaultLosesTheDevice(t *testing.T) {
 	OK(t, d.DefaultStream().Launch(Must(m.Kernel("k")), host.Threads(1)))
 	sim.faulted = true
 	err := d.Synchronize(t.Context())
-	if Fails(t, err, sdk.ErrDeviceLost, "cuda:0"); sdk.AsError(err).VendorCode != 719 {
+	Fails(t, err, sdk.ErrDeviceLost, "cuda:0")
+	if sdk.AsError(err).VendorCode != 719 {
 		t.Errorf("the vendor's code is missing from %#v", err)
 	}
 	Fails(t, ErrOf(d.Alloc(1)), sdk.ErrDeviceLost)
@@ -246,7 +249,8 @@ func TestAGraphKeepsATensorThatIsExportedAgainInItsCapture(t *testing.T) {
 		Must(x.DLPack(t.Context(), dlpack.Request{})).Release()
 		return x.Close()
 	}))
-	if OK(t, d.Synchronize(t.Context())); d.MemoryStats().Allocated == 0 {
+	OK(t, d.Synchronize(t.Context()))
+	if d.MemoryStats().Allocated == 0 {
 		t.Error("the memory was released while the graph is alive")
 	}
 	OK(t, g.Close())

@@ -43,7 +43,8 @@ func (d *device) Close() (err error) {
 func checkGrid(l *sdk.Launch) error {
 	threads := func(blocks, each uint32) uint64 { return uint64(blocks) * uint64(each) }
 	if max(threads(l.Grid.X, l.Block.X), threads(l.Grid.Y, l.Block.Y), threads(l.Grid.Z, l.Block.Z)) > math.MaxUint32 {
-		return sdk.Errorf(sdk.ErrInvalidArgument, "grid %v of block %v has 2^32 threads or more in one dimension, which HIP cannot launch", l.Grid, l.Block)
+		return sdk.Errorf(sdk.ErrInvalidArgument,
+			"grid %v of block %v has 2^32 threads or more in one dimension, which HIP cannot launch", l.Grid, l.Block)
 	}
 	return nil
 }

@@ -187,30 +187,31 @@ func (d *device) wait(s sdk.Stream, h sdk.Event, call func() error) error {
 
 // vacate leaves s with no event that the runtime must still be asked about. Once s is
 // capturing, a query of such an event would ruin the capture, and a wait would be refused.
-// Those that have not finished are recorded again, on a spare stream that waits for them.
+// Those that have not finished are recorded again, on an extra stream that waits for them.
 // The caller holds s.steady for writing.
 func (d *device) vacate(s *stream) error {
 	if d.isCapturing(s) {
 		return nil
 	}
-	var spare sdk.Stream
+	var extra sdk.Stream
 	for _, e := range d.outstanding(s) {
 		done, err := e.query(e.snapshot())
 		if done || errors.Is(err, sdk.ErrCapture) { // It was recorded in another library's capture.
 			continue
 		}
-		if err == nil && spare == 0 {
+		if err == nil && extra == 0 {
 			// Each priority has hardware queues of its own, so at the lowest this wait stalls the fewest.
 			lowest, _, _ := d.PriorityRange() // Without priorities it is zero.
-			if spare, err = d.NewStream(sdk.StreamOptions{Priority: lowest}); err == nil {
-				defer d.DestroyStream(spare) //nolint:errcheck // Retiring a stream of our own cannot fail.
+			extra, err = d.NewStream(sdk.StreamOptions{Priority: lowest})
+			if err == nil {
+				defer d.DestroyStream(extra) //nolint:errcheck // Retiring a stream of our own cannot fail.
 			}
 		}
 		if err == nil {
-			err = d.Device.WaitEvent(spare, e.handle)
+			err = d.Device.WaitEvent(extra, e.handle)
 		}
 		if err == nil {
-			err = d.record(e, spare)
+			err = d.record(e, extra)
 		}
 		if err != nil {
 			return err

@@ -69,7 +69,8 @@ var vendor = gpu.Vendor{
 	Attributes: gpu.Attributes{
 		MaxBlockThreads: 56, VirtualMemory: 89, WaitValue: 10013, CooperativeLaunch: 10,
 		Properties: map[string]int32{
-			sdk.PropComputeUnits: 63, sdk.PropWarpSize: 87, sdk.PropMaxSharedBytes: 74, sdk.PropMaxGridX: 29, sdk.PropMaxGridY: 30, sdk.PropMaxGridZ: 31,
+			sdk.PropComputeUnits: 63, sdk.PropWarpSize: 87, sdk.PropMaxSharedBytes: 74,
+			sdk.PropMaxGridX: 29, sdk.PropMaxGridY: 30, sdk.PropMaxGridZ: 31,
 		},
 	},
 	Traits:            traits,

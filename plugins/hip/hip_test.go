@@ -51,7 +51,8 @@ func TestTableMatchesAMDsHeaders(t *testing.T) {
 			for key, value := range vendor.Attributes.Properties {
 				c.Equal("hipDeviceAttribute"+names[key], value)
 			}
-			c.Run(t, head, "-D__HIP_PLATFORM_AMD__", "-D__HIP_DISABLE_CPP_FUNCTIONS__", "-isystem", Path(t, dependency, include), "-idirafter", Path(t, "hip5", "usr/include"))
+			c.Run(t, head, "-D__HIP_PLATFORM_AMD__", "-D__HIP_DISABLE_CPP_FUNCTIONS__",
+				"-isystem", Path(t, dependency, include), "-idirafter", Path(t, "hip5", "usr/include"))
 		})
 	}
 }
@@ -61,7 +62,8 @@ func TestAMDsRuntimesFindNoDevice(t *testing.T) {
 	NotShort(t)
 	command := Build(t, "./cmd/backplane") + "/backplane"
 	for _, library := range []string{Path(t, "hip5", "usr/lib/*/libamdhip64.so.5"), Path(t, "hip6", "lib/libamdhip64.so.6")} {
-		out := Run(t, "env", "BACKPLANE_HIP_LIBRARY="+library, "LD_LIBRARY_PATH="+filepath.Dir(library), "ROCR_VISIBLE_DEVICES=", command, "devices")
+		out := Run(t, "env", "BACKPLANE_HIP_LIBRARY="+library, "LD_LIBRARY_PATH="+filepath.Dir(library),
+			"ROCR_VISIBLE_DEVICES=", command, "devices")
 		Contains(t, out, "hip is unavailable: "+library+" finds no device", "cpu:0")
 	}
 }
@@ -136,7 +138,8 @@ func TestNotReadyDoesNotStayAsTheLastError(t *testing.T) {
 }
 
 func TestTraitsFollowTheVersion(t *testing.T) {
-	for version, want := range map[int][2]bool{50221153: {false, true}, 60342134: {true, true}, 70051831: {true, true}, 70125424: {true, false}} {
+	wanted := map[int][2]bool{50221153: {false, true}, 60342134: {true, true}, 70051831: {true, true}, 70125424: {true, false}}
+	for version, want := range wanted {
 		if got := traits(version); [2]bool{got.VirtualMemory, got.FileByPointer} != want || got.StreamsCarryContext {
 			t.Errorf("%d has %+v", version, got)
 		}

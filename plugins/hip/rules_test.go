@@ -57,7 +57,8 @@ func (r *rig) handles() int { return int(r.lib.Lookup("sim_live_handles").Call()
 func (r *rig) blocks(gate sdk.Gate, call func() error) {
 	var released atomic.Bool
 	time.AfterFunc(50*time.Millisecond, func() { released.Store(true); Must(0, r.Release(gate)) })
-	if OK(r.t, call()); !released.Load() {
+	OK(r.t, call())
+	if !released.Load() {
 		r.t.Error("the simulator did not block")
 	}
 }
@@ -89,10 +90,12 @@ func TestDestroyingAStreamWaitsAndLeavesItsEventsDangling(t *testing.T) {
 	if other == s || Must(d.QueryEvent(e)) {
 		t.Error("a busy stream was handed out again, or its event is complete")
 	}
-	if OK(t, d.Release(gate), d.SyncEvent(t.Context(), e)); d.stream() != s {
+	OK(t, d.Release(gate), d.SyncEvent(t.Context(), e))
+	if d.stream() != s {
 		t.Error("the idle stream was not recycled")
 	}
-	if OK(t, d.DestroyEvent(e), d.DestroyStream(s), d.DestroyStream(other)); d.handles() != before {
+	OK(t, d.DestroyEvent(e), d.DestroyStream(s), d.DestroyStream(other))
+	if d.handles() != before {
 		t.Errorf("%d handles are left that nothing needs", d.handles()-before)
 	}
 }
@@ -160,7 +163,8 @@ func TestAnEventFromBeforeACapture(t *testing.T) {
 		if !Must(d.QueryEvent(finished)) || Must(d.QueryEvent(first)) {
 			t.Error("the events changed their state when the capture began")
 		}
-		if OK(t, d.Release(firstGate), d.SyncEvent(t.Context(), first)); Must(d.QueryEvent(second)) || Must(d.QueryStream(waiter)) {
+		OK(t, d.Release(firstGate), d.SyncEvent(t.Context(), first))
+		if Must(d.QueryEvent(second)) || Must(d.QueryStream(waiter)) {
 			t.Error("the second event, or its waiter, got past the second gate")
 		}
 		OK(t, d.Release(secondGate), d.SyncStream(t.Context(), waiter), ErrOf(d.Elapsed(finished, second)), ErrOf(d.EndCapture(origin)))
@@ -270,7 +274,8 @@ func TestAnExtensionsWorkOnAForkMustBeJoinedToo(t *testing.T) {
 	d := layered(t)
 	s, fork, m := d.stream(), d.stream(), Must(d.Alloc(2, sdk.AllocOptions{}))
 	c := sdk.StridedCopy{Width: 1, Dims: 1, Shape: [sdk.MaxCopyDims]int64{1}}
-	call := sdk.Call{Op: &sdk.OpCopyStrided.Operation, Stream: fork, Regions: []sdk.Region{{Memory: m, Size: 1}, {Memory: m, Offset: 1, Size: 1}}, Payload: plain.Bytes(&c)}
+	regions := []sdk.Region{{Memory: m, Size: 1}, {Memory: m, Offset: 1, Size: 1}}
+	call := sdk.Call{Op: &sdk.OpCopyStrided.Operation, Stream: fork, Regions: regions, Payload: plain.Bytes(&c)}
 	OK(t, d.BeginCapture(s), d.WaitEvent(fork, d.recorded(s)), d.Invoke(t.Context(), &call))
 	Fails(t, ErrOf(d.EndCapture(s)), sdk.ErrCapture, "did not wait")
 }

@@ -64,7 +64,8 @@ var platforms = map[string]dlpack.DeviceType{"cpu": dlpack.CPU, "cuda": dlpack.C
 const viewAlignment = 64
 
 func (b *backend) load() (_ sdk.Info, err error) {
-	if b.client, err = b.connect(); err != nil {
+	b.client, err = b.connect()
+	if err != nil {
 		e := sdk.AsError(err)
 		e.Code = sdk.ErrUnavailable
 		return sdk.Info{}, e
@@ -118,7 +119,8 @@ func (b *backend) connect() (*pjrt.Client, error) {
 	}
 	maps.Copy(options, b.options)
 	if b.library == "" {
-		if b.library, err = findLibrary(); err != nil {
+		b.library, err = findLibrary()
+		if err != nil {
 			return nil, err
 		}
 	}

@@ -25,7 +25,8 @@ func (d *device) gemm(call *sdk.Call, g sdk.Gemm) (err error) {
 	}
 	arrays, words := make([]*array, len(regions)), make([]shape, len(regions))
 	for i, r := range regions {
-		if arrays[i], err = lookup(&d.arrays, r.Memory); err != nil {
+		arrays[i], err = lookup(&d.arrays, r.Memory)
+		if err != nil {
 			return err
 		}
 		width := [...]sdk.Matrix{g.C, g.A, g.B}[i].DType.Size()
@@ -69,7 +70,8 @@ func gemmProgram(g *sdk.Gemm, words []shape) string {
 		y := b.matrices(b.param(words[2].String(), ""), words[2], layoutOf(g.B, g.Batch, g.K, g.N))
 		// Without the precision, a GPU would round float32 to ten bits.
 		const attributes = "dot_dimension_numbers = #stablehlo.dot<lhs_batching_dimensions = [0], rhs_batching_dimensions = [0], " +
-			"lhs_contracting_dimensions = [2], rhs_contracting_dimensions = [1]>, precision_config = [#stablehlo<precision HIGHEST>, #stablehlo<precision HIGHEST>]"
+			"lhs_contracting_dimensions = [2], rhs_contracting_dimensions = [1]>, " +
+			"precision_config = [#stablehlo<precision HIGHEST>, #stablehlo<precision HIGHEST>]"
 		sum = b.op("multiply", "", sums, spread(alpha), b.op("dot_general", attributes, sums, x, y))
 	}
 	if g.Beta != 0 {
@@ -90,7 +92,8 @@ func layoutOf(m sdk.Matrix, batch, rows, columns int64) *layout {
 	width := m.DType.Size()
 	row, column := m.Steps()
 	side := sdk.Strides{Step: [sdk.MaxCopyDims]int64{m.BatchStride * width, row * width, column * width}}
-	return &layout{sdk.StridedCopy{Width: width, Dims: 3, Shape: [sdk.MaxCopyDims]int64{batch, rows, columns}, Dst: side, Src: side}, elementOf(m.DType)}
+	sizes := [sdk.MaxCopyDims]int64{batch, rows, columns}
+	return &layout{sdk.StridedCopy{Width: width, Dims: 3, Shape: sizes, Dst: side, Src: side}, elementOf(m.DType)}
 }
 
 // matrices returns the elements that l picks from words, with their own type and three dimensions.
@@ -102,7 +105,8 @@ func (b *builder) matrices(words value, of shape, l *layout) value {
 	case isDense(&l.StridedCopy, of):
 		words = b.reshape(words, tensor(name, dims...))
 	case isDense(&swapped, of):
-		words = b.op("transpose", "permutation = array<i64: 0, 2, 1>", tensor(name, dims...), b.reshape(words, tensor(name, swapped.Shape[:3]...)))
+		words = b.op("transpose", "permutation = array<i64: 0, 2, 1>", tensor(name, dims...),
+			b.reshape(words, tensor(name, swapped.Shape[:3]...)))
 	default:
 		words = b.reshape(b.gather(words, of, &l.StridedCopy), tensor(name, dims...))
 	}

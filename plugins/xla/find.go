@@ -38,7 +38,8 @@ func optionsFromEnv() (map[string]any, error) {
 	options := map[string]any{}
 	for pair := range strings.FieldsFuncSeq(os.Getenv(envOptions), func(r rune) bool { return r == ',' }) {
 		name, text, ok := strings.Cut(pair, "=")
-		if name, text = strings.TrimSpace(name), strings.TrimSpace(text); !ok || name == "" {
+		name, text = strings.TrimSpace(name), strings.TrimSpace(text)
+		if !ok || name == "" {
 			return nil, fmt.Errorf("%s has %q, which is not NAME=VALUE", envOptions, pair)
 		}
 		options[name] = optionValue(text)

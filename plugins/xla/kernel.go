@@ -102,7 +102,8 @@ func (d *device) Kernel(h sdk.Module, name string, params []sdk.Param) (sdk.Kern
 		if strings.Contains(k.program, "_platform_index") {
 			hint = ". It was exported for several platforms, so its first argument is the index of this one in that list"
 		}
-		return 0, sdk.Errorf(sdk.ErrInvalidArgument, "%s takes %v and returns %v, which is not the signature %v%s", name, k.inputs, k.outputs, params, hint)
+		return 0, sdk.Errorf(sdk.ErrInvalidArgument, "%s takes %v and returns %v, which is not the signature %v%s",
+			name, k.inputs, k.outputs, params, hint)
 	}
 	handle := d.kernels.Add(k)
 	m.kernels.Put(handle, struct{}{})
@@ -125,13 +126,15 @@ func (d *device) Launch(s sdk.Stream, l *sdk.Launch) error {
 	bind := func(params []int, shapes []shape, find func(sdk.Region) (*array, error)) (err error) {
 		for n, i := range params {
 			a := l.Args[i]
-			if operands[i].bits, operands[i].offset = a.Bits, a.Region.Offset; !k.params[i].IsBuffer() {
+			operands[i].bits, operands[i].offset = a.Bits, a.Region.Offset
+			if !k.params[i].IsBuffer() {
 				continue
 			}
 			if a.Region.Size != shapes[n].size() {
 				return sdk.Errorf(sdk.ErrInvalidArgument, "argument %d has %d bytes, and %s needs %v", i, a.Region.Size, k.name, shapes[n])
 			}
-			if operands[i].array, err = find(a.Region); err != nil {
+			operands[i].array, err = find(a.Region)
+			if err != nil {
 				return err
 			}
 		}

@@ -92,7 +92,8 @@ func zerosProgram(s shape) string {
 // repeatProgram takes the pattern.
 func repeatProgram(size, width int64) string {
 	var b builder
-	rows := b.op("broadcast_in_dim", "broadcast_dimensions = array<i64: 1>", tensor("ui8", size/width, width), b.param(tensor("ui8", width), ""))
+	rows := b.op("broadcast_in_dim", "broadcast_dimensions = array<i64: 1>", tensor("ui8", size/width, width),
+		b.param(tensor("ui8", width), ""))
 	return b.result(b.reshape(rows, tensor("ui8", size)))
 }
 

@@ -91,7 +91,8 @@ func parseShape(text string) (s shape, err error) {
 		}
 		s.dims, rest = append(s.dims, n), after
 	}
-	if s.element = findElement(func(e *element) bool { return e.name == rest }); s.element == nil {
+	s.element = findElement(func(e *element) bool { return e.name == rest })
+	if s.element == nil {
 		return s, fmt.Errorf("tensor<%s> has no static shape, or an element type that a kernel cannot take", text)
 	}
 	if _, size, err := (dlpack.Layout{DType: s.element.dtype, Shape: s.dims}).Extent(); err != nil || size == 0 {

@@ -60,7 +60,8 @@ func wordOf(size int64) *element {
 func (b *builder) gather(from value, src shape, c *sdk.StridedCopy) value {
 	wordSize := src.element.dtype.Size()
 	return b.op("gather",
-		"dimension_numbers = #stablehlo.gather<collapsed_slice_dims = [0], start_index_map = [0], index_vector_dim = 1>, slice_sizes = array<i64: 1>",
+		"dimension_numbers = #stablehlo.gather<collapsed_slice_dims = [0], start_index_map = [0], index_vector_dim = 1>, "+
+			"slice_sizes = array<i64: 1>",
 		tensor(src.element.name, c.Count()*c.Width/wordSize), from, b.indices(c, &c.Src, wordSize))
 }
 

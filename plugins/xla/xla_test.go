@@ -30,13 +30,16 @@ func TestDataStaysOnTheDevice(t *testing.T) {
 	ctx, s := t.Context(), d.DefaultStream()
 	x, y := Must(s.NewTensor(dlpack.Float32, 1<<18)), Must(s.Alloc(1<<20))
 	before := b.client.Transferred.Load()
-	OK(t, s.Fill(x, 1, 2), s.Copy(y, x), s.Fill(y.Span(1001, 1<<19), 3), s.Copy(y.Span(0, 1<<18), y.Span(1<<18, 1<<18)), s.Upload(ctx, y.Span(7, 2), []byte{8, 9}))
-	shared := Must(Must(r.Device(ctx, "cpu")).DefaultStream().Import(ctx, Must(y.View(0, dlpack.Layout{DType: dlpack.Uint8, Shape: []int64{1 << 20}})), nil))
+	OK(t, s.Fill(x, 1, 2), s.Copy(y, x), s.Fill(y.Span(1001, 1<<19), 3),
+		s.Copy(y.Span(0, 1<<18), y.Span(1<<18, 1<<18)), s.Upload(ctx, y.Span(7, 2), []byte{8, 9}))
+	layout := dlpack.Layout{DType: dlpack.Uint8, Shape: []int64{1 << 20}}
+	shared := Must(Must(r.Device(ctx, "cpu")).DefaultStream().Import(ctx, Must(y.View(0, layout)), nil))
 	back := Must(s.Import(ctx, shared, &host.ImportOptions{Copy: dlpack.CopyNever}))
 	if moved := b.client.Transferred.Load() - before; moved > 100 {
 		t.Errorf("%d bytes went through the host", moved)
 	}
-	if got := Must(back.ToBytes(ctx)); !bytes.Equal(got[6:10], []byte{3, 8, 9, 3}) || !bytes.Equal(got[1<<20-2:], []byte{1, 2}) || !shared.ReadOnly() {
+	got := Must(back.ToBytes(ctx))
+	if !bytes.Equal(got[6:10], []byte{3, 8, 9, 3}) || !bytes.Equal(got[1<<20-2:], []byte{1, 2}) || !shared.ReadOnly() {
 		t.Errorf("got %v", got[:10])
 	}
 	Fails(t, s.Fill(y, 0), sdk.ErrReadOnly, "sharing")
@@ -59,7 +62,8 @@ func TestEveryElementTypePassesThroughBytes(t *testing.T) {
 		b := Must(s.Alloc(16 + 2*n))
 		OK(t, s.Upload(t.Context(), b, data), s.Launch(Must(m.Kernel("main", sdk.InOut(e.dtype))), host.Threads(1), b.Span(16, 2*n).Arg()))
 		got := make([]byte, 2*n)
-		if OK(t, s.Download(t.Context(), got, b.Span(16, 2*n))); !bytes.Equal(got, append(make([]byte, n), data[16:16+n]...)) {
+		OK(t, s.Download(t.Context(), got, b.Span(16, 2*n)))
+		if !bytes.Equal(got, append(make([]byte, n), data[16:16+n]...)) {
 			t.Errorf("%s came back as %v", e.name, got)
 		}
 	}
@@ -78,7 +82,8 @@ func TestBadKernels(t *testing.T) {
 	}
 	m := Must(load(t, d, string(probeSource)))
 	compiled := len(b.cache.entries)
-	if Must(load(t, d, string(probeSource))); len(b.cache.entries) != compiled {
+	Must(load(t, d, string(probeSource)))
+	if len(b.cache.entries) != compiled {
 		t.Error("the same module was compiled again")
 	}
 	Fails(t, ErrOf(m.Kernel("bp_iota", sdk.Out(dlpack.Float32), sdk.Value(dlpack.Uint32))), sdk.ErrInvalidArgument, "1024xui32")
@@ -100,7 +105,8 @@ func TestFindingTheLibrary(t *testing.T) {
 	t.Setenv(envLibrary, "")
 	t.Setenv(envEcosystem, "")
 	for _, c := range [][3]string{{"VIRTUAL_ENV", venv, jax}, {envEcosystem, "a:/a.so,b:/b.so", "/a.so"}, {envLibrary, "/c.so", "/c.so"}} {
-		if t.Setenv(c[0], c[1]); Must(findLibrary()) != c[2] {
+		t.Setenv(c[0], c[1])
+		if Must(findLibrary()) != c[2] {
 			t.Errorf("with %s the library is %s", c[0], Must(findLibrary()))
 		}
 	}
@@ -133,7 +139,8 @@ extern "C" const PJRT_Api *GetPjrtApi() {
 }`
 
 func TestClientOptions(t *testing.T) {
-	echo := WithLibrary(Compile(t, "echo.cc", echoPlugin, "echo.so", "-shared", "-isystem", Path(t, "xla", "include/tensorflow/third_party/xla")))
+	echo := WithLibrary(Compile(t, "echo.cc", echoPlugin, "echo.so", "-shared",
+		"-isystem", Path(t, "xla", "include/tensorflow/third_party/xla")))
 	refusal := func(options ...Option) error {
 		return ErrOf(Provider(append(options, echo)...).New().Describe(t.Context()))
 	}
@@ -146,7 +153,8 @@ func TestClientOptions(t *testing.T) {
 
 func TestFunctionsOfAnyNameAndSourceWithAByteOrderMark(t *testing.T) {
 	_, d, _ := open(t)
-	m := Must(load(t, d, "\uFEFF"+`func.func @main(%x: tensor<i8>) -> tensor<i8> { %0 = stablehlo.add %x, %x : tensor<i8> return %0 : tensor<i8> }`+"\r\n"+
+	m := Must(load(t, d, "\uFEFF"+`func.func @main(%x: tensor<i8>) -> tensor<i8> { %0 = stablehlo.add %x, %x : tensor<i8> `+
+		`return %0 : tensor<i8> }`+"\r\n"+
 		`func.func @"two words"(%x: tensor<i8>) -> tensor<i8> { %0 = call @main(%x) : (tensor<i8>) -> tensor<i8> return %0 : tensor<i8> }`))
 	s, x := d.DefaultStream(), Must(d.DefaultStream().NewTensor(dlpack.Int8))
 	OK(t, s.Fill(x, 4), s.Launch(Must(m.Kernel("two words", sdk.InOut(dlpack.Int8))), host.Threads(1), x.Arg()))

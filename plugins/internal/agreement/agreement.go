@@ -61,7 +61,8 @@ func (n Note) isWhole() bool { return n.checksum == NewNote(n.call).checksum }
 // The note may still be on its way.
 func (n Note) Difference(own Call) error {
 	theirs := n.call
-	if theirs.Rank = own.Rank; theirs == own || !n.isWhole() {
+	theirs.Rank = own.Rank
+	if theirs == own || !n.isWhole() {
 		return nil
 	}
 	differ := func(what string, mine, other any) error {

@@ -42,9 +42,11 @@ func Open(folder, mib string) (*Cache, error) {
 	mib = cmp.Or(mib, os.Getenv(envLimit), defaultMiB)
 	limit, err := strconv.ParseUint(mib, 10, 32)
 	if err != nil {
-		return nil, sdk.Errorf(sdk.ErrInvalidArgument, `%q is no size for the cache of compiled code; the option "cache-mib" and %s take a number`, mib, envLimit)
+		return nil, sdk.Errorf(sdk.ErrInvalidArgument,
+			`%q is no size for the cache of compiled code; the option "cache-mib" and %s take a number`, mib, envLimit)
 	}
-	if folder = cmp.Or(folder, os.Getenv(envFolder)); folder == "" {
+	folder = cmp.Or(folder, os.Getenv(envFolder))
+	if folder == "" {
 		if user, err := os.UserCacheDir(); err == nil {
 			folder = filepath.Join(user, "backplane")
 		}

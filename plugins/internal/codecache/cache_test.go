@@ -25,7 +25,8 @@ func TestAFolderThatOthersCanWriteIsNotUsed(t *testing.T) {
 	c := Must(Open(private(t), "1"))
 	c.Put(Key{1}, []byte("code"))
 	for mode, used := range map[os.FileMode]bool{0o755: true, 0o775: false, 0o757: false} {
-		if OK(t, os.Chmod(c.folder, mode)); (c.Get(Key{1}) != nil) != used {
+		OK(t, os.Chmod(c.folder, mode))
+		if (c.Get(Key{1}) != nil) != used {
 			t.Errorf("with the mode %o, the folder is used: %v", mode, !used)
 		}
 	}
@@ -37,10 +38,12 @@ func TestAWriterReadsALargeFolderOnlyWhenItHasAddedMuch(t *testing.T) {
 		OK(t, os.WriteFile(c.path(Key{byte(i), byte(i >> 8), 1}), []byte("x"), 0o600))
 	}
 	entries := func() int { return len(Must(filepath.Glob(c.folder + "/*.code"))) }
-	if c.Put(Key{1}, nil); entries() != 2*fewEntries+1 {
+	c.Put(Key{1}, nil)
+	if entries() != 2*fewEntries+1 {
 		t.Errorf("after one small entry, %d are left", entries())
 	}
-	if c.Put(Key{2}, make([]byte, 100<<10)); entries() >= 1<<20/tallyUnit {
+	c.Put(Key{2}, make([]byte, 100<<10))
+	if entries() >= 1<<20/tallyUnit {
 		t.Errorf("after a large one, %d are left", entries())
 	}
 }
@@ -48,7 +51,8 @@ func TestAWriterReadsALargeFolderOnlyWhenItHasAddedMuch(t *testing.T) {
 func TestTheLeastRecentlyUsedGoFirst(t *testing.T) {
 	c, data := Must(Open(private(t), "1")), make([]byte, 300<<10)
 	bystander, leftover := filepath.Join(c.folder, "notes.code"), c.path(Key{9})+".123" // A writer that crashed left the second.
-	OK(t, os.WriteFile(bystander, make([]byte, 2<<20), 0o666), os.WriteFile(leftover, data, 0o666), os.Chtimes(leftover, time.Time{}, time.Unix(1, 0)))
+	OK(t, os.WriteFile(bystander, make([]byte, 2<<20), 0o666), os.WriteFile(leftover, data, 0o666),
+		os.Chtimes(leftover, time.Time{}, time.Unix(1, 0)))
 	for i := range byte(3) {
 		c.Put(Key{i}, data)
 		OK(t, os.Chtimes(c.path(Key{i}), time.Time{}, time.Unix(10+int64(i), 0)))
@@ -85,7 +89,8 @@ func TestAReaderSeesOneWritersWholeEntry(t *testing.T) {
 func TestAnEntryUnderAnothersNameIsIgnored(t *testing.T) {
 	c := Must(Open(private(t), "1"))
 	c.Put(Key{1}, []byte("code"))
-	if OK(t, os.Rename(c.path(Key{1}), c.path(Key{2}))); c.Get(Key{2}) != nil {
+	OK(t, os.Rename(c.path(Key{1}), c.path(Key{2})))
+	if c.Get(Key{2}) != nil {
 		t.Error("it was taken")
 	}
 }
@@ -102,7 +107,8 @@ func TestAKeyCoversAllThatTheOutputDependsOn(t *testing.T) {
 	write := func(name, text string) { OK(t, os.WriteFile(filepath.Join(folder, name), []byte(text), 0o666)) }
 	OK(t, os.Mkdir(folder+"/deep", 0o777))
 	write("outer.h", "#include INNER")
-	kit, src := Toolkit{Library: Write(t, "compiler", "1"), Includes: []string{folder}}, sdk.Source{Code: []byte("# include <outer.h> // We include it.\nvoid embed();")}
+	kit := Toolkit{Library: Write(t, "compiler", "1"), Includes: []string{folder}}
+	src := sdk.Source{Code: []byte("# include <outer.h> // We include it.\nvoid embed();")}
 	seen, own := map[Key]bool{}, Write(t, "a.h", "")
 	for i, change := range []func(){
 		func() {}, func() { write("deep/inner.h", "1") }, func() { write("deep/inner.h", "22") }, func() { kit.Target = "sm_90" },
@@ -112,7 +118,8 @@ func TestAKeyCoversAllThatTheOutputDependsOn(t *testing.T) {
 		},
 		func() { src.Options = append(src.Options, "-DA", "--std", "c++17") }, func() { src.Names = []string{"f<1>"} },
 		func() { src.Headers["a.h"][0]++ }, func() { t.Setenv("NVRTC_FLAGS", "-G") },
-		func() { src.Options = append(src.Options, "-I", filepath.Dir(own)) }, func() { OK(t, os.WriteFile(own, []byte("#include \"a.h\""), 0o666)) },
+		func() { src.Options = append(src.Options, "-I", filepath.Dir(own)) },
+		func() { OK(t, os.WriteFile(own, []byte("#include \"a.h\""), 0o666)) },
 		func() { src.Code = []byte(`#include "a.h"`) }, func() { OK(t, os.WriteFile(own, nil, 0o666)) },
 	} {
 		change()
@@ -128,12 +135,14 @@ func TestASourceThatMayReadAnythingElseHasNoKey(t *testing.T) {
 	header := Write(t, "kit.h", "")
 	kit := Toolkit{Library: header, Includes: []string{filepath.Dir(header)}}
 	sources := []sdk.Source{
-		{Options: []string{"--pre-include=a.h"}}, {Options: []string{"-DA -include a.h"}}, {Options: []string{"@options"}}, {Options: []string{"-DNOW=__TIME__"}},
+		{Options: []string{"--pre-include=a.h"}}, {Options: []string{"-DA -include a.h"}},
+		{Options: []string{"@options"}}, {Options: []string{"-DNOW=__TIME__"}},
 		{Code: []byte("#include <open.h>"), Options: []string{"-I", filepath.Dir(Write(t, "open.h", "#include NAME"))}},
 		{Code: []byte(`#include "a.h"`), Headers: map[string][]byte{"a.h": []byte("#include NAME")}},
 	}
 	for _, code := range []string{
-		"#include NAME", "/* a */ #include H(v.h)", `#include/**/"kit.h"`, "#/*\n*/include NAME", "#inc\\ \r\nlude NAME", "%:include NAME", "??=include NAME",
+		"#include NAME", "/* a */ #include H(v.h)", `#include/**/"kit.h"`, "#/*\n*/include NAME", "#inc\\ \r\nlude NAME",
+		"%:include NAME", "??=include NAME",
 		`#include "absent.h"`, "#include <../" + filepath.Base(kit.Includes[0]) + "/kit.h>",
 		`#import "kit.h"`, `#embed "kit.h"`, "#if __has_include(<kit.h>)", "__TI\\\nME__",
 	} {

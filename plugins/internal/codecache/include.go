@@ -41,7 +41,7 @@ func includedNames(source []byte) (names []string, plain bool) {
 		switch {
 		case slices.Contains(openWords, word):
 			return nil, false
-		case slices.Contains(directives, word) && slices.ContainsFunc(directiveMarks, func(mark string) bool { return strings.HasSuffix(before, mark) }):
+		case slices.Contains(directives, word) && endsWithMark(before):
 			name, ok := headerName(after)
 			if !ok || word != "include" {
 				return nil, false
@@ -49,6 +49,10 @@ func includedNames(source []byte) (names []string, plain bool) {
 			names = append(names, name)
 		}
 	}
+}
+
+func endsWithMark(text string) bool {
+	return slices.ContainsFunc(directiveMarks, func(mark string) bool { return strings.HasSuffix(text, mark) })
 }
 
 func inWord(r rune) bool {

@@ -67,14 +67,16 @@ func searchedFolders(options []string) (folders []string, known bool) {
 				i++
 				folder = options[i]
 			}
-			if folders = append(folders, folder); !exists(folder) { // The compiler may read such an option in another way.
+			folders = append(folders, folder)
+			if !exists(folder) { // The compiler may read such an option in another way.
 				return nil, false
 			}
 			continue
 		}
 		for word := range strings.FieldsSeq(option) {
 			name, isOption := strings.CutPrefix(word, "-") // Any other word is the value of an option.
-			if word[0] == '@' || strings.HasPrefix(word, "-Wp,") || (isOption && !slices.Contains([]string{"w", "g", "G"}, name) && !hasAnyPrefix(strings.TrimPrefix(name, "-"), closedOptions...)) {
+			closed := slices.Contains([]string{"w", "g", "G"}, name) || hasAnyPrefix(strings.TrimPrefix(name, "-"), closedOptions...)
+			if word[0] == '@' || strings.HasPrefix(word, "-Wp,") || (isOption && !closed) {
 				return nil, false
 			}
 		}
@@ -116,7 +118,8 @@ func (k *keyer) add(path string, text []byte) bool {
 func (k *keyer) addFile(path string) bool {
 	// Resolving links makes a header that includes itself end, however it spells its name.
 	folder, err := filepath.EvalSymlinks(path[:strings.LastIndex(path, "/")+1])
-	if path = filepath.Join(folder, filepath.Base(path)); err != nil || k.seen[path] {
+	path = filepath.Join(folder, filepath.Base(path))
+	if err != nil || k.seen[path] {
 		return err == nil
 	}
 	k.seen[path] = true

@@ -65,7 +65,8 @@ func trim(folder *os.Root, limit int64) (kept int64) {
 	slices.SortFunc(files, func(a, b fs.FileInfo) int { return b.ModTime().Compare(a.ModTime()) })
 	var total int64
 	for i, file := range files {
-		if total += units(file.Size()); i > 0 && total*tallyUnit > limit {
+		total += units(file.Size())
+		if i > 0 && total*tallyUnit > limit {
 			_ = folder.Remove(file.Name()) // Another process may have been first.
 		} else {
 			kept = total

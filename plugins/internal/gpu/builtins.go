@@ -54,7 +54,8 @@ func (d *device) loadBuiltinsFrom(code []byte) error {
 	if err != nil {
 		return err
 	}
-	for name, k := range map[string]*sdk.Kernel{"bp_copy_strided": &d.builtins.copy, "bp_fill": &d.builtins.fill, "bp_relay": &d.builtins.relay} {
+	kernels := map[string]*sdk.Kernel{"bp_copy_strided": &d.builtins.copy, "bp_fill": &d.builtins.fill, "bp_relay": &d.builtins.relay}
+	for name, k := range kernels {
 		if err := d.Call(&d.API.ModuleFunction, uintptr(unsafe.Pointer(k)), uintptr(m), uintptr(unsafe.Pointer(ffi.CString(name)))); err != nil {
 			return cmp.Or(err, d.UnloadModule(m))
 		}

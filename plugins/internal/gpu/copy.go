@@ -67,7 +67,8 @@ func (d *device) copyPageable(ctx context.Context, s sdk.Stream, dst, src sdk.Re
 	// copy, holding a lock that every other call needs.
 	for idle := false; !idle; {
 		err := d.SyncStream(ctx, s)
-		if idle = d.gates.Len() == 0; err == nil && !idle {
+		idle = d.gates.Len() == 0
+		if err == nil && !idle {
 			idle, err = d.QueryStream(s)
 		}
 		if err != nil {

@@ -76,25 +76,25 @@ func (b *backend) supports(device, attribute int32) bool {
 func (b *backend) denies(device, attribute int32) bool { return b.attribute(device, attribute, 1) == 0 }
 
 func (b *backend) capabilities(device, count int32) sdk.Capabilities {
-	api, attrs := b.api, &b.vendor.Attributes
-	pinned := driverapi.Have(&api.HostRegister, &api.HostUnregister) && !b.denies(device, attrs.HostRegister)
-	ipc := driverapi.Have(&api.IPCGetMemory, &api.IPCOpenMemory, &api.IPCCloseMemory) && b.attribute(device, attrs.Integrated, 0) == 0
+	api, attrs, have := b.api, &b.vendor.Attributes, driverapi.Have
+	pinned := have(&api.HostRegister, &api.HostUnregister) && !b.denies(device, attrs.HostRegister)
+	ipc := have(&api.IPCGetMemory, &api.IPCOpenMemory, &api.IPCCloseMemory) && b.attribute(device, attrs.Integrated, 0) == 0
 	virtual := b.hasDurableMemory(device)
 	caps := sdk.CapKernels | sdk.CapGrids | sdk.CapDLPack | sdk.CapNative | sdk.CapStableAddresses
 	for c, has := range map[sdk.Capabilities]bool{
-		sdk.CapTiming:       driverapi.Have(&api.EventElapsed),
-		sdk.CapPriorities:   driverapi.Have(&api.StreamCreatePriority, &api.PriorityRange),
+		sdk.CapTiming:       have(&api.EventElapsed),
+		sdk.CapPriorities:   have(&api.StreamCreatePriority, &api.PriorityRange),
 		sdk.CapPinnedMemory: pinned,
-		sdk.CapPeer:         count > 1 && driverapi.Have(&api.MemcpyPeer),
-		sdk.CapCallbacks:    driverapi.Have(&api.HostFunc),
-		sdk.CapGates: driverapi.Have(&api.WaitValue) && b.supports(device, attrs.WaitValue) &&
-			(driverapi.Have(&api.SignalAlloc) || ((pinned || driverapi.Have(&api.HostAlloc, &api.HostFree)) && driverapi.Have(&api.HostDevicePointer))),
-		sdk.CapCapture: driverapi.Have(&api.BeginCapture, &api.EndCapture, &api.GraphInstantiate, &api.GraphLaunch,
+		sdk.CapPeer:         count > 1 && have(&api.MemcpyPeer),
+		sdk.CapCallbacks:    have(&api.HostFunc),
+		sdk.CapGates: have(&api.WaitValue) && b.supports(device, attrs.WaitValue) &&
+			(have(&api.SignalAlloc) || ((pinned || have(&api.HostAlloc, &api.HostFree)) && have(&api.HostDevicePointer))),
+		sdk.CapCapture: have(&api.BeginCapture, &api.EndCapture, &api.GraphInstantiate, &api.GraphLaunch,
 			&api.GraphDestroy, &api.GraphExecDestroy),
-		sdk.CapForeignCapture: driverapi.Have(&api.CaptureInfo),
-		sdk.CapMemoryInfo:     driverapi.Have(&api.MemInfo),
+		sdk.CapForeignCapture: have(&api.CaptureInfo),
+		sdk.CapMemoryInfo:     have(&api.MemInfo),
 		sdk.CapSharedMemory:   virtual || ipc,
-		sdk.CapSharedEvents:   driverapi.Have(&api.IPCGetEvent, &api.IPCOpenEvent) && !b.denies(device, attrs.SharedEvents),
+		sdk.CapSharedEvents:   have(&api.IPCGetEvent, &api.IPCOpenEvent) && !b.denies(device, attrs.SharedEvents),
 		sdk.CapDurableMemory:  virtual,
 	} {
 		if has {
@@ -107,12 +107,14 @@ func (b *backend) capabilities(device, count int32) sdk.Capabilities {
 // canGrow needs no descriptors, so it holds on more devices than durable memory does.
 func (b *backend) canGrow(device int32) bool {
 	api := b.api
-	return b.traits.VirtualMemory && b.supports(device, b.vendor.Attributes.VirtualMemory) && driverapi.Have(&api.MemGranularity, &api.MemCreate,
-		&api.MemRelease, &api.AddressReserve, &api.AddressFree, &api.MemMap, &api.MemUnmap, &api.MemSetAccess)
+	return b.traits.VirtualMemory && b.supports(device, b.vendor.Attributes.VirtualMemory) &&
+		driverapi.Have(&api.MemGranularity, &api.MemCreate, &api.MemRelease, &api.AddressReserve, &api.AddressFree,
+			&api.MemMap, &api.MemUnmap, &api.MemSetAccess)
 }
 
 func (b *backend) hasDurableMemory(device int32) bool {
-	return b.canGrow(device) && !b.traits.NoFileHandles && driverapi.Have(&b.api.MemExport, &b.api.MemImport) && b.supports(device, b.vendor.Attributes.FileHandles)
+	return b.canGrow(device) && !b.traits.NoFileHandles && driverapi.Have(&b.api.MemExport, &b.api.MemImport) &&
+		b.supports(device, b.vendor.Attributes.FileHandles)
 }
 
 // queueDepth is a little under the 1,021 launches that NVIDIA's driver was seen to take on one
@@ -122,7 +124,9 @@ const queueDepth = 1008
 // properties needs no context, so listing devices creates none.
 func (b *backend) properties(device int32, memory int64) sdk.Properties {
 	v := b.vendor
-	p := sdk.Properties{sdk.PropMaxAllocation: memory, sdk.PropHardwareQueues: int64(v.HardwareQueues()), sdk.PropQueueDepth: int64(queueDepth)}
+	p := sdk.Properties{
+		sdk.PropMaxAllocation: memory, sdk.PropHardwareQueues: int64(v.HardwareQueues()), sdk.PropQueueDepth: int64(queueDepth),
+	}
 	for key, attribute := range v.Attributes.Properties {
 		if value := b.attribute(device, attribute, 0); value > 0 {
 			p[key] = int64(value)
@@ -137,8 +141,9 @@ func (b *backend) properties(device int32, memory int64) sdk.Properties {
 		p[sdk.PropClusterLaunch], p[sdk.PropDependentLaunch] = int64(1), int64(1)
 	}
 	var unit int64
-	prop := &driverapi.AllocationProp{Type: driverapi.AllocationPinned, Location: driverapi.Location{Type: driverapi.LocationDevice, ID: device}}
-	if b.canGrow(device) && b.api.MemGranularity.Call(uintptr(unsafe.Pointer(&unit)), uintptr(unsafe.Pointer(prop)), driverapi.GranularityMinimum) == 0 {
+	prop := &driverapi.AllocationProp{Type: driverapi.AllocationPinned, Location: driverapi.OnDevice(device)}
+	if b.canGrow(device) &&
+		b.api.MemGranularity.Call(uintptr(unsafe.Pointer(&unit)), uintptr(unsafe.Pointer(prop)), driverapi.GranularityMinimum) == 0 {
 		p[sdk.PropMappingUnit] = unit
 	}
 	if b.traits.FaultStopsWork {

@@ -48,7 +48,8 @@ func (d *device) WaitEvent(s sdk.Stream, e sdk.Event) error {
 func (d *device) QueryEvent(e sdk.Event) (bool, error) {
 	f := &d.API.EventQuery
 	if d.Carries(f, uintptr(e)) && !d.outcomes().Needed() {
-		if code := f.Addr.Swapping(d.API.ExchangeCaptureMode.Addr, driverapi.CaptureRelaxed, uintptr(e)); code == 0 || code == driverapi.CodeNotReady {
+		code := f.Addr.Swapping(d.API.ExchangeCaptureMode.Addr, driverapi.CaptureRelaxed, uintptr(e))
+		if code == 0 || code == driverapi.CodeNotReady {
 			return code == 0, nil
 		}
 	}

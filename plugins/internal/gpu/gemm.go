@@ -46,7 +46,8 @@ func (d *device) loadProductsLocked() (err error) {
 	if p.library != nil || p.kernel != 0 {
 		return nil
 	}
-	if p.library, err = d.backend.vendor.BLAS.Open(d.backend.blasPath, &d.Caller); err != nil || p.library != nil {
+	p.library, err = d.backend.vendor.BLAS.Open(d.backend.blasPath, &d.Caller)
+	if err != nil || p.library != nil {
 		return err
 	}
 	return d.loadTiledLocked()
@@ -123,8 +124,9 @@ func (d *device) gemm(call *sdk.Call, g sdk.Gemm) error {
 	const tile, threads, maxBlocks = 64, 256, 1 << 20 // The first two are as in the kernel.
 	blocks := min(g.Batch*roundUp(g.M, tile)/tile*roundUp(g.N, tile)/tile, maxBlocks)
 	product := tiledProduct{tiled(g.A, a), tiled(g.B, b), tiled(g.C, c), g.Batch, g.M, g.N, g.K, g.Alpha, g.Beta}
+	grid, block := sdk.Dim{X: uint32(blocks), Y: 1, Z: 1}, sdk.Dim{X: threads, Y: 1, Z: 1}
 	return d.launch(call.Stream, &sdk.ExtendedLaunch{
-		Launch:  sdk.Launch{Kernel: p.kernel, Grid: sdk.Dim{X: uint32(blocks), Y: 1, Z: 1}, Block: sdk.Dim{X: threads, Y: 1, Z: 1}, Args: make([]sdk.Arg, 1)},
+		Launch:  sdk.Launch{Kernel: p.kernel, Grid: grid, Block: block, Args: make([]sdk.Arg, 1)},
 		Structs: [][]byte{plain.Bytes(&product)},
 	})
 }

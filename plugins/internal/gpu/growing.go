@@ -26,7 +26,7 @@ type growing struct {
 }
 
 func (d *device) allocGrowing(capacity int64, wanted uintptr) (sdk.Memory, error) {
-	unit, err := d.granularity(&driverapi.AllocationProp{Type: driverapi.AllocationPinned, Location: d.location()})
+	unit, err := d.granularity(&driverapi.AllocationProp{Type: driverapi.AllocationPinned, Location: driverapi.OnDevice(d.handle)})
 	if err != nil {
 		return 0, err
 	}
@@ -58,7 +58,7 @@ func (d *device) grow(_ context.Context, c *sdk.Call, none struct{}) (struct{}, 
 	if p.size <= 0 {
 		return none, nil
 	}
-	prop := &driverapi.AllocationProp{Type: driverapi.AllocationPinned, Location: d.location()}
+	prop := &driverapi.AllocationProp{Type: driverapi.AllocationPinned, Location: driverapi.OnDevice(d.handle)}
 	if err := d.Call(&d.API.MemCreate, uintptr(unsafe.Pointer(&p.physical)), uintptr(p.size), uintptr(unsafe.Pointer(prop)), 0); err != nil {
 		return none, err
 	}

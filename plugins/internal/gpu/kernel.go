@@ -80,7 +80,8 @@ func (d *device) describeKernel(_ context.Context, c *sdk.Call, shape sdk.BlockS
 		return info, errHostCode
 	}
 	for attribute, field := range map[uintptr]*int64{
-		driverapi.FuncRegisters: &info.Registers, driverapi.FuncLocalBytes: &info.LocalBytes, driverapi.FuncMaxThreads: &info.MaxBlockThreads, driverapi.FuncStaticShared: &info.StaticSharedBytes,
+		driverapi.FuncRegisters: &info.Registers, driverapi.FuncLocalBytes: &info.LocalBytes,
+		driverapi.FuncMaxThreads: &info.MaxBlockThreads, driverapi.FuncStaticShared: &info.StaticSharedBytes,
 	} {
 		value, failure := d.kernelAttribute(k, attribute)
 		*field, err = int64(value), cmp.Or(err, failure)

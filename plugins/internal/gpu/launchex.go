@@ -98,7 +98,8 @@ func (d *device) errNotResident(l *sdk.Launch) error {
 		return err
 	}
 	units, _ := d.properties.Int(sdk.PropComputeUnits)
-	e := sdk.AsError(sdk.Errorf(sdk.ErrInvalidArgument, "a cooperative grid must be resident at once: it has %d blocks, and the device holds %d of these, %d on each compute unit",
+	e := sdk.AsError(sdk.Errorf(sdk.ErrInvalidArgument,
+		"a cooperative grid must be resident at once: it has %d blocks, and the device holds %d of these, %d on each compute unit",
 		l.Grid.Count(), each*units, each))
 	e.VendorCode = driverapi.CodeTooLargeToCooperate
 	return e

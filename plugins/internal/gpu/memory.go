@@ -67,7 +67,7 @@ func (d *device) MemoryInfo() (free, total int64, err error) {
 
 func (d *device) Pin(pages []byte) (sdk.Memory, error) {
 	addr := ffi.Address(pages)
-	if err := d.Call(&d.API.HostRegister, addr, uintptr(len(pages)), driverapi.HostPortable|driverapi.HostMapped); err != nil {
+	if err := d.Call(&d.API.HostRegister, addr, uintptr(len(pages)), driverapi.PinFlags); err != nil {
 		return 0, err
 	}
 	return sdk.Memory(addr) | pinnedMemory, nil

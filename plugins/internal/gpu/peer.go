@@ -46,7 +46,8 @@ func (d *device) CopyPeer(s sdk.Stream, dst sdk.Region, ordinal int, src sdk.Reg
 	return d.inPieces(func(outer, size int64) error {
 		dst, src := dst.Slice(outer, size), src.Slice(outer, size)
 		return peer.inPieces(func(at, size int64) error {
-			return d.Call(&d.API.MemcpyPeer, address(dst)+uintptr(at), d.DriverContext, address(src)+uintptr(at), peer.DriverContext, uintptr(size), native(s))
+			return d.Call(&d.API.MemcpyPeer, address(dst)+uintptr(at), d.DriverContext,
+				address(src)+uintptr(at), peer.DriverContext, uintptr(size), native(s))
 		}, src)
 	}, dst)
 }

@@ -22,7 +22,7 @@ type access struct {
 
 // setAccess tells the driver what a device may do with a piece. All pieces of one range have the same protection.
 func (d *device) setAccess(piece piece, device int32, p sdk.Protection) error {
-	desc := &driverapi.AccessDesc{Location: driverapi.Location{Type: driverapi.LocationDevice, ID: device}, Flags: driverapi.AccessRead}
+	desc := &driverapi.AccessDesc{Location: driverapi.OnDevice(device), Flags: driverapi.AccessRead}
 	if p == sdk.ReadWrite {
 		desc.Flags = driverapi.AccessReadWrite
 	}

@@ -35,5 +35,6 @@ func (d *device) FillByKernel(s sdk.Stream, dst sdk.Region, pattern uint32, widt
 	}
 	element := widest(address(dst)|uintptr(dst.Size), 4)
 	count := dst.Size / element
-	return d.launchOver(s, d.builtins.fill, count, []sdk.Arg{{Region: dst}, {Bits: uint64(count)}, {Bits: uint64(element)}, {Bits: uint64(pattern)}})
+	args := []sdk.Arg{{Region: dst}, {Bits: uint64(count)}, {Bits: uint64(element)}, {Bits: uint64(pattern)}}
+	return d.launchOver(s, d.builtins.fill, count, args)
 }

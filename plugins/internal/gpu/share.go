@@ -32,7 +32,8 @@ func (h *ipcHandle) bytes() []byte {
 
 func (d *device) ShareMemory(memory sdk.Memory) (sdk.SharedMemory, error) {
 	if memory&kindMask == growingMemory {
-		return sdk.SharedMemory{}, sdk.Errorf(sdk.ErrUnsupported, "memory that grows is in pieces, and cannot be mapped in another process; share a copy of it")
+		return sdk.SharedMemory{}, sdk.Errorf(sdk.ErrUnsupported,
+			"memory that grows is in pieces, and cannot be mapped in another process; share a copy of it")
 	}
 	m, ok := d.shared.Get(base(memory))
 	if !ok {
@@ -98,7 +99,8 @@ func (d *device) openIPC(f *driverapi.Fn, token []byte) (opened uintptr, err err
 	// The call for events has no flags, and ignores the register.
 	var open func(*uintptr, ipcHandle, uint32) int32
 	purego.RegisterFunc(&open, uintptr(f.Addr))
-	byValue := driverapi.Fn{Addr: f.Addr, Name: f.Name, Via: func([driverapi.MaxArgs]uintptr) int32 { return open(&opened, h, driverapi.IPCLazyPeerAccess) }}
+	byValue := driverapi.Fn{Addr: f.Addr, Name: f.Name}
+	byValue.Via = func([driverapi.MaxArgs]uintptr) int32 { return open(&opened, h, driverapi.IPCLazyPeerAccess) }
 	err = d.Call(&byValue)
 	return opened, err
 }

@@ -100,7 +100,8 @@ func PollStream(ctx context.Context, d sdk.Device, s sdk.Stream) error {
 	if err := d.RecordEvent(e, s); err != nil {
 		return err
 	}
-	if err = d.SyncEvent(ctx, e); errors.Is(err, sdk.ErrWorkFailed) {
+	err = d.SyncEvent(ctx, e)
+	if errors.Is(err, sdk.ErrWorkFailed) {
 		// Only a look at the stream itself makes it forget the failure, which err has already.
 		_ = driverapi.Poll(ctx, func() (bool, error) { return d.QueryStream(s) })
 	}

@@ -48,9 +48,11 @@ func (d *device) global(m sdk.Module, name string) (info sdk.GlobalInfo, err err
 	if m&onHost != 0 {
 		return info, errHostCode
 	}
-	err = d.Call(&d.API.ModuleGlobal, uintptr(unsafe.Pointer(&info.Address)), uintptr(unsafe.Pointer(&info.Size)), uintptr(m), uintptr(unsafe.Pointer(d.symbol(m, name))))
+	err = d.Call(&d.API.ModuleGlobal, uintptr(unsafe.Pointer(&info.Address)), uintptr(unsafe.Pointer(&info.Size)),
+		uintptr(m), uintptr(unsafe.Pointer(d.symbol(m, name))))
 	if err != nil && sdk.AsError(err).Code == sdk.ErrNotFound {
-		err = sdk.Errorf(sdk.ErrNotFound, `the module has no variable %q; one in a namespace must be among the source's names, as in "&ns::x"`, name)
+		err = sdk.Errorf(sdk.ErrNotFound,
+			`the module has no variable %q; one in a namespace must be among the source's names, as in "&ns::x"`, name)
 	}
 	return info, err
 }

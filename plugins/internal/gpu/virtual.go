@@ -15,10 +15,6 @@ type piece struct {
 	sharedMemory
 }
 
-func (d *device) location() driverapi.Location {
-	return driverapi.Location{Type: driverapi.LocationDevice, ID: d.handle}
-}
-
 // granularity returns what the size of memory with those properties is a multiple of.
 func (d *device) granularity(prop *driverapi.AllocationProp) (unit int64, err error) {
 	err = d.Call(&d.API.MemGranularity, uintptr(unsafe.Pointer(&unit)), uintptr(unsafe.Pointer(prop)), driverapi.GranularityMinimum)
@@ -28,7 +24,9 @@ func (d *device) granularity(prop *driverapi.AllocationProp) (unit int64, err er
 func roundUp(size, unit int64) int64 { return (size + unit - 1) / unit * unit }
 
 func (d *device) allocVirtual(size int64) (sdk.Memory, error) {
-	prop := &driverapi.AllocationProp{Type: driverapi.AllocationPinned, HandleTypes: driverapi.HandleIsFile, Location: d.location()}
+	prop := &driverapi.AllocationProp{
+		Type: driverapi.AllocationPinned, HandleTypes: driverapi.HandleIsFile, Location: driverapi.OnDevice(d.handle),
+	}
 	unit, err := d.granularity(prop)
 	if err != nil {
 		return 0, err

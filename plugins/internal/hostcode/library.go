@@ -68,7 +68,8 @@ func (l *cLibrary) find(name string) sdk.HostFunc {
 			Args: unsafe.SliceData(args), Sizes: unsafe.SliceData(sizes), ArgCount: int32(len(args)), Device: int32(l.ordinal),
 		}
 		status := fn.Int(uintptr(unsafe.Pointer(c)))
-		if l.state = c.State; status == 0 {
+		l.state = c.State
+		if status == 0 {
 			return nil
 		}
 		err := fmt.Errorf("it returned %d", status)

@@ -31,7 +31,8 @@ func Load(src sdk.Source, builtins map[string]sdk.HostModule, ordinal int) (*Mod
 	}
 	open := builtins[string(src.Code)]
 	if open == nil {
-		return nil, sdk.Errorf(sdk.ErrCompile, "no host module %.40q was compiled into the backend; it has %v", src.Code, slices.Sorted(maps.Keys(builtins)))
+		return nil, sdk.Errorf(sdk.ErrCompile, "no host module %.40q was compiled into the backend; it has %v",
+			src.Code, slices.Sorted(maps.Keys(builtins)))
 	}
 	var opened sdk.HostFuncs
 	err := protect(sdk.ErrCompile, "opening "+string(src.Code), func() (err error) {
@@ -88,9 +89,12 @@ func (m *Module) Func(name string, params []sdk.Param) (*Func, error) {
 	return &Func{m, name, run, slices.Clone(params)}, nil
 }
 
+// Locator gives the address of a region that is not empty.
+type Locator func(sdk.Region) (uintptr, error)
+
 // Prepare returns the call for a launch, which shares only structs with it. locate gives the
 // address of a region that is not empty.
-func (f *Func) Prepare(stream uintptr, args []sdk.Arg, structs [][]byte, locate func(sdk.Region) (uintptr, error)) (_ *sdk.HostCall, err error) {
+func (f *Func) Prepare(stream uintptr, args []sdk.Arg, structs [][]byte, locate Locator) (_ *sdk.HostCall, err error) {
 	c := &sdk.HostCall{Stream: stream, Args: make([]sdk.HostArg, len(args))}
 	for i, p := range f.params {
 		switch a := &c.Args[i]; {
@@ -100,7 +104,8 @@ func (f *Func) Prepare(stream uintptr, args []sdk.Arg, structs [][]byte, locate 
 			a.Value = plain.Bytes(new(args[i].Bits))[:p.Size()]
 		case args[i].Region.Memory != 0:
 			a.Size = args[i].Region.Size
-			if a.Address, err = locate(args[i].Region); err != nil {
+			a.Address, err = locate(args[i].Region)
+			if err != nil {
 				return nil, err
 			}
 		}

@@ -99,7 +99,8 @@ func wholeFatBinary(code []byte) bool {
 		if !decode(entries, 0, &entry) || entry.HeaderSize == 0 {
 			return false
 		}
-		if _, whole = part(entries, uint64(entry.HeaderSize), entry.Size); whole {
+		_, whole = part(entries, uint64(entry.HeaderSize), entry.Size)
+		if whole {
 			entries = entries[uint64(entry.HeaderSize)+entry.Size:]
 		}
 	}

@@ -12,10 +12,12 @@ func TestOnlyAnEnvironmentAboveTheProgramIsSearched(t *testing.T) {
 	root, args := t.TempDir(), os.Args
 	defer func() { os.Args = args }()
 	Link(t, Tool(t, "true"), root+"/bin/python")
-	if os.Args = []string{root + "/bin/python"}; slices.Contains(Prefixes(), root) {
+	os.Args = []string{root + "/bin/python"}
+	if slices.Contains(Prefixes(), root) {
 		t.Error("a plain folder is searched")
 	}
-	if OK(t, os.WriteFile(root+"/pyvenv.cfg", nil, 0o666)); !slices.Contains(Prefixes(), root) {
+	OK(t, os.WriteFile(root+"/pyvenv.cfg", nil, 0o666))
+	if !slices.Contains(Prefixes(), root) {
 		t.Error("the virtual environment is not searched")
 	}
 }

@@ -14,8 +14,8 @@ import (
 	"github.com/backplane/backplane/plugins/internal/install"
 )
 
-// None is the path that asks for no library, so that Go computes the products.
-const None = "none"
+// none is the path that asks for no library, so that Go computes the products.
+const none = "none"
 
 // tuned has the files of the libraries that are faster than Go. A plain libblas may be the reference, which is not.
 var tuned = []string{"libopenblas.so.0", "libmkl_rt.so.2", "libblis.so.4", "libflexiblas.so.3"}
@@ -24,7 +24,8 @@ var tuned = []string{"libopenblas.so.0", "libmkl_rt.so.2", "libblis.so.4", "libf
 var symbols = []string{"cblas_sgemm", "scipy_cblas_sgemm", "scipy_cblas_sgemm64_", "cblas_sgemm64_"}
 
 // cblasSgemm takes each integer in 64 bits. A library whose integers have 32 reads the lower half.
-type cblasSgemm func(order, transA, transB, m, n, k int, alpha float32, a *float32, lda int, b *float32, ldb int, beta float32, c *float32, ldc int)
+type cblasSgemm func(order, transA, transB, m, n, k int, alpha float32,
+	a *float32, lda int, b *float32, ldb int, beta float32, c *float32, ldc int)
 
 func (sgemm cblasSgemm) multiply(p *Product) {
 	const rowMajor, plain, transposed = 101, 111, 112
@@ -35,7 +36,8 @@ func (sgemm cblasSgemm) multiply(p *Product) {
 		return plain
 	}
 	call := func() {
-		sgemm(rowMajor, layout(p.A), layout(p.B), p.M, p.N, p.K, p.Alpha, &p.A.Data[0], p.A.Stride, &p.B.Data[0], p.B.Stride, p.Beta, &p.C.Data[0], p.C.Stride)
+		sgemm(rowMajor, layout(p.A), layout(p.B), p.M, p.N, p.K, p.Alpha,
+			&p.A.Data[0], p.A.Stride, &p.B.Data[0], p.B.Stride, p.Beta, &p.C.Data[0], p.C.Stride)
 	}
 	if float64(p.M)*float64(p.N)*float64(p.K) < largeProduct {
 		call()
@@ -68,7 +70,7 @@ func Load(path string) (*Library, error) {
 	switch path {
 	case "":
 		return machines(), nil
-	case None:
+	case none:
 		return new(Library), nil
 	}
 	return open(path)
@@ -98,7 +100,8 @@ func open(path string) (*Library, error) {
 		return nil, fmt.Errorf("%s lacks %s", lib.Path(), symbols[0])
 	}
 	l := &Library{file: filepath.Base(lib.Path())}
-	if purego.RegisterFunc(&l.sgemm, uintptr(lib.Lookup(symbols[i]))); !l.keepsNaN() {
+	purego.RegisterFunc(&l.sgemm, uintptr(lib.Lookup(symbols[i])))
+	if !l.keepsNaN() {
 		return nil, fmt.Errorf("%s takes 0 × NaN for 0", lib.Path())
 	}
 	return l, nil
@@ -109,7 +112,8 @@ func (l *Library) keepsNaN() bool {
 	nan := float32(math.NaN())
 	for _, terms := range [][2]float32{{0, nan}, {nan, 0}} {
 		c := []float32{0}
-		l.Multiply(&Product{M: 1, N: 1, K: 1, Alpha: 1, A: Matrix{Data: terms[:1], Stride: 1}, B: Matrix{Data: terms[1:], Stride: 1}, C: Matrix{Data: c, Stride: 1}})
+		a, b := Matrix{Data: terms[:1], Stride: 1}, Matrix{Data: terms[1:], Stride: 1}
+		l.Multiply(&Product{M: 1, N: 1, K: 1, Alpha: 1, A: a, B: b, C: Matrix{Data: c, Stride: 1}})
 		if !math.IsNaN(float64(c[0])) {
 			return false
 		}

@@ -64,8 +64,10 @@ func (p *Product) inGo() {
 	if p.Alpha != 1 {
 		sums.Beta, sums.C = 0, Matrix{Data: make([]float32, p.M*p.N), Stride: p.N}
 	}
-	gonum.Implementation{}.Sgemm(p.A.layout(), p.B.layout(), p.M, p.N, p.K, 1, p.A.Data, p.A.Stride, p.B.Data, p.B.Stride, sums.Beta, sums.C.Data, sums.C.Stride)
-	if sums.addSkippedTerms(); p.Alpha == 1 {
+	gonum.Implementation{}.Sgemm(p.A.layout(), p.B.layout(), p.M, p.N, p.K, 1,
+		p.A.Data, p.A.Stride, p.B.Data, p.B.Stride, sums.Beta, sums.C.Data, sums.C.Stride)
+	sums.addSkippedTerms()
+	if p.Alpha == 1 {
 		return
 	}
 	p.scale()

@@ -13,7 +13,7 @@ import (
 func TestEachLibraryGivesTheDefinitionsAnswer(t *testing.T) {
 	inf := float32(math.Inf(1))
 	for name, path := range map[string]func(*testing.T) string{
-		"gonum":        func(*testing.T) string { return None },
+		"gonum":        func(*testing.T) string { return none },
 		"NumPy's BLAS": func(t *testing.T) string { return Path(t, "python", "lib/libcblas.so.3") },
 		"JAX's BLAS":   func(t *testing.T) string { return Path(t, "jax", "lib/libcblas.so.3") },
 	} {

@@ -69,14 +69,17 @@ func (b *batch) room(outgoing, incoming int) (*sheet, error) {
 	}
 	d, s := b.group.device, new(sheet)
 	var err error
-	if s.outgoing, err = d.takeStrip(outgoing); err != nil {
+	s.outgoing, err = d.takeStrip(outgoing)
+	if err != nil {
 		return nil, err
 	}
-	if s.incoming, err = d.takeStrip(incoming); err != nil {
+	s.incoming, err = d.takeStrip(incoming)
+	if err != nil {
 		d.paper.put(s.outgoing)
 		return nil, err
 	}
-	if s.wanted, err = d.takeStrip(incoming); err != nil {
+	s.wanted, err = d.takeStrip(incoming)
+	if err != nil {
 		d.paper.put(s.outgoing, s.incoming)
 		return nil, err
 	}
@@ -153,7 +156,8 @@ func (b *batch) receivingStrips() (strips []strip, err error) {
 	for _, s := range b.sheets {
 		received := s.incoming
 		if b.replayed {
-			if received, err = d.takeStrip(len(s.expected)); err != nil {
+			received, err = d.takeStrip(len(s.expected))
+			if err != nil {
 				d.paper.put(strips...)
 				return nil, err
 			}
@@ -169,7 +173,8 @@ func (b *batch) handOver(stream sdk.Stream, received []strip) error {
 	d := b.group.device
 	for i, s := range b.sheets {
 		if n := len(s.expected); b.replayed && n > 0 {
-			err := cmp.Or(d.gpu.CopyByKernel(stream, received[i].region(n), s.incoming.region(n)), d.gpu.FillByKernel(stream, s.incoming.region(n), 0, 4))
+			notes := s.incoming.region(n)
+			err := cmp.Or(d.gpu.CopyByKernel(stream, received[i].region(n), notes), d.gpu.FillByKernel(stream, notes, 0, 4))
 			if err != nil {
 				return err
 			}

@@ -10,8 +10,11 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
+// groupOperation queues an operation of a group that has one output and one input.
+type groupOperation func(g *group, call *sdk.Call, c sdk.Collective, out, in sdk.Region) error
+
 // onGroup returns the handler of an operation with an output and an input.
-func onGroup(queue func(g *group, call *sdk.Call, c sdk.Collective, out, in sdk.Region) error) func(*Device, *sdk.Call, sdk.Collective) error {
+func onGroup(queue groupOperation) func(*Device, *sdk.Call, sdk.Collective) error {
 	return func(d *Device, call *sdk.Call, c sdk.Collective) error {
 		g, err := d.group(c.Group)
 		if err != nil {
@@ -105,7 +108,8 @@ func (g *group) broadcast(call *sdk.Call, c sdk.Collective, r sdk.Region) error 
 		return err
 	}
 	return g.together(call, sdk.KindBroadcast, c, r.Size, func() error {
-		return g.lib.call(&g.lib.Broadcast, g.address(r), g.address(r), uintptr(r.Size), ncclBytes, uintptr(c.Root), g.handle, g.native(call.Stream))
+		data := g.address(r)
+		return g.lib.call(&g.lib.Broadcast, data, data, uintptr(r.Size), ncclBytes, uintptr(c.Root), g.handle, g.native(call.Stream))
 	})
 }
 
@@ -151,7 +155,8 @@ func (g *group) submit(call *sdk.Call, outgoing, incoming int, plan func(*sheet)
 		b, earlier = newBatch(g, false), d.groupsBefore(s)
 		defer b.release()
 	} else {
-		if b, earlier = d.captured.batchOf(capture, g); b == nil {
+		b, earlier = d.captured.batchOf(capture, g)
+		if b == nil {
 			return sdk.Errorf(sdk.ErrCapture, "a collective cannot go into another library's graph, whose replays no timeout could bound")
 		}
 		g.capturing.Lock()
@@ -172,7 +177,8 @@ func (g *group) submit(call *sdk.Call, outgoing, incoming int, plan func(*sheet)
 		}
 		return g.record(s, sheet.expectedSince(expected))
 	}
-	if b.tickets = append(b.tickets, call.Ticket); b.replayed {
+	b.tickets = append(b.tickets, call.Ticket)
+	if b.replayed {
 		return queue()
 	}
 	return d.watched(s, []*batch{b}, queue)

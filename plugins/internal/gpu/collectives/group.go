@@ -115,7 +115,8 @@ func (g *group) failLocked(cause error) {
 		cause = cmp.Or(lost[0].difference(), cause) // A difference explains a timeout, and the library's errors.
 	}
 	e := sdk.AsError(cause)
-	e.Code, e.Err = sdk.ErrWorkFailed, fmt.Errorf("the group has failed at rank %d of %d: %w", g.member.Rank, g.member.Size, cmp.Or(e.Err, cause))
+	e.Code = sdk.ErrWorkFailed
+	e.Err = fmt.Errorf("the group has failed at rank %d of %d: %w", g.member.Rank, g.member.Size, cmp.Or(e.Err, cause))
 
 	if len(lost) > 0 && len(g.health.notes) > 0 {
 		g.health.notes[0].Withdraw()

@@ -86,7 +86,8 @@ func (b *batch) begin() (*groupWork, error) {
 
 func (w *groupWork) free() {
 	d := w.group.device
-	if d.pinned.PutWord(w.word); w.replayed {
+	d.pinned.PutWord(w.word)
+	if w.replayed {
 		d.paper.put(w.received...)
 	}
 	w.release()

@@ -71,7 +71,8 @@ func (d *Device) joinGroup(ctx context.Context, _ *sdk.Call, m sdk.GroupMember) 
 	}
 	var health strip
 	if m.Size > 1 {
-		if health, err = d.prepareNotes(); err != nil {
+		health, err = d.prepareNotes()
+		if err != nil {
 			return none, err
 		}
 	}
@@ -82,11 +83,13 @@ func (d *Device) joinGroup(ctx context.Context, _ *sdk.Call, m sdk.GroupMember) 
 	limit, cancel := context.WithTimeout(ctx, m.JoinTimeout)
 	defer cancel()
 	stop := context.AfterFunc(limit, func() { g.fail(limit.Err()) })
-	if err = g.connect(limit, &m); err == nil && m.Size > 1 {
+	err = g.connect(limit, &m)
+	if err == nil && m.Size > 1 {
 		err = g.warmUp()
 	}
 	if !stop() {
-		err = cmp.Or(ctx.Err(), sdk.Errorf(sdk.ErrUnavailable, "not all of the %d ranks joined in time: one has not come, has died, or was given twice", m.Size))
+		err = cmp.Or(ctx.Err(), sdk.Errorf(sdk.ErrUnavailable,
+			"not all of the %d ranks joined in time: one has not come, has died, or was given twice", m.Size))
 	}
 	if err != nil {
 		g.fail(err)
@@ -134,7 +137,8 @@ func (d *Device) addGroup(lib *nccl, m sdk.GroupMember, health strip) (*group, e
 // prepareNotes returns the health of a new group. It pins memory and loads kernels before any of the group's work runs.
 // Later the driver might make either wait for an operation whose peer this same goroutine has yet to queue.
 func (d *Device) prepareNotes() (health strip, err error) {
-	if health, err = d.takeStrip(2); err != nil {
+	health, err = d.takeStrip(2)
+	if err != nil {
 		return health, err
 	}
 	health.notes[0] = agreement.NewNote(agreement.Call{})

@@ -122,7 +122,8 @@ func (b *Backend) findNCCL(d *driverapi.Driver) (*nccl, error) {
 	if path := cmp.Or(b.Path, os.Getenv(v.EnvLibrary)); path != "" {
 		lib, err := openNCCL(v, path)
 		if err != nil {
-			return nil, sdk.Errorf(sdk.ErrUnavailable, `the %s that %s or the option "collectives" names does not work: %w`, v.Name, v.EnvLibrary, err)
+			return nil, sdk.Errorf(sdk.ErrUnavailable, `the %s that %s or the option "collectives" names does not work: %w`,
+				v.Name, v.EnvLibrary, err)
 		}
 		return lib, nil
 	}

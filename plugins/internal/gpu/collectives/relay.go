@@ -79,7 +79,8 @@ func (d *Device) relayAround(s sdk.Stream, batches []*batch, replay func() error
 			}
 		}
 	}
-	if each(func(g *group, sheet *sheet) error { return g.heed(s, sheet.sentSince(0), earlier) }); err != nil {
+	each(func(g *group, sheet *sheet) error { return g.heed(s, sheet.sentSince(0), earlier) })
+	if err != nil {
 		return err
 	}
 	if err = replay(); err == nil {

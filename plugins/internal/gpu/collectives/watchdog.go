@@ -36,7 +36,8 @@ func (g *group) watch() {
 			running, age = oldest, 0
 		default:
 			g.report(g.fail)
-			if age += period; age >= time.Duration(g.timeout.Load()) {
+			age += period
+			if age >= time.Duration(g.timeout.Load()) {
 				g.fail(errNoAnswer(time.Duration(g.timeout.Load())))
 			}
 		}

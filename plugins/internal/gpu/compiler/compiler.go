@@ -42,7 +42,8 @@ func (c *Compiler) Compile(cache *codecache.Cache, src sdk.Source) (made Result,
 	if known && gob.NewDecoder(bytes.NewReader(cache.Get(key))).Decode(&made) == nil {
 		return made, nil
 	}
-	if made, err = c.compile(src); err != nil || !known {
+	made, err = c.compile(src)
+	if err != nil || !known {
 		return made, err
 	}
 	// A header that was edited meanwhile may or may not have been seen.

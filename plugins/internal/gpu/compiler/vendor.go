@@ -54,7 +54,8 @@ func (v *Vendor) Find(path string, d *driverapi.Driver, architecture string) (*C
 		}
 		failures.Add(err)
 	}
-	return nil, sdk.Errorf(sdk.ErrUnavailable, "CUDA C needs the vendor's run-time compiler, %s; install it or set %s: %s", v.Name, v.EnvLibrary, &failures)
+	return nil, sdk.Errorf(sdk.ErrUnavailable, "CUDA C needs the vendor's run-time compiler, %s; install it or set %s: %s",
+		v.Name, v.EnvLibrary, &failures)
 }
 
 func (v *Vendor) open(name, architecture string) (*Compiler, error) {
@@ -71,7 +72,8 @@ func (v *Vendor) adopt(lib *ffi.Library, architecture string) (_ *Compiler, err 
 		return nil, fmt.Errorf("%s lacks %s", lib.Path(), strings.Join(missing, ", "))
 	}
 	if architecture != "" {
-		if loaded.toolkit.Target, err = v.Target(&loaded.api, architecture); err != nil {
+		loaded.toolkit.Target, err = v.Target(&loaded.api, architecture)
+		if err != nil {
 			return nil, fmt.Errorf("%s: %w", lib.Path(), err)
 		}
 	}

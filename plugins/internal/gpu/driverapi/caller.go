@@ -99,11 +99,13 @@ func (c *Caller) Call(f *Fn, args ...uintptr) (err error) {
 func (c *Caller) WithCurrent(fn func() error) (err error) {
 	c.Unobtrusively(func() {
 		var previous uintptr
-		if previous, err = c.Bind(); err != nil {
+		previous, err = c.Bind()
+		if err != nil {
 			return
 		}
 		defer c.Unbind(previous)
-		if err = fn(); err != nil && Have(&c.API.ClearError) {
+		err = fn()
+		if err != nil && Have(&c.API.ClearError) {
 			c.API.ClearError.Fast()
 		}
 	})
@@ -142,7 +144,8 @@ func (c *Caller) Enqueue(f *Fn, stream uintptr, args ...uintptr) error {
 // ruins a global capture on any stream of any thread.
 func (c *Caller) watch(f *Fn, named uintptr) (code int32, err error) {
 	if c.Carries(f, named) {
-		if code = f.Addr.Swapping(c.API.ExchangeCaptureMode.Addr, CaptureRelaxed, named); !WantsContext(code) {
+		code = f.Addr.Swapping(c.API.ExchangeCaptureMode.Addr, CaptureRelaxed, named)
+		if !WantsContext(code) {
 			return code, nil
 		}
 	}

@@ -23,8 +23,8 @@ const (
 	StreamPerThread    = 2
 	EventNoTiming      = 2
 	EventInterprocess  = 4
-	HostPortable       = 1
-	HostMapped         = 2
+	hostPortable       = 1
+	hostMapped         = 2
 	WaitAtLeast        = 0
 	CaptureRelaxed     = 2
 	CaptureNone        = 0
@@ -35,7 +35,7 @@ const (
 	UUIDSize           = 16
 	AllocationPinned   = 1
 	HandleIsFile       = 1
-	LocationDevice     = 1
+	locationDevice     = 1
 	AccessRead         = 1
 	AccessReadWrite    = 3
 	GranularityMinimum = 0
@@ -58,6 +58,9 @@ const (
 	LaunchCluster         = 4
 	LaunchDependent       = 6
 )
+
+// PinFlags asks for pinned host memory that every driver context can use, and that kernels can address.
+const PinFlags = hostPortable | hostMapped
 
 // Constant is a number of the drivers, with its name in each header that has it.
 type Constant struct {
@@ -113,10 +116,10 @@ var Constants = []Constant{
 	{StreamPerThread, "CU_STREAM_PER_THREAD", "hipStreamPerThread", 0},
 	{EventNoTiming, "CU_EVENT_DISABLE_TIMING", "hipEventDisableTiming", 0},
 	{EventInterprocess, "CU_EVENT_INTERPROCESS", "hipEventInterprocess", 0},
-	{HostPortable, "CU_MEMHOSTREGISTER_PORTABLE", "hipHostRegisterPortable", 0},
-	{HostMapped, "CU_MEMHOSTREGISTER_DEVICEMAP", "hipHostRegisterMapped", 0},
-	{HostPortable, "CU_MEMHOSTALLOC_PORTABLE", "", 0},
-	{HostMapped, "CU_MEMHOSTALLOC_DEVICEMAP", "", 0},
+	{hostPortable, "CU_MEMHOSTREGISTER_PORTABLE", "hipHostRegisterPortable", 0},
+	{hostMapped, "CU_MEMHOSTREGISTER_DEVICEMAP", "hipHostRegisterMapped", 0},
+	{hostPortable, "CU_MEMHOSTALLOC_PORTABLE", "", 0},
+	{hostMapped, "CU_MEMHOSTALLOC_DEVICEMAP", "", 0},
 	{WaitAtLeast, "CU_STREAM_WAIT_VALUE_GEQ", "hipStreamWaitValueGte", 0},
 	{CaptureRelaxed, "CU_STREAM_CAPTURE_MODE_RELAXED", "hipStreamCaptureModeRelaxed", 0},
 	{CaptureNone, "CU_STREAM_CAPTURE_STATUS_NONE", "hipStreamCaptureStatusNone", 0},
@@ -128,7 +131,7 @@ var Constants = []Constant{
 	{UUIDSize, "sizeof(CUuuid)", "sizeof(hipUUID)", 0},
 	{AllocationPinned, "CU_MEM_ALLOCATION_TYPE_PINNED", "hipMemAllocationTypePinned", 0},
 	{HandleIsFile, "CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR", "hipMemHandleTypePosixFileDescriptor", 0},
-	{LocationDevice, "CU_MEM_LOCATION_TYPE_DEVICE", "hipMemLocationTypeDevice", 0},
+	{locationDevice, "CU_MEM_LOCATION_TYPE_DEVICE", "hipMemLocationTypeDevice", 0},
 	{AccessRead, "CU_MEM_ACCESS_FLAGS_PROT_READ", "hipMemAccessFlagsProtRead", 0},
 	{AccessReadWrite, "CU_MEM_ACCESS_FLAGS_PROT_READWRITE", "hipMemAccessFlagsProtReadWrite", 0},
 	{GranularityMinimum, "CU_MEM_ALLOC_GRANULARITY_MINIMUM", "hipMemAllocationGranularityMinimum", 0},

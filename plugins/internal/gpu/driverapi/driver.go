@@ -68,7 +68,8 @@ func (d *Driver) find(path string) (*ffi.Library, int32, error) {
 			continue
 		}
 		var count int32
-		if count, code, err = d.initialize(lib.Path()); err == nil {
+		count, code, err = d.initialize(lib.Path())
+		if err == nil {
 			return lib, count, nil
 		}
 		// These say that the library is the wrong one. Any other answer is about the machine.
@@ -94,7 +95,8 @@ func (d *Driver) open(name string) (*ffi.Library, error) {
 func (d *Driver) initialize(path string) (count, code int32, err error) {
 	// HIP's versions disagree on what hipInit says of a machine with no device.
 	initialized, counted := d.API.Init.Call(0), d.API.DeviceCount.Call(uintptr(unsafe.Pointer(&count)))
-	switch code = cmp.Or(initialized, counted); {
+	code = cmp.Or(initialized, counted)
+	switch {
 	case initialized == codeNoDevice || counted == codeNoDevice || (code == 0 && count == 0):
 		return 0, codeNoDevice, fmt.Errorf("%s finds no device. Check that one is installed and visible to this process", path)
 	case code == codeStubLibrary:

@@ -16,7 +16,8 @@ const (
 
 // Spin repeats query for about as long as going to sleep and waking would take.
 func Spin(query func() (done bool, err error)) (done bool, err error) {
-	if done, err = query(); done || err != nil {
+	done, err = query()
+	if done || err != nil {
 		return done, err
 	}
 	for start := time.Now(); !done && err == nil && time.Since(start) < spinTime; {

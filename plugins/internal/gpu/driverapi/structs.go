@@ -14,6 +14,9 @@ type Location struct {
 	Type, ID int32
 }
 
+// OnDevice returns the location that stands for the device with that handle.
+func OnDevice(device int32) Location { return Location{Type: locationDevice, ID: device} }
+
 // AccessDesc is CUmemAccessDesc.
 type AccessDesc struct {
 	Location Location

@@ -40,7 +40,7 @@ func New(calls *driverapi.Caller, canRegister bool) *Memory {
 // where it can be, since the driver's goes away with its context, and Release writes to it.
 func (m *Memory) Pages(size int64) (host uintptr, free func() error, err error) {
 	if !m.canRegister {
-		if err := m.calls.Call(&m.calls.API.HostAlloc, uintptr(unsafe.Pointer(&host)), uintptr(size), driverapi.HostPortable|driverapi.HostMapped); err != nil {
+		if err := m.calls.Call(&m.calls.API.HostAlloc, uintptr(unsafe.Pointer(&host)), uintptr(size), driverapi.PinFlags); err != nil {
 			return 0, nil, err
 		}
 		clear(ffi.Bytes(host, size))
@@ -51,7 +51,7 @@ func (m *Memory) Pages(size int64) (host uintptr, free func() error, err error) 
 		return 0, nil, err
 	}
 	host = ffi.Address(page.Bytes)
-	if err := m.calls.Call(&m.calls.API.HostRegister, host, uintptr(len(page.Bytes)), driverapi.HostPortable|driverapi.HostMapped); err != nil {
+	if err := m.calls.Call(&m.calls.API.HostRegister, host, uintptr(len(page.Bytes)), driverapi.PinFlags); err != nil {
 		return 0, nil, cmp.Or(err, page.Close())
 	}
 	return host, func() error { return cmp.Or(m.calls.Call(&m.calls.API.HostUnregister, host), page.Close()) }, nil

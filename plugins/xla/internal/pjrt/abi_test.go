@@ -12,7 +12,8 @@ func TestStructsMatchTheHeader(t *testing.T) {
 	var c abi.Checks
 	for name, s := range map[string]slot{
 		"Error_Destroy": errorDestroy, "Error_Message": errorMessage, "Error_GetCode": errorGetCode, "Plugin_Initialize": pluginInitialize,
-		"Event_Destroy": eventDestroy, "Event_IsReady": eventIsReady, "Event_Await": eventAwait, "Client_Create": clientCreate, "Client_Destroy": clientDestroy,
+		"Event_Destroy": eventDestroy, "Event_IsReady": eventIsReady, "Event_Await": eventAwait,
+		"Client_Create": clientCreate, "Client_Destroy": clientDestroy,
 		"Client_PlatformName": clientPlatformName, "Client_PlatformVersion": clientVersion, "Client_AddressableDevices": clientDevices,
 		"Client_Compile": clientCompile, "Client_BufferFromHostBuffer": clientFromHost, "DeviceDescription_Kind": descriptionKind,
 		"Device_GetDescription": deviceDescription, "Device_LocalHardwareId": deviceHardwareID, "Device_MemoryStats": deviceMemoryStats,
@@ -41,19 +42,22 @@ func TestStructsMatchTheHeader(t *testing.T) {
 	c.Struct("PJRT_Get_Stream_For_External_Ready_Events_Args", getStreamArgs{}, "device=device stream=stream")
 	c.Equal("offsetof(PJRT_Stream_Extension, get_stream)", unsafe.Offsetof(extension{}.getStream))
 	c.Struct("PJRT_NamedValue", namedValue{}, "name=name nameSize=name_size kind=type value=int64_value valueSize=value_size")
-	c.Struct("PJRT_DeviceDescription_Attributes_Args", attributesArgs{}, "description=device_description count=num_attributes values=attributes")
+	c.Struct("PJRT_DeviceDescription_Attributes_Args", attributesArgs{},
+		"description=device_description count=num_attributes values=attributes")
 	c.Struct("PJRT_Client_Create_Args", createArgs{}, "options=create_options optionCount=num_options client=client")
 	c.Struct("PJRT_Program", program{}, "code=code codeSize=code_size format=format formatSize=format_size")
 	c.Struct("PJRT_Client_Compile_Args", compileArgs{}, "client=client program=program options=compile_options executable=executable")
 	c.Struct("PJRT_Client_BufferFromHostBuffer_Args", fromHostArgs{},
-		"data=data element=type dims=dims dimCount=num_dims semantics=host_buffer_semantics device=device done=done_with_host_buffer buffer=buffer")
+		"data=data element=type dims=dims dimCount=num_dims semantics=host_buffer_semantics "+
+			"device=device done=done_with_host_buffer buffer=buffer")
 	c.Struct("PJRT_Client_CreateViewOfDeviceBuffer_Args", viewArgs{},
 		"address=device_buffer_ptr dims=dims element=element_type device=device onDelete=on_delete_callback stream=stream buffer=buffer")
 	c.Struct("PJRT_Buffer_ToHostBuffer_Args", toHostArgs{}, "buffer=src data=dst length=dst_size done=event")
 	c.Struct("PJRT_ExecuteOptions", executeOptions{}, "kept=non_donatable_input_indices keptCount=num_non_donatable_input_indices")
 	c.Struct("PJRT_Device_MemoryStats_Args", statsArgs{}, "device=device inUse=bytes_in_use limit=bytes_limit hasLimit=bytes_limit_is_set")
 	c.Struct("PJRT_LoadedExecutable_Execute_Args", executeArgs{},
-		"options=options arguments=argument_lists deviceCount=num_devices argCount=num_args outputs=output_lists done=device_complete_events device=execute_device")
+		"options=options arguments=argument_lists deviceCount=num_devices argCount=num_args "+
+			"outputs=output_lists done=device_complete_events device=execute_device")
 	c.Run(t, "#include <xla/pjrt/c/pjrt_c_api.h>\n#include <xla/pjrt/c/pjrt_c_api_stream_extension.h>",
 		"-isystem", testenv.Path(t, "xla", "include/tensorflow/third_party/xla"))
 }

@@ -48,7 +48,8 @@ func (p *Plugin) NewClient(options map[string]any) (*Client, error) {
 		case float32:
 			v.kind, v.value = valueFloat, uint64(math.Float32bits(option))
 		case bool:
-			if v.kind = valueBool; option {
+			v.kind = valueBool
+			if option {
 				v.value = 1
 			}
 		default:
@@ -85,10 +86,12 @@ func (c *Client) attributes(description uintptr) map[string]any {
 }
 
 func (c *Client) describe() (err error) {
-	if c.Platform, err = c.text(clientPlatformName, c.handle); err != nil {
+	c.Platform, err = c.text(clientPlatformName, c.handle)
+	if err != nil {
 		return err
 	}
-	if c.PlatformVersion, err = c.text(clientVersion, c.handle); err != nil {
+	c.PlatformVersion, err = c.text(clientVersion, c.handle)
+	if err != nil {
 		return err
 	}
 	list := &listArgs{handle: c.handle}
@@ -138,7 +141,8 @@ func (c *Client) Compile(text string) (Executable, error) {
 	const format = "mlir"
 	args := &compileArgs{
 		client: c.handle, options: &compileOptions[0], optionsSize: uintptr(len(compileOptions)),
-		program: &program{header{size: unsafe.Sizeof(program{})}, ffi.CString(text), uintptr(len(text)), ffi.CString(format), uintptr(len(format))},
+		program: &program{header{size: unsafe.Sizeof(program{})},
+			ffi.CString(text), uintptr(len(text)), ffi.CString(format), uintptr(len(format))},
 	}
 	err := call(c.Plugin, clientCompile, args)
 	return Executable(args.executable), err

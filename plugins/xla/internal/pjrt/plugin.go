@@ -55,7 +55,8 @@ func Load(path string) (*Plugin, error) {
 	table := ffi.Pointer[apiTable](addr)
 	p := &Plugin{Path: lib.Path(), Version: fmt.Sprintf("%d.%d", table.version.major, table.version.minor)}
 	if table.version.major != apiMajor || table.version.minor < apiMinor || table.size < unsafe.Sizeof(*table) {
-		return nil, sdk.Errorf(sdk.ErrUnavailable, "%s has PJRT API %s, and %d.%d or a later %[3]d.x is needed", path, p.Version, apiMajor, apiMinor)
+		return nil, sdk.Errorf(sdk.ErrUnavailable, "%s has PJRT API %s, and %d.%d or a later %[3]d.x is needed",
+			path, p.Version, apiMajor, apiMinor)
 	}
 	p.functions = unsafe.Slice(ffi.Pointer[ffi.Func](addr+unsafe.Sizeof(*table)), (table.size-unsafe.Sizeof(*table))/8)
 	for next := table.extension; next != 0; next = ffi.Pointer[extension](next).next {

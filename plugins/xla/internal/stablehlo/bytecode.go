@@ -70,7 +70,8 @@ func parseBytecode(code []byte) (functions []Function, attributes []attribute, e
 	case b.damaged:
 		return nil, nil, errDamaged
 	case !strings.HasPrefix(b.producer, "StableHLO"):
-		return nil, nil, fmt.Errorf("the bytecode is %q's own, and not portable; write it with jax.export or serialize_portable_artifact", b.producer)
+		return nil, nil, fmt.Errorf("the bytecode is %q's own, and not portable; write it with jax.export or serialize_portable_artifact",
+			b.producer)
 	case len(functions) == 0:
 		return nil, nil, errors.New("the bytecode has no public function, or is cut short")
 	}
@@ -148,7 +149,8 @@ func (b *bytecode) function(e entry) (f Function, ok bool) {
 	if k != vhloTypeAttribute {
 		return f, false
 	}
-	if k, r = b.open(lookUp(r, b.types)); k != vhloFunctionType {
+	k, r = b.open(lookUp(r, b.types))
+	if k != vhloFunctionType {
 		return f, false
 	}
 	for _, list := range []*[]string{&f.Inputs, &f.Outputs} {
@@ -172,7 +174,8 @@ func (b *bytecode) typeName(e entry) string {
 			fmt.Fprintf(&name, "%dx", size)
 		}
 	}
-	if k, r = b.open(lookUp(r, b.types)); k == vhloComplexType {
+	k, r = b.open(lookUp(r, b.types))
+	if k == vhloComplexType {
 		part, _ := b.open(lookUp(r, b.types))
 		return "tensor<" + name.String() + "complex<" + part.name() + ">>"
 	}

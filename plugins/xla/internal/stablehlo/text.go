@@ -63,7 +63,8 @@ func signature(text string) (inputs, outputs []string) {
 	list, rest := enclosed(text)
 	inputs = anyType.FindAllString(list, -1)
 	arrow := resultsStart.FindString(rest)
-	switch rest = rest[len(arrow):]; {
+	rest = rest[len(arrow):]
+	switch {
 	case arrow == "":
 		return inputs, nil
 	case strings.HasPrefix(rest, "("):
@@ -91,7 +92,8 @@ func enclosed(text string) (inside, rest string) {
 		case c == '(':
 			parens++
 		case c == ')':
-			if parens--; parens == 0 {
+			parens--
+			if parens == 0 {
 				return kept.String(), text[i+1:]
 			}
 		case braces == 0:
