@@ -23,25 +23,29 @@ const (
 	maxDevices = 256
 )
 
-// Option configures the backend.
+// Option configures the backend that [Provider] returns.
 type Option func(*backend)
 
-// WithDevices sets the number of devices, which share the cores and the memory.
-// The default is BACKPLANE_CPU_DEVICES, or else one.
+// WithDevices sets the number of devices, all of which share the machine's cores and memory. Without this option the
+// number comes from BACKPLANE_CPU_DEVICES, or else is one.
 func WithDevices(n int) Option { return func(b *backend) { b.count = strconv.Itoa(n) } }
 
-// WithModule compiles kernels into the backend, under a name that a source of
-// [sdk.FormatBuiltin] gives. Unlike [sdk.FormatGo], that works in a plugin process.
+// WithModule compiles a module of Go kernels into the backend. A program loads the module from a source whose format is
+// [sdk.FormatBuiltin] and whose code is name. Unlike [sdk.FormatGo], this also works when the backend runs in a plugin
+// process, if the provider that this process serves has the option.
 func WithModule(name string, kernels map[string]sdk.KernelFunc) Option {
 	return func(b *backend) { b.builtins[name] = kernels }
 }
 
-// WithHostModule is WithModule for library calls, and [sdk.FormatHostBuiltin].
+// WithHostModule compiles a module of library calls into the backend. A library call is a Go function that a program
+// launches like a kernel. The program loads the module from a source whose format is [sdk.FormatHostBuiltin] and whose
+// code is name. If the backend runs in a plugin process, the provider that this process serves must have the option
+// too.
 func WithHostModule(name string, module sdk.HostModule) Option {
 	return func(b *backend) { b.hostModules[name] = module }
 }
 
-// Provider returns the backend, named "cpu".
+// Provider returns the provider of the backend named "cpu".
 func Provider(options ...Option) sdk.Provider {
 	return sdk.Provider{Name: "cpu", New: func() sdk.Backend {
 		b := &backend{

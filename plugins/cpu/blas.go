@@ -93,7 +93,7 @@ func elements[T any](data []byte) []T {
 	return unsafe.Slice((*T)(unsafe.Pointer(unsafe.SliceData(data))), len(data)/int(unsafe.Sizeof(*new(T))))
 }
 
-// eachLine calls fn with every line of a matrix of halves, and its place in wide.
+// eachLine calls fn with every line of a matrix of halves, and with the part of wide that matches the line.
 func (m *matrices) eachLine(index int64, fn func(narrow []uint16, wide []float32)) {
 	for line := int64(0); line < m.lines && m.length > 0; line++ {
 		fn(elements[uint16](m.data)[index*m.BatchStride+line*m.Stride:][:m.length], m.wide[line*m.length:])

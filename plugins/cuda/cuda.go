@@ -14,19 +14,23 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// Option configures the backend.
+// Option configures the backend that [Provider] returns.
 type Option func(*gpu.Config)
 
-// WithLibrary loads the driver at path, whatever the environment says.
+// WithLibrary makes the backend load the CUDA driver at path. It takes precedence over BACKPLANE_CUDA_LIBRARY and the
+// search.
 func WithLibrary(path string) Option { return func(c *gpu.Config) { c.Library = path } }
 
-// WithHostModule compiles library calls into the backend, under a name that a source of
-// [sdk.FormatHostBuiltin] gives. A plugin process must be served with the same option.
+// WithHostModule compiles a module of library calls into the backend. A library call is a Go function that a program
+// launches like a kernel, typically to call a library such as cuDNN on the stream. The program loads the module from a
+// source whose format is [sdk.FormatHostBuiltin] and whose code is name. If the backend runs in a plugin process, the
+// provider that this process serves must have the option too.
 func WithHostModule(name string, module sdk.HostModule) Option {
 	return func(c *gpu.Config) { c.HostModules[name] = module }
 }
 
-// Provider returns the backend, named "cuda".
+// Provider returns the provider of the backend named "cuda". It loads nothing: the driver is loaded when the backend is
+// first used, and on a machine without one the backend is only unavailable.
 func Provider(options ...Option) sdk.Provider { return gpu.Provider("cuda", &vendor, options) }
 
 // probesPTX is written by "make generate".
@@ -44,6 +48,8 @@ var gemmPTX []byte
 //go:embed strided.fatbin
 var stridedBinary []byte
 
+// vendor tells the backend that CUDA and HIP share how CUDA does things. The numbers of attributes are those of cuda.h,
+// against which a test checks them.
 var vendor = gpu.Vendor{
 	Driver: driverapi.Vendor{
 		EnvLibrary: "BACKPLANE_CUDA_LIBRARY",

@@ -1,9 +1,13 @@
-// Package cuda is the backend for NVIDIA GPUs. It calls the driver API without
-// cgo, on the primary context, which it shares with other CUDA libraries.
+// Package cuda is the backend for NVIDIA GPUs. Pass [Provider] to the host to link it into a program, or run the plugin
+// in cmd/backplane-cuda.
 //
-// It loads libcuda.so.1, or BACKPLANE_CUDA_LIBRARY. Modules are cubins, PTX, or
-// CUDA C, for which it loads NVRTC, or BACKPLANE_NVRTC_LIBRARY.
+// The backend calls CUDA's driver API without cgo. It loads libcuda.so.1, or the library that BACKPLANE_CUDA_LIBRARY
+// names. It works in each device's primary CUDA context, so it can share memory and streams with other CUDA libraries
+// in the process.
 //
-// With the build tag gorgonia, calls go through gorgonia.org/cu where that has
-// them. Such a build needs cgo, and does not start without a driver.
+// A module can be a cubin, PTX or CUDA C. To compile CUDA C the backend searches for NVRTC, or loads the library that
+// BACKPLANE_NVRTC_LIBRARY names.
+//
+// With the build tag gorgonia, the calls that gorgonia.org/cu has go through that package. Such a build needs cgo, and
+// does not start on a machine without a driver.
 package cuda

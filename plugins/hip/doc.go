@@ -1,11 +1,12 @@
-// Package hip is the backend for AMD GPUs, for ROCm 5, 6 and 7. It needs no cgo.
+// Package hip is the backend for AMD GPUs, with ROCm 5, 6 or 7. Pass [Provider] to the host to link it into a program,
+// or run the plugin in cmd/backplane-hip. It needs no cgo.
 //
-// Its devices pose as CUDA's: their type is "cuda", so a program that asks for
-// "cuda:0" gets one where there is no NVIDIA GPU, and they take the same CUDA C.
-// DLPack sees through that, and gets kDLROCM and ROCm's stream numbers.
+// The backend's devices have the type "cuda" and take the same CUDA C as NVIDIA's. So a program that asks for "cuda:0"
+// gets an AMD GPU on a machine that has no NVIDIA GPU. DLPack is told the truth: tensors have the device type kDLROCM,
+// and streams have ROCm's numbers.
 //
-// It loads libamdhip64, or BACKPLANE_HIP_LIBRARY. Modules are code objects, or
-// CUDA C, for which it loads hiprtc, or BACKPLANE_HIPRTC_LIBRARY.
+// The backend loads libamdhip64, or the library that BACKPLANE_HIP_LIBRARY names. A module can be a code object or CUDA
+// C. To compile CUDA C the backend searches for hiprtc, or loads the library that BACKPLANE_HIPRTC_LIBRARY names.
 //
-// It has not run on AMD hardware. docs/backends.md says what it has run on.
+// This backend has not run on AMD hardware. docs/backends.md says what it has run on.
 package hip

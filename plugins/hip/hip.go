@@ -20,21 +20,27 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// Option configures the backend.
+// Option configures the backend that [Provider] returns.
 type Option func(*gpu.Config)
 
-// WithLibrary loads the runtime at path, whatever the environment says.
+// WithLibrary makes the backend load the HIP runtime at path. It takes precedence over BACKPLANE_HIP_LIBRARY and the
+// search.
 func WithLibrary(path string) Option { return func(c *gpu.Config) { c.Library = path } }
 
-// WithHostModule compiles library calls into the backend, under a name that a source of
-// [sdk.FormatHostBuiltin] gives. A plugin process must be served with the same option.
+// WithHostModule compiles a module of library calls into the backend. A library call is a Go function that a program
+// launches like a kernel, typically to call one of ROCm's libraries on the stream. The program loads the module from a
+// source whose format is [sdk.FormatHostBuiltin] and whose code is name. If the backend runs in a plugin process, the
+// provider that this process serves must have the option too.
 func WithHostModule(name string, module sdk.HostModule) Option {
 	return func(c *gpu.Config) { c.HostModules[name] = module }
 }
 
-// Provider returns the backend, named "hip".
+// Provider returns the provider of the backend named "hip". It loads nothing: the runtime is loaded when the backend is
+// first used, and on a machine without one the backend is only unavailable.
 func Provider(options ...Option) sdk.Provider { return gpu.Provider("hip", &vendor, options) }
 
+// vendor tells the backend that CUDA and HIP share how HIP does things. Where AMD's runtime has other rules than CUDA,
+// the layer in device.go keeps the SDK's.
 var vendor = gpu.Vendor{
 	Driver: driverapi.Vendor{
 		EnvLibrary: "BACKPLANE_HIP_LIBRARY",
@@ -81,7 +87,7 @@ var vendor = gpu.Vendor{
 	MappingDelay:      mappingDelay,
 }
 
-// These are the places of the digits in a version.
+// HIP gives its version as one number, in which the major and the minor version are multiplied by these.
 const major, minor = 10_000_000, 100_000
 
 // The traits of virtual memory were read from AMD's source and its reports of bugs, and have not been seen on its hardware.

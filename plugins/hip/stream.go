@@ -21,7 +21,8 @@ type stream struct {
 
 	// events are those whose latest record is on this stream.
 	events map[*event]struct{}
-	// capture is the one that the stream is in, if that began here, and clock its place in it.
+	// capture is the capture that the stream is in, if it began on this device. clock says which of that capture's
+	// operations come before the stream's end.
 	capture *capture
 	clock   clock
 }
@@ -133,7 +134,8 @@ func (d *device) keepOrForget(s *stream, idle bool) (forgotten bool) {
 
 var errCapturing = sdk.Errorf(sdk.ErrCapture, "a capturing stream cannot be queried or waited for")
 
-// QueryStream spares a capture, since the runtime does not end one that was ruined.
+// QueryStream refuses a stream that is capturing. The query would ruin the capture, and the runtime does not end a
+// ruined one.
 func (d *device) QueryStream(h sdk.Stream) (bool, error) {
 	s := d.streamOf(h)
 	s.steady.RLock()

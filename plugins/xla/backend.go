@@ -14,19 +14,20 @@ import (
 	"github.com/backplane/backplane/sdk/soft"
 )
 
-// Option configures the backend.
+// Option configures the backend that [Provider] returns.
 type Option func(*backend)
 
-// WithLibrary loads the PJRT library at path, whatever the environment says.
+// WithLibrary makes the backend load the PJRT library at path. It takes precedence over the environment and the search.
 func WithLibrary(path string) Option { return func(b *backend) { b.library = path } }
 
-// WithClientOption passes an option to the PJRT client. Unless one says
-// otherwise, "preallocate" is false.
+// WithClientOption passes an option to the PJRT client when the backend creates it. The names and their meanings are
+// the library's own. The backend sets "preallocate" to false, unless an option sets it.
 func WithClientOption[T string | int64 | float32 | bool](name string, value T) Option {
 	return func(b *backend) { b.options[name] = value }
 }
 
-// Provider returns the backend, named "xla".
+// Provider returns the provider of the backend named "xla". It loads nothing: the library is loaded when the backend is
+// first used, and on a machine without one the backend is only unavailable.
 func Provider(options ...Option) sdk.Provider {
 	return sdk.Provider{Name: "xla", New: func() sdk.Backend {
 		b := &backend{options: map[string]any{}}

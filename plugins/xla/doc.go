@@ -1,12 +1,12 @@
-// Package xla is the backend for any library with the PJRT C API, version 0.67 or
-// later. It needs no cgo.
+// Package xla is the backend for any library that has the PJRT C API, version 0.67 or later, such as one of JAX's
+// plugins. Pass [Provider] to the host to link it into a program, or run the plugin in cmd/backplane-xla. It needs no
+// cgo.
 //
-// The library is BACKPLANE_PJRT_LIBRARY, or else the first of
-// PJRT_NAMES_AND_LIBRARY_PATHS, or else an installed JAX plugin. Client options
-// come from BACKPLANE_PJRT_OPTIONS, as "name=value,name=value".
+// The backend loads the library that BACKPLANE_PJRT_LIBRARY names. If that variable is not set, it takes the first
+// library in PJRT_NAMES_AND_LIBRARY_PATHS, or else searches for an installed JAX plugin. Options for the PJRT client
+// can be given in BACKPLANE_PJRT_OPTIONS, as "name=value,name=value".
 //
-// Kernels are the public functions of a StableHLO module, in text or
-// portable bytecode. A function's
-// arguments are the kernel's scalars and the buffers that it reads, in order, and
-// its results are the buffers that it writes. Shapes are static.
+// A module is StableHLO, as text or as portable bytecode, and its kernels are its public functions. A function's
+// arguments are the kernel's scalars and the buffers that the kernel reads, in order. Its results are the buffers that
+// the kernel writes. All shapes must be static.
 package xla

@@ -1,9 +1,12 @@
-// Package agreement has the notes by which the ranks of a group check each other.
+// Package agreement defines the notes by which the ranks of a group check each other.
 //
-// NCCL does not compare what the ranks ask of it, and a rank that is aborted lets its peers finish with garbage.
-// So a rank sends a note that describes its call before each operation, and sends it again afterwards. The first
-// note lets a peer name a difference even if the operation then hangs. The second shows that the sender had not
-// failed by the end, since a rank withdraws its notes before it aborts.
+// NCCL does not compare the calls that the ranks make, and a rank that is aborted lets its peers finish with garbage.
+// So before each operation a rank sends its peers a note that describes its call, and afterwards it sends the note
+// again.
+//
+// The first note lets a peer name a difference between the calls, even if the operation then hangs. The second note
+// shows that the sender had not failed by the end of the operation, because a rank that fails withdraws its notes
+// before it aborts.
 package agreement
 
 import (
@@ -17,34 +20,36 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// Call is what the ranks must agree on. A field that the operation does not use is zero.
+// Call has the facts of one operation on which the ranks must agree. A field that the operation does not use is zero.
 type Call struct {
-	// Bytes is the size of one rank's part.
+	// Bytes is the size of one rank's part of the data.
 	Bytes     int64
 	DType     dlpack.DType
 	Root      int32
-	Kind      uint16 // It is an [sdk.CollectiveKind], or Transfer.
+	Kind      uint16 // Kind is an [sdk.CollectiveKind], or Transfer.
 	Reduction uint16
-	// Rank is the rank that makes the call.
+	// Rank is the rank that makes the call. It is the one field in which the ranks differ.
 	Rank int32
 }
 
-// Transfer is the kind of a send and of its receive.
+// Transfer is the Kind of a send, and of the receive that matches it.
 const Transfer = 0x100
 
-// Note is a call as it travels between the ranks. It lies in memory that a device reads and writes at any time.
+// Note is a [Call] in the form in which it travels between ranks. A note lies in host memory that a device may read or
+// write at any time.
 type Note struct {
 	call Call
-	// checksum tells a whole note from garbage, and from one that has arrived in part.
+	// checksum covers call. It tells a whole note from garbage, and from a note that has only partly arrived.
 	checksum uint32
-	// standing is stands until the sender withdraws the note.
+	// standing has the value stands until the sender withdraws the note, and is zero afterwards.
 	standing uint32
 }
 
 // NoteSize is the size of a note in bytes.
 const NoteSize = int(unsafe.Sizeof(Note{}))
 
-// StandingOffset is the offset of the word that withdrawing a note clears. A kernel can clear that word too.
+// StandingOffset is the offset in a note of the word that [Note.Withdraw] clears. A kernel withdraws a note by clearing
+// that word.
 const StandingOffset = unsafe.Offsetof(Note{}.standing)
 
 const stands = 0x5AFEC0DE
@@ -52,13 +57,14 @@ const stands = 0x5AFEC0DE
 // NewNote returns the note for a call.
 func NewNote(c Call) Note { return Note{c, crc32.ChecksumIEEE(plain.Bytes(&c)), stands} }
 
-// Withdraw marks a note that may not have been sent yet, so that its receiver fails.
+// Withdraw marks the note as no longer true. Any rank that receives the note from then on fails.
 func (n *Note) Withdraw() { atomic.StoreUint32(&n.standing, 0) }
 
 func (n Note) isWhole() bool { return n.checksum == NewNote(n.call).checksum }
 
-// Difference returns an error if the note has arrived and describes another call than own, which is this rank's.
-// The note may still be on its way.
+// Difference compares a peer's note with own, which is this rank's call. It returns an error that names the difference
+// if the note is whole and describes another call. It returns nil for a note that has not arrived, so it may be used
+// while the operation runs.
 func (n Note) Difference(own Call) error {
 	theirs := n.call
 	theirs.Rank = own.Rank
@@ -82,8 +88,8 @@ func (n Note) Difference(own Call) error {
 	}
 }
 
-// Confirm returns an error unless the note shows that sender made the call own, and had not failed. The note is no
-// longer on its way.
+// Confirm checks a peer's note after the operation has ended. It returns nil only if the note shows that the rank
+// sender made a call that matches own, and had not failed.
 func (n Note) Confirm(sender int32, own Call) error {
 	switch err := n.Difference(own); {
 	case err != nil:

@@ -15,30 +15,37 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// Toolkit is what a compiler's output depends on, besides the source.
+// Toolkit is what a compiler's output depends on besides the source.
 type Toolkit struct {
-	// Library is the compiler's file, and Includes are the folders of its own headers.
-	Library  string
+	// Library is the path of the compiler's file.
+	Library string
+	// Includes are the folders of the vendor's own headers.
 	Includes []string
-	Target   string
+	// Target is the option that names the architecture to compile for.
+	Target string
 }
 
-// mostToolkitFiles is how many files the toolkit's folders may have. Looking at more would cost what a hit saves.
+// mostToolkitFiles is the most files that a key may cover. To look at more would cost about as much time as a hit
+// saves.
 const mostToolkitFiles = 30_000
 
+// folderOptions are the options that add a folder to the search for headers.
 var folderOptions = []string{"-I", "--include-path"}
 
-// closedOptions are the starts of the options that make a compiler read nothing. An option that is not here may.
+// closedOptions has the starts of the options that are known to make a compiler read no file. Any other option might,
+// so a source that uses one is not cached.
 var closedOptions = strings.Fields(`D U O W std arch gpu-architecture offload-arch define-macro undefine-macro
 	use_fast_math ffast-math ffp-contract ftz fmad prec- dopt lineinfo generate-line-info device-debug default-device
 	device-as-default device-int128 maxrregcount restrict rdc relocatable-device-code extra-device-vectorization diag-
 	disable-warnings munsafe-fp-atomics`)
 
-// KeyOf returns the key of compiling src. It returns false unless all that the compiler will read is known.
+// KeyOf returns the key for compiling src with t. It reports false unless it can tell everything that the compiler will
+// read, and the result must then not be cached.
 //
-// No compiler here says which files it has read. So the key covers the program's own headers only if each is plain,
-// as includedNames defines it. The toolkit's headers are not, so one that is named brings in the state of every file
-// in every folder that the compiler searches.
+// Neither NVRTC nor hiprtc says which files it has read, so KeyOf follows the includes itself. It hashes the text of
+// the program's own headers, each of which must be plain, as includedNames defines that. The vendor's headers are not
+// plain. If the program includes one of them, the key covers the size and the times of every file in every folder that
+// the compiler searches.
 func KeyOf(t Toolkit, src sdk.Source) (key Key, known bool) {
 	k := keyer{hash: sha256.New(), toolkit: t.Includes, inMemory: src.Headers, seen: map[string]bool{}}
 	settings := slices.DeleteFunc(os.Environ(), func(v string) bool { return !hasAnyPrefix(v, "NVRTC_", "HIPRTC_", "AMD_COMGR_") })
@@ -56,8 +63,8 @@ func KeyOf(t Toolkit, src sdk.Source) (key Key, known bool) {
 	return Key(k.hash.Sum(nil)), known
 }
 
-// searchedFolders returns the folders that options name for headers. It reports false if they may make the compiler
-// read anything else.
+// searchedFolders returns the folders that options add to the search for headers. It reports false if the options or
+// the environment may make the compiler read anything else.
 func searchedFolders(options []string) (folders []string, known bool) {
 	for i := 0; i < len(options); i++ {
 		option := strings.TrimSpace(options[i])
@@ -68,7 +75,7 @@ func searchedFolders(options []string) (folders []string, known bool) {
 				folder = options[i]
 			}
 			folders = append(folders, folder)
-			if !exists(folder) { // The compiler may read such an option in another way.
+			if !exists(folder) { // If this is no folder, the compiler may understand the option in another way.
 				return nil, false
 			}
 			continue
@@ -84,16 +91,22 @@ func searchedFolders(options []string) (folders []string, known bool) {
 	return folders, os.Getenv("CPATH")+os.Getenv("CPLUS_INCLUDE_PATH")+os.Getenv("HIPRTC_COMPILE_OPTIONS_APPEND") == ""
 }
 
+// keyer builds the hash of a source and its headers.
 type keyer struct {
 	hash hash.Hash
-	// folders are the program's own, and toolkit those that the backend adds.
+	// folders are the folders of headers that the program's options name, and toolkit are the vendor's, which the
+	// backend adds.
 	folders, toolkit []string
-	inMemory         map[string][]byte
-	seen             map[string]bool
-	usesToolkit      bool
+	// inMemory has the headers that came with the source, by name.
+	inMemory map[string][]byte
+	// seen has the paths of the files that were already hashed.
+	seen map[string]bool
+	// usesToolkit is set once an include may mean one of the vendor's headers.
+	usesToolkit bool
 }
 
-// add hashes a text and every file that an include of it could mean. It reports whether those are all known.
+// add hashes the text of one file, and then every file of the program that any of its includes could mean. It reports
+// whether all those files were found and are plain.
 func (k *keyer) add(path string, text []byte) bool {
 	fmt.Fprintf(k.hash, "%q %d\n%s", path, len(text), text)
 	names, known := includedNames(text)
@@ -115,8 +128,10 @@ func (k *keyer) add(path string, text []byte) bool {
 	return known
 }
 
+// addFile hashes the header at path as add does, unless it was hashed before.
 func (k *keyer) addFile(path string) bool {
-	// Resolving links makes a header that includes itself end, however it spells its name.
+	// A header may include itself under ever new spellings of its path. Resolving the links in its folder gives it one
+	// path, so that the recursion ends.
 	folder, err := filepath.EvalSymlinks(path[:strings.LastIndex(path, "/")+1])
 	path = filepath.Join(folder, filepath.Base(path))
 	if err != nil || k.seen[path] {
@@ -139,8 +154,9 @@ func exists(path string) bool {
 	return err == nil
 }
 
-// addStates writes the state of files, and of all that is under those which are folders. It reports false if there
-// are too many. The time of the last change is one that no program can set back.
+// addStates writes to w the inode, size and times of each file, and of everything under those that are folders. The
+// times include that of the last change to the inode, which no program can set back. addStates reports false if the
+// first file (the compiler) is missing, if a folder cannot be read, or if there are too many files.
 func addStates(w io.Writer, files []string) bool {
 	for i := 0; i < len(files); i++ {
 		var state syscall.Stat_t

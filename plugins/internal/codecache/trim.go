@@ -8,21 +8,24 @@ import (
 	"slices"
 )
 
-// The tally tells a writer how full the cache is without reading the folder. It is a file with one byte for each
-// tallyUnit of entries, since processes can append to a file with no lock.
+// The tally tells a writer how full the cache is, without reading the whole folder. It is a file whose length counts:
+// each byte stands for tallyUnit bytes of entries. Processes can append to a file at the same time, so the count needs
+// no lock.
 const (
 	tallyName = "tally"
 	tallyUnit = 1 << 10
-	// fewEntries is the size of a folder that is read at once if it has no tally.
+	// A folder that has no tally is read at once to make one, unless it has fewEntries files or more.
 	fewEntries = 1000
 )
 
-// ours matches entries, and those that a writer has not finished. The folder may hold other files.
+// ours matches the names of entries, finished or not. The folder may hold other files, which are never removed.
 var ours = regexp.MustCompile(`^[0-9a-f]{64}\.code(\.\w+)?$`)
 
+// units returns the number of bytes by which an entry of that size lengthens the tally.
 func units(size int64) int64 { return (size + tallyUnit - 1) / tallyUnit }
 
-// count adds a new entry to the tally, and trims the cache if it is over its limit.
+// count adds a new entry of that size to the tally. If the cache is then over its limit, count trims it and corrects
+// the tally.
 func (c *Cache) count(folder *os.Root, size int64) {
 	_, err := folder.Stat(tallyName)
 	uncounted := errors.Is(err, fs.ErrNotExist)
@@ -31,31 +34,35 @@ func (c *Cache) count(folder *os.Root, size int64) {
 		return
 	}
 	defer tally.Close()
-	// Trimming makes room for many entries, so that its cost is spread over them.
+	// Trimming goes below the limit. That makes room for many entries, so the cost of reading the folder is spread over
+	// them.
 	trimmed := c.limit / 16 * 15
+	// A large folder with no tally is taken to have just been trimmed, which puts off reading it until the next trim is
+	// due.
 	if uncounted && hasMany(folder) {
-		size, uncounted = size+trimmed, false // Taking the folder for trimmed puts the reading off by as much.
+		size, uncounted = size+trimmed, false
 	}
 	_, err = tally.Write(make([]byte, units(size)))
 	if info, statErr := tally.Stat(); uncounted || err != nil || statErr != nil || info.Size()*tallyUnit > c.limit {
-		_ = tally.Truncate(trim(folder, trimmed)) // If it fails, the next writer trims again.
+		_ = tally.Truncate(trim(folder, trimmed)) // If this fails, the next writer trims again.
 	}
 }
 
+// hasMany reports whether the folder has at least fewEntries files.
 func hasMany(folder *os.Root) bool {
 	list, err := folder.Open(".")
 	if err != nil {
 		return false
 	}
 	defer list.Close()
-	names, _ := list.Readdirnames(fewEntries) // It returns those that it could read.
+	names, _ := list.Readdirnames(fewEntries) // After an error, the names that could be read will do.
 	return len(names) == fewEntries
 }
 
-// trim drops the entries that were used longest ago until the rest fit in limit, and returns their units. It always
-// keeps the newest.
+// trim drops the entries that were used longest ago, until the rest fit in limit bytes. It always keeps the newest
+// entry. It returns the length that the tally should have for the entries that are left.
 func trim(folder *os.Root, limit int64) (kept int64) {
-	entries, _ := fs.ReadDir(folder.FS(), ".") // It returns those that it could read.
+	entries, _ := fs.ReadDir(folder.FS(), ".") // After an error, the names that could be read will do.
 	var files []fs.FileInfo
 	for _, entry := range entries {
 		if info, err := entry.Info(); err == nil && ours.MatchString(entry.Name()) {
@@ -67,7 +74,7 @@ func trim(folder *os.Root, limit int64) (kept int64) {
 	for i, file := range files {
 		total += units(file.Size())
 		if i > 0 && total*tallyUnit > limit {
-			_ = folder.Remove(file.Name()) // Another process may have been first.
+			_ = folder.Remove(file.Name()) // Another process may have removed it already.
 		} else {
 			kept = total
 		}

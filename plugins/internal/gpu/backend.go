@@ -14,26 +14,35 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
+// backend is the [sdk.Backend] for one vendor.
 type backend struct {
-	vendor                             *Vendor
+	vendor *Vendor
+	// These are the libraries that the program has named. Where a path is empty, the environment or a search decides.
 	driverPath, compilerPath, blasPath string
-	cacheFolder, cacheMiB              string
-	hostModules                        map[string]sdk.HostModule
+	// These are the program's settings for the cache of compiled code, as [codecache.Open] takes them.
+	cacheFolder, cacheMiB string
+	// hostModules has the modules of library calls that are compiled into the backend, by name.
+	hostModules map[string]sdk.HostModule
 
-	info    func() (sdk.Info, error)
-	driver  *driverapi.Driver
-	api     *driverapi.API
-	traits  Traits
+	// info calls load once, and returns its result from then on. load sets driver, api, traits and handles.
+	info   func() (sdk.Info, error)
+	driver *driverapi.Driver
+	// api points at driver.API.
+	api    *driverapi.API
+	traits Traits
+	// handles has the driver's handle of each device, by ordinal.
 	handles []int32
 
+	// open has the devices that are open, by ordinal, so that a device can find its peers.
 	open        handle.Table[uint64, *device]
 	collectives collectives.Backend
 }
 
-// Config is what a program has set for a backend.
+// Config is what a program has set with the options of package cuda or hip.
 type Config struct {
-	// Library is the driver's path, or empty for a search.
-	Library     string
+	// Library is the path of the driver. If it is empty, the environment or a search decides.
+	Library string
+	// HostModules has the modules of library calls to compile into the backend, by name.
 	HostModules map[string]sdk.HostModule
 }
 
@@ -46,7 +55,7 @@ func Provider[Option ~func(*Config)](name string, v *Vendor, options []Option) s
 	return sdk.Provider{Name: name, New: func() sdk.Backend { return New(v, c) }}
 }
 
-// New returns the backend for v, which loads the driver when it is described.
+// New returns the backend for v. The driver is not loaded until the backend is first described or a device is opened.
 func New(v *Vendor, c Config) sdk.Backend {
 	b := &backend{vendor: v, driverPath: c.Library, collectives: collectives.Backend{Vendor: &v.Collectives}}
 	b.hostModules = hostcode.WithProbes(c.HostModules, b.fillProbe)
@@ -54,7 +63,7 @@ func New(v *Vendor, c Config) sdk.Backend {
 	return b
 }
 
-// Configure implements [sdk.Configurer].
+// Configure implements [sdk.Configurer]. It refuses an option that the backend does not have.
 func (b *backend) Configure(options map[string]string) error {
 	known := map[string]*string{
 		"library": &b.driverPath, "compiler": &b.compilerPath, "collectives": &b.collectives.Path,
@@ -72,6 +81,7 @@ func (b *backend) Configure(options map[string]string) error {
 	return nil
 }
 
+// load loads the driver and describes all its devices.
 func (b *backend) load() (sdk.Info, error) {
 	loaded, err := driverapi.Load(&b.vendor.Driver, b.driverPath)
 	if err != nil {
@@ -89,6 +99,7 @@ func (b *backend) load() (sdk.Info, error) {
 	return info, nil
 }
 
+// unavailable gives err the code [sdk.ErrUnavailable], which says that the backend cannot be used on this machine.
 func unavailable(err error) error {
 	e := sdk.AsError(err)
 	e.Code = sdk.ErrUnavailable
@@ -97,6 +108,7 @@ func unavailable(err error) error {
 
 func (b *backend) Describe(context.Context) (sdk.Info, error) { return b.info() }
 
+// Open opens the device with that ordinal. The caller closes the device.
 func (b *backend) Open(_ context.Context, ordinal int) (sdk.Device, error) {
 	info, err := b.info()
 	if err != nil {
@@ -110,12 +122,12 @@ func (b *backend) Open(_ context.Context, ordinal int) (sdk.Device, error) {
 		return nil, err
 	}
 	b.open.Put(uint64(ordinal), d)
-	declared, _ := driver.Complete(d, d.caps) // What this device lacks says so, and reaches no driver.
+	declared, _ := driver.Complete(d, d.caps) // A method that the device does not declare now fails, and never reaches the driver.
 	if b.vendor.Wrap != nil {
 		return b.vendor.Wrap(declared), nil
 	}
 	return declared, nil
 }
 
-// Close leaves the library loaded, since drivers do not survive being unloaded.
+// Close does nothing. The driver stays loaded, because drivers do not survive being unloaded.
 func (*backend) Close() error { return nil }

@@ -11,28 +11,31 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// StridedSource has the kernels of strided copies, of fills and of the relay between groups in CUDA C, for both vendors.
+// StridedSource has the backend's built-in kernels, in CUDA C for both vendors: the strided copy, the fill, and the
+// relay of package collectives.
 //
 //go:embed strided.cu
 var StridedSource []byte
 
-// builtins has those kernels on one device.
+// builtins has the kernels of [StridedSource] on one device.
 type builtins struct {
-	// Once loaded is set, the fields below do not change.
+	// loaded is set once the module and its kernels are ready. After that they do not change, and are read without mu.
 	loaded atomic.Bool
-	// mu guards them until then, and is held while the module is compiled.
+	// mu guards the module and its kernels until loaded is set, and is held while the module is compiled.
 	mu                sync.Mutex
 	module            sdk.Module
 	copy, fill, relay sdk.Kernel
 }
 
-// preloadBuiltins runs as the device opens, since loading code later may wait for running kernels.
+// preloadBuiltins loads the vendor's ready-made binary of the kernels, if there is one. It runs while the device opens,
+// because loading code later may wait for kernels that are running.
 func (d *device) preloadBuiltins() {
 	if code := d.backend.vendor.StridedBinary; code != nil {
-		_ = d.loadBuiltinsFrom(code) // If the driver does not take it, it is compiled when it is needed.
+		_ = d.loadBuiltinsFrom(code) // If the driver refuses the binary, the source is compiled when it is needed.
 	}
 }
 
+// LoadBuiltins compiles and loads the kernels, unless they are already loaded. It blocks while the compiler runs.
 func (d *device) LoadBuiltins() error {
 	if d.builtins.loaded.Load() {
 		return nil
@@ -49,6 +52,7 @@ func (d *device) LoadBuiltins() error {
 	return d.loadBuiltinsFrom(made.Image)
 }
 
+// loadBuiltinsFrom loads the kernels from compiled code, and sets loaded.
 func (d *device) loadBuiltinsFrom(code []byte) error {
 	m, err := d.loadImage(code)
 	if err != nil {
@@ -72,13 +76,15 @@ func (d *device) unloadBuiltins() error {
 	return d.UnloadModule(d.builtins.module)
 }
 
-// launchOver launches a kernel whose threads loop over count items.
+// launchOver launches a kernel whose threads share count items between them. The grid is limited in size, so the kernel
+// must loop.
 func (d *device) launchOver(s sdk.Stream, k sdk.Kernel, count int64, args []sdk.Arg) error {
 	const block, maxBlocks = 256, 1 << 20
 	blocks := min((count+block-1)/block, maxBlocks)
 	return d.Launch(s, &sdk.Launch{Kernel: k, Grid: sdk.Dim{X: uint32(blocks), Y: 1, Z: 1}, Block: sdk.Dim{X: block, Y: 1, Z: 1}, Args: args})
 }
 
+// LaunchRelay implements [collectives.GPU].
 func (d *device) LaunchRelay(s sdk.Stream, count int64, args []sdk.Arg) error {
 	return d.launchOver(s, d.builtins.relay, count, args)
 }

@@ -10,7 +10,8 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// BeginCapture uses relaxed mode, the only one that another thread may end.
+// BeginCapture starts a capture on s. It uses the driver's relaxed mode, because only in that mode may another thread
+// end the capture, and a goroutine may change threads.
 func (d *device) BeginCapture(s sdk.Stream) error {
 	err := d.Call(&d.API.BeginCapture, native(s), driverapi.CaptureRelaxed)
 	if err == nil {
@@ -19,6 +20,7 @@ func (d *device) BeginCapture(s sdk.Stream) error {
 	return err
 }
 
+// EndCapture ends the capture on s, and returns a graph that is ready to replay. The caller destroys the graph.
 func (d *device) EndCapture(s sdk.Stream) (exec sdk.Graph, err error) {
 	defer func() { d.collectives.CaptureEnded(s, exec) }()
 	var graph uintptr
@@ -40,21 +42,26 @@ func (d *device) DestroyGraph(g sdk.Graph) error {
 	return d.collectives.DestroyGraph(g, func() error { return d.Call(&d.API.GraphExecDestroy, uintptr(g)) })
 }
 
+// CaptureID returns a number for the capture that s is in, whoever began it, or zero if s is not capturing.
 func (d *device) CaptureID(s sdk.Stream) (uint64, error) {
 	f := driverapi.GetFrame()
 	defer f.Release()
 	code, err := d.Direct(&d.API.CaptureInfo, native(s), native(s), f.Result(0), f.Result(1), 0, 0, 0)
 	switch {
 	case code == driverapi.CodeCaptureImplicit:
-		// The legacy stream must not be used while a stream that it waits for is capturing.
+		// s is the legacy default stream, and a stream that it synchronizes with is capturing. s must not be used until
+		// that capture ends, so it is reported as capturing too.
 		return math.MaxUint64, nil
 	case code != 0 || err != nil || f.Out[0] == driverapi.CaptureNone:
 		return 0, d.Check(&d.API.CaptureInfo, code, err)
 	}
-	// A capture that is invalid has no number, and HIP counts from zero.
+	// One is added so that the result is never zero: HIP counts its captures from zero, and a capture that has been
+	// ruined has no number.
 	return f.Out[1] + 1, nil
 }
 
+// OnGraphRelease has the driver call fn when it destroys the graph that s is being captured into. It is for another
+// library's capture, whose graph the backend never sees again.
 func (d *device) OnGraphRelease(s sdk.Stream, fn func()) error {
 	api := d.API
 	var status int32

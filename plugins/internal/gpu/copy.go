@@ -10,6 +10,7 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
+// Copy queues a copy from src to dst. If dst may be read-only now, a kernel does the copy: see readonly.go.
 func (d *device) Copy(s sdk.Stream, dst, src sdk.Region) error {
 	if d.readOnly(dst.Memory) {
 		return d.CopyByKernel(s, dst, src)
@@ -17,6 +18,7 @@ func (d *device) Copy(s sdk.Stream, dst, src sdk.Region) error {
 	return d.memcpy(s, dst, src)
 }
 
+// Fill queues filling dst with the lowest width bytes of pattern. If dst may be read-only now, a kernel does the fill.
 func (d *device) Fill(s sdk.Stream, dst sdk.Region, pattern uint32, width int) error {
 	if d.readOnly(dst.Memory) {
 		return d.FillByKernel(s, dst, pattern, width)
@@ -33,6 +35,8 @@ func (d *device) Fill(s sdk.Stream, dst sdk.Region, pattern uint32, width int) e
 	}, dst)
 }
 
+// memcpy queues the driver's own copy. Either region may be in host memory, and the driver tells which from the
+// address.
 func (d *device) memcpy(s sdk.Stream, dst, src sdk.Region) error {
 	f, stream := &d.API.Memcpy, native(s)
 	return d.inPieces(func(offset, size int64) error {
@@ -44,27 +48,31 @@ func (d *device) memcpy(s sdk.Stream, dst, src sdk.Region) error {
 	}, dst, src)
 }
 
+// Write copies src to the device after the work of s, and blocks until the copy has finished.
 func (d *device) Write(ctx context.Context, s sdk.Stream, dst sdk.Region, src []byte) error {
 	defer runtime.KeepAlive(src)
 	return d.copyPageable(ctx, s, dst, pageable(src))
 }
 
+// Read copies src to the host after the work of s, and blocks until the copy has finished.
 func (d *device) Read(ctx context.Context, s sdk.Stream, dst []byte, src sdk.Region) error {
 	defer runtime.KeepAlive(dst)
 	return d.copyPageable(ctx, s, pageable(dst), src)
 }
 
-// pageable returns a Go slice as a region. The caller keeps the slice alive.
+// pageable returns a Go slice as a region. The caller keeps the slice alive while the region is in use.
 func pageable(b []byte) sdk.Region {
 	return sdk.Region{Memory: sdk.Memory(ffi.Address(b)), Size: int64(len(b))}
 }
 
-// copyPageable waits for the stream first: the copy itself cannot be interrupted.
-// It stays on s, since the blocking copies run on the legacy stream, which does
-// not wait for ours.
+// copyPageable copies to or from host memory that is not pinned, and blocks until the copy has finished.
+//
+// The driver's copy of such memory waits for the stream and cannot be interrupted, so copyPageable first waits for the
+// stream itself, where ctx can end the wait. The copy is then queued on s. The driver's blocking copies would not do,
+// because they run on the legacy default stream, which does not wait for the backend's streams.
 func (d *device) copyPageable(ctx context.Context, s sdk.Stream, dst, src sdk.Region) error {
-	// Another thread may have queued a gate meanwhile. The driver would wait for that inside the
-	// copy, holding a lock that every other call needs.
+	// Another thread may have queued a gate during the wait. The driver would wait for that gate inside the copy,
+	// holding a lock that every other call needs. So while any gate is closed, the stream must be seen to be idle.
 	for idle := false; !idle; {
 		err := d.SyncStream(ctx, s)
 		idle = d.gates.Len() == 0
@@ -81,8 +89,9 @@ func (d *device) copyPageable(ctx context.Context, s sdk.Stream, dst, src sdk.Re
 	return d.SyncStream(context.WithoutCancel(ctx), s)
 }
 
-// inPieces calls queue for parts of a copy or a fill that together cover its regions, which have one size. That is
-// one part, unless the driver needs each part to lie in one piece of growing memory.
+// inPieces calls queue for the parts of a copy or a fill, each as an offset and a size within the regions, which all
+// have one size. Usually a single part covers everything. On a driver with Traits.CopiesStayInPieces, the work is split
+// so that no part spans two pieces of growing memory.
 func (d *device) inPieces(queue func(offset, size int64) error, regions ...sdk.Region) error {
 	for offset, total := int64(0), regions[0].Size; offset < total; {
 		size := total - offset
@@ -99,7 +108,8 @@ func (d *device) inPieces(queue func(offset, size int64) error, regions ...sdk.R
 	return nil
 }
 
-// restOfPiece returns how many bytes lie between the start of r and the end of the piece that has it.
+// restOfPiece returns the number of bytes from the start of r, which is in growing memory, to the end of the piece in
+// which r starts.
 func (d *device) restOfPiece(r sdk.Region) int64 {
 	g, _ := d.growing.Get(base(r.Memory))
 	g.mu.Lock()

@@ -17,6 +17,7 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
+// describe returns the description of one device among count, and appends the driver's handle of it to b.handles.
 func (b *backend) describe(ordinal, count int32) (sdk.DeviceInfo, error) {
 	api := b.api
 	var h int32
@@ -44,11 +45,12 @@ func (b *backend) describe(ordinal, count int32) (sdk.DeviceInfo, error) {
 	return info, err
 }
 
-// identity returns what tells a device from all others, whichever of them a process sees.
+// identity returns a name that tells a device from all others, whichever devices a process can see: its UUID, or else
+// its PCI address. It returns "" if the driver gives neither.
 func (b *backend) identity(device int32) string {
 	var uuid [driverapi.UUIDSize]byte
 	if b.api.DeviceUUID.Call(uintptr(unsafe.Pointer(&uuid)), uintptr(device)) == 0 {
-		// AMD's cards without a serial number all have "XX", or nothing.
+		// AMD's cards that have no serial number all give "XX", or nothing.
 		if serial := string(bytes.TrimRight(uuid[:], "\x00")); serial != "XX" && serial != "" {
 			return hex.EncodeToString(uuid[:])
 		}
@@ -59,7 +61,8 @@ func (b *backend) identity(device int32) string {
 	return ""
 }
 
-// attribute returns unknown for one that the vendor, or this version of its driver, lacks.
+// attribute returns the value of a device's attribute. It returns unknown if the vendor, or this version of its driver,
+// lacks the attribute.
 func (b *backend) attribute(device, attribute, unknown int32) (value int32) {
 	if attribute == 0 || b.api.DeviceAttribute.Call(uintptr(unsafe.Pointer(&value)), uintptr(attribute), uintptr(device)) != 0 {
 		return unknown
@@ -67,14 +70,18 @@ func (b *backend) attribute(device, attribute, unknown int32) (value int32) {
 	return value
 }
 
-// supports takes a zero attribute to mean that the vendor always does.
+// supports reports whether the driver says that a device has a feature. If the vendor has no attribute for the feature,
+// all its devices have it.
 func (b *backend) supports(device, attribute int32) bool {
 	return attribute == 0 || b.attribute(device, attribute, 0) != 0
 }
 
-// denies is for features that are older than their attribute, which a driver may not know.
+// denies reports whether the driver says that a device lacks a feature. It is for features that are older than their
+// attribute, where a driver that does not know the attribute may still have the feature.
 func (b *backend) denies(device, attribute int32) bool { return b.attribute(device, attribute, 1) == 0 }
 
+// capabilities returns what a device can do, which depends on the functions that the driver has and on the device's
+// attributes. count is the number of the driver's devices.
 func (b *backend) capabilities(device, count int32) sdk.Capabilities {
 	api, attrs, have := b.api, &b.vendor.Attributes, driverapi.Have
 	pinned := have(&api.HostRegister, &api.HostUnregister) && !b.denies(device, attrs.HostRegister)
@@ -104,7 +111,7 @@ func (b *backend) capabilities(device, count int32) sdk.Capabilities {
 	return caps
 }
 
-// canGrow needs no descriptors, so it holds on more devices than durable memory does.
+// canGrow reports whether a device has virtual memory, which growing allocations are made of.
 func (b *backend) canGrow(device int32) bool {
 	api := b.api
 	return b.traits.VirtualMemory && b.supports(device, b.vendor.Attributes.VirtualMemory) &&
@@ -112,16 +119,19 @@ func (b *backend) canGrow(device int32) bool {
 			&api.MemMap, &api.MemUnmap, &api.MemSetAccess)
 }
 
+// hasDurableMemory reports whether a device has virtual memory, and can also pass it to another process as a file
+// descriptor.
 func (b *backend) hasDurableMemory(device int32) bool {
 	return b.canGrow(device) && !b.traits.NoFileHandles && driverapi.Have(&b.api.MemExport, &b.api.MemImport) &&
 		b.supports(device, b.vendor.Attributes.FileHandles)
 }
 
-// queueDepth is a little under the 1,021 launches that NVIDIA's driver was seen to take on one
-// stream. AMD's queues are longer.
+// queueDepth is how many operations the host may queue on one stream before it waits for room. It is a little under the
+// 1,021 launches that NVIDIA's driver was seen to take. AMD's queues are longer.
 const queueDepth = 1008
 
-// properties needs no context, so listing devices creates none.
+// properties returns the limits and features of a device that has memory bytes. It makes only calls that need no driver
+// context, so listing the devices creates none.
 func (b *backend) properties(device int32, memory int64) sdk.Properties {
 	v := b.vendor
 	p := sdk.Properties{
@@ -136,7 +146,7 @@ func (b *backend) properties(device int32, memory int64) sdk.Properties {
 	if driverapi.Have(&b.api.LaunchCooperative) && b.attribute(device, v.Attributes.CooperativeLaunch, 0) != 0 {
 		p[sdk.PropCooperativeLaunch] = int64(1)
 	}
-	// Dependent launches have no attribute. They came with the same generation as clusters.
+	// The driver has no attribute for dependent launches. They came with the same generation of devices as clusters.
 	if driverapi.Have(&b.api.LaunchEx) && b.attribute(device, v.Attributes.ClusterLaunch, 0) != 0 {
 		p[sdk.PropClusterLaunch], p[sdk.PropDependentLaunch] = int64(1), int64(1)
 	}
@@ -153,12 +163,12 @@ func (b *backend) properties(device int32, memory int64) sdk.Properties {
 		p[sdk.PropArchitecture] = v.ArchitecturePrefix + name
 	}
 	if address := b.busID(device); address != "" {
-		p[sdk.PropPCIAddress] = strings.ToLower(address) // As in /sys/bus/pci/devices.
+		p[sdk.PropPCIAddress] = strings.ToLower(address) // This is how /sys/bus/pci/devices spells it.
 	}
 	return p
 }
 
-// busID returns nothing for a device that is not on a PCI bus.
+// busID returns a device's PCI address, or "" if the device is not on a PCI bus.
 func (b *backend) busID(device int32) string {
 	var address [32]byte
 	if b.api.DeviceBusID.Call(uintptr(unsafe.Pointer(&address)), uintptr(len(address)), uintptr(device)) != 0 {

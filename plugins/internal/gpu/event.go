@@ -10,6 +10,7 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
+// NewEvent creates an event. The drivers allow no timing on an event that other processes can open.
 func (d *device) NewEvent(opts sdk.EventOptions) (e sdk.Event, err error) {
 	var flags uintptr
 	if opts.Shareable {
@@ -26,8 +27,10 @@ func (d *device) DestroyEvent(e sdk.Event) error {
 	return d.Call(&d.API.EventDestroy, uintptr(e))
 }
 
-// RecordEvent and QueryEvent make the usual call themselves. After a call into the driver the
-// processor mispredicts every return, so each frame around it costs about 15 ns.
+// RecordEvent records e after the work that s has now.
+//
+// In the usual case RecordEvent calls the driver itself, and not through Enqueue. After a call into the driver the
+// processor mispredicts every return, so each Go frame around that call costs about 15 ns.
 func (d *device) RecordEvent(e sdk.Event, s sdk.Stream) error {
 	if o := d.outcomes(); o.Needed() {
 		o.Record(e, d.key(s))
@@ -45,6 +48,8 @@ func (d *device) WaitEvent(s sdk.Stream, e sdk.Event) error {
 	return d.Enqueue(&d.API.StreamWaitEvent, native(s), native(s), uintptr(e), 0)
 }
 
+// QueryEvent reports whether e is complete, and if so returns the failure of any collective before it. Like
+// RecordEvent, it calls the driver itself in the usual case.
 func (d *device) QueryEvent(e sdk.Event) (bool, error) {
 	f := &d.API.EventQuery
 	if d.Carries(f, uintptr(e)) && !d.outcomes().Needed() {
@@ -53,13 +58,15 @@ func (d *device) QueryEvent(e sdk.Event) (bool, error) {
 			return code == 0, nil
 		}
 	}
-	done, err := d.Query(f, uintptr(e)) // It explains what is wrong.
+	done, err := d.Query(f, uintptr(e)) // This slower way binds the driver context if need be, and explains an error.
 	if done {
 		err = d.outcomes().OfEvent(e)
 	}
 	return done, err
 }
 
+// SyncEvent blocks until e is complete. The driver's own wait cannot be interrupted, so it is used only if ctx can
+// never end.
 func (d *device) SyncEvent(ctx context.Context, e sdk.Event) error {
 	if ctx.Done() == nil {
 		return cmp.Or(d.Wait(&d.API.EventSync, uintptr(e)), d.outcomes().OfEvent(e))

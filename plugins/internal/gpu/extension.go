@@ -9,6 +9,8 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
+// handlers has a line for each operation of an extension, apart from those of package collectives. A device both
+// declares and dispatches its operations from this table.
 var handlers = sdk.Handlers[*device]{
 	sdk.HandleQueued(sdk.OpCopyStrided, (*device).copyStrided),
 	sdk.HandleBlocking(sdk.OpPrepareCopy, func(d *device, _ context.Context, _ *sdk.Call, none struct{}) (struct{}, error) {
@@ -30,7 +32,8 @@ var handlers = sdk.Handlers[*device]{
 	sdk.HandleQueued(sdk.OpGemmInto, (*device).gemm),
 }
 
-// operations leaves out those that the driver or the device cannot do.
+// operations returns the operations that a device declares. It leaves out those that the driver or the device cannot
+// do.
 func (b *backend) operations(device int32, caps sdk.Capabilities) []sdk.Operation {
 	lacks := map[string]bool{
 		sdk.OpGrow.String():           !b.canGrow(device),
@@ -39,12 +42,15 @@ func (b *backend) operations(device int32, caps sdk.Capabilities) []sdk.Operatio
 		sdk.OpDescribeKernel.String(): !driverapi.Have(&b.api.FuncAttribute, &b.api.Occupancy),
 	}
 	ops := slices.DeleteFunc(handlers.Operations(), func(op sdk.Operation) bool { return lacks[op.String()] })
+	// Collectives are offered only where they can be watched. That takes a stream that can write to the pinned words
+	// which gates use, and a driver that says whether a stream is capturing.
 	if driverapi.Have(&b.api.WriteValue) && caps.Has(sdk.CapGates|sdk.CapForeignCapture) {
 		ops = append(ops, collectives.Operations()...)
 	}
 	return ops
 }
 
+// Invoke carries out one operation of an extension.
 func (d *device) Invoke(ctx context.Context, c *sdk.Call) error {
 	if c.Op.Extension == sdk.ExtCollective {
 		return d.collectives.Invoke(ctx, c)

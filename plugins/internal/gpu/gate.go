@@ -8,12 +8,15 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
+// Hold queues a gate on s, which holds up the stream's later work until Release opens it. The gate is a wait for a word
+// of pinned host memory to rise by one.
 func (d *device) Hold(s sdk.Stream) (sdk.Gate, error) {
 	word, err := d.pinned.TakeWord()
 	if err != nil {
 		return 0, err
 	}
 	gate := d.gates.Add(word)
+	// The last argument is a mask, which only HIP's function takes.
 	args := []uintptr{native(s), word.Device, uintptr(word.Host.Load() + 1), driverapi.WaitAtLeast, math.MaxUint32}
 	if err := d.Call(&d.API.WaitValue, args[:d.API.WaitValue.Arity]...); err != nil {
 		return 0, cmp.Or(err, d.Release(gate))
@@ -21,6 +24,7 @@ func (d *device) Hold(s sdk.Stream) (sdk.Gate, error) {
 	return gate, nil
 }
 
+// Release opens a gate. That is a plain store to host memory, so it works whatever the driver is doing.
 func (d *device) Release(gate sdk.Gate) error {
 	word, ok := d.gates.Remove(gate)
 	if !ok {
@@ -31,6 +35,7 @@ func (d *device) Release(gate sdk.Gate) error {
 	return nil
 }
 
+// releaseGates opens the gates that are still closed when the device closes.
 func (d *device) releaseGates() {
 	for _, word := range d.gates.Drain() {
 		word.Host.Add(1)

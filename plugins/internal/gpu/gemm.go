@@ -14,20 +14,23 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// GemmSource is the tiled kernel of matrix products in CUDA C, for both vendors.
+// GemmSource is the backend's own tiled kernel for matrix products, in CUDA C for both vendors.
 //
 //go:embed gemm.cu
 var GemmSource []byte
 
-// products is what computes a device's matrix products: the vendor's library, and the tiled kernel for what that cannot do.
+// products has what computes a device's matrix products. That is the vendor's library if there is one, and the tiled
+// kernel for whatever the library cannot do. Each is loaded when it is first needed.
 type products struct {
-	// mu guards the fields below. It is held while they are loaded, and across each use of the library.
+	// mu guards library, module and kernel. It is held while they are loaded, and while a product is queued, because
+	// the library's handle has one current stream.
 	mu      sync.Mutex
 	library *vendorblas.Handle
 	module  sdk.Module
 	kernel  sdk.Kernel
 }
 
+// prepareBLAS handles [sdk.OpPrepareBLAS]. It loads what will compute the products, and returns the name of that.
 func (d *device) prepareBLAS(context.Context, *sdk.Call, struct{}) (string, error) {
 	p := &d.products
 	p.mu.Lock()
@@ -41,6 +44,8 @@ func (d *device) prepareBLAS(context.Context, *sdk.Call, struct{}) (string, erro
 	return "tiled kernel", nil
 }
 
+// loadProductsLocked loads the vendor's library, or the tiled kernel if there is no library. It does nothing if either
+// is loaded.
 func (d *device) loadProductsLocked() (err error) {
 	p := &d.products
 	if p.library != nil || p.kernel != 0 {
@@ -53,6 +58,8 @@ func (d *device) loadProductsLocked() (err error) {
 	return d.loadTiledLocked()
 }
 
+// loadTiledLocked loads the tiled kernel, unless it is loaded. On a machine with no compiler it uses the vendor's PTX,
+// if there is one.
 func (d *device) loadTiledLocked() error {
 	p := &d.products
 	if p.kernel != 0 {
@@ -84,18 +91,20 @@ func (d *device) closeProducts() (err error) {
 	return err
 }
 
-// tiledProduct and tiledMatrix are Product and Matrix in the kernel.
+// tiledProduct is the tiled kernel's only argument. It has the layout of Product in gemm.cu.
 type tiledProduct struct {
 	A, B, C        tiledMatrix
 	Batch, M, N, K int64
 	Alpha, Beta    float32
 }
 
+// tiledMatrix has the layout of Matrix in gemm.cu.
 type tiledMatrix struct {
 	Data                                 uint64
 	Type, BatchStep, RowStep, ColumnStep int64
 }
 
+// tiledTypes has the tiled kernel's number for each type of element.
 var tiledTypes = map[dlpack.DType]int64{dlpack.Float32: 0, dlpack.Float16: 1, dlpack.Bfloat16: 2}
 
 func tiled(m sdk.Matrix, r sdk.Region) tiledMatrix {
@@ -103,6 +112,7 @@ func tiled(m sdk.Matrix, r sdk.Region) tiledMatrix {
 	return tiledMatrix{uint64(address(r)), tiledTypes[m.DType], m.BatchStride, row, column}
 }
 
+// gemm handles [sdk.OpGemm] and [sdk.OpGemmInto]: it queues one matrix product.
 func (d *device) gemm(call *sdk.Call, g sdk.Gemm) error {
 	c, a, b := call.Regions[0], call.Regions[1], call.Regions[2]
 	if err := g.Check(c, a, b); err != nil {
@@ -111,17 +121,18 @@ func (d *device) gemm(call *sdk.Call, g sdk.Gemm) error {
 	p := &d.products
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if err := d.loadProductsLocked(); err != nil { // The caller may have left out the operation that prepares.
+	if err := d.loadProductsLocked(); err != nil { // The caller need not have used OpPrepareBLAS.
 		return err
 	}
-	// With nothing to sum, C must still be scaled. cuBLAS does not promise that, and some versions leave C as it was.
+	// If K is zero there is nothing to sum, but C must still be scaled by Beta. cuBLAS does not promise that, and some
+	// versions leave C as it was, so the tiled kernel takes that case.
 	if p.library != nil && g.K > 0 {
 		return d.WithCurrent(func() error { return p.library.Gemm(native(call.Stream), &g, address(c), address(a), address(b)) })
 	}
 	if err := d.loadTiledLocked(); err != nil {
 		return err
 	}
-	const tile, threads, maxBlocks = 64, 256, 1 << 20 // The first two are as in the kernel.
+	const tile, threads, maxBlocks = 64, 256, 1 << 20 // tile and threads must match gemm.cu.
 	blocks := min(g.Batch*roundUp(g.M, tile)/tile*roundUp(g.N, tile)/tile, maxBlocks)
 	product := tiledProduct{tiled(g.A, a), tiled(g.B, b), tiled(g.C, c), g.Batch, g.M, g.N, g.K, g.Alpha, g.Beta}
 	grid, block := sdk.Dim{X: uint32(blocks), Y: 1, Z: 1}, sdk.Dim{X: threads, Y: 1, Z: 1}

@@ -12,19 +12,23 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// growing is a range of addresses, whose start is backed by pieces of memory that lie side by side.
+// growing is an allocation that can grow without moving. Its whole range of addresses is reserved from the start, and
+// is backed from its beginning by pieces of physical memory that lie side by side.
 type growing struct {
-	// reserved is a multiple of unit, as every piece is.
+	// reserved is the size of the range. It is a multiple of unit, as the size of every piece is.
 	reserved, unit int64
-	// readOnly is set if a piece may be.
+	// readOnly is set if any piece may be read-only.
 	readOnly atomic.Bool
 
-	// mu guards the fields below, and is held while the memory grows.
+	// mu guards pieces and mapped, and is held while the memory grows or its protection changes.
 	mu     sync.Mutex
 	pieces []piece
+	// mapped is the total size of the pieces.
 	mapped int64
 }
 
+// allocGrowing reserves addresses for capacity bytes, with no memory behind them yet. Unless wanted is zero, the range
+// must start at that address.
 func (d *device) allocGrowing(capacity int64, wanted uintptr) (sdk.Memory, error) {
 	unit, err := d.granularity(&driverapi.AllocationProp{Type: driverapi.AllocationPinned, Location: driverapi.OnDevice(d.handle)})
 	if err != nil {
@@ -38,7 +42,7 @@ func (d *device) allocGrowing(capacity int64, wanted uintptr) (sdk.Memory, error
 	if err := d.Call(&d.API.AddressReserve, uintptr(unsafe.Pointer(&addr)), uintptr(g.reserved), 0, wanted, 0); err != nil {
 		return 0, err
 	}
-	if wanted != 0 && addr != wanted { // To the driver it is only a hint.
+	if wanted != 0 && addr != wanted { // The driver takes the wanted address only as a hint.
 		err := d.Call(&d.API.AddressFree, addr, uintptr(g.reserved))
 		return 0, cmp.Or(err, sdk.Errorf(sdk.ErrOutOfRange, "%d bytes at %#x: the addresses are not free", capacity, wanted))
 	}
@@ -46,6 +50,7 @@ func (d *device) allocGrowing(capacity int64, wanted uintptr) (sdk.Memory, error
 	return sdk.Memory(addr) | growingMemory, nil
 }
 
+// grow handles [sdk.OpGrow]. It adds one piece, which is large enough to make the whole region usable.
 func (d *device) grow(_ context.Context, c *sdk.Call, none struct{}) (struct{}, error) {
 	r := c.Regions[0]
 	g, ok := d.growing.Get(address(r))
@@ -65,7 +70,8 @@ func (d *device) grow(_ context.Context, c *sdk.Call, none struct{}) (struct{}, 
 	return none, d.appendLocked(g, p)
 }
 
-// appendLocked maps p at the end of g's pieces. It takes over p's physical memory.
+// appendLocked maps p after g's other pieces. It takes over p's physical memory, also if it fails. The caller holds
+// g.mu.
 func (d *device) appendLocked(g *growing, p piece) error {
 	if err := d.mapAt(p); err != nil {
 		return err
@@ -74,6 +80,7 @@ func (d *device) appendLocked(g *growing, p piece) error {
 	return nil
 }
 
+// freeGrowing frees every piece of the growing memory at addr, and then its addresses.
 func (d *device) freeGrowing(addr uintptr) (err error) {
 	g, _ := d.growing.Remove(addr)
 	for _, p := range g.pieces {
@@ -82,7 +89,7 @@ func (d *device) freeGrowing(addr uintptr) (err error) {
 	return cmp.Or(err, d.Call(&d.API.AddressFree, addr, uintptr(g.reserved)))
 }
 
-// grantGrowing lets peer access every piece that the memory at addr has so far.
+// grantGrowing lets peer access every piece that the growing memory at addr has so far.
 func (d *device) grantGrowing(addr uintptr, peer *device) (err error) {
 	g, _ := d.growing.Get(addr)
 	g.mu.Lock()

@@ -6,17 +6,21 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// onHost is set in the handle of a library call, or of its module. Any other is the driver's pointer.
+// onHost is a bit that is set in the handle of a library call, and of a module of library calls. Every other kernel or
+// module has the driver's own pointer as its handle.
 const onHost = 1 << 63
 
-// hostCalls has a device's library calls.
+// hostCalls has a device's library calls, by their handles without the bit onHost. A library call is launched like a
+// kernel, but it is a function on the host, which queues work on the stream by itself. See package hostcode.
 type hostCalls struct {
 	modules handle.Table[sdk.Module, *hostModule]
 	funcs   handle.Table[sdk.Kernel, *hostcode.Func]
 }
 
+// hostModule is a loaded module of library calls.
 type hostModule struct {
 	*hostcode.Module
+	// found has the handles of the functions that were looked up, which end when the module is unloaded.
 	found handle.Table[sdk.Kernel, struct{}]
 }
 
@@ -40,6 +44,7 @@ func (d *device) unloadHostModule(h sdk.Module) error {
 	return d.WithCurrent(m.Close)
 }
 
+// hostFunc is Kernel for a module of library calls.
 func (d *device) hostFunc(h sdk.Module, name string, params []sdk.Param) (sdk.Kernel, error) {
 	m, _ := d.host.modules.Get(h &^ onHost)
 	f, err := m.Func(name, params)
@@ -51,6 +56,8 @@ func (d *device) hostFunc(h sdk.Module, name string, params []sdk.Param) (sdk.Ke
 	return k | onHost, nil
 }
 
+// callHost runs a library call at once, on the caller's goroutine and with the device's driver context current. The
+// function gets the driver's handle of s, on which it queues its work.
 func (d *device) callHost(s sdk.Stream, l *sdk.Launch, structs [][]byte) error {
 	f, _ := d.host.funcs.Get(l.Kernel &^ onHost)
 	c, err := f.Prepare(native(s), l.Args, structs, func(r sdk.Region) (uintptr, error) { return address(r), nil })
@@ -60,10 +67,11 @@ func (d *device) callHost(s sdk.Stream, l *sdk.Launch, structs [][]byte) error {
 	return d.WithCurrent(func() error { return f.Call(c) })
 }
 
-// errHostCode is for a question that only the device's own code can answer.
+// errHostCode is the answer when a module of library calls is asked for something that only code for the device has.
 var errHostCode = sdk.Errorf(sdk.ErrUnsupported, "the module has library calls, and no code for the device")
 
-// fillProbe calls the driver as a vendor's library would, with no guard of its own.
+// fillProbe is the library call bp_fill, which the conformance suite uses. Like a vendor's library, it calls the driver
+// without binding a driver context, and so depends on callHost to have done that.
 func (b *backend) fillProbe(c *sdk.HostCall) error {
 	f, out := &b.api.Memset32, c.Args[0]
 	return b.driver.ErrorOf(f, f.Call(out.Address, uintptr(sdk.HostValue[uint32](c.Args[1])), uintptr(out.Size/4), c.Stream))

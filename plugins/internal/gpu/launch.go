@@ -9,6 +9,11 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
+// Launch queues a kernel on s, or makes a library call. Launches with attributes or struct arguments take the way in
+// launchex.go.
+//
+// This path is tuned by hand, and allocates nothing for a kernel. The arguments go into a pooled frame, which is free
+// again as soon as the driver's call returns, because the driver copies them.
 func (d *device) Launch(s sdk.Stream, l *sdk.Launch) error {
 	if l.Kernel&onHost != 0 {
 		return d.callHost(s, l, nil)
@@ -28,7 +33,8 @@ func (d *device) Launch(s sdk.Stream, l *sdk.Launch) error {
 	return err
 }
 
-// marshal returns the address of an array of pointers to the arguments' values.
+// marshal stores a launch's arguments in f, in the form that the driver takes: an array with a pointer to each
+// argument's value. It returns the address of that array. The value of a buffer is its address on the device.
 func marshal(f *driverapi.Frame, args []sdk.Arg) uintptr {
 	for i := range args {
 		a := &args[i]
@@ -37,16 +43,17 @@ func marshal(f *driverapi.Frame, args []sdk.Arg) uintptr {
 			f.Values[i] = uint64(address(a.Region))
 		}
 	}
-	f.Pointers[len(args)] = 0 // For a Via, which is not told the count.
+	f.Pointers[len(args)] = 0 // A Via is not told the number of arguments, and looks for this zero.
 	return uintptr(unsafe.Pointer(&f.Pointers))
 }
 
-// launchError adds what the driver leaves out of a refusal: the launch, and the kernel's limits.
+// launchError returns the error for a launch that f refused with code. The driver says only that some value is invalid,
+// so the message gains the launch's geometry and any limit of the kernel that it exceeds.
 func (d *device) launchError(f *driverapi.Fn, l *sdk.Launch, code int32) error {
 	e := sdk.AsError(d.Driver.ErrorOf(f, code))
 	threads, err := d.kernelAttribute(l.Kernel, driverapi.FuncMaxThreads)
 	if code == driverapi.CodeLaunchFailed && d.backend.traits.RefusesAsFailure && !errors.Is(err, sdk.ErrDeviceLost) {
-		e.Code = sdk.ErrInvalidArgument // A device that is really lost would have failed the question too.
+		e.Code = sdk.ErrInvalidArgument // If the device were really lost, asking for the attribute would have failed too.
 	}
 	if e.Code != sdk.ErrInvalidArgument {
 		return e

@@ -1,6 +1,6 @@
 package gpu
 
-// Invariant: the driver copies a launch's arguments before it returns, and they are kept alive until then.
+// Invariant: the driver copies a launch's arguments before its call returns, and their memory is kept alive until then.
 
 import (
 	"runtime"
@@ -11,6 +11,7 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
+// launchExtended handles [sdk.OpLaunch]: a launch that may have attributes, or structs among its arguments.
 func (d *device) launchExtended(c *sdk.Call, _ []byte) error {
 	l, err := sdk.DecodeLaunch(c)
 	if err != nil {
@@ -22,6 +23,8 @@ func (d *device) launchExtended(c *sdk.Call, _ []byte) error {
 	return d.launch(c.Stream, l)
 }
 
+// launch queues an extended launch that has been checked. The driver reads each struct argument straight from
+// l.Structs.
 func (d *device) launch(s sdk.Stream, l *sdk.ExtendedLaunch) error {
 	if l.Kernel&onHost != 0 {
 		return d.callHost(s, &l.Launch, l.Structs)
@@ -47,7 +50,8 @@ func (d *device) launch(s sdk.Stream, l *sdk.ExtendedLaunch) error {
 	return err
 }
 
-// launchWithAttributes uses the oldest call that can say all of l, and returns which that was.
+// launchWithAttributes makes the launch with the oldest of the driver's functions that can express all of l. It returns
+// that function, its result code, and any failure to bind the driver context.
 func (d *device) launchWithAttributes(stream uintptr, l *sdk.ExtendedLaunch, params uintptr) (fn *driverapi.Fn, code int32, err error) {
 	args := []uintptr{
 		uintptr(l.Kernel), uintptr(l.Grid.X), uintptr(l.Grid.Y), uintptr(l.Grid.Z), uintptr(l.Block.X), uintptr(l.Block.Y), uintptr(l.Block.Z),
@@ -55,6 +59,8 @@ func (d *device) launchWithAttributes(stream uintptr, l *sdk.ExtendedLaunch, par
 	}
 	switch l.LaunchAttributes {
 	case sdk.LaunchAttributes{}:
+		// A Via may copy only eight bytes of each argument, which would cut a struct short. So this launch uses a copy
+		// of the function without its Via.
 		fn, args = new(d.API.Launch), append(args, 0)
 		fn.Via = nil // A binding may copy eight bytes of each argument.
 	case sdk.LaunchAttributes{Cooperative: true}:
@@ -66,6 +72,8 @@ func (d *device) launchWithAttributes(stream uintptr, l *sdk.ExtendedLaunch, par
 	return fn, code, err
 }
 
+// launchEx makes the launch with the driver's function that takes a list of attributes. Its results are those of
+// launchWithAttributes.
 func (d *device) launchEx(stream uintptr, l *sdk.ExtendedLaunch, params uintptr) (fn *driverapi.Fn, code int32, err error) {
 	var attributes []driverapi.LaunchAttribute
 	if l.Cooperative {
@@ -77,7 +85,8 @@ func (d *device) launchEx(stream uintptr, l *sdk.ExtendedLaunch, params uintptr)
 	if c := l.Cluster; c != (sdk.Dim{}) {
 		attributes = append(attributes, driverapi.LaunchAttribute{ID: driverapi.LaunchCluster, Value: [16]uint32{c.X, c.Y, c.Z}})
 	}
-	// Every device with clusters takes this many blocks in one. More must be asked for, and may be refused.
+	// Every device that has clusters allows this many blocks in one. A larger cluster must be asked for, and may be
+	// refused.
 	const portableCluster = 8
 	if l.Cluster.Count() > portableCluster {
 		if err := d.Call(&d.API.FuncSetAttribute, uintptr(l.Kernel), driverapi.FuncLargeClusters, 1); err != nil {
@@ -92,6 +101,8 @@ func (d *device) launchEx(stream uintptr, l *sdk.ExtendedLaunch, params uintptr)
 	return fn, code, err
 }
 
+// errNotResident returns the error for a cooperative launch whose grid is too large to run all at once. It says how
+// many blocks would fit.
 func (d *device) errNotResident(l *sdk.Launch) error {
 	each, err := d.occupancy(l.Kernel, sdk.BlockShape{Threads: int64(l.Block.Count()), SharedBytes: int64(l.SharedBytes)})
 	if err != nil {

@@ -16,11 +16,13 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// ProbeSource is the probe kernels in CUDA C, for both vendors.
+// ProbeSource has the probe kernels, which the conformance suite launches, in CUDA C for both vendors.
 //
 //go:embed probes.cu
 var ProbeSource []byte
 
+// Probes returns the probe kernels as CUDA C. On a machine with no compiler it returns them as PTX, if the vendor has
+// that.
 func (d *device) Probes() (sdk.Source, error) {
 	if _, err := d.compiler(); err != nil && d.backend.vendor.ProbesPTX != nil {
 		return sdk.Source{Format: sdk.FormatPTX, Code: d.backend.vendor.ProbesPTX}, nil
@@ -28,6 +30,8 @@ func (d *device) Probes() (sdk.Source, error) {
 	return sdk.Source{Format: sdk.FormatCUDA, Code: ProbeSource}, nil
 }
 
+// LoadModule loads library calls, CUDA C or one of the vendor's binary formats. It blocks while CUDA C is compiled. The
+// caller unloads the module.
 func (d *device) LoadModule(_ context.Context, src sdk.Source) (_ sdk.Module, err error) {
 	code := src.Code
 	switch {
@@ -40,7 +44,8 @@ func (d *device) LoadModule(_ context.Context, src sdk.Source) (_ sdk.Module, er
 	case src.Format == sdk.FormatPTX && !image.IsBinary(code):
 		code = image.Text(code)
 	default:
-		// The driver goes by the contents, whatever the format is called.
+		// The driver goes by the contents, whatever the format is called, and is given no length. So a binary that is
+		// cut short must be refused here.
 		err = image.CheckGPU(code)
 	}
 	if err != nil {
@@ -54,7 +59,8 @@ func (d *device) findCompiler() (*compiler.Compiler, error) {
 	return b.vendor.Compiler.Find(b.compilerPath, b.driver, b.vendor.Architecture(d.API, d.handle))
 }
 
-// compile runs with the device current, from which hiprtc takes a target if it is given none.
+// compile compiles CUDA C for the device, or takes the result from the cache. The compiler runs with the device's
+// driver context current, because hiprtc takes its target from the current device if it is given none.
 func (d *device) compile(src sdk.Source) (made compiler.Result, err error) {
 	c, err := d.compiler()
 	if err != nil {
@@ -71,6 +77,8 @@ func (d *device) compile(src sdk.Source) (made compiler.Result, err error) {
 	return made, err
 }
 
+// loadSource compiles and loads CUDA C. It keeps the compiler's output with the module, for the operations in
+// symbols.go.
 func (d *device) loadSource(src sdk.Source) (sdk.Module, error) {
 	made, err := d.compile(src)
 	if err != nil {
@@ -83,9 +91,12 @@ func (d *device) loadSource(src sdk.Source) (sdk.Module, error) {
 	return m, err
 }
 
+// loadImage gives a binary or PTX to the driver. Any failure but a lost device or a lack of memory is an
+// [sdk.ErrCompile], which has the driver's log if there is one.
 func (d *device) loadImage(code []byte) (m sdk.Module, err error) {
-	code = append(slices.Clip(code), 0) // Text must end in a NUL.
+	code = append(slices.Clip(code), 0) // The driver reads PTX as a C string.
 	f := &d.API.ModuleLoad
+	// CUDA takes an array of options and an array of their values. The fields log and size are the second array.
 	jit := &struct {
 		options [2]int32
 		log     *byte

@@ -10,15 +10,17 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// peers remembers which other devices' memory a device reaches directly. Without that the
-// driver copies through the host, at a fraction of the speed.
+// peers remembers which other devices' memory a device can reach directly. Without direct access, the driver copies
+// through the host at a fraction of the speed.
 type peers struct {
-	// mu guards direct, and is held while access is enabled.
+	// mu guards direct, and is held while the driver is asked to enable access.
 	mu sync.Mutex
-	// direct is by open device, since a device that is opened again may have a new context.
+	// direct has the answer for each peer that was tried. The key is the open device and not its ordinal, because a
+	// device that is opened again may have a new driver context.
 	direct map[*device]bool
 }
 
+// peer returns the backend's other open device with that ordinal.
 func (d *device) peer(ordinal int) (*device, error) {
 	peer, ok := d.backend.open.Get(uint64(ordinal))
 	if !ok || peer == d {
@@ -34,12 +36,13 @@ func (d *device) WaitPeerEvent(s sdk.Stream, ordinal int, e sdk.Event) error {
 	return d.WaitEvent(s, e)
 }
 
+// CopyPeer queues a copy from src, which is on the device with that ordinal, to dst on this device.
 func (d *device) CopyPeer(s sdk.Stream, dst sdk.Region, ordinal int, src sdk.Region) error {
 	peer, err := d.peer(ordinal)
 	if err != nil {
 		return err
 	}
-	// The driver chooses which of the two devices does the copy.
+	// The driver chooses which of the two devices does the copy, so each gets access to the other's memory.
 	if err := cmp.Or(d.reach(peer, src.Memory), peer.reach(d, dst.Memory)); err != nil {
 		return err
 	}
@@ -55,7 +58,7 @@ func (d *device) CopyPeer(s sdk.Stream, dst sdk.Region, ordinal int, src sdk.Reg
 // reach lets d access m, which belongs to owner, if the hardware allows it.
 func (d *device) reach(owner *device, m sdk.Memory) error {
 	direct, err := d.enablePeerAccess(owner)
-	// Memory that was mapped by hand is not covered by that, and is granted range by range.
+	// Peer access covers only what the driver's own allocator gave. Virtual memory has to be granted piece by piece.
 	switch kind := m & kindMask; {
 	case direct && kind == growingMemory:
 		return owner.grantGrowing(base(m), d)
@@ -69,8 +72,9 @@ func (d *device) reach(owner *device, m sdk.Memory) error {
 	return err
 }
 
-// enablePeerAccess waits for the first copy, since from then on each of owner's
-// allocations is mapped into d as well, which makes it slower.
+// enablePeerAccess lets d access owner's memory directly, and reports whether that is possible. It is not called until
+// the first copy between the two, because from then on each of owner's allocations is also mapped into d, which makes
+// allocating slower.
 func (d *device) enablePeerAccess(owner *device) (direct bool, err error) {
 	d.peers.mu.Lock()
 	defer d.peers.mu.Unlock()
@@ -83,12 +87,12 @@ func (d *device) enablePeerAccess(owner *device) (direct bool, err error) {
 		return false, err
 	}
 	if can != 0 {
-		// It may refuse, as with too many peers, and the copy then goes through the host.
+		// The driver may refuse, for example if the device has too many peers. Copies then go through the host.
 		err := d.Call(&d.API.EnablePeerAccess, owner.DriverContext, 0)
 		if errors.Is(err, sdk.ErrDeviceLost) {
 			return false, err
 		}
-		direct = err == nil || sdk.AsError(err).VendorCode == driverapi.CodePeerEnabled // Another library may have been first.
+		direct = err == nil || sdk.AsError(err).VendorCode == driverapi.CodePeerEnabled // Another library may have enabled it.
 	}
 	if d.peers.direct == nil {
 		d.peers.direct = map[*device]bool{}

@@ -11,16 +11,19 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// access says who may do what with a piece of memory that was mapped by hand.
+// access records what may be done with one piece of virtual memory, and by which devices.
 type access struct {
-	// mu guards the fields below, and is held while the driver is told of a change.
+	// mu guards protection and peers, and is held while the driver is told of a change.
 	mu         sync.Mutex
 	protection sdk.Protection
-	// peers has the other devices that have asked for access, by their handles, and whether they got it.
+	// peers has the other devices that have asked for access, by the driver's handle. The value says whether the driver
+	// granted it.
 	peers map[int32]bool
 }
 
-// setAccess tells the driver what a device may do with a piece. All pieces of one range have the same protection.
+// setAccess tells the driver what the device with that handle may do with a piece. On a driver with
+// Traits.AccessFromStart the call also covers the earlier pieces of the range. That does no harm, because all pieces of
+// one range have the same protection.
 func (d *device) setAccess(piece piece, device int32, p sdk.Protection) error {
 	desc := &driverapi.AccessDesc{Location: driverapi.OnDevice(device), Flags: driverapi.AccessRead}
 	if p == sdk.ReadWrite {
@@ -33,13 +36,14 @@ func (d *device) setAccess(piece piece, device int32, p sdk.Protection) error {
 	return d.Call(&d.API.MemSetAccess, from, end-from, uintptr(unsafe.Pointer(desc)), 1)
 }
 
-// grant lets the device with that handle access a piece that d has mapped.
+// grant asks the driver to let the device with the handle peer access a piece that d has mapped. A refusal is
+// remembered, and is no error. Only a lost device is one.
 func (d *device) grant(piece piece, peer int32) error {
 	a := piece.access
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	if _, asked := a.peers[peer]; asked {
-		return nil // If it was refused, asking again would not help.
+		return nil // Even if the driver refused, asking again would not help.
 	}
 	err := d.setAccess(piece, peer, a.protection)
 	if errors.Is(err, sdk.ErrDeviceLost) {
@@ -52,7 +56,8 @@ func (d *device) grant(piece piece, peer int32) error {
 	return nil
 }
 
-// grantEarly grants all other devices a new piece, on a driver where the first peer copy would be too late for that.
+// grantEarly grants every other device access to a new piece, before its owner gets access. It does so only on a driver
+// with Traits.PeersFirst, where waiting for the first copy between the devices would be too late.
 func (d *device) grantEarly(p piece) (err error) {
 	for _, peer := range d.backend.handles {
 		if d.backend.traits.PeersFirst && peer != d.handle {
@@ -62,6 +67,7 @@ func (d *device) grantEarly(p piece) (err error) {
 	return err
 }
 
+// protectPiece changes the protection of a piece, for its owner and for every peer that has access.
 func (d *device) protectPiece(piece piece, p sdk.Protection) (err error) {
 	a := piece.access
 	a.mu.Lock()
@@ -75,6 +81,7 @@ func (d *device) protectPiece(piece piece, p sdk.Protection) (err error) {
 	return cmp.Or(err, d.setAccess(piece, d.handle, p)) // The owner comes last: see Traits.PeersFirst.
 }
 
+// protect handles [sdk.OpProtect], for a single shareable piece or for all the pieces of growing memory.
 func (d *device) protect(_ context.Context, c *sdk.Call, p sdk.Protection) (none struct{}, err error) {
 	addr := base(c.Regions[0].Memory)
 	if m, ok := d.shared.Get(addr); ok && m.physical != 0 {
@@ -93,7 +100,9 @@ func (d *device) protect(_ context.Context, c *sdk.Call, p sdk.Protection) (none
 	return none, err
 }
 
-// place moves the piece, so that no writable alias of it is left, and each physical handle has one mapping.
+// place handles [sdk.OpPlace]. It unmaps a shareable piece from its own addresses, and maps it at the end of growing
+// memory. The piece is moved and not mapped twice, so that no writable alias of it is left and each physical handle has
+// one mapping.
 func (d *device) place(_ context.Context, c *sdk.Call, p sdk.Protection) (none struct{}, err error) {
 	at, from := c.Regions[0], base(c.Regions[1].Memory)
 	g, ok := d.growing.Get(base(at.Memory))
@@ -114,7 +123,7 @@ func (d *device) place(_ context.Context, c *sdk.Call, p sdk.Protection) (none s
 	if err := d.Call(&d.API.MemUnmap, from, uintptr(m.size)); err != nil {
 		return none, err
 	}
-	d.shared.Put(from, sharedMemory{size: m.size}) // Only its addresses are left to free.
+	d.shared.Put(from, sharedMemory{size: m.size}) // Only the piece's old addresses are left to free.
 	m.access = &access{protection: p}
 	if p == sdk.ReadOnly {
 		g.readOnly.Store(true)

@@ -12,16 +12,17 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// sharedMemory is an allocation that another process can open.
+// sharedMemory describes an allocation that another process can open, or the memory of one piece.
 type sharedMemory struct {
 	size int64
-	// physical is the handle of descriptor-backed memory, or zero.
+	// physical is the driver's handle of the physical memory, if this is virtual memory. It is zero for plain memory,
+	// which is shared through an IPC handle, and for a piece that has been placed elsewhere.
 	physical uintptr
-	// access is set for descriptor-backed memory.
+	// access is set only for virtual memory.
 	access *access
 }
 
-// ipcHandle is passed by value, which takes purego's reflection.
+// ipcHandle is the driver's token for memory or an event that another process can open.
 type ipcHandle struct {
 	Words [driverapi.IPCHandleSize / 8]uint64
 }
@@ -30,6 +31,8 @@ func (h *ipcHandle) bytes() []byte {
 	return unsafe.Slice((*byte)(unsafe.Pointer(h)), driverapi.IPCHandleSize)
 }
 
+// ShareMemory returns what another process needs to open the memory: a file descriptor for virtual memory, which the
+// caller closes, or else an IPC handle as a token.
 func (d *device) ShareMemory(memory sdk.Memory) (sdk.SharedMemory, error) {
 	if memory&kindMask == growingMemory {
 		return sdk.SharedMemory{}, sdk.Errorf(sdk.ErrUnsupported,
@@ -44,7 +47,8 @@ func (d *device) ShareMemory(memory sdk.Memory) (sdk.SharedMemory, error) {
 		err := d.Call(&d.API.IPCGetMemory, uintptr(unsafe.Pointer(h)), base(memory))
 		return sdk.SharedMemory{Token: h.bytes(), Size: m.size}, err
 	}
-	// A child that inherited the descriptor would keep the memory.
+	// No process may be started until the descriptor is marked close-on-exec. A child that inherited it would keep the
+	// memory alive.
 	syscall.ForkLock.RLock()
 	defer syscall.ForkLock.RUnlock()
 	var fd int32
@@ -55,6 +59,8 @@ func (d *device) ShareMemory(memory sdk.Memory) (sdk.SharedMemory, error) {
 	return sdk.SharedMemory{File: os.NewFile(uintptr(fd), "device memory"), Size: m.size}, nil
 }
 
+// OpenMemory maps memory that another process has shared. The caller still owns the file, and frees the result with
+// Free.
 func (d *device) OpenMemory(shared sdk.SharedMemory) (sdk.Memory, error) {
 	if shared.File == nil {
 		addr, err := d.openIPC(&d.API.IPCOpenMemory, shared.Token)
@@ -87,6 +93,8 @@ func (d *device) OpenEvent(token []byte) (sdk.Event, error) {
 	return sdk.Event(e), err
 }
 
+// openIPC opens the memory or the event that token stands for with f, and returns the driver's address or handle. f
+// takes the token by value, which needs purego's reflection, so the call goes through a Via.
 func (d *device) openIPC(f *driverapi.Fn, token []byte) (opened uintptr, err error) {
 	if !driverapi.Have(f) {
 		return 0, d.Driver.ErrorOf(f, driverapi.CodeNotSupported)
@@ -96,7 +104,7 @@ func (d *device) openIPC(f *driverapi.Fn, token []byte) (opened uintptr, err err
 	}
 	var h ipcHandle
 	copy(h.bytes(), token)
-	// The call for events has no flags, and ignores the register.
+	// The function for events has no argument for flags, and ignores the register in which they are passed.
 	var open func(*uintptr, ipcHandle, uint32) int32
 	purego.RegisterFunc(&open, uintptr(f.Addr))
 	byValue := driverapi.Fn{Addr: f.Addr, Name: f.Name}

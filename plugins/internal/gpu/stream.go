@@ -10,16 +10,19 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// A stream's handle is the driver's, with this bit set if other code owns it.
+// A stream's handle is the driver's own handle. foreignStream is a bit that is set in it if other code owns the stream,
+// which must then not be destroyed here.
 const foreignStream = 1 << 63
 
+// native returns the driver's handle of a stream.
 func native(s sdk.Stream) uintptr { return uintptr(s &^ foreignStream) }
 
+// NewStream creates a stream that does not synchronize with the legacy default stream.
 func (d *device) NewStream(opts sdk.StreamOptions) (s sdk.Stream, err error) {
 	if opts.Priority == 0 || !d.caps.Has(sdk.CapPriorities) {
 		err = d.Call(&d.API.StreamCreate, uintptr(unsafe.Pointer(&s)), driverapi.StreamNonBlocking)
 	} else {
-		// To the drivers, lower numbers are more urgent.
+		// The SDK gives a more urgent stream a higher number, and the drivers give it a lower one.
 		err = d.Call(&d.API.StreamCreatePriority, uintptr(unsafe.Pointer(&s)), driverapi.StreamNonBlocking, uintptr(-opts.Priority))
 	}
 	return s, err
@@ -39,12 +42,15 @@ func (d *device) DestroyStream(s sdk.Stream) error {
 	return d.Call(&d.API.StreamDestroy, uintptr(s))
 }
 
+// Native implements [collectives.GPU].
 func (*device) Native(s sdk.Stream) uintptr { return native(s) }
 
 func (*device) NativeStream(s sdk.Stream) (uintptr, error) { return native(s), nil }
 
 func (*device) ImportStream(s sdk.Stream) (uintptr, bool, error) { return native(s), true, nil }
 
+// WrapStream returns a handle for a stream that other code owns. Zero stands for the legacy default stream. Where the
+// driver can tell, a stream of another driver context is refused.
 func (d *device) WrapStream(stream uintptr) (sdk.Stream, error) {
 	const firstHandle = 4096
 	switch legacy := d.backend.vendor.DefaultStream; {
@@ -66,6 +72,8 @@ func (d *device) WrapStream(stream uintptr) (sdk.Stream, error) {
 	return sdk.Stream(stream) | foreignStream, nil
 }
 
+// QueryStream reports whether all the work of s has finished. If so, it also returns the failure of any collective
+// among that work.
 func (d *device) QueryStream(s sdk.Stream) (bool, error) {
 	before := d.outcomes().Before(d.key(s))
 	done, err := d.Query(&d.API.StreamQuery, native(s))
@@ -75,6 +83,8 @@ func (d *device) QueryStream(s sdk.Stream) (bool, error) {
 	return done, err
 }
 
+// SyncStream blocks until the work that s has now has finished. The driver's own wait cannot be interrupted, so it is
+// used only if ctx can never end.
 func (d *device) SyncStream(ctx context.Context, s sdk.Stream) error {
 	if ctx.Done() != nil {
 		return PollStream(ctx, d, s)
@@ -86,12 +96,14 @@ func (d *device) SyncStream(ctx context.Context, s sdk.Stream) error {
 	return d.outcomes().Take(d.key(s), before)
 }
 
-// PollStream is SyncStream for a context that can end.
+// PollStream does the work of SyncStream on d by polling, so that the wait stops when ctx ends. It uses only d's own
+// methods, so a vendor's layer over the device can use it too.
 func PollStream(ctx context.Context, d sdk.Device, s sdk.Stream) error {
 	if done, err := driverapi.Spin(func() (bool, error) { return d.QueryStream(s) }); done || err != nil {
 		return err
 	}
-	// Polling the stream itself would also wait for work that others queue later.
+	// A longer wait goes by an event. To go on polling the stream itself would also wait for work that others queue
+	// later.
 	e, err := d.NewEvent(sdk.EventOptions{})
 	if err != nil {
 		return err
@@ -102,12 +114,14 @@ func PollStream(ctx context.Context, d sdk.Device, s sdk.Stream) error {
 	}
 	err = d.SyncEvent(ctx, e)
 	if errors.Is(err, sdk.ErrWorkFailed) {
-		// Only a look at the stream itself makes it forget the failure, which err has already.
+		// A stream reports a failure only once, but forgets it only when the stream itself is queried. The result of
+		// that query is dropped, because err already has the failure.
 		_ = driverapi.Poll(ctx, func() (bool, error) { return d.QueryStream(s) })
 	}
 	return err
 }
 
+// Callback queues fn, which runs on one of the driver's threads when the stream reaches it.
 func (d *device) Callback(s sdk.Stream, fn func()) error {
 	entry, arg := ffi.OneShot(fn)
 	err := d.Call(&d.API.HostFunc, native(s), entry, arg)

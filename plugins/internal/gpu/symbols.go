@@ -10,12 +10,14 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// symbol returns what the driver calls a kernel or a variable of m.
+// symbol returns, as a C string, the name by which the driver knows a kernel or a variable of m. That is the mangled
+// name if the module's source listed name, and otherwise name itself.
 func (d *device) symbol(m sdk.Module, name string) *byte {
 	made, _ := d.compiled.Get(m)
 	return ffi.CString(cmp.Or(made.Symbols[name], name))
 }
 
+// findSymbol handles [sdk.OpSymbol].
 func (d *device) findSymbol(_ context.Context, c *sdk.Call, name string) (string, error) {
 	made, _ := d.compiled.Get(sdk.Module(c.Handles[0]))
 	if symbol, ok := made.Symbols[name]; ok {
@@ -24,6 +26,8 @@ func (d *device) findSymbol(_ context.Context, c *sdk.Call, name string) (string
 	return "", sdk.Errorf(sdk.ErrNotFound, "%q is not among the names of the module's source", name)
 }
 
+// readModule handles [sdk.OpReadModule]. It returns one page of the compiler's log, of its code, or of the name of that
+// code's format. All three are empty for a module that was not loaded from source.
 func (d *device) readModule(_ context.Context, c *sdk.Call, page sdk.ModulePage) ([]byte, error) {
 	made, ok := d.compiled.Get(sdk.Module(c.Handles[0]))
 	var part []byte
@@ -44,6 +48,7 @@ func (d *device) readModule(_ context.Context, c *sdk.Call, page sdk.ModulePage)
 	return part[:min(len(part), sdk.MaxPayload)], nil
 }
 
+// global returns the address and the size of one of a module's variables.
 func (d *device) global(m sdk.Module, name string) (info sdk.GlobalInfo, err error) {
 	if m&onHost != 0 {
 		return info, errHostCode
@@ -57,10 +62,13 @@ func (d *device) global(m sdk.Module, name string) (info sdk.GlobalInfo, err err
 	return info, err
 }
 
+// findGlobal handles [sdk.OpFindGlobal].
 func (d *device) findGlobal(_ context.Context, c *sdk.Call, name string) (sdk.GlobalInfo, error) {
 	return d.global(sdk.Module(c.Handles[0]), name)
 }
 
+// copyGlobal handles [sdk.OpReadGlobal] and [sdk.OpWriteGlobal]. It queues a copy between a region and the start of a
+// module's variable.
 func (d *device) copyGlobal(c *sdk.Call, name string) error {
 	r := c.Regions[0]
 	info, err := d.global(sdk.Module(c.Handles[0]), name)

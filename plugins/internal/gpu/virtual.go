@@ -9,13 +9,18 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// piece is one mapping, at address, in the range of addresses that begins at start.
+// piece is one physical allocation that is mapped at address. It lies in the reserved range of addresses that begins at
+// start.
+//
+// With the drivers' virtual memory, the backend takes the steps of an allocation one by one: it reserves addresses,
+// creates physical memory, maps that memory at the addresses, and says which devices may access it. Shareable memory is
+// a range with a single piece, and growing memory is a range with any number.
 type piece struct {
 	start, address uintptr
 	sharedMemory
 }
 
-// granularity returns what the size of memory with those properties is a multiple of.
+// granularity returns the unit of physical memory with those properties. The size of every piece is a multiple of it.
 func (d *device) granularity(prop *driverapi.AllocationProp) (unit int64, err error) {
 	err = d.Call(&d.API.MemGranularity, uintptr(unsafe.Pointer(&unit)), uintptr(unsafe.Pointer(prop)), driverapi.GranularityMinimum)
 	return unit, err
@@ -23,6 +28,7 @@ func (d *device) granularity(prop *driverapi.AllocationProp) (unit int64, err er
 
 func roundUp(size, unit int64) int64 { return (size + unit - 1) / unit * unit }
 
+// allocVirtual allocates one piece that can be exported as a file descriptor, and maps it at addresses of its own.
 func (d *device) allocVirtual(size int64) (sdk.Memory, error) {
 	prop := &driverapi.AllocationProp{
 		Type: driverapi.AllocationPinned, HandleTypes: driverapi.HandleIsFile, Location: driverapi.OnDevice(d.handle),
@@ -38,7 +44,8 @@ func (d *device) allocVirtual(size int64) (sdk.Memory, error) {
 	return d.mapVirtual(m)
 }
 
-// mapVirtual takes over m's physical memory.
+// mapVirtual reserves addresses for m's physical memory, and maps it there. It takes over the physical memory, and
+// releases it if a step fails.
 func (d *device) mapVirtual(m sharedMemory) (sdk.Memory, error) {
 	var addr uintptr
 	size := uintptr(m.size)
@@ -53,7 +60,8 @@ func (d *device) mapVirtual(m sharedMemory) (sdk.Memory, error) {
 	return sdk.Memory(addr) | virtualMemory, nil
 }
 
-// mapAt puts p at its addresses, which are reserved. If it fails, it releases p's physical memory.
+// mapAt maps p at its address, which is already reserved, and gives the device access to it. If mapAt fails, it
+// releases p's physical memory.
 func (d *device) mapAt(p piece) error {
 	if err := d.Call(&d.API.MemMap, p.address, uintptr(p.size), 0, p.physical, 0); err != nil {
 		return cmp.Or(err, d.Call(&d.API.MemRelease, p.physical))
@@ -67,13 +75,15 @@ func (d *device) mapAt(p piece) error {
 	return nil
 }
 
+// unmapAt unmaps m from addr and releases its physical memory. The addresses stay reserved.
 func (d *device) unmapAt(addr uintptr, m sharedMemory) error {
 	return cmp.Or(d.Call(&d.API.MemUnmap, addr, uintptr(m.size)), d.Call(&d.API.MemRelease, m.physical))
 }
 
+// freeVirtual frees the memory that mapVirtual mapped at addr, and its addresses.
 func (d *device) freeVirtual(addr uintptr) (err error) {
 	m, _ := d.shared.Remove(addr)
-	if m.physical != 0 { // Or else it was placed elsewhere.
+	if m.physical != 0 { // Otherwise the piece was placed in growing memory, which now owns it.
 		err = d.unmapAt(addr, m)
 	}
 	return cmp.Or(err, d.Call(&d.API.AddressFree, addr, uintptr(m.size)))

@@ -1,6 +1,6 @@
 package hostcode
 
-// Invariant: a call and all that it points to are on the heap, and alive until the function returns.
+// Invariant: a cCall and everything that it points to are on the heap, and stay alive until the C function returns.
 
 import (
 	"errors"
@@ -14,7 +14,7 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// cCall is bp_host_call.
+// cCall is the argument of a library call in C. It has the layout of bp_host_call.
 type cCall struct {
 	StructSize, State, Stream uintptr
 	Args                      **byte
@@ -23,13 +23,17 @@ type cCall struct {
 	Message                   [512]byte
 }
 
-// cLibrary is a C shared library that is loaded for one device.
+// cLibrary is a C shared library of library calls that is loaded for one device.
 type cLibrary struct {
 	*ffi.Library
+	// ordinal is the number of that device.
 	ordinal int
-	state   uintptr
+	// state is the library's own pointer. Each call receives it, and may replace it for the next call.
+	state uintptr
 }
 
+// loadLibrary loads a shared library from its bytes, and calls its bp_host_open if it has one. Closing the module calls
+// bp_host_close likewise.
 func loadLibrary(code []byte, ordinal int) (*Module, error) {
 	opened, err := Open(code)
 	if err != nil {
@@ -42,6 +46,7 @@ func loadLibrary(code []byte, ordinal int) (*Module, error) {
 	return &Module{find: lib.find, close: func() error { return errors.Join(lib.callIfAny("bp_host_close"), lib.Close()) }}, nil
 }
 
+// callIfAny calls the library's function of that name with no arguments, if the library has it.
 func (l *cLibrary) callIfAny(name string) error {
 	if run := l.find(name); run != nil {
 		return run(new(sdk.HostCall))
@@ -49,6 +54,8 @@ func (l *cLibrary) callIfAny(name string) error {
 	return nil
 }
 
+// find returns the library's function of that name as a Go function, or nil if the library has none. Functions of the
+// libraries that it depends on do not count.
 func (l *cLibrary) find(name string) sdk.HostFunc {
 	fn := l.LookupOwn(name)
 	if fn == 0 {

@@ -12,19 +12,22 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// Formats are those of library calls.
+// Formats are the formats of a module of library calls.
 var Formats = []sdk.Format{sdk.FormatHostBuiltin, sdk.FormatHostLibrary}
 
-// Module is a module of library calls on one device.
+// Module is a module of library calls that is loaded for one device.
 type Module struct {
-	// find returns nil for a function that the module lacks.
-	find  func(name string) sdk.HostFunc
+	// find returns the function with that name, or nil if the module lacks it.
+	find func(name string) sdk.HostFunc
+	// close releases the module's state. It is nil if there is nothing to release.
 	close func() error
-	// mu guards the module's own state, whatever that is, and is held across each call.
+	// mu is held across each call of one of the module's functions, and so guards whatever state the user's code keeps.
 	mu sync.Mutex
 }
 
-// Load loads src, which has one of [Formats], on a device that is current. The caller closes it.
+// Load loads src, whose format is one of [Formats], for the device with that ordinal. builtins has the modules that are
+// compiled into the backend, by name. On a GPU, the device's driver context must be current. The caller closes the
+// module.
 func Load(src sdk.Source, builtins map[string]sdk.HostModule, ordinal int) (*Module, error) {
 	if src.Format == sdk.FormatHostLibrary {
 		return loadLibrary(src.Code, ordinal)
@@ -46,7 +49,8 @@ func Load(src sdk.Source, builtins map[string]sdk.HostModule, ordinal int) (*Mod
 	return &Module{find: func(name string) sdk.HostFunc { return funcs[name] }, close: opened.Close}, nil
 }
 
-// protect runs a user's code. A panic, and an error with no code of its own, get the one given.
+// protect runs fn, which is a user's code, and starts any error with what. A panic becomes an error with the given
+// code. So does an error that has no SDK code of its own.
 func protect(code sdk.Code, what string, fn func() error) (err error) {
 	defer func() {
 		if p := recover(); p != nil {
@@ -64,7 +68,7 @@ func protect(code sdk.Code, what string, fn func() error) (err error) {
 	return e
 }
 
-// Close releases the module's state, with its device current.
+// Close releases the module's state. On a GPU, the device's driver context must be current.
 func (m *Module) Close() error {
 	if m.close == nil {
 		return nil
@@ -72,7 +76,7 @@ func (m *Module) Close() error {
 	return protect(sdk.ErrInternal, "closing a host module", m.close)
 }
 
-// Func is a function of a module, with its signature.
+// Func is one function of a module, with the signature that the program declared for it.
 type Func struct {
 	module *Module
 	name   string
@@ -80,7 +84,7 @@ type Func struct {
 	params []sdk.Param
 }
 
-// Func finds a function, which is valid until the module is closed.
+// Func looks up the function with that name. The result is valid until the module is closed.
 func (m *Module) Func(name string, params []sdk.Param) (*Func, error) {
 	run := m.find(name)
 	if run == nil {
@@ -89,11 +93,11 @@ func (m *Module) Func(name string, params []sdk.Param) (*Func, error) {
 	return &Func{m, name, run, slices.Clone(params)}, nil
 }
 
-// Locator gives the address of a region that is not empty.
+// Locator returns the address by which a library call knows a region that is not empty.
 type Locator func(sdk.Region) (uintptr, error)
 
-// Prepare returns the call for a launch, which shares only structs with it. locate gives the
-// address of a region that is not empty.
+// Prepare turns the arguments of a launch into those of a library call. The result refers to the slices in structs, and
+// copies everything else, so it can be kept after the launch has returned.
 func (f *Func) Prepare(stream uintptr, args []sdk.Arg, structs [][]byte, locate Locator) (_ *sdk.HostCall, err error) {
 	c := &sdk.HostCall{Stream: stream, Args: make([]sdk.HostArg, len(args))}
 	for i, p := range f.params {
@@ -113,7 +117,8 @@ func (f *Func) Prepare(stream uintptr, args []sdk.Arg, structs [][]byte, locate 
 	return c, nil
 }
 
-// Call runs the function, after any other of its module has returned.
+// Call runs the function, and blocks until it returns. Only one function of a module runs at a time, so Call may first
+// wait for another.
 func (f *Func) Call(c *sdk.HostCall) error {
 	f.module.mu.Lock()
 	defer f.module.mu.Unlock()

@@ -7,8 +7,8 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// WithProbes returns a copy of modules that also has the library calls that docs/vendors.md
-// specifies. fill is the backend's bp_fill.
+// WithProbes returns a copy of modules that also has "backplane-probes", the module of library calls that the
+// conformance suite uses and docs/vendors.md specifies. fill is the backend's own implementation of bp_fill.
 func WithProbes(modules map[string]sdk.HostModule, fill sdk.HostFunc) map[string]sdk.HostModule {
 	fail := func(*sdk.HostCall) error { return errors.New("it fails on purpose") }
 	all := map[string]sdk.HostModule{"backplane-probes": func(int) (sdk.HostFuncs, error) {

@@ -1,6 +1,8 @@
-// Package image prepares a module's code for a loader. Loaders are given no length, or
-// trust the headers, so a file that is cut short would crash the process. Nothing else is
-// checked here: whether the code is any good is for the loader to say.
+// Package image checks and prepares a module's code before a driver or the dynamic loader gets it.
+//
+// Those loaders are given no length, or trust the sizes in the file's headers, so a file that was cut short would crash
+// the process. This package checks only that a file is whole. Whether the code in it is any good is for the loader to
+// say.
 package image
 
 import (
@@ -13,13 +15,15 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// Text returns code as UTF-8 if an editor saved it with a byte-order mark, and else as it is.
+// Text returns source code as plain UTF-8. If an editor saved the code with a byte-order mark, Text drops the mark and
+// decodes UTF-16. Any other code is returned unchanged.
 func Text(code []byte) []byte {
 	text, _, _ := transform.Bytes(unicode.BOMOverride(transform.Nop), code) // Decoders replace what is invalid.
 	return text
 }
 
-// containers are the binary forms of GPU code. Each check reports whether the code is whole.
+// containers lists the binary forms of GPU code. Each is known by the magic bytes at its start, and has a function that
+// reports whether a file is whole.
 var containers = []struct {
 	name, magic string
 	whole       func(code []byte) bool
@@ -30,7 +34,7 @@ var containers = []struct {
 	{"compressed offload bundle", "CCOB", wholeCompressedBundle},
 }
 
-// IsBinary reports whether code starts as something that [CheckGPU] knows.
+// IsBinary reports whether code starts like one of the binary forms that [CheckGPU] knows.
 func IsBinary(code []byte) bool {
 	for _, c := range containers {
 		if bytes.HasPrefix(code, []byte(c.magic)) {
@@ -40,7 +44,8 @@ func IsBinary(code []byte) bool {
 	return false
 }
 
-// CheckGPU reports code that is not a whole ELF file, or a whole container of NVIDIA's or AMD's.
+// CheckGPU returns an error unless code is a whole ELF file, a whole fat binary of NVIDIA's, or a whole offload bundle
+// of AMD's.
 func CheckGPU(code []byte) error {
 	for _, c := range containers {
 		if !bytes.HasPrefix(code, []byte(c.magic)) {
@@ -54,7 +59,7 @@ func CheckGPU(code []byte) error {
 	return sdk.Errorf(sdk.ErrCompile, "the code is no ELF file, fat binary or offload bundle: it starts with %.16q", code)
 }
 
-// CheckELF reports code that is not a whole ELF file.
+// CheckELF returns an error unless code is a whole ELF file.
 func CheckELF(code []byte) error {
 	if !bytes.HasPrefix(code, []byte(elfMagic)) {
 		return sdk.Errorf(sdk.ErrCompile, "the code is not a whole ELF file: it starts with %.16q", code)
@@ -62,7 +67,7 @@ func CheckELF(code []byte) error {
 	return CheckGPU(code)
 }
 
-// part returns size bytes at offset in code, if it has them.
+// part returns the size bytes at offset in code. It reports false if code is too short.
 func part(code []byte, offset, size uint64) ([]byte, bool) {
 	if offset > uint64(len(code)) || size > uint64(len(code))-offset {
 		return nil, false
@@ -70,7 +75,7 @@ func part(code []byte, offset, size uint64) ([]byte, bool) {
 	return code[offset : offset+size], true
 }
 
-// decode fills header from offset in code, and reports whether that has enough bytes.
+// decode fills header from the little-endian bytes at offset in code. It reports false if code is too short.
 func decode(code []byte, offset uint64, header any) bool {
 	if offset > uint64(len(code)) {
 		return false
@@ -79,7 +84,8 @@ func decode(code []byte, offset uint64, header any) bool {
 	return err == nil
 }
 
-// wholeFatBinary follows the chain of entries, each a cubin or PTX for one target.
+// wholeFatBinary reports whether a fat binary is whole. Such a file is a chain of entries, each a cubin or PTX for one
+// target.
 func wholeFatBinary(code []byte) bool {
 	var file struct {
 		Magic               uint32
@@ -109,7 +115,8 @@ func wholeFatBinary(code []byte) bool {
 
 const bundleMagic = "__CLANG_OFFLOAD_BUNDLE__"
 
-// wholeBundle follows https://clang.llvm.org/docs/ClangOffloadBundler.html.
+// wholeBundle reports whether an offload bundle has all the bytes that its entries name. The format is described at
+// https://clang.llvm.org/docs/ClangOffloadBundler.html.
 func wholeBundle(code []byte) bool {
 	var count uint64
 	next := uint64(len(bundleMagic))
@@ -125,6 +132,8 @@ func wholeBundle(code []byte) bool {
 	return whole
 }
 
+// wholeCompressedBundle reports whether a compressed offload bundle is as long as its header says. The size has 32 bits
+// in version 2 of the header, and 64 bits in later versions.
 func wholeCompressedBundle(code []byte) bool {
 	var header struct {
 		Magic           uint32
@@ -135,7 +144,7 @@ func wholeCompressedBundle(code []byte) bool {
 	case !decode(code, 0, &header):
 		return false
 	case header.Version == 1:
-		return true // It does not tell its size.
+		return true // This version of the header has no size.
 	case header.Version == 2:
 		header.Size = uint64(uint32(header.Size))
 	}

@@ -14,19 +14,23 @@ import (
 	"github.com/backplane/backplane/plugins/internal/install"
 )
 
-// none is the path that asks for no library, so that Go computes the products.
+// none is the path by which a user asks for no library, so that Go computes the products.
 const none = "none"
 
-// tuned has the files of the libraries that are faster than Go. A plain libblas may be the reference, which is not.
+// tuned has the file names of the libraries that are faster than Go. A plain libblas is left out, because it may be the
+// reference implementation, which is not faster.
 var tuned = []string{"libopenblas.so.0", "libmkl_rt.so.2", "libblis.so.4", "libflexiblas.so.3"}
 
-// symbols has the names of the product. The wheels of SciPy and NumPy add a prefix, and a suffix for wide integers.
+// symbols has the names that the product may have in a library. The wheels of SciPy and NumPy add a prefix, and a
+// suffix if the library's integers have 64 bits.
 var symbols = []string{"cblas_sgemm", "scipy_cblas_sgemm", "scipy_cblas_sgemm64_", "cblas_sgemm64_"}
 
-// cblasSgemm takes each integer in 64 bits. A library whose integers have 32 reads the lower half.
+// cblasSgemm is a library's cblas_sgemm. Each integer is passed in 64 bits, which suits both kinds of library: one
+// whose integers have 32 bits reads the lower half.
 type cblasSgemm func(order, transA, transB, m, n, k int, alpha float32,
 	a *float32, lda int, b *float32, ldb int, beta float32, c *float32, ldc int)
 
+// multiply has the library compute p, and blocks until it has. A large product runs on steadyThread.
 func (sgemm cblasSgemm) multiply(p *Product) {
 	const rowMajor, plain, transposed = 101, 111, 112
 	layout := func(m Matrix) int {
@@ -48,11 +52,13 @@ func (sgemm cblasSgemm) multiply(p *Product) {
 	<-done
 }
 
-// largeProduct is the number of terms from which a library uses several threads, and a change of thread costs little.
+// largeProduct is the number of terms from which a library uses several threads. At that size, handing the call to
+// another thread costs little in comparison.
 const largeProduct = 1 << 20
 
-// steadyThread returns the way to one thread for all large products. A library on OpenMP starts a team for each thread
-// that calls it, and idle teams spin. A goroutine changes its thread, and so would pay for several.
+// steadyThread returns the channel to the one thread that runs all large products. A library that uses OpenMP starts a
+// team of threads for each thread that calls it, and idle teams spin. A goroutine moves between threads, so calling the
+// library directly would start several teams.
 var steadyThread = sync.OnceValue(func() chan<- func() {
 	calls := make(chan func())
 	go func() {
@@ -64,8 +70,9 @@ var steadyThread = sync.OnceValue(func() chan<- func() {
 	return calls
 })
 
-// Load returns the library at path. With no path it returns the machine's, or else the one in Go. A library stays
-// loaded for the life of the process.
+// Load returns the library at path. If path is empty, it returns the first tuned library that it finds on the machine,
+// or else the implementation in Go. The path "none" always gives the one in Go. A library stays loaded for the life of
+// the process.
 func Load(path string) (*Library, error) {
 	switch path {
 	case "":
@@ -76,6 +83,7 @@ func Load(path string) (*Library, error) {
 	return open(path)
 }
 
+// machines searches the machine for a library once, and returns the same one from then on.
 var machines = sync.OnceValue(func() *Library {
 	var inPrefixes []string
 	for _, file := range tuned {
@@ -90,6 +98,7 @@ var machines = sync.OnceValue(func() *Library {
 	return new(Library)
 })
 
+// open loads the library at path. It refuses one that lacks the product, or whose results would differ on NaN.
 func open(path string) (*Library, error) {
 	lib, err := ffi.Open(path)
 	if err != nil {
@@ -107,7 +116,8 @@ func open(path string) (*Library, error) {
 	return l, nil
 }
 
-// keepsNaN reports whether the library computes the terms that have a zero. Some old ones leave them out.
+// keepsNaN reports whether the library gives NaN for 0 × NaN. Some old libraries skip the terms that have a zero, and
+// so lose the NaN.
 func (l *Library) keepsNaN() bool {
 	nan := float32(math.NaN())
 	for _, terms := range [][2]float32{{0, nan}, {nan, 0}} {

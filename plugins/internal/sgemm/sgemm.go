@@ -1,4 +1,5 @@
-// Package sgemm multiplies matrices of float32 on the CPU, with the machine's BLAS or else in Go.
+// Package sgemm multiplies matrices of float32 on the CPU. It uses a BLAS library of the machine if there is one, and
+// otherwise gonum, which is written in Go.
 package sgemm
 
 import (
@@ -8,10 +9,10 @@ import (
 	"gonum.org/v1/gonum/blas/gonum"
 )
 
-// Matrix is an operand, row by row unless it is transposed.
+// Matrix is one operand of a product. Its elements are stored row by row, or column by column if it is Transposed.
 type Matrix struct {
 	Data []float32
-	// Stride is from one stored row to the next.
+	// Stride is the number of elements from the start of one stored row, or column, to the next.
 	Stride     int
 	Transposed bool
 }
@@ -23,21 +24,21 @@ func (m Matrix) at(row, column int) *float32 {
 	return &m.Data[row*m.Stride+column]
 }
 
-// Product is C = Alpha·A·B + Beta·C, where A is M by K and B is K by N. C is not transposed. If Beta is zero C is not
-// read, and if Alpha is zero A and B are not.
+// Product describes C = Alpha·A·B + Beta·C, where A is M by K and B is K by N. C must not be transposed. If Beta is
+// zero, C is not read. If Alpha is zero, A and B are not read.
 type Product struct {
 	M, N, K     int
 	Alpha, Beta float32
 	A, B, C     Matrix
 }
 
-// Library computes products. Its zero value does so in Go. It is safe for concurrent use.
+// Library computes products, and is safe for concurrent use. The zero Library computes them in Go.
 type Library struct {
 	file  string
 	sgemm cblasSgemm
 }
 
-// Name returns the library's file, or "gonum".
+// Name returns the name of the library's file, or "gonum" if Go computes the products.
 func (l *Library) Name() string {
 	if l.sgemm == nil {
 		return "gonum"
@@ -45,7 +46,8 @@ func (l *Library) Name() string {
 	return l.file
 }
 
-// Multiply blocks until it has computed p.
+// Multiply computes p, and blocks until the result is in p.C. A product whose sizes do not fit in 32 bits is computed
+// in Go, because the library's integers may have only that many.
 func (l *Library) Multiply(p *Product) {
 	switch {
 	case p.Alpha == 0 || p.K == 0:
@@ -57,8 +59,8 @@ func (l *Library) Multiply(p *Product) {
 	}
 }
 
-// inGo computes the product with gonum. That would multiply A by Alpha first, which can overflow where the result
-// does not, so any other Alpha than one is applied afterwards.
+// inGo computes the product with gonum. Gonum would multiply A by Alpha first, which can overflow although the result
+// does not. So unless Alpha is one, the sums are computed apart and multiplied by Alpha afterwards.
 func (p *Product) inGo() {
 	sums := *p
 	if p.Alpha != 1 {
@@ -86,7 +88,8 @@ func (m Matrix) layout() blas.Transpose {
 	return blas.NoTrans
 }
 
-// scale multiplies C by Beta, which is all of a product that has no terms.
+// scale multiplies C by Beta, which is all that a product with no terms has to do. If Beta is zero, C becomes zero even
+// where it held NaN.
 func (p *Product) scale() {
 	for i := range p.M {
 		row := p.C.Data[i*p.C.Stride:][:p.N]
@@ -99,13 +102,13 @@ func (p *Product) scale() {
 	}
 }
 
-// addSkippedTerms completes gonum's result. Gonum leaves out the terms whose element of A is zero, and such a term is
-// NaN if its element of B is not finite. Only where B alone is transposed does gonum compute every term.
+// addSkippedTerms corrects gonum's result for infinities and NaN. Gonum skips each term whose element of A is zero, but
+// such a term is NaN if its element of B is not finite. Gonum computes every term only if B is transposed and A is not.
 func (p *Product) addSkippedTerms() {
 	if p.B.Transposed && !p.A.Transposed {
 		return
 	}
-	var zeros []int // It has the rows in which column l of A is zero.
+	var zeros []int // zeros has the rows in which column l of A is zero.
 	for l := range p.K {
 		zeros = zeros[:0]
 		for i := range p.M {

@@ -8,44 +8,50 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// batch is what one operation, or one graph, asks of one group. It has the notes by which the ranks check each
-// other, as package agreement explains. A batch changes only until it is first queued.
+// batch is what one operation, or one whole graph, asks of one group. It holds the notes by which the ranks check each
+// other, as package agreement explains. Operations are added to a batch only until it is first queued.
 type batch struct {
 	group *group
-	// replayed is set for the batch of a graph.
+	// replayed is set for the batch of a graph, which runs once for each replay.
 	replayed bool
-	tickets  []sdk.Ticket
-	sheets   []*sheet
-	// users counts the graph and the queued work that have the batch.
+	// tickets are the host's numbers for the batch's operations, by which a failure names them.
+	tickets []sdk.Ticket
+	sheets  []*sheet
+	// users counts the batch's creator (the call or the graph), and each of its runs that is still queued.
 	users atomic.Int32
 }
 
-// sheet has the notes of some of a batch's operations.
+// sheet holds the notes of some of a batch's operations. A batch gets another sheet when its last one is full.
 type sheet struct {
+	// outgoing has the notes that this rank sends, and incoming is where the peers' notes arrive.
 	outgoing, incoming strip
-	// wanted has, for the relay, what each incoming note is if all is well.
+	// wanted has the value that each incoming note will have if all is well. The relay kernel compares the two.
 	wanted strip
-	// sent is how many outgoing notes are in use.
+	// sent is the number of outgoing notes in use.
 	sent int
-	// expected says what each incoming note that is in use must confirm.
+	// expected has an entry for each incoming note in use.
 	expected []expectation
 }
 
+// expectation says what an incoming note must confirm: that the rank sender has made a call which matches this rank's
+// own.
 type expectation struct {
 	sender int32
 	own    agreement.Call
 }
 
-// graphSheetNotes is the least room of a graph's sheet. Operations share sheets, since each sheet costs every
-// replay two launches.
+// graphSheetNotes is the least number of incoming notes for which a graph's sheet has room. A graph's operations share
+// sheets, because each sheet costs every replay two launches.
 const graphSheetNotes = 512
 
+// newBatch returns an empty batch, which the caller releases.
 func newBatch(g *group, replayed bool) *batch {
 	b := &batch{group: g, replayed: replayed}
 	b.users.Store(1)
 	return b
 }
 
+// release gives up one use of the batch. The last release returns the batch's notes to the device's pool.
 func (b *batch) release() {
 	if b.users.Add(-1) == 0 {
 		for _, s := range b.sheets {
@@ -54,10 +60,11 @@ func (b *batch) release() {
 	}
 }
 
-// room returns a sheet that has room for so many more notes.
+// room returns a sheet with room for that many more outgoing and incoming notes. It adds a sheet if the last one is too
+// full.
 func (b *batch) room(outgoing, incoming int) (*sheet, error) {
 	if b.group.member.Size == 1 {
-		return new(sheet), nil // It has nobody to send a note to.
+		return new(sheet), nil // A single rank has nobody to send a note to.
 	}
 	if n := len(b.sheets); n > 0 {
 		if s := b.sheets[n-1]; s.sent+outgoing <= len(s.outgoing.notes) && len(s.expected)+incoming <= len(s.incoming.notes) {
@@ -87,14 +94,15 @@ func (b *batch) room(outgoing, incoming int) (*sheet, error) {
 	return s, nil
 }
 
-// tell writes the note for a call, and returns its address on the device.
+// tell writes the outgoing note for a call, and returns the note's address on the device.
 func (s *sheet) tell(c agreement.Call) uintptr {
 	s.outgoing.notes[s.sent] = agreement.NewNote(c)
 	s.sent++
 	return s.outgoing.at(s.sent - 1)
 }
 
-// expect returns where the device must put a note from sender. Calls in a row return neighbouring places.
+// expect reserves an incoming note for the rank sender, and returns the address at which the device must store it.
+// Successive calls return neighbouring addresses, as an all-gather needs.
 func (s *sheet) expect(sender int32, own agreement.Call) uintptr {
 	theirs := own
 	theirs.Rank = sender
@@ -103,16 +111,17 @@ func (s *sheet) expect(sender int32, own agreement.Call) uintptr {
 	return s.incoming.at(len(s.expected) - 1)
 }
 
-// sentSince and expectedSince return the notes that are in use, from the one with that index on.
+// sentSince returns the outgoing notes in use, from the index first on.
 func (s *sheet) sentSince(first int) notesAt {
 	return notesAt{address: s.outgoing.at(first), count: s.sent - first}
 }
 
+// expectedSince returns the incoming notes in use, from the index first on.
 func (s *sheet) expectedSince(first int) notesAt {
 	return notesAt{address: s.incoming.at(first), count: len(s.expected) - first, wanted: s.wanted.at(first)}
 }
 
-// withdraw makes the peers fail in whatever part of the batch has not run yet.
+// withdraw withdraws all the batch's outgoing notes. The peers then fail in whatever part of the batch has not run yet.
 func (b *batch) withdraw() {
 	for _, s := range b.sheets {
 		for i := range s.sent {
@@ -121,7 +130,8 @@ func (b *batch) withdraw() {
 	}
 }
 
-// difference returns how a peer's call differs from this rank's, as far as the notes have arrived.
+// difference returns an error if a note that has arrived shows that a peer's call differs from this rank's. The batch
+// may still be running.
 func (b *batch) difference() error {
 	for _, s := range b.sheets {
 		for i, e := range s.expected {
@@ -133,14 +143,15 @@ func (b *batch) difference() error {
 	return nil
 }
 
-// confirm checks a run of the batch that has ended. received has the incoming notes of each sheet.
+// confirm checks the notes of a run that has ended, and returns nil if every peer has confirmed every operation.
+// received has the incoming notes of each sheet.
 func (b *batch) confirm(received []strip) error {
 	var failure error
 	for n, s := range b.sheets {
 		for i, e := range s.expected {
 			if err := received[n].notes[i].Confirm(e.sender, e.own); err != nil {
 				if difference := received[n].notes[i].Difference(e.own); difference != nil {
-					return difference // It is the cause, and the other ranks that gave up are its effect.
+					return difference // A difference is the cause, and any ranks that gave up are its effect.
 				}
 				failure = cmp.Or(failure, err)
 			}
@@ -149,8 +160,9 @@ func (b *batch) confirm(received []strip) error {
 	return failure
 }
 
-// receivingStrips returns where one run of the batch will leave its incoming notes. A replay gets strips of its
-// own, since the next replay overwrites the graph's, perhaps before anybody has read them.
+// receivingStrips returns, for each sheet, the strip in which one run of the batch will leave its incoming notes. A
+// replay gets strips of its own. The graph always writes to the sheets' strips, and the next replay may overwrite those
+// before the host has read them.
 func (b *batch) receivingStrips() (strips []strip, err error) {
 	d := b.group.device
 	for _, s := range b.sheets {
@@ -167,8 +179,8 @@ func (b *batch) receivingStrips() (strips []strip, err error) {
 	return strips, nil
 }
 
-// handOver queues moving a replay's incoming notes to received. It uses kernels, since the driver would make a
-// copy between two places in host memory wait for the stream.
+// handOver queues a copy of a replay's incoming notes to received, and then clears the sheets' strips for the next
+// replay. It uses kernels, because the driver's own copy from host memory to host memory would wait for the stream.
 func (b *batch) handOver(stream sdk.Stream, received []strip) error {
 	d := b.group.device
 	for i, s := range b.sheets {

@@ -8,18 +8,22 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// capturedGroups knows whose collectives are in a device's own captures and graphs. Each is a user of its groups.
+// capturedGroups records which groups have operations in the captures that began on a device, and in the graphs made
+// from those. Such a capture or graph counts as a user of each of its groups.
 type capturedGroups struct {
+	// graphs has the batches of each graph that has any: one for each group.
 	graphs handle.Table[sdk.Graph, []*batch]
 
-	// mu guards captures, which is by the stream that began each.
+	// mu guards captures, whose key is the stream on which each capture began.
 	mu       sync.Mutex
 	captures map[sdk.Stream]*groupCapture
 }
 
+// groupCapture is a capture in progress.
 type groupCapture struct {
+	// id is the capture's number from [GPU.CaptureID], which every stream that joins the capture shares.
 	id uint64
-	// batches has one batch for each group.
+	// batches has one batch for each group with operations in the capture.
 	batches []*batch
 }
 
@@ -32,8 +36,8 @@ func (c *capturedGroups) begin(s sdk.Stream, id uint64) {
 	c.captures[s] = &groupCapture{id: id}
 }
 
-// batchOf returns the batch of g in a capture, and the groups that have work there already. The batch is nil for a
-// capture that did not begin here.
+// batchOf returns g's batch in the capture with that id, and creates the batch on first use. It also returns the groups
+// that already have operations in the capture. The batch is nil if the capture was begun by another library.
 func (c *capturedGroups) batchOf(id uint64, g *group) (_ *batch, earlier []*group) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -55,7 +59,8 @@ func (c *capturedGroups) batchOf(id uint64, g *group) (_ *batch, earlier []*grou
 	return nil, nil
 }
 
-// end gives the batches of the capture on s to graph, which is zero if the capture has failed.
+// end moves the batches of the capture that began on s to graph. If the capture has failed, graph is zero and the
+// batches are released.
 func (c *capturedGroups) end(s sdk.Stream, graph sdk.Graph) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -70,6 +75,7 @@ func (c *capturedGroups) end(s sdk.Stream, graph sdk.Graph) {
 	}
 }
 
+// releaseBatches gives up a capture's or a graph's use of its batches and of their groups.
 func releaseBatches(batches []*batch) {
 	for _, b := range batches {
 		b.release()
@@ -77,6 +83,8 @@ func releaseBatches(batches []*batch) {
 	}
 }
 
+// CaptureBegan records that a capture has begun on s, so that collectives can be part of it. It does nothing if the
+// library has not been loaded yet.
 func (d *Device) CaptureBegan(s sdk.Stream) {
 	if d.backend.Outcomes.Needed() {
 		id, _ := d.gpu.CaptureID(s) // Without a number, the capture takes no collectives.
@@ -84,8 +92,10 @@ func (d *Device) CaptureBegan(s sdk.Stream) {
 	}
 }
 
+// CaptureEnded records that the capture on s has become graph, which is zero if the capture failed.
 func (d *Device) CaptureEnded(s sdk.Stream, graph sdk.Graph) { d.captured.end(s, graph) }
 
+// Replay calls launch, which queues graph on s. If the graph has collectives, Replay has their groups watch this run.
 func (d *Device) Replay(s sdk.Stream, graph sdk.Graph, launch func() error) error {
 	batches, _ := d.captured.graphs.Get(graph)
 	if len(batches) == 0 {
@@ -94,6 +104,7 @@ func (d *Device) Replay(s sdk.Stream, graph sdk.Graph, launch func() error) erro
 	return d.watched(s, batches, func() error { return d.relayAround(s, batches, launch) })
 }
 
+// DestroyGraph calls destroy, which destroys graph in the driver, and then releases the groups that the graph used.
 func (d *Device) DestroyGraph(graph sdk.Graph, destroy func() error) error {
 	batches, _ := d.captured.graphs.Remove(graph)
 	defer releaseBatches(batches)

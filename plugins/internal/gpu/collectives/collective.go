@@ -13,7 +13,8 @@ import (
 // groupOperation queues an operation of a group that has one output and one input.
 type groupOperation func(g *group, call *sdk.Call, c sdk.Collective, out, in sdk.Region) error
 
-// onGroup returns the handler of an operation with an output and an input.
+// onGroup makes a handler of a groupOperation. The handler looks up the group, and takes the output and the input from
+// the call.
 func onGroup(queue groupOperation) func(*Device, *sdk.Call, sdk.Collective) error {
 	return func(d *Device, call *sdk.Call, c sdk.Collective) error {
 		g, err := d.group(c.Group)
@@ -24,7 +25,7 @@ func onGroup(queue groupOperation) func(*Device, *sdk.Call, sdk.Collective) erro
 	}
 }
 
-// checkArray checks that r holds whole elements of t.
+// checkArray returns an error unless r starts and ends at whole elements of the type t.
 func checkArray(r sdk.Region, t dlpack.DType) error {
 	if (r.Offset|r.Size)%t.Size() != 0 {
 		return sdk.Errorf(sdk.ErrInvalidArgument, "%d bytes at offset %d are no array of %v", r.Size, r.Offset, t)
@@ -32,7 +33,8 @@ func checkArray(r sdk.Region, t dlpack.DType) error {
 	return nil
 }
 
-// checkPart checks that whole has n times the size of part, which is apart from it or else its part number i.
+// checkPart returns an error unless whole is n times as large as part. The two must also not overlap, unless part is
+// exactly part number i of whole, as it is in an operation that works in place.
 func checkPart(whole, part sdk.Region, i, n int32) error {
 	apart := whole.Memory != part.Memory || part.Offset >= whole.Offset+whole.Size || whole.Offset >= part.Offset+part.Size
 	switch {
@@ -59,9 +61,10 @@ func (g *group) reduceScatter(call *sdk.Call, c sdk.Collective, out, in sdk.Regi
 	return g.reduce(call, sdk.KindReduceScatter, &g.lib.ReduceScatter, c, out, in, g.member.Rank, g.member.Size)
 }
 
-// reduce calls f, which leaves part number i of the n parts of the result in out.
+// reduce queues f, which is the library's all-reduce or reduce-scatter. The reduced input has n parts, and this rank's
+// out receives part number i. An all-reduce has only one part.
 func (g *group) reduce(call *sdk.Call, kind sdk.CollectiveKind, f *driverapi.Fn, c sdk.Collective, out, in sdk.Region, i, n int32) error {
-	dtype := slices.Index(g.device.reducibleTypes(g.lib), c.DType) // It is NCCL's number.
+	dtype := slices.Index(g.device.reducibleTypes(g.lib), c.DType) // The index is NCCL's number for the type.
 	switch {
 	case dtype < 0:
 		return sdk.Errorf(sdk.ErrUnsupported, "%s cannot reduce %v on this device", g.lib.name, c.DType)
@@ -84,19 +87,23 @@ func (g *group) allGather(call *sdk.Call, c sdk.Collective, out, in sdk.Region) 
 	return g.together(call, sdk.KindAllGather, c, in.Size, g.gather(call.Stream, g.address(out), g.address(in), in.Size))
 }
 
-// gather returns the library's call for an all-gather of size bytes from each rank.
+// gather returns the call to the library for an all-gather of size bytes from each rank. out and in are addresses on
+// the device.
 func (g *group) gather(s sdk.Stream, out, in uintptr, size int64) func() error {
 	return func() error {
 		return g.lib.call(&g.lib.AllGather, in, out, uintptr(size), ncclBytes, g.handle, g.native(s))
 	}
 }
 
+// broadcast handles both sides of a broadcast: [sdk.OpBroadcast] at the root, and [sdk.OpReceiveBroadcast] at the other
+// ranks.
 func (d *Device) broadcast(call *sdk.Call, c sdk.Collective) error {
 	g, err := d.group(c.Group)
 	if err != nil {
 		return err
 	}
-	// Otherwise the host would take a write for a read.
+	// The host learns from the operation whether the region is read or written. If a rank other than the root used the
+	// root's operation, the host would take a write for a read.
 	if reads := call.Op.Operands[0] == sdk.OperandIn; reads != (c.Root == g.member.Rank) {
 		return sdk.Errorf(sdk.ErrInvalidArgument, "it is the wrong side of a broadcast from rank %d for rank %d", c.Root, g.member.Rank)
 	}
@@ -113,6 +120,7 @@ func (g *group) broadcast(call *sdk.Call, c sdk.Collective, r sdk.Region) error 
 	})
 }
 
+// emptyCollective handles [sdk.OpEmptyCollective]. No data moves, but the ranks still compare their notes.
 func (d *Device) emptyCollective(call *sdk.Call, e sdk.EmptyCollective) error {
 	g, err := d.group(e.Collective.Group)
 	if err != nil {
@@ -121,8 +129,8 @@ func (d *Device) emptyCollective(call *sdk.Call, e sdk.EmptyCollective) error {
 	return g.together(call, e.Kind, e.Collective, 0, func() error { return nil })
 }
 
-// together queues an operation that all ranks take part in, each with size bytes. It stands between two all-gathers
-// of the ranks' notes.
+// together queues an operation in which every rank takes part with size bytes. operation is the call to the library.
+// The ranks all-gather their notes before the operation, and again after it.
 func (g *group) together(call *sdk.Call, kind sdk.CollectiveKind, c sdk.Collective, size int64, operation func() error) error {
 	own := agreement.Call{Bytes: size, DType: c.DType, Root: c.Root, Kind: uint16(kind), Reduction: uint16(c.Reduction), Rank: g.member.Rank}
 	return g.submit(call, 1, 2*int(g.member.Size), func(sheet *sheet) []func() error {
@@ -141,8 +149,12 @@ func (g *group) together(call *sdk.Call, kind sdk.CollectiveKind, c sdk.Collecti
 	})
 }
 
-// submit has the library queue work on the call's stream. plan puts up to so many outgoing and incoming notes on a
-// sheet, and returns the library's calls. In a capture it is the replays that are watched.
+// submit is the path by which every operation of a group reaches the library.
+//
+// It finds a sheet with room for the given numbers of outgoing and incoming notes. plan writes the operation's notes on
+// that sheet, and returns the calls to the library that queue the work on call.Stream. Outside a capture the work gets
+// a batch of its own, and is watched at once. In a capture the work joins the capture's batch, and each replay is
+// watched instead.
 func (g *group) submit(call *sdk.Call, outgoing, incoming int, plan func(*sheet) []func() error) error {
 	d, s := g.device, call.Stream
 	capture, err := d.gpu.CaptureID(s)

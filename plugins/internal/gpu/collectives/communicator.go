@@ -12,29 +12,36 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// abortGrace is how long one side of an abort waits for the other, where it cannot wait for good.
+// abortGrace bounds the waits around an abort that might otherwise never end: the wait for the communicator's thread to
+// take the abort, and a caller's wait for the abort to finish.
 const abortGrace = time.Second
 
-// communicator is an ncclComm_t whose calls do not block, the only kind that may be aborted while it
-// waits for a peer. NCCL keeps a call's state with its thread until the next call, so each
-// communicator has a thread of its own.
+// communicator is one of the library's communicators (an ncclComm_t), with the thread that makes all its calls.
+//
+// The communicator is of the kind whose calls do not block, because only that kind may be aborted while it waits for a
+// peer. NCCL keeps the state of such a call with the calling thread until the next call, which is why each communicator
+// has a thread of its own.
 type communicator struct {
 	device *Device
 	lib    *nccl
-	// alive ends, with the cause, when the communicator must take no more calls.
+	// alive ends when the communicator must take no more calls. Its cause says why.
 	alive context.Context
+	// calls hands a function to the communicator's thread. It has no buffer, so a send succeeds only when the thread is
+	// idle.
 	calls chan func()
-	// handle is written once, by the first call. made is set when that has returned.
+	// handle is the ncclComm_t. The first call writes it, and sets made once that call has returned.
 	handle uintptr
 	made   atomic.Bool
-	// freed is closed when the library has let go of it.
+	// freed is closed when the library has destroyed or aborted the communicator.
 	freed chan struct{}
 }
 
+// newCommunicator starts the thread of a communicator that is not connected yet. The thread runs until free has
+// finished.
 func newCommunicator(alive context.Context, d *Device, lib *nccl) *communicator {
 	c := &communicator{device: d, lib: lib, alive: alive, calls: make(chan func()), freed: make(chan struct{})}
 	go func() {
-		runtime.LockOSThread() // The thread ends with the goroutine, and so does what the library left on it.
+		runtime.LockOSThread() // It is never unlocked, so the thread and the library's state on it end with the goroutine.
 		for {
 			select {
 			case call := <-c.calls:
@@ -47,8 +54,11 @@ func newCommunicator(alive context.Context, d *Device, lib *nccl) *communicator 
 	return c
 }
 
-// do makes calls to the library one after the other, and blocks until it has carried them out or ctx ends. For an operation
-// that means that its kernel is queued, which the first time takes a connection to each peer.
+// do makes calls to the library on the communicator's thread, one after the other. It blocks until the library has
+// carried them out, ctx ends, or the communicator fails.
+//
+// An operation counts as carried out when its kernel is queued, not when the kernel has run. The first use may take
+// long, since the library then connects to each peer.
 func (c *communicator) do(ctx context.Context, calls ...func() error) error {
 	done := make(chan error, 1)
 	run := func() {
@@ -70,7 +80,8 @@ func (c *communicator) do(ctx context.Context, calls ...func() error) error {
 	}
 }
 
-// ready reports whether the library is done with the last call, or why it cannot go on.
+// ready reports whether the library has finished with the last call. It returns an error if the communicator cannot go
+// on.
 func (c *communicator) ready() (bool, error) {
 	if err := context.Cause(c.alive); err != nil {
 		return false, err
@@ -82,8 +93,9 @@ func (c *communicator) ready() (bool, error) {
 	return state != ncclInProgress, c.lib.fail(state)
 }
 
-// report passes any error that the library has met in the background to fail. It does not block, and
-// does nothing during another call, which meets that error itself.
+// report has the communicator's thread ask the library for an error that arose in the background, and pass any such
+// error to fail. report does not block. If the thread is busy it does nothing, because the call in progress will meet
+// the error itself.
 func (c *communicator) report(fail func(error)) {
 	check := func() {
 		if _, err := c.ready(); err != nil {
@@ -96,8 +108,9 @@ func (c *communicator) report(fail func(error)) {
 	}
 }
 
+// connect creates the library's communicator. It blocks until all ranks have joined, or ctx ends.
 func (c *communicator) connect(ctx context.Context, m *sdk.GroupMember) error {
-	id, _ := plain.Decode[ncclID](m.ID[:]) // It has that size.
+	id, _ := plain.Decode[ncclID](m.ID[:]) // The two types have one size.
 	config := &Config{Size: unsafe.Sizeof(Config{}), Magic: ncclMagic, Version: ncclOldest, ClusterSize: ncclUnset}
 	return c.do(ctx, func() error {
 		defer c.made.Store(true)
@@ -105,27 +118,31 @@ func (c *communicator) connect(ctx context.Context, m *sdk.GroupMember) error {
 	})
 }
 
-// free calls the library's Destroy or Abort once alive has ended. An abort stops the kernels at once,
-// but either returns only when no graph has the communicator.
+// free has f called, which is the library's Destroy or Abort. The caller has ended alive, and learns from freed when f
+// has returned. An abort stops the kernels at once, but neither function returns while a graph still has the
+// communicator's work.
 func (c *communicator) free(f *driverapi.Fn) {
 	run := func() {
 		defer close(c.freed)
 		if c.handle != 0 {
-			_ = c.device.calls.WithCurrent(func() error { return c.lib.call(f, c.handle) }) // Nothing more can be done with it.
+			_ = c.device.calls.WithCurrent(func() error { return c.lib.call(f, c.handle) }) // A failure to free has no remedy.
 		}
 	}
+	// A thread that does not take the call in time is stuck in the driver, behind a kernel that only the abort will
+	// end. So the call is then made from another thread. Before the communicator is made it has no kernel, and its
+	// thread may only be slow.
 	var stuck <-chan time.Time
-	if c.made.Load() { // Before that it has no kernel, and may only be slow.
+	if c.made.Load() {
 		stuck = time.After(abortGrace)
 	}
 	select {
 	case c.calls <- run:
 	case <-stuck:
-		go run() // The thread is in the driver, behind a kernel that only this ends.
+		go run()
 	}
 }
 
-// awaitFreed blocks until the library has let go, for limit at most.
+// awaitFreed blocks until the library has freed the communicator, or until limit has passed.
 func (c *communicator) awaitFreed(limit time.Duration) {
 	select {
 	case <-c.freed:

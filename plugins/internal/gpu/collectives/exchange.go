@@ -7,7 +7,7 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// transfer is a send or a receive of size bytes at an address on the device.
+// transfer is one send or one receive, of size bytes at an address on the device.
 type transfer struct {
 	sends   bool
 	peer    int32
@@ -15,6 +15,7 @@ type transfer struct {
 	size    int64
 }
 
+// exchange handles [sdk.OpExchange].
 func (d *Device) exchange(call *sdk.Call, _ []byte) error {
 	e, err := sdk.DecodeExchange(call)
 	if err != nil {
@@ -27,6 +28,8 @@ func (d *Device) exchange(call *sdk.Call, _ []byte) error {
 	return g.exchange(call, e.Routes, call.Regions)
 }
 
+// exchange queues receives and sends that progress together. Each route has two regions: the one to receive into, and
+// then the one to send.
 func (g *group) exchange(call *sdk.Call, routes []sdk.Route, regions []sdk.Region) error {
 	var transfers []transfer
 	for i, r := range regions {
@@ -34,6 +37,8 @@ func (g *group) exchange(call *sdk.Call, routes []sdk.Route, regions []sdk.Regio
 		if t.sends {
 			t.peer = routes[i/2].To
 		}
+		// An empty region normally stands for no transfer. With its peer given as ^rank, it is a transfer of no bytes,
+		// for which the two ranks still compare notes.
 		announced := t.size == 0 && t.peer < 0
 		if announced {
 			t.peer = ^t.peer
@@ -51,8 +56,9 @@ func (g *group) exchange(call *sdk.Call, routes []sdk.Route, regions []sdk.Regio
 	})
 }
 
-// frame puts each transfer with another rank between two copies of its sender's note. The library keeps the order of
-// the transfers between two ranks, so the notes arrive before and after the data.
+// frame returns the transfers with the notes added. Each transfer with another rank comes between two transfers of its
+// sender's note. The library keeps the order of the transfers between two ranks, so one note arrives before the data
+// and one after it.
 func (g *group) frame(sheet *sheet, transfers []transfer) (framed []transfer) {
 	for _, t := range transfers {
 		own := agreement.Call{Bytes: t.size, Kind: agreement.Transfer, Rank: g.member.Rank}
@@ -71,7 +77,7 @@ func (g *group) frame(sheet *sheet, transfers []transfer) (framed []transfer) {
 	return framed
 }
 
-// transferAll makes the library's calls for transfers that progress together.
+// transferAll gives the transfers to the library between its GroupStart and GroupEnd, so that they progress together.
 func (g *group) transferAll(s sdk.Stream, transfers []transfer) error {
 	lib := g.lib
 	err := lib.call(&lib.GroupStart)

@@ -13,36 +13,45 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// group is one rank of a group. It lives as long as its handle, or a graph that has its work.
+// group is one rank's membership of a group. It lives as long as the program's handle, or any graph that has its work.
 type group struct {
 	*communicator
 	member sdk.GroupMember
-	users  atomic.Int32
-	// timeout is a time.Duration: the member's JoinTimeout, and then its Timeout.
+	// users counts the program's handle, and each capture or graph that has the group's work.
+	users atomic.Int32
+	// timeout is the time.Duration for which an operation may run. It is the member's JoinTimeout while the rank joins,
+	// and its Timeout afterwards. Closing the device may shorten it.
 	timeout atomic.Int64
-	// end ends the communicator's alive.
+	// end ends the communicator's context, alive. The cause is errLeft for an orderly end, and otherwise the group's
+	// failure.
 	end context.CancelCauseFunc
 
-	// lostWork is set if the group failed with work unfinished, and told once a call has returned the failure.
+	// lostWork is set if the group failed while it had unfinished work. told is set once a call has returned the
+	// failure to the program.
 	lostWork, told atomic.Bool
-	// health is one note, or none in a group of one, and receives is set once the rank has queued a receive. See relay.go.
-	// The note is never given back, since another group's kernel may still read it.
-	health   strip
+	// health is the note by which the relay kernel remembers that the group has received a wrong note (see relay.go).
+	// It is empty in a group of one rank. The strip is never given back, because another group's kernel may still read
+	// it.
+	health strip
+	// receives is set once the rank has queued a receive, after which it may pass on another rank's data.
 	receives atomic.Bool
-	// capturing guards the group's batches in captures that are in progress, which several streams may share.
+	// capturing guards the group's batches in captures that are in progress, since several streams may add to one
+	// capture.
 	capturing sync.Mutex
 
-	// mu guards queued, and is held while the group fails. It is never held across a call to a library.
+	// mu guards queued, and is held while the group fails. It is never held across a call to the driver or the library.
 	mu sync.Mutex
-	// queued has the work that was not yet seen to finish, in the order in which the library runs it.
+	// queued has the work that has not yet been seen to end, in the order in which the library runs it.
 	queued []*groupWork
 }
 
-// release gives up one use of g. The last one lets its watchdog free it.
+// release gives up one use of the group. When no use and no work is left, the watchdog frees the group.
 func (g *group) release() { g.users.Add(-1) }
 
-// finish blocks until the group has no work that could still succeed. It returns the failure of work that it has
-// waited for, or that the program has not heard of.
+// finish blocks until the group has no work that could still succeed. If ctx ends first, the group fails.
+//
+// If work was lost, finish returns the failure, unless the group had failed before the call and the program has already
+// been told.
 func (g *group) finish(ctx context.Context) error {
 	alreadyFailed := g.hasEnded()
 	if err := driverapi.Poll(ctx, g.idle); err != nil {
@@ -55,10 +64,11 @@ func (g *group) finish(ctx context.Context) error {
 	return g.tellFailure()
 }
 
+// hasEnded reports whether the group has failed, or has been left and has no more users.
 func (g *group) hasEnded() bool { return g.alive.Err() != nil }
 
-// idle reports whether g has no work that could still succeed. On a lost device none ever starts, which
-// only the driver can tell.
+// idle reports whether the group has no work that could still succeed. On a lost device the queued work never starts,
+// so the watchdog never times it out. Only the driver knows of the loss, so idle makes a cheap call to it.
 func (g *group) idle() (bool, error) {
 	if g.reap() == nil || g.hasEnded() {
 		return true, nil
@@ -69,8 +79,8 @@ func (g *group) idle() (bool, error) {
 	return false, nil
 }
 
-// call makes calls to the library, and fails the group unless they are carried out in time. After an
-// error the library takes no more.
+// call makes calls to the library, and blocks until it has carried them out. If a call fails or the group's timeout
+// passes, the whole group fails, because the library takes no more calls after an error.
 func (g *group) call(calls ...func() error) error {
 	if err := g.tellFailure(); err != nil {
 		return err
@@ -86,11 +96,11 @@ func (g *group) call(calls ...func() error) error {
 		err = errNoAnswer(timeout)
 	}
 	g.fail(err)
-	g.awaitFreed(abortGrace) // Until it is aborted, the library may still queue the kernel.
+	g.awaitFreed(abortGrace) // Until the communicator is aborted, the library may still queue the kernel.
 	return g.tellFailure()
 }
 
-// fail ends the group, unless it has ended.
+// fail makes the group fail with cause, unless it has already ended.
 func (g *group) fail(cause error) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
@@ -99,9 +109,14 @@ func (g *group) fail(cause error) {
 	}
 }
 
-// failLocked marks the work and withdraws its notes first. After the abort that follows, neither the driver nor
-// a peer could tell that work from work that has succeeded.
+// failLocked marks the group's unfinished work as failed, withdraws that work's notes, and ends the group. The caller
+// holds g.mu.
+//
+// The order matters. Ending the group makes the watchdog abort the communicator, and after an abort neither the driver
+// nor a peer could tell abandoned work from work that has succeeded.
 func (g *group) failLocked(cause error) {
+	// Work at the head of the queue that has ended may still be a success. Everything from the first other work on is
+	// lost.
 	var lost []*groupWork
 	for _, w := range g.queued {
 		if len(lost) == 0 && w.stage() == workEnded {
@@ -121,6 +136,8 @@ func (g *group) failLocked(cause error) {
 	if len(lost) > 0 && len(g.health.notes) > 0 {
 		g.health.notes[0].Withdraw()
 	}
+	// The error names the ticket of every lost operation, so that the host knows which data is damaged. Several replays
+	// share one batch, whose notes and tickets are handled once.
 	var blaming error
 	withdrawn := map[*batch]bool{}
 	for _, w := range lost {
@@ -140,7 +157,8 @@ func (g *group) failLocked(cause error) {
 	g.end(e)
 }
 
-// tellFailure returns why the group has ended, if it has, for a caller that passes the reason on to the program.
+// tellFailure returns why the group has ended, or nil if it has not. It records that the program has been told, so the
+// caller must pass the error on.
 func (g *group) tellFailure() error {
 	err := context.Cause(g.alive)
 	if err != nil {

@@ -9,24 +9,28 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// groupWork is one run of a batch: an operation of a group, or a replay that has some.
+// groupWork is one run of a batch: a single operation of a group, or one replay of a graph that has the group's
+// operations.
 //
-// Its stream adds one to a word of host memory before it, and one after it. So the watchdog needs no
-// driver, which may keep a call waiting behind the very kernel that is stuck.
+// The stream raises a word of host memory before the work and again after it. The watchdog reads that word and never
+// asks the driver, because the driver may keep a query waiting behind the very kernel that is stuck.
 type groupWork struct {
 	*batch
 	word pinned.Word
+	// base is the value that word had before the work was queued.
 	base uint32
-	// received has the notes that the peers sent in this run, once it has ended.
+	// received has, for each sheet of the batch, the notes that the peers sent in this run. They are complete once the
+	// work has ended.
 	received []strip
-	// refused is set if the work was not queued after all, so that no notes will come.
+	// refused is set if the work could not be queued after all, so that no notes will arrive.
 	refused atomic.Bool
-	// Once its outcome is known, either succeeded or failure is set.
+	// Once the work's outcome is known, either succeeded or failure is set. The work is then settled.
 	succeeded atomic.Bool
 	failure   atomic.Pointer[error]
 }
 
-// These are what a word has grown by.
+// These are the stages of a groupWork: how far its word has risen above base. Before the work starts, the stage is
+// zero.
 const (
 	workStarted = 1
 	workEnded   = 2
@@ -36,7 +40,9 @@ func (w *groupWork) stage() uint32 { return w.word.Host.Load() - w.base }
 
 func (w *groupWork) isSettled() bool { return w.succeeded.Load() || w.failure.Load() != nil }
 
-// watched calls queue, which queues the work of batches on s.
+// watched calls queue, which queues the work of batches on s, so that each batch's watchdog can follow that work. For
+// each batch it adds a groupWork to the group's queue, and has the stream raise the work's word before and after. With
+// several batches it calls itself, so the marks nest around a single call of queue.
 func (d *Device) watched(s sdk.Stream, batches []*batch, queue func() error) (err error) {
 	if len(batches) == 0 {
 		return queue()
@@ -54,7 +60,7 @@ func (d *Device) watched(s sdk.Stream, batches []*batch, queue func() error) (er
 	}
 	w.refused.Store(err != nil)
 	if endErr := cmp.Or(w.handOver(s, w.received), mark(workEnded)); endErr != nil {
-		w.group.fail(endErr) // Nothing would tell when the work ends, or how.
+		w.group.fail(endErr) // Without the last mark and the notes, nothing would tell when the work ends, or how.
 		return endErr
 	}
 	if err == nil {
@@ -63,7 +69,7 @@ func (d *Device) watched(s sdk.Stream, batches []*batch, queue func() error) (er
 	return err
 }
 
-// begin adds a run of the batch to its group's queue.
+// begin adds a run of the batch to its group's queue. It fails if the group has ended.
 func (b *batch) begin() (*groupWork, error) {
 	g := b.group
 	g.reap()
@@ -84,6 +90,7 @@ func (b *batch) begin() (*groupWork, error) {
 	return w, nil
 }
 
+// free gives back the word and the notes of work that has ended or was never queued, and releases its batch.
 func (w *groupWork) free() {
 	d := w.group.device
 	d.pinned.PutWord(w.word)
@@ -93,7 +100,8 @@ func (w *groupWork) free() {
 	w.release()
 }
 
-// reap forgets the oldest work as far as it has ended, and returns the next, if any.
+// reap settles and frees the work at the head of the group's queue, for as long as that work has ended. It returns the
+// oldest work that is left, or nil.
 func (g *group) reap() *groupWork {
 	g.mu.Lock()
 	defer g.mu.Unlock()
@@ -109,14 +117,15 @@ func (g *group) reap() *groupWork {
 	return nil
 }
 
-// settleLocked decides on work that has ended, and fails the group unless its peers have confirmed it.
+// settleLocked decides the outcome of work that has ended. Unless the peers' notes confirm the work, the group fails.
 func (g *group) settleLocked(w *groupWork) {
 	if err := w.check(); err != nil {
 		g.failLocked(err)
 	}
 }
 
-// check marks work that has ended as a success, or returns why it is none. It leaves settled work alone.
+// check reads the notes of work that has ended. It marks the work as a success, or returns the reason why it is none.
+// It does nothing to work that is already settled.
 func (w *groupWork) check() (err error) {
 	if w.isSettled() {
 		return nil
@@ -128,7 +137,8 @@ func (w *groupWork) check() (err error) {
 	return err
 }
 
-// outcome returns the failure of work that the driver has seen end.
+// outcome returns the failure of work that the driver has seen end, or nil if the work succeeded. It settles the work
+// if the watchdog has not done so yet.
 func (w *groupWork) outcome() error {
 	g := w.group
 	if !w.isSettled() && g.reap() != nil {
@@ -141,7 +151,8 @@ func (w *groupWork) outcome() error {
 	return nil
 }
 
-// settleUpTo is for work that has ended behind work on another stream which has not.
+// settleUpTo settles the ended work in the queue, up to and including last. It is needed where reap stops short of
+// last, at older work on another stream that has not ended.
 func (g *group) settleUpTo(last *groupWork) {
 	g.mu.Lock()
 	defer g.mu.Unlock()

@@ -11,6 +11,7 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
+// prepareCollectives handles [sdk.OpPrepareCollectives]: it loads the library and describes it.
 func (d *Device) prepareCollectives(context.Context, *sdk.Call, struct{}) (info sdk.CollectiveLibrary, err error) {
 	lib, err := d.loadNCCL()
 	if err == nil {
@@ -20,8 +21,8 @@ func (d *Device) prepareCollectives(context.Context, *sdk.Call, struct{}) (info 
 	return info, err
 }
 
-// reducibleTypes returns the start of ncclTypes that lib can reduce on the device. The library would answer any
-// other type by failing the whole group.
+// reducibleTypes returns the leading part of ncclTypes that lib can reduce on the device. Any other type must be
+// refused before it reaches the library, whose error would fail the whole group.
 func (d *Device) reducibleTypes(lib *nccl) []dlpack.DType {
 	if has := d.backend.Vendor.HasFloat8; has != nil && has(lib.version, d.architecture) {
 		return ncclTypes
@@ -29,6 +30,7 @@ func (d *Device) reducibleTypes(lib *nccl) []dlpack.DType {
 	return ncclTypes[:len(ncclTypes)-2]
 }
 
+// newGroupID handles [sdk.OpNewGroupID].
 func (d *Device) newGroupID(context.Context, *sdk.Call, struct{}) (id sdk.GroupID, err error) {
 	lib, err := d.loadNCCL()
 	if err != nil {
@@ -38,7 +40,8 @@ func (d *Device) newGroupID(context.Context, *sdk.Call, struct{}) (id sdk.GroupI
 	return id, unavailable(err)
 }
 
-// unavailable gives the library's error the code for a group that could not be formed.
+// unavailable changes the code of an error from the library to [sdk.ErrUnavailable], which says that a group could not
+// be formed. It returns any other error as it is.
 func unavailable(err error) error {
 	if !errors.Is(err, sdk.ErrWorkFailed) {
 		return err
@@ -48,7 +51,7 @@ func unavailable(err error) error {
 	return e
 }
 
-// checkMember reports a member that no group can have.
+// checkMember returns an error for a member that no group can have.
 func checkMember(m *sdk.GroupMember) error {
 	switch err := checkRank(m.Rank, m.Size); {
 	case err != nil:
@@ -61,6 +64,8 @@ func checkMember(m *sdk.GroupMember) error {
 	return nil
 }
 
+// joinGroup handles [sdk.OpJoinGroup]. It blocks until all ranks have joined, the member's JoinTimeout has passed, or
+// ctx ends.
 func (d *Device) joinGroup(ctx context.Context, _ *sdk.Call, m sdk.GroupMember) (none struct{}, err error) {
 	if err := checkMember(&m); err != nil {
 		return none, err
@@ -103,7 +108,7 @@ func (d *Device) joinGroup(ctx context.Context, _ *sdk.Call, m sdk.GroupMember) 
 	return none, nil
 }
 
-// addGroup returns a group that has not met its peers yet.
+// addGroup registers a group that has not met its peers yet under the program's handle, and starts its watchdog.
 func (d *Device) addGroup(lib *nccl, m sdk.GroupMember, health strip) (*group, error) {
 	all := d.backend
 	all.joining.Lock()
@@ -134,8 +139,10 @@ func (d *Device) addGroup(lib *nccl, m sdk.GroupMember, health strip) (*group, e
 	return g, nil
 }
 
-// prepareNotes returns the health of a new group. It pins memory and loads kernels before any of the group's work runs.
-// Later the driver might make either wait for an operation whose peer this same goroutine has yet to queue.
+// prepareNotes pins memory for notes and loads the kernels that handle them, and returns the health of a new group.
+//
+// Both must happen before any of the group's work runs. Later, the driver might make either step wait for a running
+// operation, whose peer's call this same goroutine has yet to make.
 func (d *Device) prepareNotes() (health strip, err error) {
 	health, err = d.takeStrip(2)
 	if err != nil {
@@ -146,10 +153,11 @@ func (d *Device) prepareNotes() (health strip, err error) {
 	return health, d.gpu.LoadBuiltins()
 }
 
-// warmUp has the ranks agree whether to connect now, and does so.
+// warmUp has the ranks vote on whether to make all their connections now, and makes them if any rank asks for that.
 //
-// NCCL connects at the first use of each algorithm and each peer, and that call waits for the peer's. If
-// one goroutine or one plugin process makes the calls of several ranks, the peer's would never come.
+// NCCL connects at the first use of each algorithm and each peer, and that call waits on the host for the peer's call.
+// If one goroutine or one plugin process makes the calls of several ranks, the peer's call would never come. So a rank
+// asks if another rank of the group is in this backend, or if the program has set Eager.
 func (g *group) warmUp() (err error) {
 	d := g.device
 	s, err := d.gpu.NewStream(sdk.StreamOptions{})
@@ -177,7 +185,8 @@ func (g *group) warmUp() (err error) {
 	return g.withScratch(s, largest, func(scratch sdk.Region) error { return g.useEveryConnection(&sdk.Call{Stream: s}, scratch) })
 }
 
-// withScratch lends memory to work on s. The group's watchdog bounds the wait for that work.
+// withScratch allocates memory for use to queue work on s, waits for the stream, and frees the memory. The wait needs
+// no deadline, because the group's watchdog ends work that hangs.
 func (g *group) withScratch(s sdk.Stream, size int64, use func(sdk.Region) error) error {
 	m, err := g.device.gpu.Alloc(size, sdk.AllocOptions{})
 	if err != nil {
@@ -186,7 +195,8 @@ func (g *group) withScratch(s sdk.Stream, size int64, use func(sdk.Region) error
 	return cmp.Or(use(sdk.Region{Memory: m, Size: size}), g.device.gpu.SyncStream(context.Background(), s), g.device.gpu.Free(m))
 }
 
-// useEveryConnection runs each operation in a range of sizes, since NCCL chooses its algorithm by size.
+// useEveryConnection queues each kind of operation in a range of sizes, because NCCL chooses its algorithm by size. It
+// then queues a transfer to and from every rank.
 func (g *group) useEveryConnection(call *sdk.Call, scratch sdk.Region) error {
 	const width, growth = 4, 16
 	rank, size := int64(g.member.Rank), int64(g.member.Size)

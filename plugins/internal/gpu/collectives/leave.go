@@ -9,8 +9,11 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
+// errLeft is the cause with which a group ends when nothing has gone wrong.
 var errLeft = sdk.Errorf(sdk.ErrClosed, "the group was left")
 
+// checkGroup handles [sdk.OpCheckGroup]. It settles the work that has ended, and then makes an empty call, which brings
+// out any error that the library has met in the background.
 func (d *Device) checkGroup(_ context.Context, _ *sdk.Call, h sdk.Group) (none struct{}, err error) {
 	g, err := d.group(h)
 	if err != nil {
@@ -20,6 +23,7 @@ func (d *Device) checkGroup(_ context.Context, _ *sdk.Call, h sdk.Group) (none s
 	return none, g.call(func() error { return nil })
 }
 
+// abortGroup handles [sdk.OpAbortGroup]. It makes the group fail, and leaves the abort itself to the watchdog.
 func (d *Device) abortGroup(_ context.Context, _ *sdk.Call, h sdk.Group) (none struct{}, err error) {
 	g, err := d.group(h)
 	if err == nil {
@@ -29,6 +33,7 @@ func (d *Device) abortGroup(_ context.Context, _ *sdk.Call, h sdk.Group) (none s
 	return none, err
 }
 
+// leaveGroup handles [sdk.OpLeaveGroup]. It ends the program's handle, and blocks until the group's work has finished.
 func (d *Device) leaveGroup(ctx context.Context, _ *sdk.Call, h sdk.Group) (none struct{}, err error) {
 	g, err := d.group(h)
 	if err != nil {
@@ -39,15 +44,17 @@ func (d *Device) leaveGroup(ctx context.Context, _ *sdk.Call, h sdk.Group) (none
 	}
 	err = g.finish(ctx)
 	g.release()
-	// A kernel ends before the network has its last bytes, and freeing waits for those. The library may
-	// free the ranks of one process only together.
+	// A kernel ends before the network has sent its last bytes, and freeing the communicator waits for those bytes. So
+	// leaving waits for the free. Only the last rank in this backend does so, because the library may free the ranks of
+	// one process only together.
 	if g.users.Load() == 0 && !g.hasEnded() && len(d.backend.localRanks(g.member.ID)) == 0 {
 		g.awaitFreed(g.member.Timeout)
 	}
 	return none, err
 }
 
-// finishGroups shortens the timeouts of all the device's groups to patience, and waits for their work.
+// finishGroups handles [sdk.OpCloseGroups]. It shortens the timeout of each of the device's groups to patience, and
+// blocks until their work has finished or failed.
 func (d *Device) finishGroups(ctx context.Context, _ *sdk.Call, patience time.Duration) (none struct{}, err error) {
 	groups := matching(&d.backend.alive, func(g *group) bool { return g.device == d && !g.hasEnded() })
 	for _, g := range groups {
@@ -59,7 +66,9 @@ func (d *Device) finishGroups(ctx context.Context, _ *sdk.Call, patience time.Du
 	return none, err
 }
 
-// closeGroups ends the device's groups. Afterwards none looks at the device's gate words or notes.
+// EndGroups ends all the groups of a device that is closing, and fails those that still have work. It blocks, for a
+// limited time, until the library has freed them. Afterwards no group looks at the device's pinned words or notes, so
+// they can be freed.
 func (d *Device) EndGroups() {
 	all := d.backend
 	for _, h := range all.handles.Handles() {

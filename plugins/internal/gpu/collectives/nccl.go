@@ -16,26 +16,29 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// Collectives describes a vendor's library that has NCCL's calls.
+// Vendor says how to find one vendor's library that has NCCL's functions.
 type Vendor struct {
+	// Name is what the vendor calls the library.
 	Name string
-	// EnvLibrary and Libraries are as for a [Compiler].
+	// EnvLibrary is the environment variable in which a user can name the library. If the variable is set, there is no
+	// search.
 	EnvLibrary string
-	Libraries  func(folder string) []string
-	// Advice says how to get the library.
+	// Libraries returns the candidates for a search, in the order to try. folder is that of the driver.
+	Libraries func(folder string) []string
+	// Advice tells a user how to get the library when the search fails.
 	Advice string
-	// HasFloat8 reports whether a version of the library reduces DLPack's two common types of 8 bits on devices
-	// of an architecture. It is nil if no version does.
+	// HasFloat8 reports whether a version of the library can reduce the two common 8-bit floating-point types on
+	// devices of an architecture. HasFloat8 is nil if no version can.
 	HasFloat8 func(version int32, architecture string) bool
 }
 
-// API holds the library's calls.
+// API has the library's functions.
 type API struct {
 	Version, UniqueID, Init, Destroy, Abort, AsyncError, ErrorString, LastError      driverapi.Fn
 	AllReduce, AllGather, ReduceScatter, Broadcast, Send, Recv, GroupStart, GroupEnd driverapi.Fn
 }
 
-// Symbols is one table for both vendors, since RCCL keeps NCCL's names.
+// Symbols returns a symbol for each function. One table serves both vendors, because RCCL keeps NCCL's names.
 func (api *API) Symbols() []driverapi.Symbol {
 	return []driverapi.Symbol{
 		driverapi.Required(&api.Version, "ncclGetVersion", "p"),
@@ -57,23 +60,24 @@ func (api *API) Symbols() []driverapi.Symbol {
 	}
 }
 
-// NCCL's numbers, which tests check by [Constants].
+// These numbers come from NCCL's header. Tests check them through [Constants].
 const (
 	ncclInProgress = 7
 	ncclBytes      = 1
 	ncclMagic      = 0xCAFEBEEF
 	ncclUnset      = math.MinInt32
-	// ncclOldest is 2.14, the first version whose calls need not block.
+	// ncclOldest is version 2.14, the first whose calls need not block.
 	ncclOldest = 21400
 )
 
-// ncclTypes is indexed by NCCL's number for each type. The last two are those of 8 bits.
+// ncclTypes lists the types of elements, each at the index that is NCCL's number for it. The last two are the 8-bit
+// floating-point types.
 var ncclTypes = []dlpack.DType{
 	dlpack.Int8, dlpack.Uint8, dlpack.Int32, dlpack.Uint32, dlpack.Int64, dlpack.Uint64,
 	dlpack.Float16, dlpack.Float32, dlpack.Float64, dlpack.Bfloat16, dlpack.Float8E4M3FN, dlpack.Float8E5M2,
 }
 
-// Constants lists every number that is taken from NCCL's header, by an expression for it.
+// Constants returns every number that is taken from NCCL's header, by the C++ expression that gives it.
 func Constants() map[string]int64 {
 	constants := map[string]int64{
 		"ncclInProgress": ncclInProgress, "ncclUint8": ncclBytes, "ncclConfig_t(NCCL_CONFIG_INITIALIZER).magic": ncclMagic,
@@ -89,33 +93,38 @@ func Constants() map[string]int64 {
 	return constants
 }
 
-// Config is the start of an ncclConfig_t. The library reads as much as Size and Version say.
+// Config has the first fields of an ncclConfig_t. That is enough, because the library reads only as much as Size and
+// Version say. A Blocking of zero asks for a communicator whose calls do not block.
 type Config struct {
 	Size                  uintptr
 	Magic, Version        uint32
 	Blocking, ClusterSize int32
 }
 
-// ncclID is an ncclUniqueId as purego passes it by value.
+// ncclID is an ncclUniqueId, in a form that purego can pass by value.
 type ncclID struct {
 	Words [len(sdk.GroupID{}) / 8]uint64
 }
 
-// nccl is a library that has been loaded.
+// nccl is the library once it has been loaded. It stays loaded for the life of the process.
 type nccl struct {
 	API
+	// name is the library's name and version, such as "NCCL 2.28.9".
 	name    string
 	version int32
-	init    func(comm *uintptr, size int32, id ncclID, rank int32, config *Config) int32
+	// init calls API.Init through purego's reflection, because that function takes a struct by value.
+	init func(comm *uintptr, size int32, id ncclID, rank int32, config *Config) int32
 }
 
-// findNCCL looks in the driver's own library first, as for the compiler.
+// findNCCL loads the library. If the program or the environment names one, only that one is tried. Otherwise findNCCL
+// looks first in the driver's own library, and then at the vendor's candidates.
 func (b *Backend) findNCCL(d *driverapi.Driver) (*nccl, error) {
 	v := b.Vendor
 	if os.Getenv("NCCL_COMM_BLOCKING") == "1" {
 		return nil, sdk.Errorf(sdk.ErrUnavailable, "NCCL_COMM_BLOCKING=1 makes %s's calls block, and no timeout could end them. Unset it", v.Name)
 	}
-	// NCCL 2.23 to 2.27 registers only the first piece of a captured buffer, so a peer faults on memory that has grown.
+	// NCCL 2.23 to 2.27 registers only the first piece of a captured buffer, so a peer would fault on memory that has
+	// grown. Registration is therefore turned off, unless the user has chosen a setting.
 	if os.Getenv("NCCL_GRAPH_REGISTER") == "" {
 		_ = os.Setenv("NCCL_GRAPH_REGISTER", "0") // The name is valid.
 	}
@@ -156,7 +165,8 @@ func openNCCL(v *Vendor, path string) (*nccl, error) {
 	return n, nil
 }
 
-// fail returns nil for a call that has succeeded, or is on its way.
+// fail turns the result of one of the library's calls into an error. It returns nil for a call that has succeeded or is
+// still in progress.
 func (n *nccl) fail(result int32) error {
 	if result == 0 || result == ncclInProgress {
 		return nil
@@ -168,5 +178,7 @@ func (n *nccl) fail(result int32) error {
 	return &sdk.Error{Code: sdk.ErrWorkFailed, VendorCode: int64(result), Err: err}
 }
 
+// call calls one of the library's functions, and keeps alive the pointers that are converted in its argument list.
+//
 //go:uintptrescapes
 func (n *nccl) call(f *driverapi.Fn, args ...uintptr) error { return n.fail(f.Fast(args...)) }

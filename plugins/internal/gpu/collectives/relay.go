@@ -8,20 +8,26 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// A rank may pass on what it has received, to ranks that never hear from the one that failed. That takes a receive, or
-// a second group. The host sees the withdrawn note too late, since the stream goes straight on. So each group has a
-// note of its own, its health. A small kernel withdraws the health after an operation that got a wrong note, and
-// withdraws the notes of each later operation that comes after such a group's work.
+// This file passes a failure on from rank to rank inside the streams.
+//
+// A rank may send on data that it has received, to ranks that never hear from the rank that failed. That can happen
+// after a receive, or when the device is in a second group. The host of the middle rank would see the withdrawn note
+// too late, because its stream goes straight on to the next operation.
+//
+// So each group has one more note, its health, and a small kernel, the relay, does the checking on the device. After an
+// operation, the relay withdraws the group's health if a note that arrived is wrong. Before an operation, the relay
+// withdraws the outgoing notes if the health of a group with earlier work has been withdrawn.
 
-// notesAt is some notes that lie side by side.
+// notesAt is count notes that lie side by side at an address on the device.
 type notesAt struct {
 	address uintptr
 	count   int
-	// wanted is the address of what the notes are if all is well. It is zero for outgoing notes.
+	// wanted is the address of the values that the notes have if all is well. It is zero for outgoing notes.
 	wanted uintptr
 }
 
-// relay queues withdrawing all of dst if any of src is not as wanted: withdrawn, garbled, or for another call.
+// relay queues the kernel that withdraws every note of dst if any note of src is not as wanted. A note differs if it
+// was withdrawn, is garbled, or describes another call.
 func (d *Device) relay(s sdk.Stream, dst, src notesAt) error {
 	if dst.count == 0 || src.count == 0 {
 		return nil
@@ -35,12 +41,14 @@ func (d *Device) relay(s sdk.Stream, dst, src notesAt) error {
 	})
 }
 
-// healthAt returns the group's health. Its strip has that note, and then a copy that is never withdrawn.
+// healthAt returns the group's health, which is no note at all in a group of one rank. The strip holds the health, and
+// after it a copy that is never withdrawn, which is the wanted value.
 func (g *group) healthAt() notesAt {
 	return notesAt{address: g.health.device, count: min(len(g.health.notes), 1), wanted: g.health.at(1)}
 }
 
-// heed queues withdrawing outgoing, which are notes of g, if any of the groups whose work comes before has failed.
+// heed queues the relay before an operation of g. The relay withdraws the operation's outgoing notes if the health of
+// any of the earlier groups on this device has been withdrawn. g's own health counts only once g has had a receive.
 func (g *group) heed(s sdk.Stream, outgoing notesAt, earlier []*group) (err error) {
 	for _, other := range earlier {
 		if other.device == g.device && (other != g || g.receives.Load()) {
@@ -50,8 +58,9 @@ func (g *group) heed(s sdk.Stream, outgoing notesAt, earlier []*group) (err erro
 	return err
 }
 
-// record queues withdrawing the group's health if any of incoming is not as wanted. A device's only group can do
-// without, as long as all its ranks hear from each other in every operation.
+// record queues the relay after an operation of g. The relay withdraws the group's health if any incoming note is not
+// as wanted. A device's only group can do without this until it has had a receive, because until then all its ranks
+// hear from each other in every operation.
 func (g *group) record(s sdk.Stream, incoming notesAt) error {
 	if g.receives.Load() || g.device.liveGroups.Load() > 1 {
 		return g.device.relay(s, g.healthAt(), incoming)
@@ -59,7 +68,7 @@ func (g *group) record(s sdk.Stream, incoming notesAt) error {
 	return nil
 }
 
-// groupsBefore returns the groups that have work before the next on s, which may have failed without the program knowing.
+// groupsBefore returns the groups that have work before the end of s which may have failed without the program knowing.
 func (d *Device) groupsBefore(s sdk.Stream) (groups []*group) {
 	for _, w := range d.backend.Outcomes.Before(d.key(s)) {
 		if !w.succeeded.Load() && !slices.Contains(groups, w.group) {
@@ -69,7 +78,8 @@ func (d *Device) groupsBefore(s sdk.Stream) (groups []*group) {
 	return groups
 }
 
-// relayAround calls replay, which queues a graph with those batches, between heed and record for all their notes.
+// relayAround calls replay, which queues a graph with those batches. It queues heed before the graph and record after
+// it, for all the notes of the batches.
 func (d *Device) relayAround(s sdk.Stream, batches []*batch, replay func() error) (err error) {
 	earlier := d.groupsBefore(s)
 	each := func(do func(g *group, sheet *sheet) error) {

@@ -1,3 +1,7 @@
+// Package compiler compiles CUDA C at run time with a vendor's library: NVIDIA's NVRTC or AMD's hiprtc.
+//
+// [Vendor.Find] loads a compiler that can build for one device. [Compiler.Compile] then turns a source into code that
+// the driver can load, or takes that code from the cache on disk.
 package compiler
 
 import (
@@ -15,27 +19,35 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// compiler is a loaded compiler that is set up for one device.
+// Compiler is a vendor's compiler that has been loaded, and set up for one device's architecture.
 type Compiler struct {
 	api API
-	// Its Target is empty if the device's architecture is unknown.
+	// toolkit has the compiler's file, its folders of headers and the option that names the target. The target is empty
+	// if the device's architecture is unknown.
 	toolkit codecache.Toolkit
 }
 
-// compiled is what the compiler made of a source. Its fields are exported for the cache's encoding.
+// Result is what the compiler made of one source. The cache stores it in gob's encoding, which goes by the fields'
+// names.
 type Result struct {
+	// Image is the code for the driver: a binary, or PTX.
 	Image []byte
-	Log   string
-	// Symbols has the mangled form of each of the source's names.
+	// Log has the compiler's warnings.
+	Log string
+	// Symbols has the mangled name for each of the C++ names in [sdk.Source.Names].
 	Symbols map[string]string
 }
 
-// The value follows after an equals sign or a space, or as the next option.
+// targetOption matches an option by which a source names its own target. The option's value follows after an equals
+// sign or a space, or as the next option.
 var targetOption = regexp.MustCompile(`^\s*(-arch|--gpu-architecture|--offload-arch)([=\s]|$)`)
 
-// compileOnce is compile, unless the cache has the result.
+// Compile returns the code for src from the cache, or else compiles src and stores the result there. It blocks while
+// the compiler runs. cache may be nil.
+//
+// A compiler that has no target builds for whichever device is current, so it does not use the cache.
 func (c *Compiler) Compile(cache *codecache.Cache, src sdk.Source) (made Result, err error) {
-	if cache == nil || c.toolkit.Target == "" { // With no target, the compiler goes by whichever device is current.
+	if cache == nil || c.toolkit.Target == "" {
 		return c.compile(src)
 	}
 	key, known := codecache.KeyOf(c.toolkit, src)
@@ -46,7 +58,8 @@ func (c *Compiler) Compile(cache *codecache.Cache, src sdk.Source) (made Result,
 	if err != nil || !known {
 		return made, err
 	}
-	// A header that was edited meanwhile may or may not have been seen.
+	// If a header was edited during the compilation, the compiler may have read either version. So the result is stored
+	// only if the key is still the same.
 	var entry bytes.Buffer
 	if after, _ := codecache.KeyOf(c.toolkit, src); after == key && gob.NewEncoder(&entry).Encode(made) == nil {
 		cache.Put(key, entry.Bytes())
@@ -54,6 +67,7 @@ func (c *Compiler) Compile(cache *codecache.Cache, src sdk.Source) (made Result,
 	return made, nil
 }
 
+// compile runs the compiler on src. It adds the device's target, unless the source's options name one.
 func (c *Compiler) compile(src sdk.Source) (made Result, err error) {
 	program, err := c.newProgram(src)
 	if err != nil {
@@ -70,10 +84,10 @@ func (c *Compiler) compile(src sdk.Source) (made Result, err error) {
 		options = append(options, c.toolkit.Target)
 	}
 	for _, folder := range c.toolkit.Includes {
-		options = append(options, "-I"+folder) // They come last, so that the program's own headers win.
+		options = append(options, "-I"+folder) // The vendor's folders come last, so that the program's own headers win.
 	}
 	code := c.api.Compile.Call(program, uintptr(len(options)), uintptr(unsafe.Pointer(ffi.CStrings(options))))
-	log, _ := fetch(program, &c.api.LogSize, &c.api.Log) // The code alone must do without it.
+	log, _ := fetch(program, &c.api.LogSize, &c.api.Log) // If the log cannot be read, the result code has to do.
 	if code != 0 {
 		return made, compilerError(&c.api.Compile, code, log)
 	}
@@ -89,6 +103,7 @@ func (c *Compiler) compile(src sdk.Source) (made Result, err error) {
 	return made, err
 }
 
+// newProgram gives the source's code and headers to the compiler. The caller destroys the program that it returns.
 func (c *Compiler) newProgram(src sdk.Source) (program uintptr, err error) {
 	var names, texts []string
 	for name, text := range src.Headers {
@@ -103,7 +118,8 @@ func (c *Compiler) newProgram(src sdk.Source) (program uintptr, err error) {
 	return program, nil
 }
 
-// image returns a compiled program's binary, or else its PTX.
+// image returns a compiled program's binary. A program that was compiled for a virtual target has none, and gives its
+// PTX.
 func (c *Compiler) image(program uintptr, src sdk.Source) ([]byte, error) {
 	binary, err := fetch(program, &c.api.BinarySize, &c.api.Binary)
 	if len(binary) > 0 || err != nil {
@@ -115,6 +131,7 @@ func (c *Compiler) image(program uintptr, src sdk.Source) ([]byte, error) {
 	return nil, sdk.Errorf(sdk.ErrCompile, "the options %q make no code that can be loaded", src.Options)
 }
 
+// fetch copies one of a program's outputs, using the compiler's pair of functions for its size and its contents.
 func fetch(program uintptr, sizeOf, get *driverapi.Fn) ([]byte, error) {
 	var size uintptr
 	if code := sizeOf.Call(program, uintptr(unsafe.Pointer(&size))); code != 0 {
@@ -127,6 +144,7 @@ func fetch(program uintptr, sizeOf, get *driverapi.Fn) ([]byte, error) {
 	return out[:size], nil
 }
 
+// compilerError returns the error for a call to f that failed with code. log says what was wrong, and may be empty.
 func compilerError(f *driverapi.Fn, code int32, log []byte) error {
 	err := fmt.Errorf("%s returned %d\n%s", f.Name, code, bytes.TrimRight(log, "\x00\n"))
 	return &sdk.Error{Code: sdk.ErrCompile, VendorCode: int64(code), Err: err}

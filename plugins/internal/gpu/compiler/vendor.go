@@ -11,33 +11,38 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// Compiler describes a vendor's run-time compiler for CUDA C.
+// Vendor says how to find, bind and set up one vendor's compiler.
 type Vendor struct {
-	// Name is what the vendor calls it.
+	// Name is what the vendor calls the compiler.
 	Name string
-	// EnvLibrary names the variable that overrides Libraries.
+	// EnvLibrary is the environment variable in which a user can name the library. If the variable is set, there is no
+	// search.
 	EnvLibrary string
-	// Libraries lists names for the dynamic loader, and paths, in the order to try. folder
-	// holds the driver, and version is the driver's.
+	// Libraries returns the candidates for a search, in the order to try. Each is a path, or a name for the dynamic
+	// loader. folder and version are those of the driver.
 	Libraries func(folder string, version int) []string
-	Symbols   func(api *API) []driverapi.Symbol
-	// Target returns the option that compiles for a device's architecture, or why there is none.
+	// Symbols returns a symbol for each function of api that the vendor has.
+	Symbols func(api *API) []driverapi.Symbol
+	// Target returns the option that compiles for a device's architecture. It fails if this compiler cannot build for
+	// that device.
 	Target func(api *API, architecture string) (option string, err error)
-	// Prepare readies the library at path for compiling, and returns the folders of its headers.
+	// Prepare makes the library at path ready to compile, and returns the folders of the vendor's headers that go with
+	// it.
 	Prepare func(api *API, path string) (includes []string)
 }
 
-// API holds the compiler's calls, named after NVRTC's.
+// API has the compiler's functions, which are named after NVRTC's.
 type API struct {
 	Create, Destroy, Compile, LogSize, Log, BinarySize, Binary driverapi.Fn
 	AddName, LoweredName                                       driverapi.Fn
-	// NVRTC alone has these. It can make PTX for the driver to finish, on a device that
-	// it does not know.
+	// Only NVRTC has these. For a device that NVRTC does not know it can make PTX, which the driver then finishes.
 	Version, ArchCount, Archs, PTXSize, PTX driverapi.Fn
 }
 
-// find returns the first compiler that can build for architecture. Unless a path is given, it
-// looks in the driver's own library first, where ROCm 5 keeps hiprtc.
+// Find returns the first compiler that can build for architecture, which may be empty if it is unknown.
+//
+// If path or the vendor's environment variable names a library, only that library is tried. Otherwise Find looks first
+// in the driver's own library, where ROCm 5 keeps hiprtc, and then at the vendor's candidates.
 func (v *Vendor) Find(path string, d *driverapi.Driver, architecture string) (*Compiler, error) {
 	names := []string{cmp.Or(path, os.Getenv(v.EnvLibrary))}
 	if names[0] == "" {
@@ -66,6 +71,7 @@ func (v *Vendor) open(name, architecture string) (*Compiler, error) {
 	return v.adopt(lib, architecture)
 }
 
+// adopt binds the compiler's functions in a library that is already loaded, and sets the compiler up for architecture.
 func (v *Vendor) adopt(lib *ffi.Library, architecture string) (_ *Compiler, err error) {
 	loaded := new(Compiler)
 	if missing := driverapi.Resolve(lib, v.Symbols(&loaded.api)); len(missing) > 0 {
@@ -81,8 +87,9 @@ func (v *Vendor) adopt(lib *ffi.Library, architecture string) (_ *Compiler, err 
 	return loaded, nil
 }
 
-// Compile compiles src with the compiler at path, and no device or driver. The target is
-// architecture, unless the options name one. The result is PTX for a virtual target.
+// Compile compiles src with the compiler at path, and needs no device, driver or cache. Tests use it to try the real
+// compilers on a machine with no GPU. The target is architecture, unless the source's options name one. The result is a
+// binary, or PTX if the target is virtual.
 func (v *Vendor) Compile(path, architecture string, src sdk.Source) ([]byte, error) {
 	loaded, err := v.open(path, architecture)
 	if err != nil {

@@ -5,14 +5,30 @@ import (
 	"unsafe"
 )
 
+// Caller makes the driver's calls for one device. It is safe for concurrent use, and leaves each thread as it found it,
+// because other libraries in the process use the driver on the same threads.
+//
+// Which method to use depends on the driver's function:
+//
+//   - [Caller.Enqueue] and [Caller.Direct] are for the frequent functions that queue work on a stream.
+//   - [Caller.Query] and [Caller.Wait] are for asking about a stream or an event.
+//   - [Caller.Call] is for everything else. It is the slowest, and always safe.
 type Caller struct {
-	Driver              *Driver
-	API                 *API
-	DriverContext       uintptr
-	device              int32
+	Driver *Driver
+	// API points at Driver.API.
+	API *API
+	// DriverContext is the device's primary context, which other libraries in the process share. On a driver that has
+	// no such contexts, it is the device's number.
+	DriverContext uintptr
+	// device is the driver's handle of the device.
+	device int32
+	// streamsCarryContext is set if the driver finds the driver context in the stream or event that a call names.
 	streamsCarryContext bool
 }
 
+// NewCaller retains the primary context of the device with that ordinal and driver's handle. The Caller's owner gives
+// it up with [Caller.ReleaseDriverContext]. If streamsCarryContext is set, calls that name a stream or an event skip
+// binding the driver context.
 func (d *Driver) NewCaller(ordinal int, device int32, streamsCarryContext bool) (c Caller, err error) {
 	c = Caller{Driver: d, API: &d.API, DriverContext: uintptr(ordinal), device: device, streamsCarryContext: streamsCarryContext}
 	if Have(&d.API.RetainContext) {
@@ -21,6 +37,7 @@ func (d *Driver) NewCaller(ordinal int, device int32, streamsCarryContext bool) 
 	return c, err
 }
 
+// ReleaseDriverContext gives up the primary context that [Driver.NewCaller] retained.
 func (c *Caller) ReleaseDriverContext() error {
 	if !Have(&c.API.ReleaseContext) {
 		return nil
@@ -28,6 +45,8 @@ func (c *Caller) ReleaseDriverContext() error {
 	return c.Driver.Call(&c.API.ReleaseContext, uintptr(c.device))
 }
 
+// Bind makes the device's driver context current on this thread, and returns the one that was current before. The
+// goroutine must stay locked to its thread until it has passed that result to [Caller.Unbind].
 func (c *Caller) Bind() (previous uintptr, err error) {
 	f := GetFrame()
 	code := c.API.GetContext.Fast(f.Result(0))
@@ -42,12 +61,15 @@ func (c *Caller) Bind() (previous uintptr, err error) {
 	return previous, err
 }
 
+// Unbind restores the driver context that was current before [Caller.Bind].
 func (c *Caller) Unbind(previous uintptr) {
 	if previous != c.DriverContext {
-		c.API.SetContext.Fast(previous) // It was current a moment ago, so this cannot fail.
+		c.API.SetContext.Fast(previous) // That driver context was current a moment ago, so this cannot fail.
 	}
 }
 
+// Unobtrusively runs fn on one thread, with that thread in the driver's relaxed capture mode. While another library has
+// a global capture in progress, most calls in any other mode would ruin that capture, whichever thread makes them.
 func (c *Caller) Unobtrusively(fn func()) {
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
@@ -60,7 +82,8 @@ func (c *Caller) Unobtrusively(fn func()) {
 	fn()
 }
 
-// bound calls f with the device's context current, and leaves the thread as it was.
+// bound calls f with the device's driver context current, and returns f's result code. The error is set only if the
+// driver context could not be bound, and f was then not called.
 func (c *Caller) bound(f *Fn, args ...uintptr) (int32, error) {
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
@@ -70,12 +93,13 @@ func (c *Caller) bound(f *Fn, args ...uintptr) (int32, error) {
 	}
 	code := f.Fast(args...)
 	if code != 0 && Have(&c.API.ClearError) {
-		c.API.ClearError.Fast() // Or the next library to ask would take it for its own.
+		c.API.ClearError.Fast() // Otherwise the next library to ask for the thread's last error would take it for its own.
 	}
 	c.Unbind(previous)
 	return code, nil
 }
 
+// Check makes one error of the two results of [Caller.Direct]: the code that f returned, and the failure to bind.
 func (c *Caller) Check(f *Fn, code int32, err error) error {
 	if code == 0 {
 		return err
@@ -83,8 +107,8 @@ func (c *Caller) Check(f *Fn, code int32, err error) error {
 	return c.Driver.ErrorOf(f, code)
 }
 
-// call is for functions that use the current context. They are made in relaxed
-// mode, since most would otherwise ruin another library's capture.
+// Call calls f with the device's driver context current, and in relaxed capture mode so that it cannot ruin another
+// library's capture. It keeps alive the pointers that are converted in its argument list.
 //
 //go:uintptrescapes
 func (c *Caller) Call(f *Fn, args ...uintptr) (err error) {
@@ -95,7 +119,8 @@ func (c *Caller) Call(f *Fn, args ...uintptr) (err error) {
 	return err
 }
 
-// current runs another library's code with the device current, and in relaxed mode.
+// WithCurrent runs fn with the device's driver context current, and in relaxed capture mode. It is for code that calls
+// the driver by itself, such as cuBLAS, NCCL or a user's library call.
 func (c *Caller) WithCurrent(fn func() error) (err error) {
 	c.Unobtrusively(func() {
 		var previous uintptr
@@ -112,13 +137,16 @@ func (c *Caller) WithCurrent(fn func() error) (err error) {
 	return err
 }
 
-// carries reports whether f can be called as it is, and finds the context in the
-// stream or event that it names.
+// Carries reports whether f can be called straight at its address, with no driver context bound. named is the stream or
+// event that the call names, from which the driver then takes the driver context. The default streams have small
+// numbers for handles, the same on every device, so they carry none.
 func (c *Caller) Carries(f *Fn, named uintptr) bool {
 	return c.streamsCarryContext && named > StreamPerThread && f.Via == nil && f.Addr != 0
 }
 
-// direct is for the hot functions, which name a stream or an event of the device.
+// Direct calls a function that names one of the device's streams or events, and binds the driver context only if the
+// driver needs that. named is the stream or event, and args are all of f's arguments. Direct returns f's result code,
+// or an error if the driver context could not be bound. It keeps no pointer alive.
 func (c *Caller) Direct(f *Fn, named uintptr, args ...uintptr) (int32, error) {
 	if c.Carries(f, named) {
 		if code := f.Addr.FastInt(args...); !WantsContext(code) {
@@ -128,20 +156,22 @@ func (c *Caller) Direct(f *Fn, named uintptr, args ...uintptr) (int32, error) {
 	return c.bound(f, args...)
 }
 
-// directKeeping is direct for pointers that are converted in the argument list.
+// DirectKeeping is like [Caller.Direct], but keeps alive the pointers that are converted in its argument list.
 //
 //go:uintptrescapes
 func (c *Caller) DirectKeeping(f *Fn, named uintptr, args ...uintptr) (int32, error) {
 	return c.Direct(f, named, args...)
 }
 
+// Enqueue calls a function that queues work on stream, as [Caller.Direct] does, and turns its result into an error.
+// args are all of f's arguments, so the stream is among them too.
 func (c *Caller) Enqueue(f *Fn, stream uintptr, args ...uintptr) error {
 	code, err := c.Direct(f, stream, args...)
 	return c.Check(f, code, err)
 }
 
-// watch is direct for a query or a wait. Unless it is made in relaxed mode, either
-// ruins a global capture on any stream of any thread.
+// watch calls a function that queries or waits for the stream or event named. It differs from Direct in using relaxed
+// capture mode. In any other mode, a query or a wait ruins a global capture on any stream of any thread.
 func (c *Caller) watch(f *Fn, named uintptr) (code int32, err error) {
 	if c.Carries(f, named) {
 		code = f.Addr.Swapping(c.API.ExchangeCaptureMode.Addr, CaptureRelaxed, named)
@@ -153,11 +183,14 @@ func (c *Caller) watch(f *Fn, named uintptr) (code int32, err error) {
 	return code, err
 }
 
+// Wait blocks in f, the driver's own wait for a stream or an event. Nothing can interrupt it.
 func (c *Caller) Wait(f *Fn, named uintptr) error {
 	code, err := c.watch(f, named)
 	return c.Check(f, code, err)
 }
 
+// Query calls f, the driver's query of the stream or event h, and reports whether the work has finished. It does not
+// wait.
 func (c *Caller) Query(f *Fn, h uintptr) (bool, error) {
 	code, err := c.watch(f, h)
 	if code == CodeNotReady {

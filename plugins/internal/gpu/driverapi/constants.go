@@ -2,7 +2,8 @@ package driverapi
 
 import "github.com/backplane/backplane/sdk"
 
-// These have the same value in CUDA and HIP, which tests check by [Constants].
+// These numbers come from the drivers' headers. Up to the last group, each has one value in both CUDA and HIP. Tests
+// check them against the headers through [Constants].
 const (
 	CodeInvalidValue        = 1
 	codeOutOfMemory         = 2
@@ -44,7 +45,7 @@ const (
 	FuncLocalBytes     = 3
 	FuncRegisters      = 4
 
-	// One vendor has these.
+	// Only one of the two vendors has each of these.
 	codeStubLibrary       = 34
 	codeDriverMismatch    = 803
 	codeCompatUnsupported = 804
@@ -62,15 +63,17 @@ const (
 // PinFlags asks for pinned host memory that every driver context can use, and that kernels can address.
 const PinFlags = hostPortable | hostMapped
 
-// Constant is a number of the drivers, with its name in each header that has it.
+// Constant is one number of the drivers, with its name in CUDA's header and in HIP's. A name is empty if the number is
+// not taken from that header.
 type Constant struct {
 	Value     int32
 	CUDA, HIP string
-	// Code is the portable code of an error.
+	// Code is the SDK's code for a number that is one of the driver's errors, and zero for any other number.
 	Code sdk.Code
 }
 
-// Constants lists every number that this package takes from the vendors' headers.
+// Constants lists every number that the backend takes from the drivers' headers. It is also the table by which a
+// driver's error gets its SDK code.
 var Constants = []Constant{
 	{CodeInvalidValue, "CUDA_ERROR_INVALID_VALUE", "hipErrorInvalidValue", sdk.ErrInvalidArgument},
 	{codeOutOfMemory, "CUDA_ERROR_OUT_OF_MEMORY", "hipErrorOutOfMemory", sdk.ErrOutOfMemory},

@@ -12,26 +12,41 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// A library that only stands in for the vendor's says so through this symbol.
+// emulationSymbol is exported by a library that only stands in for a vendor's driver, such as the simulator. It is a
+// function that returns a description of the library.
 const emulationSymbol = "backplane_emulation"
 
+// Vendor says how to find and bind one vendor's driver.
 type Vendor struct {
+	// EnvLibrary is the environment variable in which a user can name the library. If the variable is set, there is no
+	// search.
 	EnvLibrary string
-	Libraries  func() []string
-	Advice     string
-	Symbols    func(api *API) []Symbol
-	Describe   func(api *API, code int32) string
+	// Libraries returns the candidates for a search, in the order to try. Each is a path, or a name for the dynamic
+	// loader.
+	Libraries func() []string
+	// Advice tells a user how to get the library when the search fails.
+	Advice string
+	// Symbols returns a symbol for each function of api that the vendor has.
+	Symbols func(api *API) []Symbol
+	// Describe returns the driver's name and text for an error code.
+	Describe func(api *API, code int32) string
 }
 
+// Driver is a vendor's driver that has been loaded and initialized. It is never unloaded, and is safe for concurrent
+// use.
 type Driver struct {
-	API         API
-	Library     *ffi.Library
-	Version     int
+	API     API
+	Library *ffi.Library
+	// Version is the number that the driver gives as its version, in the vendor's own encoding.
+	Version int
+	// Emulation describes a library that only stands in for the vendor's. It is empty for a real driver.
 	Emulation   string
 	DeviceCount int32
 	vendor      *Vendor
 }
 
+// Load loads and initializes the driver at path. If path is empty, Load takes the library that the vendor's environment
+// variable names, and searches if that is empty too. A driver that finds no device is an error.
 func Load(v *Vendor, path string) (_ *Driver, err error) {
 	d := &Driver{vendor: v}
 	d.Library, d.DeviceCount, err = d.find(path)
@@ -49,7 +64,7 @@ func Load(v *Vendor, path string) (_ *Driver, err error) {
 	return d, nil
 }
 
-// findDriver loads and initializes the driver, and returns how many devices it has.
+// find loads and initializes the first candidate that works. It returns the library and the number of its devices.
 func (d *Driver) find(path string) (*ffi.Library, int32, error) {
 	v := d.vendor
 	names, explain := []string{path}, "the given library does not load: %s"
@@ -72,7 +87,8 @@ func (d *Driver) find(path string) (*ffi.Library, int32, error) {
 		if err == nil {
 			return lib, count, nil
 		}
-		// These say that the library is the wrong one. Any other answer is about the machine.
+		// These three codes say that this library is the wrong one, so the next candidate may work. Any other code is
+		// about the machine, and ends the search.
 		if code != codeStubLibrary && code != codeDriverMismatch && code != codeCompatUnsupported {
 			return nil, 0, &sdk.Error{Code: sdk.ErrUnavailable, VendorCode: int64(code), Err: err}
 		}
@@ -81,6 +97,7 @@ func (d *Driver) find(path string) (*ffi.Library, int32, error) {
 	return nil, 0, &sdk.Error{Code: sdk.ErrUnavailable, VendorCode: int64(code), Err: fmt.Errorf(explain, &failures)}
 }
 
+// open loads one candidate, and binds d.API to its functions.
 func (d *Driver) open(name string) (*ffi.Library, error) {
 	lib, err := ffi.Open(name)
 	if err != nil {
@@ -92,15 +109,17 @@ func (d *Driver) open(name string) (*ffi.Library, error) {
 	return lib, nil
 }
 
+// initialize starts the driver that was loaded from path, and counts its devices. A failure comes with the driver's
+// code.
 func (d *Driver) initialize(path string) (count, code int32, err error) {
-	// HIP's versions disagree on what hipInit says of a machine with no device.
+	// HIP's versions disagree on what hipInit returns on a machine with no device, so both calls are always made.
 	initialized, counted := d.API.Init.Call(0), d.API.DeviceCount.Call(uintptr(unsafe.Pointer(&count)))
 	code = cmp.Or(initialized, counted)
 	switch {
 	case initialized == codeNoDevice || counted == codeNoDevice || (code == 0 && count == 0):
 		return 0, codeNoDevice, fmt.Errorf("%s finds no device. Check that one is installed and visible to this process", path)
 	case code == codeStubLibrary:
-		// A stub cannot even name its own error.
+		// A stub cannot even name its own error, so Describe is not asked.
 		return 0, code, fmt.Errorf("%s is a toolkit's stub, which is only for linking, and no driver", path)
 	case code != 0:
 		return 0, code, fmt.Errorf("%s does not initialize: %s", path, d.vendor.Describe(&d.API, code))
@@ -108,6 +127,7 @@ func (d *Driver) initialize(path string) (count, code int32, err error) {
 	return count, 0, nil
 }
 
+// ErrorOf turns the result code of a call to f into an [sdk.Error]. It returns nil if the code is zero.
 func (d *Driver) ErrorOf(f *Fn, code int32) error {
 	if code == 0 {
 		return nil
@@ -115,9 +135,11 @@ func (d *Driver) ErrorOf(f *Fn, code int32) error {
 	return &sdk.Error{Code: portable(code), VendorCode: int64(code), Err: fmt.Errorf("%s: %s", f.Name, d.vendor.Describe(&d.API, code))}
 }
 
-// call is for functions that need no context.
+// Call calls a function that needs no driver context. It keeps alive the pointers that are converted in its argument
+// list.
 //
 //go:uintptrescapes
 func (d *Driver) Call(f *Fn, args ...uintptr) error { return d.ErrorOf(f, f.Fast(args...)) }
 
+// Folder returns the folder of the driver's library, where the vendor's other libraries often lie too.
 func (d *Driver) Folder() string { return filepath.Dir(d.Library.Path()) }

@@ -8,6 +8,7 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
+// portable returns the SDK's code for one of the driver's error codes.
 func portable(code int32) sdk.Code {
 	if code >= codeCaptureFirst && code <= codeCaptureLast {
 		return sdk.ErrCapture
@@ -20,8 +21,8 @@ func portable(code int32) sdk.Code {
 	return sdk.ErrInternal
 }
 
-// MentionsLoss reports whether the message of a library that sits on a driver, such as
-// XLA, passes on an error after which the device is lost.
+// MentionsLoss reports whether an error message names one of the driver's errors after which the device is lost. It is
+// for a library such as XLA, which calls the driver itself and passes on only text.
 func MentionsLoss(message string) bool {
 	// Code that uses CUDA's or HIP's runtime API often gives only the error's text.
 	spellings := []string{
@@ -41,9 +42,9 @@ func MentionsLoss(message string) bool {
 	return slices.ContainsFunc(spellings, func(s string) bool { return strings.Contains(message, s) })
 }
 
-// wantsContext reports whether the driver may have objected to the thread's context.
-// The call has then done nothing, and can be made again. Without a context, a copy that spans two
-// mappings is an invalid value.
+// WantsContext reports whether a call may have failed only because the device's driver context was not current. Such a
+// call has done nothing, so it can be made again with the driver context bound. An invalid value is among the codes
+// because that is how the driver refuses a copy that spans two mappings when no driver context is current.
 func WantsContext(code int32) bool {
 	return code == codeInvalidContext || code == codeInvalidHandle || code == CodeInvalidValue
 }

@@ -10,36 +10,41 @@ import (
 	"github.com/backplane/backplane/internal/sys/ffi"
 )
 
-// MaxArgs is the most arguments that a driver call has.
+// MaxArgs is the largest number of arguments that a function of [API] takes.
 const MaxArgs = 11
 
-// Fn is one driver call.
+// Fn is one function of a vendor's library. [Resolve] fills it in.
 type Fn struct {
-	Addr  ffi.Func
-	Name  string
+	// Addr is zero if the library lacks the function.
+	Addr ffi.Func
+	// Name is the function's symbol, for error messages.
+	Name string
+	// Arity is the number of arguments that the function takes.
 	Arity int
-	// Via, if set, is called in place of the symbol.
+	// If Via is set, a call goes to Via and not to Addr. The gorgonia build uses this to route calls through its
+	// binding.
 	Via func(args [MaxArgs]uintptr) int32
 }
 
-// Symbol binds an Fn to a function of the library.
+// Symbol says which function of a library an [Fn] stands for.
 type Symbol struct {
 	Fn   *Fn
 	Name string
-	// Signature has a letter for each parameter: p for a pointer or a 64-bit
-	// integer, i for a smaller integer or an enum, and s for a struct by value.
-	// Calls are checked against it, and tests check it against the vendor's header.
+	// Signature has one letter for each parameter: p for a pointer or a 64-bit integer, i for a smaller integer or an
+	// enum, and s for a struct that is passed by value. A call checks its number of arguments against the signature,
+	// and tests check the signature against the vendor's header.
 	Signature string
 	Required  bool
 }
 
-// Required returns a symbol without which the backend is unavailable.
+// Required returns a symbol without which the library cannot be used at all.
 func Required(f *Fn, name, signature string) Symbol { return Symbol{f, name, signature, true} }
 
-// Optional returns a symbol whose absence costs one capability at most.
+// Optional returns a symbol that the library may lack. The backend then does without the feature that needs it.
 func Optional(f *Fn, name, signature string) Symbol { return Symbol{f, name, signature, false} }
 
-// resolve binds symbols, and returns the names of the required ones that are missing.
+// Resolve looks up each symbol in lib and fills in its [Fn]. It returns the names of the required symbols that lib
+// lacks.
 func Resolve(lib *ffi.Library, symbols []Symbol) (missing []string) {
 	for _, s := range symbols {
 		s.Fn.Addr, s.Fn.Name, s.Fn.Arity = lib.Lookup(s.Name), s.Name, len(s.Signature)
@@ -50,6 +55,7 @@ func Resolve(lib *ffi.Library, symbols []Symbol) (missing []string) {
 	return missing
 }
 
+// Have reports whether the library has every one of the functions.
 func Have(fns ...*Fn) bool {
 	for _, f := range fns {
 		if f.Addr == 0 {
@@ -59,7 +65,8 @@ func Have(fns ...*Fn) bool {
 	return true
 }
 
-// fast calls f. Any Go memory that args point to is on the heap and kept alive.
+// Fast calls f without allocating, and returns the function's result code. If the library lacks f, the code is
+// [CodeNotSupported]. Any Go memory that args point to must be on the heap, and the caller must keep it alive.
 func (f *Fn) Fast(args ...uintptr) int32 {
 	switch {
 	case f.Addr == 0:
@@ -74,21 +81,21 @@ func (f *Fn) Fast(args ...uintptr) int32 {
 	return f.Addr.FastInt(args...)
 }
 
-// Call calls f. Pointers converted in the argument list are kept alive.
+// Call is like [Fn.Fast], but keeps alive the pointers that are converted in its argument list.
 //
 //go:uintptrescapes
 func (f *Fn) Call(args ...uintptr) int32 { return f.Fast(args...) }
 
-// Text calls a function that returns a C string.
+// Text calls a function that returns a C string, and returns a copy of the string.
 func (f *Fn) Text(args ...uintptr) string { return ffi.String(f.Addr.Fast(args...)) }
 
-// failures collects why each candidate for a library was passed over. One that is there
-// and does not work says more than the many that are absent.
+// Failures collects the reasons why the candidates in a search for a library were passed over. The zero value is empty.
 type Failures struct {
 	firstAbsent string
 	broken      []string
 }
 
+// Add records why one candidate could not be used.
 func (f *Failures) Add(err error) {
 	if errors.Is(err, ffi.ErrAbsent) {
 		f.firstAbsent = cmp.Or(f.firstAbsent, err.Error())
@@ -97,4 +104,6 @@ func (f *Failures) Add(err error) {
 	}
 }
 
+// String explains the failed search. It names every library that exists and does not work, because those tell a user
+// more than the many paths at which nothing was found. If there is none, it names the first absent library.
 func (f *Failures) String() string { return cmp.Or(strings.Join(f.broken, "; "), f.firstAbsent) }

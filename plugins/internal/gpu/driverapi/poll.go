@@ -7,14 +7,15 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// The drivers' waits cannot be interrupted, so one with a context polls: flat out
-// at first, then with pauses of a fiftieth of the time waited so far.
+// A driver's own waits cannot be interrupted, so a wait that a context can end has to poll. It polls without a pause
+// for spinTime. After that it pauses between queries for a fiftieth of the time waited so far, up to maxPause.
 const (
 	spinTime = 100 * time.Microsecond
 	maxPause = 2 * time.Millisecond
 )
 
-// Spin repeats query for about as long as going to sleep and waking would take.
+// Spin repeats query until it reports done or fails, but only for about as long as going to sleep and waking up would
+// take. It returns the last answer.
 func Spin(query func() (done bool, err error)) (done bool, err error) {
 	done, err = query()
 	if done || err != nil {
@@ -26,7 +27,7 @@ func Spin(query func() (done bool, err error)) (done bool, err error) {
 	return done, err
 }
 
-// Poll blocks until query is done or fails, or ctx ends.
+// Poll repeats query, and blocks until query reports done, query fails, or ctx ends.
 func Poll(ctx context.Context, query func() (done bool, err error)) error {
 	start := time.Now()
 	done, err := Spin(query)
@@ -39,7 +40,8 @@ func Poll(ctx context.Context, query func() (done bool, err error)) error {
 			time.Sleep(pause)
 			continue
 		}
-		// An idle Go scheduler rounds a shorter sleep up to a millisecond.
+		// An idle Go scheduler would round a shorter sleep up to a millisecond, so the thread sleeps in the kernel
+		// instead.
 		spec := unix.NsecToTimespec(int64(pause) + 1)
 		_ = unix.Nanosleep(&spec, nil) // Waking early is harmless.
 	}

@@ -2,14 +2,15 @@ package driverapi
 
 import "github.com/backplane/backplane/sdk"
 
-// AllocationProp is CUmemAllocationProp, and hipMemAllocationProp from ROCm 6 on.
+// AllocationProp describes the physical memory that API.MemCreate should make. It has the layout of
+// CUmemAllocationProp, and of hipMemAllocationProp from ROCm 6 on.
 type AllocationProp struct {
 	Type, HandleTypes int32
 	Location          Location
 	_                 [2]uint64
 }
 
-// Location is CUmemLocation.
+// Location says where memory lies, or who accesses it. It has the layout of CUmemLocation.
 type Location struct {
 	Type, ID int32
 }
@@ -17,13 +18,13 @@ type Location struct {
 // OnDevice returns the location that stands for the device with that handle.
 func OnDevice(device int32) Location { return Location{Type: locationDevice, ID: device} }
 
-// AccessDesc is CUmemAccessDesc.
+// AccessDesc says what one device may do with mapped memory. It has the layout of CUmemAccessDesc.
 type AccessDesc struct {
 	Location Location
 	Flags    int32
 }
 
-// LaunchConfig is CUlaunchConfig.
+// LaunchConfig describes a launch to API.LaunchEx. It has the layout of CUlaunchConfig.
 type LaunchConfig struct {
 	Grid, Block sdk.Dim
 	SharedBytes uint32
@@ -32,7 +33,8 @@ type LaunchConfig struct {
 	Count       uint32
 }
 
-// LaunchAttribute is CUlaunchAttribute. Its value is a union, of which only integers are used here.
+// LaunchAttribute is one attribute of such a launch. It has the layout of CUlaunchAttribute, whose value is a union.
+// The backend uses only the integers of that union.
 type LaunchAttribute struct {
 	ID    uint32
 	_     uint32

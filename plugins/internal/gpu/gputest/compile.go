@@ -9,8 +9,8 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// Compiles checks a vendor's real compiler on what the simulator's might only seem to take: templates
-// with headers from memory, and the kernels of the Llama example.
+// Compiles checks that a vendor's real compiler takes two kinds of source: templates whose headers are in memory, and
+// the kernels of the Llama example. The simulator's compiler might accept those where a real one does not.
 func Compiles(t *testing.T, compile func(sdk.Source) ([]byte, error)) {
 	templated := sdk.Source{
 		Code: []byte("#include \"deep/outer.h\"\n" +

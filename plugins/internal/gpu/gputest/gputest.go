@@ -1,4 +1,4 @@
-// Package gputest holds the checks that the CUDA and HIP tests share.
+// Package gputest has the checks that the tests of packages cuda and hip share.
 package gputest
 
 import (
@@ -10,8 +10,9 @@ import (
 	"github.com/backplane/backplane/plugins/internal/gpu/driverapi"
 )
 
-// Header returns assertions for every symbol and constant that v uses, but those
-// in newer, which the header is too old for.
+// Header returns assertions that the symbols of v, and the backend's constants, match the vendor's header. name returns
+// a constant's name in that header, or "" if it has none. newer lists the symbols and constants that the header is too
+// old to have.
 func Header(v *gpu.Vendor, name func(driverapi.Constant) string, newer ...string) *abi.Checks {
 	c := new(abi.Checks)
 	for _, s := range append(v.Driver.Symbols(new(driverapi.API)), v.Compiler.Symbols(new(compiler.API))...) {
@@ -27,7 +28,8 @@ func Header(v *gpu.Vendor, name func(driverapi.Constant) string, newer ...string
 	return c
 }
 
-// VirtualMemory adds the structs of descriptor-backed memory, whose names start with prefix.
+// VirtualMemory adds assertions for the structs of virtual memory. prefix is the start of the structs' names in the
+// header, and handleTypes is the header's name for the field HandleTypes.
 func VirtualMemory(c *abi.Checks, prefix, handleTypes string) {
 	c.Struct(prefix+"AllocationProp", driverapi.AllocationProp{}, "Type=type Location=location HandleTypes="+handleTypes)
 	c.Struct(prefix+"Location", driverapi.Location{}, "Type=type ID=id")

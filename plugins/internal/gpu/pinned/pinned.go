@@ -1,3 +1,8 @@
+// Package pinned provides host memory that a GPU can read and write while the host uses it too.
+//
+// Its main use is a pool of 32-bit words through which a stream and the host signal each other. A stream waits behind a
+// gate until the host raises a word, and a collective's stream raises a word to show how far it has come. The host's
+// side of both is a plain load or store, so it works even while the driver is stuck.
 package pinned
 
 import (
@@ -12,32 +17,45 @@ import (
 )
 
 const (
-	cacheLine    = 64
+	// cacheLine is the distance between words, so that each has a cache line of its own.
+	cacheLine = 64
+	// signalsAhead is how many words are allocated at a time where each needs an allocation of its own.
 	signalsAhead = 16
-	// wordBytes is how much host memory is pinned at a time. It has room for 1,024 gates.
+	// wordBytes is how much host memory is pinned for words at a time. It has room for 1,024 of them.
 	wordBytes = 64 << 10
 )
 
+// Memory is one device's source of pinned host memory, with its pool of words. It is safe for concurrent use.
 type Memory struct {
-	calls       *driverapi.Caller
+	calls *driverapi.Caller
+	// canRegister is set if the driver can pin pages that this process has mapped itself.
 	canRegister bool
 
-	mu      sync.Mutex
-	free    []Word
+	// mu guards free and cleanup. Opening a gate takes mu, so it is never held across a call to the driver.
+	mu   sync.Mutex
+	free []Word
+	// cleanup has the functions that give the words' memory back.
 	cleanup []func() error
 }
 
+// Word is a counter that both the host and the device can reach. Its value only grows, and is not reset between users.
+// So a word can be used again even before the stream that last waited on it has seen it rise.
 type Word struct {
-	Host   *atomic.Uint32
+	Host *atomic.Uint32
+	// Device is the word's address on the device.
 	Device uintptr
 }
 
+// New returns the source of pinned memory for the device of calls. It allocates nothing yet.
 func New(calls *driverapi.Caller, canRegister bool) *Memory {
 	return &Memory{calls: calls, canRegister: canRegister}
 }
 
-// Pages returns zeroed host memory that the device can read. It is our own
-// where it can be, since the driver's goes away with its context, and Release writes to it.
+// Pages returns the host's address of zeroed memory that the device can reach. The caller owns the memory, and gives it
+// back with free. The driver may wait for the device's work before it pins memory.
+//
+// Where the driver allows it, the pages are this process's own and the driver only pins them. Memory that the driver
+// allocates goes away with its driver context, and the host still writes to a word when it opens a gate.
 func (m *Memory) Pages(size int64) (host uintptr, free func() error, err error) {
 	if !m.canRegister {
 		if err := m.calls.Call(&m.calls.API.HostAlloc, uintptr(unsafe.Pointer(&host)), uintptr(size), driverapi.PinFlags); err != nil {
@@ -57,7 +75,7 @@ func (m *Memory) Pages(size int64) (host uintptr, free func() error, err error) 
 	return host, func() error { return cmp.Or(m.calls.Call(&m.calls.API.HostUnregister, host), page.Close()) }, nil
 }
 
-// GrowWords adds free words. The driver may wait for the device before it gives the memory.
+// GrowWords adds words to the pool. The driver may wait for the device's work before it gives the memory.
 func (m *Memory) GrowWords() error {
 	var words []Word
 	var cleanup []func() error
@@ -93,6 +111,7 @@ func (m *Memory) GrowWords() error {
 	return nil
 }
 
+// TakeWord takes a word out of the pool. If the pool is empty it calls [Memory.GrowWords], and so may block.
 func (m *Memory) TakeWord() (Word, error) {
 	word, ok := m.take()
 	for ; !ok; word, ok = m.take() {
@@ -112,12 +131,15 @@ func (m *Memory) take() (word Word, ok bool) {
 	return word, word.Host != nil
 }
 
+// PutWord returns a word to the pool. It never calls the driver.
 func (m *Memory) PutWord(word Word) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.free = append(m.free, word)
 }
 
+// Close frees the memory of all words, which nobody may use any longer. It does not free what [Memory.Pages] gave to
+// others.
 func (m *Memory) Close() (err error) {
 	for _, cleanup := range m.cleanup {
 		err = cmp.Or(err, cleanup())

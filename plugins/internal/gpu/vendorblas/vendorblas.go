@@ -1,3 +1,5 @@
+// Package vendorblas computes matrix products with a GPU vendor's own library, which is cuBLAS or one with the same
+// functions. Where there is no such library, package gpu uses a kernel of its own.
 package vendorblas
 
 import (
@@ -14,33 +16,39 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// BLAS describes a vendor's library of matrix products that has cuBLAS's calls.
+// Vendor says how to find and bind one vendor's library.
 type Vendor struct {
+	// Name is what the vendor calls the library.
 	Name string
-	// EnvLibrary and Libraries are as for a [Compiler].
+	// EnvLibrary is the environment variable in which a user can name the library. If the variable is set, there is no
+	// search.
 	EnvLibrary string
-	Libraries  func(folder string, version int) []string
-	Symbols    func(api *API) []driverapi.Symbol
-	// Preload loads what the library at path needs, and the dynamic loader may not find.
+	// Libraries returns the candidates for a search, in the order to try. folder and version are those of the driver.
+	Libraries func(folder string, version int) []string
+	// Symbols returns a symbol for each function of api.
+	Symbols func(api *API) []driverapi.Symbol
+	// Preload loads the libraries that the one at path depends on, where the dynamic loader may not find them by
+	// itself.
 	Preload func(path string)
 }
 
-// API holds the library's calls, named after cuBLAS's.
+// API has the library's functions, which are named after cuBLAS's.
 type API struct {
 	Create, Destroy, Property, SetStream, SetMathMode, Gemm, StatusText driverapi.Fn
 }
 
-// cuBLAS's numbers, which tests check by [Constants].
+// These numbers come from cuBLAS's header. Tests check them through [Constants].
 const (
 	outOfMemory  = 3
 	invalidValue = 7
 	unsupported  = 15
 	compute32F   = 68
 	anyAlgorithm = -1
-	// fullReductions keeps partial sums in float32 too.
+	// fullReductions is the math mode in which partial sums are kept in float32 too.
 	fullReductions = 16
 )
 
+// types has cuBLAS's number for each type of element.
 var types = map[dlpack.DType]uintptr{dlpack.Float32: 0, dlpack.Float16: 2, dlpack.Bfloat16: 14}
 
 // Constants lists every number that is taken from cuBLAS's header, by name.
@@ -51,15 +59,19 @@ var Constants = map[string]int{
 	"CUBLAS_OP_N": 0, "CUBLAS_OP_T": 1, "MAJOR_VERSION": 0, "MINOR_VERSION": 1, "PATCH_LEVEL": 2,
 }
 
-// Handle is the library's state for one device. Its methods need that device to be current.
+// Handle is the library's state for one device. Its methods need that device's driver context to be current, and must
+// not be called concurrently.
 type Handle struct {
 	Name   string
 	api    API
 	handle uintptr
 }
 
-// openBLAS returns nil if no library works, unless the program has named one. Like the compiler,
-// it looks in the driver's own library first.
+// Open loads the library, and creates its state for the device of calls. The caller closes the handle.
+//
+// If path or the vendor's environment variable names a library, that library must work. Otherwise Open searches, first
+// in the driver's own library, and returns nil and no error if nothing works. A nil Vendor has no library, and gives
+// nil too.
 func (v *Vendor) Open(path string, calls *driverapi.Caller) (*Handle, error) {
 	if v == nil {
 		return nil, nil
@@ -73,7 +85,8 @@ func (v *Vendor) Open(path string, calls *driverapi.Caller) (*Handle, error) {
 	}
 	d := calls.Driver
 	for _, path := range append([]string{d.Library.Path()}, v.Libraries(d.Folder(), d.Version)...) {
-		// Falling back for lack of memory would hide a slow product behind a passing shortage.
+		// A lack of memory ends the search with an error. To fall back on the slower kernel would turn a passing
+		// shortage into slow products for the life of the device.
 		if h, err := v.openAt(path, calls); err == nil || sdk.AsError(err).Code == sdk.ErrOutOfMemory {
 			return h, err
 		}
@@ -112,9 +125,11 @@ func (h *Handle) create() error {
 	return nil
 }
 
+// Close destroys the library's state for the device.
 func (h *Handle) Close() error { return h.call(&h.api.Destroy, h.handle) }
 
-// call takes any number of arguments, where the driver's faster way takes a dozen.
+// call calls one of the library's functions, and keeps alive the pointers that are converted in its argument list. It
+// cannot use [driverapi.Fn.Call], which takes a dozen arguments at most, since the product has more.
 //
 //go:uintptrescapes
 func (h *Handle) call(f *driverapi.Fn, args ...uintptr) error {
@@ -133,8 +148,10 @@ func (h *Handle) call(f *driverapi.Fn, args ...uintptr) error {
 	return &sdk.Error{Code: cmp.Or(codes[status], sdk.ErrWorkFailed), VendorCode: int64(status), Err: err}
 }
 
-// gemm leaves the workspace to the library. One of our own would be shared by the graphs that were
-// captured on a stream, and those may be replayed at the same time.
+// Gemm queues the product g on the driver's stream, and does not wait for it. c, a and b are the matrices' addresses.
+//
+// The library allocates its own workspace. One that the backend supplied would be shared by all the graphs that were
+// captured on a stream, and those graphs may be replayed at the same time.
 func (h *Handle) Gemm(stream uintptr, g *sdk.Gemm, c, a, b uintptr) error {
 	if max(g.Batch, g.M, g.N, g.K, g.A.Stride, g.B.Stride, g.C.Stride) > math.MaxInt32 {
 		return sdk.Errorf(sdk.ErrUnsupported, "%s takes no size or stride of 2^31 or more", h.Name)
@@ -142,7 +159,8 @@ func (h *Handle) Gemm(stream uintptr, g *sdk.Gemm, c, a, b uintptr) error {
 	if err := h.call(&h.api.SetStream, h.handle, stream); err != nil {
 		return err
 	}
-	// The library is column-major, and sees a row-major matrix as its transpose. So it computes Cᵀ = Bᵀ·Aᵀ.
+	// The library is column-major, so it sees a row-major matrix as its transpose. It is therefore asked for Cᵀ =
+	// Bᵀ·Aᵀ.
 	algorithm := anyAlgorithm
 	return h.call(&h.api.Gemm, h.handle, uintptr(g.B.ColumnMajor), uintptr(g.A.ColumnMajor), uintptr(g.N), uintptr(g.M), uintptr(g.K),
 		uintptr(unsafe.Pointer(&g.Alpha)),
