@@ -52,6 +52,7 @@ const NoteSize = int(unsafe.Sizeof(Note{}))
 // that word.
 const StandingOffset = unsafe.Offsetof(Note{}.standing)
 
+// stands marks a note that has not been withdrawn. It is a value that zeroed memory or garbage is unlikely to have.
 const stands = 0x5AFEC0DE
 
 // NewNote returns the note for a call.
@@ -60,6 +61,7 @@ func NewNote(c Call) Note { return Note{c, crc32.ChecksumIEEE(plain.Bytes(&c)), 
 // Withdraw marks the note as no longer true. Any rank that receives the note from then on fails.
 func (n *Note) Withdraw() { atomic.StoreUint32(&n.standing, 0) }
 
+// isWhole reports whether all of the note's call has arrived.
 func (n Note) isWhole() bool { return n.checksum == NewNote(n.call).checksum }
 
 // Difference compares a peer's note with own, which is this rank's call. It returns an error that names the difference

@@ -34,6 +34,8 @@ func (d *device) EndCapture(s sdk.Stream) (exec sdk.Graph, err error) {
 	return exec, nil
 }
 
+// LaunchGraph queues one replay of g on s. It goes through package collectives, which must watch a graph that has
+// collectives.
 func (d *device) LaunchGraph(s sdk.Stream, g sdk.Graph) error {
 	return d.collectives.Replay(s, g, func() error { return d.Enqueue(&d.API.GraphLaunch, native(s), uintptr(g), native(s)) })
 }
@@ -60,8 +62,8 @@ func (d *device) CaptureID(s sdk.Stream) (uint64, error) {
 	return f.Out[1] + 1, nil
 }
 
-// OnGraphRelease has the driver call fn when it destroys the graph that s is being captured into. It is for another
-// library's capture, whose graph the backend never sees again.
+// OnGraphRelease has the driver call fn once the graph that s is being captured into, and all its instances, are gone.
+// It attaches one of the driver's user objects to the graph, with fn as the object's destructor.
 func (d *device) OnGraphRelease(s sdk.Stream, fn func()) error {
 	api := d.API
 	var status int32

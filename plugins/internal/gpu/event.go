@@ -43,6 +43,7 @@ func (d *device) RecordEvent(e sdk.Event, s sdk.Stream) error {
 	return d.Enqueue(&d.API.EventRecord, native(s), uintptr(e), native(s))
 }
 
+// WaitEvent makes the later work of s wait for e on the device. It does not block.
 func (d *device) WaitEvent(s sdk.Stream, e sdk.Event) error {
 	d.outcomes().Wait(d.key(s), e)
 	return d.Enqueue(&d.API.StreamWaitEvent, native(s), native(s), uintptr(e), 0)

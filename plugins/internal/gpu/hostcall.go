@@ -24,6 +24,8 @@ type hostModule struct {
 	found handle.Table[sdk.Kernel, struct{}]
 }
 
+// loadHostModule is LoadModule for library calls. The module's own code runs as it opens, so the device's driver
+// context is current.
 func (d *device) loadHostModule(src sdk.Source) (sdk.Module, error) {
 	m := new(hostModule)
 	err := d.WithCurrent(func() (err error) {

@@ -29,6 +29,8 @@ func (d *device) peer(ordinal int) (*device, error) {
 	return peer, nil
 }
 
+// WaitPeerEvent makes s wait for an event of the device with that ordinal. The driver's ordinary wait works across
+// devices.
 func (d *device) WaitPeerEvent(s sdk.Stream, ordinal int, e sdk.Event) error {
 	if _, err := d.peer(ordinal); err != nil {
 		return err

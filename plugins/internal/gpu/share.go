@@ -83,6 +83,7 @@ func (d *device) OpenMemory(shared sdk.SharedMemory) (sdk.Memory, error) {
 	return d.mapVirtual(m)
 }
 
+// ShareEvent returns the token with which another process can open e through OpenEvent.
 func (d *device) ShareEvent(e sdk.Event) ([]byte, error) {
 	h := new(ipcHandle)
 	return h.bytes(), d.Call(&d.API.IPCGetEvent, uintptr(unsafe.Pointer(h)), uintptr(e))

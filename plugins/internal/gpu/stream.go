@@ -34,6 +34,7 @@ func (d *device) PriorityRange() (lowest, highest int, err error) {
 	return int(-least), int(-greatest), err
 }
 
+// DestroyStream destroys a stream of the backend's own. A stream that other code owns is left alone.
 func (d *device) DestroyStream(s sdk.Stream) error {
 	if s&foreignStream != 0 {
 		return nil
@@ -47,6 +48,7 @@ func (*device) Native(s sdk.Stream) uintptr { return native(s) }
 
 func (*device) NativeStream(s sdk.Stream) (uintptr, error) { return native(s), nil }
 
+// ImportStream returns the driver's handle of s, which the producer of a tensor can make wait for its own work.
 func (*device) ImportStream(s sdk.Stream) (uintptr, bool, error) { return native(s), true, nil }
 
 // WrapStream returns a handle for a stream that other code owns. Zero stands for the legacy default stream. Where the

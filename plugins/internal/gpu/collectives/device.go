@@ -52,6 +52,7 @@ func (b *Backend) NewDevice(gpu GPU, calls *driverapi.Caller, memory *pinned.Mem
 	return &Device{backend: b, gpu: gpu, calls: calls, pinned: memory, architecture: architecture}
 }
 
+// handlers has a line for each operation of [sdk.ExtCollective].
 var handlers = sdk.Handlers[*Device]{
 	sdk.HandleBlocking(sdk.OpPrepareCollectives, (*Device).prepareCollectives),
 	sdk.HandleBlocking(sdk.OpNewGroupID, (*Device).newGroupID),

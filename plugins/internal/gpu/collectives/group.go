@@ -167,6 +167,8 @@ func (g *group) tellFailure() error {
 	return err
 }
 
+// address returns the device's address of a region, as the library takes it.
 func (g *group) address(r sdk.Region) uintptr { return g.device.gpu.Address(r) }
 
+// native returns the driver's handle of a stream, as the library takes it.
 func (g *group) native(s sdk.Stream) uintptr { return g.device.gpu.Native(s) }

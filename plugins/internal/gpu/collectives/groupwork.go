@@ -36,6 +36,7 @@ const (
 	workEnded   = 2
 )
 
+// stage returns how far the stream has come with the work: zero, workStarted or workEnded.
 func (w *groupWork) stage() uint32 { return w.word.Host.Load() - w.base }
 
 func (w *groupWork) isSettled() bool { return w.succeeded.Load() || w.failure.Load() != nil }

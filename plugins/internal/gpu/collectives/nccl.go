@@ -150,6 +150,7 @@ func (b *Backend) findNCCL(d *driverapi.Driver) (*nccl, error) {
 	return nil, sdk.Errorf(sdk.ErrUnavailable, "collectives need %s: %s. %s, or set %s", v.Name, &failures, v.Advice, v.EnvLibrary)
 }
 
+// openNCCL loads one candidate, binds its functions, and reads its version.
 func openNCCL(v *Vendor, path string) (*nccl, error) {
 	lib, err := ffi.Open(path)
 	if err != nil {

@@ -94,6 +94,7 @@ func (v *Vendor) Open(path string, calls *driverapi.Caller) (*Handle, error) {
 	return nil, nil
 }
 
+// openAt loads one candidate, and creates its state for the device of calls.
 func (v *Vendor) openAt(path string, calls *driverapi.Caller) (*Handle, error) {
 	h := new(Handle)
 	v.Preload(path)
