@@ -1,4 +1,4 @@
-package conformance_test
+package faulty_test
 
 import (
 	"context"
