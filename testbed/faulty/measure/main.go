@@ -7,7 +7,6 @@ import (
 	"flag"
 	"fmt"
 	"log"
-	"maps"
 	"os"
 	"os/exec"
 	"regexp"
@@ -20,59 +19,55 @@ import (
 	"github.com/backplane/backplane/internal/load"
 	"github.com/backplane/backplane/sdk/plugin"
 	"github.com/backplane/backplane/testbed/faulty"
-	"github.com/backplane/backplane/testbed/faulty/first"
-	"github.com/backplane/backplane/testbed/faulty/fourth"
-	"github.com/backplane/backplane/testbed/faulty/second"
-	"github.com/backplane/backplane/testbed/faulty/third"
 )
 
-// envBug names the bug of a process that measure starts, and of the plugin that that starts.
+// envBug names the bug of a process that measure starts, and of the plugin process that such a process starts.
 const envBug = "BACKPLANE_FAULTY_BUG"
 
 var (
 	process  = flag.Bool("process", false, "run each backend as a plugin process")
-	bugNames = flag.String("bugs", "", "pick the bugs whose SET/NAME matches this `regexp`")
+	bugNames = flag.String("bugs", "", "pick the bugs whose name matches this `regexp`")
 	caseIDs  = flag.String("run", "", "pick the cases whose id matches this `regexp`")
 	parallel = flag.Int("parallel", 2, "how many backends to check at once")
 )
 
-func allBugs() map[string]faulty.Bug {
-	bugs := map[string]faulty.Bug{"control/correct": {}}
-	for set, members := range map[string][]faulty.Bug{"first": first.Bugs, "second": second.Bugs, "third": third.Bugs, "fourth": fourth.Bugs} {
-		for _, bug := range members {
-			bugs[set+"/"+bug.Name] = bug
-		}
-	}
-	return bugs
-}
+// control is a correct backend. If the suite catches it, the machine is too busy for the other results to be trusted.
+var control = faulty.Bug{Name: "no-bug"}
 
 func main() {
-	if bug, ok := allBugs()[os.Getenv(envBug)]; ok {
-		plugin.ServeIfRequested(bug.Provider())
+	bugs := append([]faulty.Bug{control}, faulty.Bugs...)
+	if i := slices.IndexFunc(bugs, func(b faulty.Bug) bool { return b.Name == os.Getenv(envBug) }); i >= 0 {
+		plugin.ServeIfRequested(bugs[i].Provider())
 		flag.Parse()
-		check(bug)
+		check(bugs[i])
 		return
 	}
 	flag.Parse()
 	pattern := regexp.MustCompile(*bugNames)
-	names := slices.DeleteFunc(slices.Sorted(maps.Keys(allBugs())), func(name string) bool { return !pattern.MatchString(name) })
-	var caught atomic.Int32
+	bugs = slices.DeleteFunc(bugs, func(b faulty.Bug) bool { return !pattern.MatchString(b.Name) })
+	var planted, caught atomic.Int32
 	var wg sync.WaitGroup
 	slots := make(chan struct{}, *parallel)
-	for _, name := range names {
+	for _, bug := range bugs {
 		slots <- struct{}{}
 		wg.Go(func() {
 			defer func() { <-slots }()
-			if by := checkApart(name); by != "" {
-				caught.Add(1)
-				fmt.Printf("caught %s: %s\n", name, by)
+			by := checkApart(bug.Name)
+			if by != "" {
+				fmt.Printf("caught %s: %s\n", bug.Name, by)
 			} else {
-				fmt.Printf("passed %s\n", name)
+				fmt.Printf("passed %s\n", bug.Name)
+			}
+			if bug.Name != control.Name {
+				planted.Add(1)
+				if by != "" {
+					caught.Add(1)
+				}
 			}
 		})
 	}
 	wg.Wait()
-	fmt.Printf("%d of %d caught\n", caught.Load(), len(names))
+	fmt.Printf("%d of %d caught\n", caught.Load(), planted.Load())
 }
 
 // checkApart runs check in a process of its own, since a bug may crash it or leak, and returns what caught the bug.
@@ -88,7 +83,7 @@ func checkApart(name string) string {
 	return strings.TrimSpace(string(out))
 }
 
-// check prints the first failure, and exits.
+// check runs the suite on the bug's backend. At the first failure it prints that failure and ends the process.
 func check(bug faulty.Bug) {
 	provider := bug.Provider()
 	if *process {

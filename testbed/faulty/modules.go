@@ -1,0 +1,122 @@
+package faulty
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/backplane/backplane/sdk"
+)
+
+// moduleBugs are in loading modules, and in finding their kernels.
+var moduleBugs = []Bug{
+	blind("module-cache-not-counted", "Loading the same code twice gives one uncounted module, so the first unload ends both.",
+		"backend.kernel.modules-apart", func(f *hooks, d device) {
+			var loaded table[string, sdk.Module]
+			before(&f.unloadModule, func(m sdk.Module) { forgetValue(&loaded, m) })
+			f.loadModule = func(ctx context.Context, src sdk.Source) (sdk.Module, error) {
+				if src.Format == sdk.FormatGo {
+					return d.LoadModule(ctx, src)
+				}
+				return loaded.cached(sourceKey(src), func() (sdk.Module, error) { return d.LoadModule(ctx, src) })
+			}
+		}),
+	blind("canceled-build-cached", "A load whose context had ended is remembered as a failed build, so that source never loads again.",
+		"backend.error.context-has-ended", func(f *hooks, d device) {
+			var failures table[string, error]
+			f.loadModule = func(ctx context.Context, src sdk.Source) (m sdk.Module, err error) {
+				err = cmp.Or(failures.at(sourceKey(src)), ctx.Err())
+				if err == nil {
+					m, err = d.LoadModule(ctx, src)
+				}
+				if err != nil && src.Format != sdk.FormatGo {
+					failures.put(sourceKey(src), err)
+				}
+				return m, err
+			}
+		}),
+	blind("failed-build-cached-without-log", "Loading bad code a second time gives an internal error, without the compiler's log.",
+		"backend.error.leaves-nothing", func(f *hooks, d device) {
+			var failed table[[2]string, bool]
+			f.loadModule = func(ctx context.Context, src sdk.Source) (sdk.Module, error) {
+				key := [2]string{string(src.Format), string(src.Code)}
+				if failed.at(key) {
+					return 0, sdk.Errorf(sdk.ErrInternal, "the cached program has no binary")
+				}
+				m, err := d.LoadModule(ctx, src)
+				if err != nil && sdk.AsError(err).Code == sdk.ErrCompile {
+					failed.put(key, true)
+				}
+				return m, err
+			}
+		}),
+	blind("failed-load-leaks-log", "A LoadModule that fails leaves the compiler's log file open.",
+		"backend.kernel.bad-code", func(f *hooks, d device) {
+			f.loadModule = func(ctx context.Context, src sdk.Source) (sdk.Module, error) {
+				log, err := unix.MemfdCreate("compiler-log", unix.MFD_CLOEXEC)
+				if err != nil {
+					return 0, sdk.Errorf(sdk.ErrOutOfMemory, "create the compiler's log: %w", err)
+				}
+				m, err := d.LoadModule(ctx, src)
+				if err == nil {
+					_ = unix.Close(log)
+				}
+				return m, err
+			}
+		}),
+	blind("failed-load-keeps-lock", "A module that fails to load leaves the compiler locked, so the next load blocks.",
+		"backend.kernel.bad-code", func(f *hooks, d device) {
+			compiler := make(chan struct{}, 1)
+			f.loadModule = func(ctx context.Context, src sdk.Source) (sdk.Module, error) {
+				select {
+				case compiler <- struct{}{}:
+				case <-ctx.Done():
+					return 0, ctx.Err()
+				}
+				m, err := d.LoadModule(ctx, src)
+				if err == nil {
+					<-compiler
+				}
+				return m, err
+			}
+		}).hangs(),
+
+	aimed("unknown-kernel-is-null", "Asking for a kernel that the module lacks gives the handle zero, and no error.",
+		"backend.kernel.unknown", func(f *hooks, d device) {
+			f.kernel = func(m sdk.Module, name string, params []sdk.Param) (sdk.Kernel, error) {
+				k, _ := d.Kernel(m, name, params)
+				return k, nil
+			}
+		}),
+	blind("kernel-dies-with-namesake", "Kernels of one name share the first one's handle, so they die with the first one's module.",
+		"backend.module.lifetimes", func(f *hooks, d device) {
+			type found struct {
+				module sdk.Module
+				kernel sdk.Kernel
+			}
+			var byName table[string, found]
+			before(&f.unloadModule, func(m sdk.Module) { byName.takeIf(func(_ string, k found) bool { return k.module == m }) })
+			f.kernel = func(m sdk.Module, name string, params []sdk.Param) (sdk.Kernel, error) {
+				k, err := d.Kernel(m, name, params)
+				if err != nil {
+					return 0, err
+				}
+				return byName.first(name, found{m, k}).kernel, nil
+			}
+		}),
+	blind("kernel-cache-ignores-module", "Kernels are cached by name until any module is unloaded, so a second module gets the first one's.",
+		"backend.module.lifetimes", func(f *hooks, d device) {
+			var byName table[string, sdk.Kernel]
+			before(&f.unloadModule, func(sdk.Module) { byName.takeIf(func(string, sdk.Kernel) bool { return true }) })
+			f.kernel = func(m sdk.Module, name string, params []sdk.Param) (sdk.Kernel, error) {
+				return byName.cached(name, func() (sdk.Kernel, error) { return d.Kernel(m, name, params) })
+			}
+		}),
+}
+
+// sourceKey is the key of src in a cache of builds.
+func sourceKey(src sdk.Source) string {
+	return fmt.Sprintf("%q %q %q", src.Format, src.Options, src.Code)
+}

@@ -1,0 +1,129 @@
+package faulty
+
+import (
+	"context"
+	"sync"
+
+	"github.com/backplane/backplane/sdk"
+)
+
+// peerBugs are in copies and waits between the devices of one backend.
+var peerBugs = []Bug{
+	blind("peer-cached-per-stream", "A stream remembers the peer of its first CopyPeer, and uses it for copies from any other.",
+		"backend.peer.every-pair", func(f *hooks, d device) {
+			peers := tableUntil[int](&f.destroyStream)
+			f.copyPeer = func(s sdk.Stream, dst sdk.Region, peer int, src sdk.Region) error {
+				if known, ok := peers.get(s); ok {
+					peer = known
+				}
+				err := d.CopyPeer(s, dst, peer, src)
+				if err == nil {
+					peers.put(s, peer)
+				}
+				return err
+			}
+		}),
+	blind("distant-peer-copy-blocks", "CopyPeer between devices that are not neighbors waits for the stream's queued work.",
+		"backend.peer.every-pair", func(f *hooks, d device) {
+			f.copyPeer = func(s sdk.Stream, dst sdk.Region, peer int, src sdk.Region) error {
+				if max(peer-f.ordinal, f.ordinal-peer) > 1 {
+					drain(d, s)
+				}
+				return d.CopyPeer(s, dst, peer, src)
+			}
+		}).hangs(),
+
+	blind("access-to-first-peer-only", "One flag says that peer access is enabled, so copies from a second peer fail.",
+		"backend.peer.every-pair", func(f *hooks, d device) {
+			var once sync.Once
+			var enabled int
+			refusePeers(f, d, func(peer int) bool {
+				once.Do(func() { enabled = peer })
+				return peer != enabled
+			})
+		}),
+	blind("peers-listed-once", "A device lists its peers at its first peer copy, and cannot reach one that is first opened later.",
+		"backend.peer.every-pair", func(f *hooks, d device) {
+			listed := sync.OnceValue(func() (opened [deviceCount]bool) {
+				for peer := range opened {
+					opened[peer] = f.backend.timesOpened(peer) > 0
+				}
+				return opened
+			})
+			refusePeers(f, d, func(peer int) bool { return f.backend.timesOpened(peer) > 0 && !listed()[peer] })
+		}),
+	blind("peer-link-outlives-reopen", "A device keeps its link to a peer that was closed, so copies fail once that is opened again.",
+		"backend.peer.reopened", func(f *hooks, d device) {
+			var linkedTo table[int, int64]
+			refusePeers(f, d, func(peer int) bool {
+				opens := f.backend.timesOpened(peer)
+				return opens > 0 && linkedTo.first(peer, opens) != opens
+			})
+		}),
+	blind("close-ends-all-peer-access", "Closing one device turns off peer copies between the others that are open.",
+		"backend.peer.reopened", func(f *hooks, d device) {
+			closesAtOpen := f.backend.closes.Load()
+			refusePeers(f, d, func(int) bool { return f.backend.closes.Load() != closesAtOpen })
+		}),
+	blind("close-ends-used-peer-access", "Closing a device ends peer copies between the others that had already made one.",
+		"backend.peer.reopened", func(f *hooks, d device) {
+			type opening struct {
+				peer  int
+				count int64
+			}
+			var enabledAt table[opening, int64]
+			refusePeers(f, d, func(peer int) bool {
+				opens, closes := f.backend.timesOpened(peer), f.backend.closes.Load()
+				return opens > 0 && enabledAt.first(opening{peer, opens}, closes) != closes
+			})
+		}),
+
+	aimed("peer-wait-ignored", "WaitPeerEvent does nothing.",
+		"backend.event.peer-wait", func(f *hooks, _ device) { f.waitPeerEvent = func(sdk.Stream, int, sdk.Event) error { return nil } }),
+	blind("peer-wait-once-per-device", "Once one stream waits for a record of a peer's event, the device's other streams skip that wait.",
+		"backend.program.peers", func(f *hooks, d device) {
+			type waiter struct {
+				ordinal int
+				stream  sdk.Stream
+			}
+			// No two events have the same handle, even on different devices.
+			waiters := shared(f.backend, new(table[sdk.Event, waiter]))
+			beforeRecord(f, func(e sdk.Event, _ sdk.Stream) { waiters.take(e) })
+			f.waitPeerEvent = func(s sdk.Stream, peer int, e sdk.Event) error {
+				if first := waiters.first(e, waiter{f.ordinal, s}); first.ordinal == f.ordinal && first.stream != s {
+					return nil
+				}
+				return d.WaitPeerEvent(s, peer, e)
+			}
+		}),
+	blind("peer-wait-on-host", "WaitPeerEvent also makes its caller wait for the event.",
+		"backend.peer.every-pair", func(f *hooks, d device) {
+			f.waitPeerEvent = func(s sdk.Stream, peer int, e sdk.Event) error {
+				if other, ok := f.backend.devices.get(peer); ok {
+					_ = other.SyncEvent(context.Background(), e) // The wait below passes a failure on.
+				}
+				return d.WaitPeerEvent(s, peer, e)
+			}
+		}).hangs(),
+	blind("peer-wait-follows-later-record", "A wait for a peer's event also waits for the record that is latest when the stream reaches it.",
+		"backend.peer.every-pair", func(f *hooks, d device) {
+			f.waitPeerEvent = func(s sdk.Stream, peer int, e sdk.Event) error {
+				other, ok := f.backend.devices.get(peer)
+				err := d.WaitPeerEvent(s, peer, e)
+				if ok && err == nil {
+					_ = d.Callback(s, func() { _ = other.SyncEvent(context.Background(), e) })
+				}
+				return err
+			}
+		}).hangs(),
+}
+
+// refusePeers makes CopyPeer fail whenever refuses says so of the peer's ordinal.
+func refusePeers(f *hooks, d device, refuses func(peer int) bool) {
+	f.copyPeer = func(s sdk.Stream, dst sdk.Region, peer int, src sdk.Region) error {
+		if refuses(peer) {
+			return sdk.Errorf(sdk.ErrUnsupported, "peer access to device %d is not enabled", peer)
+		}
+		return d.CopyPeer(s, dst, peer, src)
+	}
+}
