@@ -24,7 +24,7 @@ func claim(path string, keep bool) (*os.File, error) {
 	stem := strings.TrimSuffix(path, extension)
 	for n := 1; ; n++ {
 		if _, again := written.LoadOrStore(path, true); !again || !keep {
-			if file, err := lock(path); !errors.Is(err, unix.EWOULDBLOCK) {
+			if file, err := lockFile(path); !errors.Is(err, unix.EWOULDBLOCK) {
 				return file, err
 			}
 		}
@@ -32,7 +32,7 @@ func claim(path string, keep bool) (*os.File, error) {
 	}
 }
 
-func lock(path string) (*os.File, error) {
+func lockFile(path string) (*os.File, error) {
 	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE, 0o666)
 	if err != nil {
 		return nil, err
