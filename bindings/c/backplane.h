@@ -131,15 +131,13 @@ void backplane_set_interrupt_check(backplane_interrupt_check check);
 void backplane_set_caller(const char *site);
 
 /* Backends and plugins see the environment as it was at the latest call of this function
- * or of backplane_runtime_new. No other thread may change it during either. */
+ * or of backplane_runtime_new_with. No other thread may change it during either. */
 void backplane_read_environment(void);
 
-/* With plugins NULL, the built-in backends run in this process. Otherwise it is
- * the path of the backplane command, which serves them, and any plugin that is a
- * shared library, as plugin processes.
+/* Makes a runtime. With plugins NULL, the built-in backends run in this process. Otherwise plugins is
+ * the path of the backplane command, which serves them, and any plugin that is a shared library, as
+ * plugin processes. A program with no options passes NULL and 0.
  * Closing a runtime blocks, and releases all that was made with it. */
-int32_t backplane_runtime_new(const char *plugins, backplane_handle *runtime);
-/* The same, with options for its backends. */
 int32_t backplane_runtime_new_with(const char *plugins, const backplane_option *options, int32_t count, backplane_handle *runtime);
 /* Blocks. Sets *json to a list of {name, backend, ordinal, count, type, model, mode, memory, formats, capabilities,
  * import_alignment, properties, extensions}, for free(). The count is of its backend's devices. */
@@ -262,13 +260,10 @@ int32_t backplane_failover_new(backplane_handle device, backplane_preparer prepa
 int32_t backplane_failover_current(backplane_handle failover, backplane_handle *device);
 int32_t backplane_failover_wait_spare(backplane_handle failover);
 
-/* These block. */
+/* These block. The first loads source code or a binary. A binary needs only the format, the code and the size. */
 int32_t backplane_module_compile(backplane_handle device, const backplane_source *source, backplane_handle *module);
-int32_t backplane_module_load(backplane_handle device, const char *format, const void *code, int64_t size, backplane_handle *module);
 int32_t backplane_module_kernel(backplane_handle module, const char *name, const backplane_param *params, int32_t count, backplane_handle *kernel);
-/* geometry is seven numbers: the grid, the block and the shared bytes. An argument is a tensor's handle, or a scalar's bits. */
-int32_t backplane_launch(backplane_handle stream, backplane_handle kernel, const uint32_t *geometry, const uint64_t *args, int32_t count);
-/* The same, with attributes, structs and null pointers. */
+/* Queues one run of a kernel, with an argument for each of its parameters. */
 int32_t backplane_launch_with(backplane_handle stream, backplane_handle kernel, const backplane_geometry *geometry, const backplane_arg *args, int32_t count);
 /* Blocks. The occupancy is for the geometry's block and shared bytes. */
 int32_t backplane_kernel_describe(backplane_handle kernel, const backplane_geometry *geometry, backplane_kernel_info *info);
@@ -298,12 +293,6 @@ int32_t backplane_operation_enqueue(backplane_handle operation, backplane_handle
 /* Blocks. *result_size is the room in result, and then how much of it was used. */
 int32_t backplane_operation_call(backplane_handle operation, const void *payload, int64_t size, const backplane_handle *operands, int32_t count,
                                  void *result, int64_t *result_size);
-
-/* A destructor for a PyCapsule from backplane_tensor_export. It calls the deleter
- * unless a consumer has renamed the capsule. */
-void backplane_capsule_destructor(void *capsule);
-/* The name for such a capsule, which outlives it. */
-const char *backplane_capsule_name(int32_t legacy, int32_t used);
 
 #ifdef __cplusplus
 }

@@ -70,11 +70,6 @@ func option(backend, name, value string) host.Option {
 	return host.WithTimeouts(host.Timeouts{Progress: deadline})
 }
 
-//export backplane_runtime_new
-func backplane_runtime_new(plugins *C.const_char, out *C.backplane_handle) C.int32_t {
-	return backplane_runtime_new_with(plugins, nil, 0, out)
-}
-
 //export backplane_runtime_new_with
 func backplane_runtime_new_with(plugins *C.const_char, given *C.const_option, count C.int32_t, out *C.backplane_handle) C.int32_t {
 	return create(out, func() (*host.Runtime, error) {

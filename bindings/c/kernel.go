@@ -4,8 +4,6 @@ package main
 import "C"
 
 import (
-	"unsafe"
-
 	"github.com/backplane/backplane/host"
 	"github.com/backplane/backplane/internal/base/plain"
 	"github.com/backplane/backplane/sdk"
@@ -27,29 +25,6 @@ func backplane_module_kernel(h C.backplane_handle, name *C.const_char, params *C
 	})
 }
 
-//export backplane_launch
-func backplane_launch(s, h C.backplane_handle, geometry *C.const_uint32, words *C.const_uint64, count C.int32_t) C.int32_t {
-	return run(func() {
-		k := object[kernel](h)
-		args := make([]host.Arg, len(array(words, count)))
-		for i, word := range array(words, count)[:min(len(args), len(k.params))] {
-			if p := k.params[i]; p.IsBuffer() {
-				args[i] = tensor(word).Arg()
-			} else {
-				args[i] = host.ScalarBits(p.DType, uint64(word))
-			}
-		}
-		check(stream(s).Launch(k.kernel, geometryOf(geometry), args...))
-	})
-}
-
-// geometryOf copies by field, since the caller's array stays seven numbers long however
-// host.Geometry grows.
-func geometryOf(numbers *C.const_uint32) host.Geometry {
-	n := (*[7]uint32)(unsafe.Pointer(nonNull(numbers)))
-	return host.Geometry{Grid: sdk.Dim{X: n[0], Y: n[1], Z: n[2]}, Block: sdk.Dim{X: n[3], Y: n[4], Z: n[5]}, SharedBytes: n[6]}
-}
-
 //export backplane_launch_with
 func backplane_launch_with(s, h C.backplane_handle, geometry *C.const_geometry, given *C.const_arg, count C.int32_t) C.int32_t {
 	return run(func() {
@@ -61,7 +36,7 @@ func backplane_launch_with(s, h C.backplane_handle, geometry *C.const_geometry, 
 				args[i] = argumentOf(k.params[i], a)
 			}
 		}
-		check(stream(s).Launch(k.kernel, geometryWith(geometry), args...))
+		check(stream(s).Launch(k.kernel, geometryOf(geometry), args...))
 	})
 }
 
@@ -83,7 +58,7 @@ func argumentOf(p sdk.Param, a C.backplane_arg) host.Arg {
 	return host.Struct(value) // If that is not what p is, the launch says so.
 }
 
-func geometryWith(given *C.const_geometry) host.Geometry {
+func geometryOf(given *C.const_geometry) host.Geometry {
 	g := nonNull(given)
 	dim := func(n [3]C.uint32_t) sdk.Dim { return sdk.Dim{X: uint32(n[0]), Y: uint32(n[1]), Z: uint32(n[2])} }
 	return host.Geometry{
@@ -95,7 +70,7 @@ func geometryWith(given *C.const_geometry) host.Geometry {
 //export backplane_kernel_describe
 func backplane_kernel_describe(h C.backplane_handle, geometry *C.const_geometry, out *C.backplane_kernel_info) C.int32_t {
 	return yield(out, func() C.backplane_kernel_info {
-		info := must(object[kernel](h).kernel.Info(forever, geometryWith(geometry)))
+		info := must(object[kernel](h).kernel.Info(forever, geometryOf(geometry)))
 		return C.backplane_kernel_info{
 			registers: C.int64_t(info.Registers), local_bytes: C.int64_t(info.LocalBytes), max_block_threads: C.int64_t(info.MaxBlockThreads),
 			static_shared_bytes: C.int64_t(info.StaticSharedBytes), max_shared_bytes: C.int64_t(info.MaxSharedBytes), blocks_per_unit: C.int64_t(info.BlocksPerUnit),

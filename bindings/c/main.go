@@ -3,7 +3,6 @@
 package main
 
 // #cgo CFLAGS: -Wall -Werror
-// #cgo LDFLAGS: -ldl
 // #include "support.h"
 import "C"
 

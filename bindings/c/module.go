@@ -14,11 +14,6 @@ import (
 
 var module = object[*host.Module]
 
-//export backplane_module_load
-func backplane_module_load(d C.backplane_handle, format *C.const_char, code *C.const_void, size C.int64_t, out *C.backplane_handle) C.int32_t {
-	return backplane_module_compile(d, &C.const_source{format: format, code: unsafe.Pointer(code), size: size}, out)
-}
-
 //export backplane_module_compile
 func backplane_module_compile(d C.backplane_handle, given *C.const_source, out *C.backplane_handle) C.int32_t {
 	return create(out, func() (*host.Module, error) {

@@ -43,8 +43,16 @@ void support_close_on_fork(int fd, int32_t set) {
   pthread_mutex_unlock(&lock);
 }
 
-/* All exports have the same one. */
-static _Atomic support_deleter go_deleter;
+typedef void (*deleter)(void *managed);
+
+/* Returns the deleter field of a DLManagedTensorVersioned, or with legacy of a DLManagedTensor. */
+static deleter *deleter_of(void *managed, int32_t legacy) {
+  enum { VERSIONED_DELETER = 2, LEGACY_DELETER = 7 }; /* In words. */
+  return (deleter *)managed + (legacy ? LEGACY_DELETER : VERSIONED_DELETER);
+}
+
+/* The deleter that a guard replaces. Go gives every exported tensor the same one. */
+static _Atomic deleter go_deleter;
 
 static void guarded_deleter(void *managed) {
   if (!forked) support_release(managed, 0);
@@ -54,15 +62,15 @@ static void guarded_legacy_deleter(void *managed) {
   if (!forked) support_release(managed, 1);
 }
 
-static support_deleter guarded(int32_t legacy) { return legacy ? guarded_legacy_deleter : guarded_deleter; }
+static deleter guarded(int32_t legacy) { return legacy ? guarded_legacy_deleter : guarded_deleter; }
 
 void support_guard_deleter(void *managed, int32_t legacy) {
-  go_deleter = *support_deleter_of(managed, legacy);
-  *support_deleter_of(managed, legacy) = guarded(legacy);
+  go_deleter = *deleter_of(managed, legacy);
+  *deleter_of(managed, legacy) = guarded(legacy);
 }
 
 void support_unguard_deleter(void *managed, int32_t legacy) {
-  if (managed && *support_deleter_of(managed, legacy) == guarded(legacy)) *support_deleter_of(managed, legacy) = go_deleter;
+  if (managed && *deleter_of(managed, legacy) == guarded(legacy)) *deleter_of(managed, legacy) = go_deleter;
 }
 
 /* setenv gives a changed entry a new address, so the addresses are enough. */

@@ -1,7 +1,5 @@
-#define _GNU_SOURCE
 #include "support.h"
 
-#include <dlfcn.h>
 #include <pthread.h>
 #include <stdio.h>
 
@@ -42,20 +40,3 @@ int32_t support_interrupted(void) {
 void backplane_set_caller(const char *site) { snprintf(caller, sizeof caller, "%s", site ? site : ""); }
 
 const char *support_caller(void) { return caller; }
-
-const char *backplane_capsule_name(int32_t legacy, int32_t used) {
-  const char *name = legacy ? "used_dltensor" : "used_dltensor_versioned";
-  return used ? name : name + sizeof "used_" - 1;
-}
-
-/* A destructor may run while an exception is pending or the interpreter is ending,
- * when Python code cannot. Python is looked up, so that C programs need not link it. */
-void backplane_capsule_destructor(void *capsule) {
-  int (*is_valid)(void *, const char *) = dlsym(RTLD_DEFAULT, "PyCapsule_IsValid");
-  void *(*get_pointer)(void *, const char *) = dlsym(RTLD_DEFAULT, "PyCapsule_GetPointer");
-  for (int legacy = 0; legacy < 2 && is_valid && get_pointer; legacy++) {
-    if (!is_valid(capsule, backplane_capsule_name(legacy, 0))) continue;
-    void *managed = get_pointer(capsule, backplane_capsule_name(legacy, 0));
-    (*support_deleter_of(managed, legacy))(managed);
-  }
-}

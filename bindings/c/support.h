@@ -8,8 +8,6 @@
 typedef const char const_char;
 typedef const void const_void;
 typedef const int64_t const_int64;
-typedef const uint32_t const_uint32;
-typedef const uint64_t const_uint64;
 typedef const backplane_request const_request;
 typedef const backplane_param const_param;
 typedef const backplane_option const_option;
@@ -25,13 +23,6 @@ int32_t support_prepare(backplane_preparer prepare, void *context, backplane_han
 int32_t support_has_interrupt_check(void);
 int32_t support_interrupted(void);
 const char *support_caller(void);
-
-typedef void (*support_deleter)(void *managed);
-
-static inline support_deleter *support_deleter_of(void *managed, int32_t legacy) {
-  enum { VERSIONED_DELETER = 2, LEGACY_DELETER = 7 }; /* In words. */
-  return (support_deleter *)managed + (legacy ? LEGACY_DELETER : VERSIONED_DELETER);
-}
 
 /* Makes the deleter of one of our exports do nothing in a child of fork, and undoes that. */
 void support_guard_deleter(void *managed, int32_t legacy);

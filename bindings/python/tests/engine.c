@@ -53,7 +53,8 @@ static void check_compiler(backplane_handle module) {
   EXPECT(strstr(log, "careful"));
   OK(module_image(module, &format, &image, &size));
   OK(module_symbol(module, "scale<2>", &symbol));
-  OK(module_load(device, format, image, size, &again));
+  backplane_source binary = {.format = format, .code = image, .size = size};
+  OK(module_compile(device, &binary, &again));
   OK(module_kernel(again, symbol, params, 4, &kernel));
   free(log), free(format), free(image), free(symbol);
 }
@@ -106,7 +107,7 @@ static void check_blas(void) {
 
 int main(int argc, char **argv) {
   backplane_handle runtime;
-  OK(runtime_new(argc > 1 ? argv[1] : NULL, &runtime));
+  OK(runtime_new_with(argc > 1 ? argv[1] : NULL, NULL, 0, &runtime));
   OK(runtime_device(runtime, "cuda:0", &device));
   OK(stream_new(device, 0, &stream));
   backplane_handle module = compile();

@@ -1,6 +1,7 @@
 """The parts of the C API that the package has no names for."""
 
 import ctypes
+import re
 import struct
 import subprocess
 from pathlib import Path
@@ -10,6 +11,13 @@ import pytest
 
 import backplane as bp
 from backplane._native import HERE, Handle, Owned, call, get, get_json
+
+
+def test_the_library_exports_exactly_what_its_header_declares():
+    """A program that calls any other function then fails when it is linked, and not when it runs."""
+    declared = re.findall(r"^\w[\w *]*\b(backplane_\w+)\(", (HERE / "backplane.h").read_text(), re.MULTILINE)
+    symbols = subprocess.check_output(["nm", "--dynamic", "--defined-only", HERE / "libbackplane.so"], text=True)
+    assert sorted(re.findall(r" T (backplane_\w+)", symbols)) == sorted(declared)
 
 
 def test_options_and_properties():
@@ -65,7 +73,7 @@ def test_an_engine_in_c(tmp_path, plugins):
 
 
 def test_a_closed_runtime_keeps_none_of_its_devices():
-    runtimes = [Owned(get("runtime_new", None)) for _ in range(2)]
+    runtimes = [Owned(get("runtime_new_with", None, None, 0)) for _ in range(2)]
     gone, kept = (Handle(get("runtime_device", runtime, b"cpu")) for runtime in runtimes)
     runtimes[0].close()
     with pytest.raises(bp.Error, match="was closed, or never made"):
