@@ -127,7 +127,7 @@ int32_t backplane_close(backplane_handle handle);
 
 /* From now on a call that waits for a device asks check about every 50 ms. That adds some microseconds to each. */
 void backplane_set_interrupt_check(backplane_interrupt_check check);
-/* Names the place that this thread's later calls come from, such as "train.py:12", for the race checker. */
+/* Names the line that this thread's later calls come from, such as "train.py:12", for the race checker. */
 void backplane_set_caller(const char *site);
 
 /* Backends and plugins see the environment as it was at the latest call of this function
@@ -231,8 +231,8 @@ int32_t backplane_buffer_size(backplane_handle buffer, int64_t *size);
 int32_t backplane_buffer_resize(backplane_handle buffer, int64_t size);
 /* A tensor that shares the memory of a buffer or a tensor, and starts offset bytes after the first element
  * of that. With strides NULL it is row-major. */
-int32_t backplane_view(backplane_handle memory, int64_t offset, const char *dtype, const int64_t *shape, const int64_t *strides, int32_t ndim,
-                       backplane_handle *tensor);
+int32_t backplane_view(backplane_handle memory, int64_t offset, const char *dtype, const int64_t *shape, const int64_t *strides,
+                       int32_t ndim, backplane_handle *tensor);
 /* Blocks. Where kernels see a buffer, or a tensor's first element. */
 int32_t backplane_device_address(backplane_handle memory, uint64_t *address);
 /* Keeps the memory for work on the stream that reaches it through such an address. Call it before queuing that work. */
@@ -256,15 +256,18 @@ int32_t backplane_durable_export(backplane_handle durable, int32_t *fd);
 int32_t backplane_durable_import(backplane_handle device, int32_t fd, backplane_handle *durable);
 /* These block, and so does closing a failover. It calls prepare for the device and for each successor, never twice at
  * once, and with spare ahead of a loss. The current device is the live one, and has been prepared. */
-int32_t backplane_failover_new(backplane_handle device, backplane_preparer prepare, void *context, int32_t spare, backplane_handle *failover);
+int32_t backplane_failover_new(backplane_handle device, backplane_preparer prepare, void *context, int32_t spare,
+                               backplane_handle *failover);
 int32_t backplane_failover_current(backplane_handle failover, backplane_handle *device);
 int32_t backplane_failover_wait_spare(backplane_handle failover);
 
 /* These block. The first loads source code or a binary. A binary needs only the format, the code and the size. */
 int32_t backplane_module_compile(backplane_handle device, const backplane_source *source, backplane_handle *module);
-int32_t backplane_module_kernel(backplane_handle module, const char *name, const backplane_param *params, int32_t count, backplane_handle *kernel);
+int32_t backplane_module_kernel(backplane_handle module, const char *name, const backplane_param *params,
+                                int32_t count, backplane_handle *kernel);
 /* Queues one run of a kernel, with an argument for each of its parameters. */
-int32_t backplane_launch_with(backplane_handle stream, backplane_handle kernel, const backplane_geometry *geometry, const backplane_arg *args, int32_t count);
+int32_t backplane_launch_with(backplane_handle stream, backplane_handle kernel, const backplane_geometry *geometry,
+                              const backplane_arg *args, int32_t count);
 /* Blocks. The occupancy is for the geometry's block and shared bytes. */
 int32_t backplane_kernel_describe(backplane_handle kernel, const backplane_geometry *geometry, backplane_kernel_info *info);
 
@@ -282,17 +285,18 @@ int32_t backplane_global_read(backplane_handle global, backplane_handle tensor, 
 /* Blocks. *name says what computes the products, and is for free(). */
 int32_t backplane_blas_open(backplane_handle device, backplane_handle *blas, char **name);
 /* Queues c = alpha a b + beta c, as the Go package blas describes. */
-int32_t backplane_blas_gemm(backplane_handle blas, backplane_handle stream, int32_t transpose_a, int32_t transpose_b, float alpha, backplane_handle a,
-                            backplane_handle b, float beta, backplane_handle c);
+int32_t backplane_blas_gemm(backplane_handle blas, backplane_handle stream, int32_t transpose_a, int32_t transpose_b, float alpha,
+                            backplane_handle a, backplane_handle b, float beta, backplane_handle c);
 
 /* Finds an operation of one of the device's extensions. Its payload and its result are the
  * structs that its vendor publishes. An operand is a tensor, a module, a kernel or a graph. */
-int32_t backplane_operation_find(backplane_handle device, const char *extension, int32_t version, const char *name, backplane_handle *operation);
+int32_t backplane_operation_find(backplane_handle device, const char *extension, int32_t version, const char *name,
+                                 backplane_handle *operation);
 int32_t backplane_operation_enqueue(backplane_handle operation, backplane_handle stream, const void *payload, int64_t size,
                                     const backplane_handle *operands, int32_t count);
 /* Blocks. *result_size is the room in result, and then how much of it was used. */
-int32_t backplane_operation_call(backplane_handle operation, const void *payload, int64_t size, const backplane_handle *operands, int32_t count,
-                                 void *result, int64_t *result_size);
+int32_t backplane_operation_call(backplane_handle operation, const void *payload, int64_t size, const backplane_handle *operands,
+                                 int32_t count, void *result, int64_t *result_size);
 
 #ifdef __cplusplus
 }

@@ -52,8 +52,9 @@ func dropDevices(closed *host.Runtime) {
 func describe(info host.DeviceInfo) map[string]any {
 	return map[string]any{
 		"name": info.Name, "backend": info.Backend, "type": info.Type, "model": info.Model, "mode": info.Mode,
-		"ordinal": info.Ordinal, "count": info.Count, "memory": info.TotalMemory, "formats": info.Formats, "capabilities": info.Capabilities.Names(),
-		"import_alignment": info.ImportAlignment, "properties": info.Properties, "extensions": driver.Extensions(info.Operations),
+		"ordinal": info.Ordinal, "count": info.Count, "memory": info.TotalMemory, "formats": info.Formats,
+		"capabilities": info.Capabilities.Names(), "import_alignment": info.ImportAlignment,
+		"properties": info.Properties, "extensions": driver.Extensions(info.Operations),
 	}
 }
 

@@ -72,14 +72,18 @@ func importTo(s *host.Stream, p dlpack.Producer, policy C.int32_t) (*host.Tensor
 }
 
 //export backplane_tensor_import
-func backplane_tensor_import(s C.backplane_handle, kind, id C.int32_t, fn C.backplane_producer, context unsafe.Pointer, policy C.int32_t, out *C.backplane_handle) C.int32_t {
+func backplane_tensor_import(
+	s C.backplane_handle, kind, id C.int32_t, fn C.backplane_producer, context unsafe.Pointer, policy C.int32_t, out *C.backplane_handle,
+) C.int32_t {
 	return create(out, func() (*host.Tensor, error) {
 		return importTo(stream(s), producer{dlpackDevice(kind, id), fn, context}, policy)
 	})
 }
 
 //export backplane_tensor_adopt
-func backplane_tensor_adopt(runtime, scope, s C.backplane_handle, managed unsafe.Pointer, legacy, policy C.int32_t, out *C.backplane_handle) C.int32_t {
+func backplane_tensor_adopt(
+	runtime, scope, s C.backplane_handle, managed unsafe.Pointer, legacy, policy C.int32_t, out *C.backplane_handle,
+) C.int32_t {
 	m := take(managed, legacy)
 	defer m.Release()
 	return create(out, func() (*host.Tensor, error) {

@@ -18,7 +18,9 @@ type operation struct {
 }
 
 //export backplane_operation_find
-func backplane_operation_find(d C.backplane_handle, extension *C.const_char, version C.int32_t, name *C.const_char, out *C.backplane_handle) C.int32_t {
+func backplane_operation_find(
+	d C.backplane_handle, extension *C.const_char, version C.int32_t, name *C.const_char, out *C.backplane_handle,
+) C.int32_t {
 	return create(out, func() (operation, error) {
 		declared := device(d).Info().Operations
 		i := must(driver.Index(declared, sdk.Extension{Name: C.GoString(extension), Version: int(version)}, C.GoString(name)))
@@ -38,7 +40,9 @@ func operands(handles *C.const_handle, count C.int32_t) (all []host.Operand) {
 }
 
 //export backplane_operation_enqueue
-func backplane_operation_enqueue(h, s C.backplane_handle, payload *C.const_void, size C.int64_t, handles *C.const_handle, count C.int32_t) C.int32_t {
+func backplane_operation_enqueue(
+	h, s C.backplane_handle, payload *C.const_void, size C.int64_t, handles *C.const_handle, count C.int32_t,
+) C.int32_t {
 	return run(func() {
 		check(stream(s).Invoke(object[operation](h).Operation, array((*byte)(unsafe.Pointer(payload)), size), operands(handles, count)...))
 	})
@@ -46,7 +50,8 @@ func backplane_operation_enqueue(h, s C.backplane_handle, payload *C.const_void,
 
 //export backplane_operation_call
 func backplane_operation_call(
-	h C.backplane_handle, payload *C.const_void, size C.int64_t, handles *C.const_handle, count C.int32_t, result unsafe.Pointer, resultSize *C.int64_t,
+	h C.backplane_handle, payload *C.const_void, size C.int64_t, handles *C.const_handle, count C.int32_t,
+	result unsafe.Pointer, resultSize *C.int64_t,
 ) C.int32_t {
 	return run(func() {
 		op, room := object[operation](h), array((*byte)(result), *nonNull(resultSize))

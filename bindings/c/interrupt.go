@@ -86,7 +86,8 @@ var ended = func() context.Context {
 	return ctx
 }()
 
-// awaitRarely is await for a call that seldom has to wait, and can be made again. It spares the other thread.
+// awaitRarely is await for a call that seldom has to wait, and can be made again. It first makes
+// the call with a context that has ended, and so starts the other thread only if the call does have to wait.
 func awaitRarely[T any](call func(context.Context) (T, error)) (T, error) {
 	if result, err := call(ended); !errors.Is(err, context.Canceled) {
 		return result, err
@@ -102,6 +103,9 @@ func onCaller(ctx context.Context, errand func()) {
 		return
 	}
 	done := make(chan struct{})
-	errands <- func() { errand(); close(done) }
+	errands <- func() {
+		errand()
+		close(done)
+	}
 	<-done
 }

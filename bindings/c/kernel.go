@@ -9,13 +9,16 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
+// kernel is what a kernel's handle stands for. A backplane_arg has no type, so a launch reads it by the parameter.
 type kernel struct {
 	kernel *host.Kernel
 	params []sdk.Param
 }
 
 //export backplane_module_kernel
-func backplane_module_kernel(h C.backplane_handle, name *C.const_char, params *C.const_param, count C.int32_t, out *C.backplane_handle) C.int32_t {
+func backplane_module_kernel(
+	h C.backplane_handle, name *C.const_char, params *C.const_param, count C.int32_t, out *C.backplane_handle,
+) C.int32_t {
 	return create(out, func() (k kernel, err error) {
 		for _, p := range array(params, count) {
 			k.params = append(k.params, sdk.Param{DType: dtype(p.dtype), Access: sdk.Access(p.access)})
@@ -40,6 +43,7 @@ func backplane_launch_with(s, h C.backplane_handle, geometry *C.const_geometry, 
 	})
 }
 
+// argumentOf converts one argument of a launch, for the parameter p.
 func argumentOf(p sdk.Param, a C.backplane_arg) host.Arg {
 	value := array((*byte)(a.value), a.size)
 	switch {
@@ -73,7 +77,8 @@ func backplane_kernel_describe(h C.backplane_handle, geometry *C.const_geometry,
 		info := must(object[kernel](h).kernel.Info(forever, geometryOf(geometry)))
 		return C.backplane_kernel_info{
 			registers: C.int64_t(info.Registers), local_bytes: C.int64_t(info.LocalBytes), max_block_threads: C.int64_t(info.MaxBlockThreads),
-			static_shared_bytes: C.int64_t(info.StaticSharedBytes), max_shared_bytes: C.int64_t(info.MaxSharedBytes), blocks_per_unit: C.int64_t(info.BlocksPerUnit),
+			static_shared_bytes: C.int64_t(info.StaticSharedBytes), max_shared_bytes: C.int64_t(info.MaxSharedBytes),
+			blocks_per_unit: C.int64_t(info.BlocksPerUnit),
 		}
 	})
 }

@@ -1,5 +1,8 @@
-// Command c is libbackplane.so, whose API is in backplane.h. Build it with
-// -buildmode=c-shared.
+// Command c is libbackplane.so, the C API over package host. Build it with -buildmode=c-shared.
+//
+// backplane.h documents each exported function. C may not keep Go pointers, so it gets a numeric handle for each
+// object. Inside an exported function, [check] and [must] turn an error into a panic, and [run] turns that panic
+// into the status and the text that C sees.
 package main
 
 // #cgo CFLAGS: -Wall -Werror
@@ -40,7 +43,7 @@ func must[T any](v T, err error) T {
 	return v
 }
 
-// catch returns an error in fn, and any other panic.
+// catch calls fn, and returns the error that check raised in it. Any other panic becomes an sdk.ErrInternal.
 func catch(fn func()) (err error) {
 	defer func() {
 		switch p := recover().(type) {
@@ -55,7 +58,7 @@ func catch(fn func()) (err error) {
 	return nil
 }
 
-// run turns those into a status for C.
+// run calls fn, and returns the status for C. It keeps the text of an error for backplane_error.
 func run(fn func()) C.int32_t {
 	err := catch(fn)
 	if err == nil {
@@ -72,7 +75,10 @@ func yield[T any](out *T, fn func() T) C.int32_t {
 
 // create is yield for a new handle.
 func create[T any](out *C.backplane_handle, fn func() (T, error)) C.int32_t {
-	return run(func() { nonNull(out); *out = objects.Add(must(fn())) })
+	return run(func() {
+		nonNull(out)
+		*out = objects.Add(must(fn()))
+	})
 }
 
 func nonNull[T any](p *T) *T {

@@ -69,7 +69,9 @@ func memory(h C.backplane_handle) (b *host.Buffer, offset int64) {
 }
 
 //export backplane_view
-func backplane_view(h C.backplane_handle, offset C.int64_t, name *C.const_char, shape, strides *C.const_int64, ndim C.int32_t, out *C.backplane_handle) C.int32_t {
+func backplane_view(
+	h C.backplane_handle, offset C.int64_t, name *C.const_char, shape, strides *C.const_int64, ndim C.int32_t, out *C.backplane_handle,
+) C.int32_t {
 	return create(out, func() (*host.Tensor, error) {
 		layout := dlpack.Layout{DType: dtype(name), Shape: numbers(shape, ndim)}
 		if strides != nil {

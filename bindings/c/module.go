@@ -54,7 +54,9 @@ func backplane_module_symbol(h C.backplane_handle, name *C.const_char, out **C.c
 }
 
 //export backplane_module_global
-func backplane_module_global(h C.backplane_handle, name *C.const_char, out *C.backplane_handle, address *C.uint64_t, size *C.int64_t) C.int32_t {
+func backplane_module_global(
+	h C.backplane_handle, name *C.const_char, out *C.backplane_handle, address *C.uint64_t, size *C.int64_t,
+) C.int32_t {
 	return create(out, func() (*host.Global, error) {
 		g := must(module(h).Global(forever, C.GoString(name)))
 		*nonNull(address), *nonNull(size) = C.uint64_t(g.Address), C.int64_t(g.Size)

@@ -109,7 +109,9 @@ func backplane_durable_import(h C.backplane_handle, fd C.int32_t, out *C.backpla
 }
 
 //export backplane_failover_new
-func backplane_failover_new(h C.backplane_handle, fn C.backplane_preparer, data unsafe.Pointer, spare C.int32_t, out *C.backplane_handle) C.int32_t {
+func backplane_failover_new(
+	h C.backplane_handle, fn C.backplane_preparer, data unsafe.Pointer, spare C.int32_t, out *C.backplane_handle,
+) C.int32_t {
 	prepare := func(_ context.Context, d *host.Device) (*host.Device, error) {
 		var cause [1024]C.char
 		if fn == nil || C.support_prepare(fn, data, deviceHandle(d), &cause[0], C.int64_t(len(cause)-1)) != 0 {

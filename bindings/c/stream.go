@@ -23,7 +23,7 @@ type (
 //export backplane_synchronize
 func backplane_synchronize(h C.backplane_handle) C.int32_t {
 	return run(func() {
-		if q, ok := object[any](h).(queryable); ok && must(q.Query()) { // That spares the other thread.
+		if q, ok := object[any](h).(queryable); ok && must(q.Query()) { // Finished work needs no thread to wait on.
 			return
 		}
 		check(interruptibly(object[waitable](h).Synchronize))

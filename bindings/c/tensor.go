@@ -15,7 +15,7 @@ import (
 
 var tensor = object[*host.Tensor]
 
-// lastType spares most allocations the parsing of their type's name.
+// lastType is the type that was parsed last. Most allocations name the same type again, and so skip the parsing.
 var lastType atomic.Pointer[namedType]
 
 type namedType struct {
@@ -53,7 +53,9 @@ func backplane_dtype_bits(name *C.const_char, out *C.int64_t) C.int32_t {
 }
 
 //export backplane_tensor_new
-func backplane_tensor_new(s C.backplane_handle, name *C.const_char, shape *C.const_int64, ndim C.int32_t, out *C.backplane_handle) C.int32_t {
+func backplane_tensor_new(
+	s C.backplane_handle, name *C.const_char, shape *C.const_int64, ndim C.int32_t, out *C.backplane_handle,
+) C.int32_t {
 	return create(out, func() (*host.Tensor, error) {
 		return stream(s).NewTensor(dtype(name), numbers(shape, ndim)...)
 	})
