@@ -57,7 +57,8 @@ func (g *Gemm) Check(c, a, b Region) error {
 	case min(g.Batch, g.M, g.N) < 1 || g.K < 0:
 		return Errorf(ErrInvalidArgument, "a product cannot have a batch of %d and the sizes M=%d, N=%d, K=%d", g.Batch, g.M, g.N, g.K)
 	case t != dlpack.Float32 && t != dlpack.Float16 && t != dlpack.Bfloat16, g.B.DType != t, g.C.DType != t && g.C.DType != dlpack.Float32:
-		return Errorf(ErrInvalidArgument, "A is %v, B %v and C %v; A and B must both be float32, float16 or bfloat16, and C the same or float32", t, g.B.DType, g.C.DType)
+		return Errorf(ErrInvalidArgument, "A is %v, B %v and C %v; A and B must both be float32, float16 or bfloat16, and C the same or float32",
+			t, g.B.DType, g.C.DType)
 	case g.C.ColumnMajor != 0:
 		return Errorf(ErrInvalidArgument, "C must be row-major")
 	case overlap(c, a) || overlap(c, b):
@@ -90,7 +91,8 @@ func (m Matrix) check(name string, r Region, batch, lines, length int64) error {
 	}
 	width := m.DType.Size()
 	if m.ColumnMajor > 1 || m.Stride < max(length, 1) || m.BatchStride < 0 || r.Offset%width != 0 {
-		return Errorf(ErrInvalidArgument, "%s cannot have lines of %d elements with the strides %d and %d, from byte %d", name, length, m.BatchStride, m.Stride, r.Offset)
+		return Errorf(ErrInvalidArgument, "%s cannot have lines of %d elements with the strides %d and %d, from byte %d",
+			name, length, m.BatchStride, m.Stride, r.Offset)
 	}
 	if lines == 0 || length == 0 {
 		return nil

@@ -151,7 +151,8 @@ type Route struct{ From, To int32 }
 
 // Encode returns the group and then the routes, as C would lay them out.
 func (e Exchange) Encode() []byte {
-	payload, _ := binary.Append(binary.NativeEndian.AppendUint64(nil, uint64(e.Group)), binary.NativeEndian, e.Routes) // Routes have a fixed size.
+	payload := binary.NativeEndian.AppendUint64(nil, uint64(e.Group))
+	payload, _ = binary.Append(payload, binary.NativeEndian, e.Routes) // It cannot fail, since a Route has a fixed size.
 	return payload
 }
 

@@ -101,7 +101,8 @@ func DecodeLaunch(c *Call) (*ExtendedLaunch, error) {
 	for i := 0; ok && i < len(c.Regions); i++ {
 		size, _ := plain.Decode[uint32](next(4)) // One that is cut short is zero.
 		value := next(size)
-		l.Args[i].Region, ok = c.Regions[i], size >= 8 && len(value) == int(size)
+		l.Args[i].Region = c.Regions[i]
+		ok = size >= 8 && len(value) == int(size)
 		if size > 8 {
 			l.Structs[i] = value
 		} else {

@@ -9,7 +9,8 @@ import (
 
 // A plugin decodes whatever a program sends, so no payload may panic, and one that is taken must mean one thing.
 func FuzzDecodeLaunch(f *testing.F) {
-	whole := (&sdk.ExtendedLaunch{Launch: sdk.Launch{Args: []sdk.Arg{{Bits: 7}, {}}}, Structs: [][]byte{nil, []byte("twelve bytes")}}).Encode().Payload
+	launch := sdk.ExtendedLaunch{Launch: sdk.Launch{Args: []sdk.Arg{{Bits: 7}, {}}}, Structs: [][]byte{nil, []byte("twelve bytes")}}
+	whole := launch.Encode().Payload
 	for n := range len(whole) + 1 {
 		f.Add(whole[:n], uint8(2))
 	}

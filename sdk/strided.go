@@ -55,9 +55,10 @@ func (c *StridedCopy) Check(dst, src Region) error {
 	bytes := uint64(c.Width)
 	for _, size := range c.Shape[:c.Dims] {
 		high, low := bits.Mul64(bytes, uint64(size))
-		if bytes = low; size < 1 || high != 0 || low > 1<<62 {
+		if size < 1 || high != 0 || low > 1<<62 {
 			return Errorf(ErrInvalidArgument, "a strided copy cannot have the shape %v", c.Shape[:c.Dims])
 		}
+		bytes = low
 	}
 	if err := c.checkSide(&c.Dst, dst); err != nil {
 		return err
@@ -83,9 +84,11 @@ func (c *StridedCopy) checkSide(side *Strides, r Region) error {
 	}
 	switch {
 	case below < 0 || above < 0:
-		return Errorf(ErrOutOfRange, "the shape %v with steps %v from byte %d does not fit a region of %d", c.Shape[:c.Dims], side.Step[:c.Dims], side.First, r.Size)
+		return Errorf(ErrOutOfRange, "the shape %v with steps %v from byte %d does not fit a region of %d",
+			c.Shape[:c.Dims], side.Step[:c.Dims], side.First, r.Size)
 	case misaligned&(c.Width-1) != 0:
-		return Errorf(ErrInvalidArgument, "the steps %v from byte %d are not aligned to elements of %d bytes", side.Step[:c.Dims], r.Offset+side.First, c.Width)
+		return Errorf(ErrInvalidArgument, "the steps %v from byte %d are not aligned to elements of %d bytes",
+			side.Step[:c.Dims], r.Offset+side.First, c.Width)
 	}
 	return nil
 }

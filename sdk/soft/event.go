@@ -60,7 +60,8 @@ func (q *Queues) RecordEvent(eh sdk.Event, sh sdk.Stream) error {
 	if !q.captured(s, func(c *capture) { c.mark(s, r) }) {
 		r.done = make(chan struct{})
 		s.push(step{then: func(s *stream) {
-			if r.err = s.failure; e.timing {
+			r.err = s.failure
+			if e.timing {
 				r.at = time.Now()
 			}
 			close(r.done)
@@ -90,7 +91,10 @@ func (q *Queues) WaitEventOf(sh sdk.Stream, owner *Queues, eh sdk.Event) error {
 	case r.capture != nil || s.capture.Load() != nil:
 		return sdk.Errorf(sdk.ErrCapture, "a wait cannot cross the edge of a capture")
 	case !r.complete() || r.err != nil:
-		s.push(step{work: func() error { <-r.done; return r.err }})
+		s.push(step{work: func() error {
+			<-r.done
+			return r.err
+		}})
 	}
 	return nil
 }

@@ -77,7 +77,8 @@ func (q *Queues) Run(ctx context.Context, h sdk.Stream, task func() error) error
 	var ran bool
 	st := step{
 		work: func() error {
-			if ran = claimed.CompareAndSwap(false, true); !ran {
+			ran = claimed.CompareAndSwap(false, true)
+			if !ran {
 				return nil
 			}
 			return task()
@@ -148,7 +149,10 @@ func (q *Queues) Callback(h sdk.Stream, fn func()) error {
 	if err != nil {
 		return err
 	}
-	s.push(step{work: func() error { fn(); return nil }})
+	s.push(step{work: func() error {
+		fn()
+		return nil
+	}})
 	return nil
 }
 

@@ -33,17 +33,18 @@ type stream struct {
 	workers *sync.WaitGroup
 	capture atomic.Pointer[capture]
 
-	mu           sync.Mutex
-	queue, spare []step
-	unfinished   int
-	running      bool
-	failure      error
+	mu         sync.Mutex
+	queue      []step
+	unused     []step
+	unfinished int
+	running    bool
+	failure    error
 
-	// started is set while a goroutine is sure to run the queue to its end.
 	started   bool
 	busySince time.Time
 	// expectWait is set while the caller waits at once for each thing that it queues.
-	expectWait, timerSet bool
+	expectWait bool
+	timerSet   bool
 }
 
 // A caller who waits within promptWait runs the work itself, and waking a thread for
@@ -61,7 +62,8 @@ func (s *stream) push(st step) {
 		return
 	}
 	s.queue = append(s.queue, st)
-	if s.unfinished++; s.unfinished == 1 {
+	s.unfinished++
+	if s.unfinished == 1 {
 		s.busySince = time.Now()
 	}
 	switch {
@@ -86,7 +88,8 @@ func (s *stream) startLate() {
 	defer s.workers.Done()
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.timerSet = false; s.unfinished > 0 {
+	s.timerSet = false
+	if s.unfinished > 0 {
 		s.start()
 	}
 }
@@ -119,14 +122,17 @@ func (s *stream) finish() (bool, error) {
 func (s *stream) pushAndFinish(st step) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.queue, s.unfinished = append(s.queue, st), s.unfinished+1; !s.running {
+	s.queue = append(s.queue, st)
+	s.unfinished++
+	if !s.running {
 		s.runForWaiter(s.unfinished - 1)
 	}
 }
 
 func (s *stream) runForWaiter(awaited int) {
 	s.expectWait = awaited == 1 && time.Since(s.busySince) < promptWait
-	if s.runQueued(); s.unfinished > 0 {
+	s.runQueued()
+	if s.unfinished > 0 {
 		s.start()
 	}
 }
@@ -134,7 +140,7 @@ func (s *stream) runForWaiter(awaited int) {
 // runQueued needs the lock, and drops it while work runs.
 func (s *stream) runQueued() {
 	batch := s.queue
-	s.queue, s.spare, s.running = s.spare, nil, true
+	s.queue, s.unused, s.running = s.unused, nil, true
 	for i, st := range batch {
 		batch[i] = step{}
 		if st.work != nil {
@@ -148,7 +154,7 @@ func (s *stream) runQueued() {
 			st.then(s)
 		}
 	}
-	s.spare, s.running = batch[:0], false
+	s.unused, s.running = batch[:0], false
 }
 
 func (s *stream) query() (bool, error) {
@@ -176,7 +182,8 @@ func protect(task func() error) (err error) {
 			err = sdk.Errorf(sdk.ErrWorkFailed, "panic: %v\n%s", p, debug.Stack())
 		}
 	}()
-	if err = task(); err == nil {
+	err = task()
+	if err == nil {
 		return nil
 	}
 	coded := sdk.AsError(err)
