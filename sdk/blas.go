@@ -10,34 +10,37 @@ import (
 var ExtBLAS = Extension{Name: "backplane.blas", Version: 1}
 
 var (
-	// OpPrepareBLAS loads or compiles what products need, and returns its name, such as "cuBLAS 13.1".
-	// The host calls it before the first one, and may call it again.
+	// OpPrepareBLAS loads or compiles the code that computes products, and returns the name of that code, such as
+	// "cuBLAS 13.1". The host calls it before the first product, and may call it again.
 	OpPrepareBLAS = NewBlockingOp[struct{}, string](ExtBLAS, "prepare")
-	// OpGemm computes the [Gemm] of its operands, which are C, A and B.
+	// OpGemm computes the [Gemm] of its operands, which are C, A and B in that order.
 	OpGemm = NewQueuedOp[Gemm](ExtBLAS, "gemm", OperandInOut, OperandIn, OperandIn)
-	// OpGemmInto is OpGemm where Beta is zero. It tells the host that C is not read, and a backend
-	// gives both the same handler.
+	// OpGemmInto is OpGemm where Beta is zero. It is an operation of its own only to tell the host that C is not read,
+	// so a backend gives both operations the same handler.
 	OpGemmInto = NewQueuedOp[Gemm](ExtBLAS, "gemm-into", OperandOut, OperandIn, OperandIn)
 )
 
-// Gemm is C = Alpha·A·B + Beta·C for each of Batch triples, where A is M by K and B is K by N. Sums are
-// in float32 or better. If Beta is zero C is not read, so a NaN there does not survive.
+// Gemm is the payload of a matrix product. It asks for C = Alpha·A·B + Beta·C for each of Batch triples of matrices,
+// where A is M by K and B is K by N. Sums are in float32 or better. If Beta is zero, C is not read, so a NaN in C
+// does not survive.
 type Gemm struct {
-	// K may be zero. The others are at least one.
+	// K may be zero. Batch, M and N are at least one.
 	Batch, M, N, K int64
-	// A and B have one type: float32, float16 or bfloat16. C has that or float32, and is row-major.
+	// A and B have the same type: float32, float16 or bfloat16. C has that type or float32, and is row-major.
 	A, B, C     Matrix
 	Alpha, Beta float32
 }
 
-// Matrix says how a batch of matrices lies in its region, from the start. Strides are in elements.
+// Matrix says how a batch of matrices lies in its region. The first matrix starts where the region does. Strides are
+// in elements.
 type Matrix struct {
 	DType dlpack.DType
 	// ColumnMajor is 1 if the elements of a column are adjacent, and 0 if those of a row are.
 	ColumnMajor uint32
-	// Stride is from one row to the next, or one column. It is at least one, and at least their length.
+	// Stride is the distance from one row to the next, or with ColumnMajor from one column to the next. It is at least
+	// one, and at least the length of such a row or column.
 	Stride int64
-	// BatchStride is from one matrix to the next. Zero repeats an A or a B.
+	// BatchStride is the distance from one matrix to the next. Zero uses the same A or B for the whole batch.
 	BatchStride int64
 }
 
@@ -49,8 +52,8 @@ func (m Matrix) Steps() (row, column int64) {
 	return m.Stride, 1
 }
 
-// Check reports a product that is malformed, leaves its regions, or writes what it reads. A backend
-// calls it first, since a program can send any payload.
+// Check returns an error for a product that is malformed, reaches outside its regions, or writes memory that it reads
+// as A or B. A backend calls Check before it computes anything, since a program can send any payload.
 func (g *Gemm) Check(c, a, b Region) error {
 	t := g.A.DType
 	switch {
@@ -85,6 +88,7 @@ func overlap(a, b Region) bool {
 	return a.Memory == b.Memory && a.Offset < b.Offset+b.Size && b.Offset < a.Offset+a.Size
 }
 
+// check returns an error unless batch matrices, each of lines rows by length columns, fit in r with the strides of m.
 func (m Matrix) check(name string, r Region, batch, lines, length int64) error {
 	if m.ColumnMajor != 0 {
 		lines, length = length, lines
@@ -97,6 +101,7 @@ func (m Matrix) check(name string, r Region, batch, lines, length int64) error {
 	if lines == 0 || length == 0 {
 		return nil
 	}
+	// room is how many elements are left after the first line. Each stride uses some, and its product may overflow.
 	room := r.Size/width - length
 	for _, reach := range [...][2]int64{{lines - 1, m.Stride}, {batch - 1, m.BatchStride}} {
 		high, low := bits.Mul64(uint64(reach[0]), uint64(reach[1]))

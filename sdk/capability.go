@@ -2,11 +2,15 @@ package sdk
 
 import "strings"
 
-// Capabilities is a set of optional features. A device that implements the
-// interface of one that it does not declare returns [ErrUnsupported] from it.
+// Capabilities is a set of optional features, which a device declares in its [DeviceInfo]. Most capabilities stand
+// for an interface that the device implements.
+//
+// One Go type may serve devices that differ, so a device may implement the interface of a capability that it does not
+// declare. The methods of that interface then return [ErrUnsupported].
 type Capabilities uint64
 
-// The values are part of the C ABI and the gRPC contract.
+// Each capability is shown with its interface, or else with what it promises. The values are part of the C ABI and
+// the gRPC contract.
 const (
 	CapTiming          Capabilities = 1 << iota // [Timer]
 	CapPriorities                               // [Prioritizer]
@@ -27,6 +31,7 @@ const (
 	CapDurableMemory                            // Shared memory has a file, and lives as long as that does.
 )
 
+// capabilityNames is indexed by the number of a capability's bit.
 var capabilityNames = [...]string{
 	"timing", "priorities", "pinned-memory", "peer", "callbacks", "gates", "kernels", "grids",
 	"capture", "foreign-capture", "dlpack", "native", "stable-addresses", "memory-info",
@@ -36,7 +41,8 @@ var capabilityNames = [...]string{
 // Has reports whether c includes all of want.
 func (c Capabilities) Has(want Capabilities) bool { return c&want == want }
 
-// Names returns the names of the capabilities that this version knows.
+// Names returns the names of the capabilities in c. It leaves out any bit that this version of Backplane does not
+// know.
 func (c Capabilities) Names() []string {
 	names := []string{}
 	for i, name := range capabilityNames {
@@ -47,4 +53,5 @@ func (c Capabilities) Names() []string {
 	return names
 }
 
+// String returns the names of the capabilities in c, separated by commas.
 func (c Capabilities) String() string { return strings.Join(c.Names(), ", ") }

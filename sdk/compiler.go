@@ -1,35 +1,35 @@
 package sdk
 
-// ExtCompiler is the extension of a device that compiles C++. With it, LoadModule honours
-// [Source.Headers] and [Source.Names], and wherever a kernel or a variable is named, one of those
-// names will do.
+// ExtCompiler is the extension of a device that compiles C++. On such a device, LoadModule honours [Source.Headers]
+// and [Source.Names]. Wherever a call names a kernel or a variable, it may then use one of those Names.
 var ExtCompiler = Extension{Name: "backplane.compiler", Version: 1}
 
-// The module's work may be running during the blocking ones. A name that it lacks gives [ErrNotFound].
+// The module's work may be running during the blocking operations. A name that the module lacks gives [ErrNotFound].
 var (
-	// OpReadModule returns up to [MaxPayload] bytes of what the compiler made, and fewer only at the
-	// end. Every part is empty for a module that came as a binary.
+	// OpReadModule returns bytes of one part of what the compiler made. It returns [MaxPayload] bytes, and fewer only at
+	// the end of the part. Every part is empty for a module that was loaded as a binary.
 	OpReadModule = NewBlockingOp[ModulePage, []byte](ExtCompiler, "read", OperandModule)
-	// OpSymbol returns the symbol in the image for one of [Source.Names].
+	// OpSymbol takes one of [Source.Names], and returns the symbol under which the compiled image has it.
 	OpSymbol = NewBlockingOp[string, string](ExtCompiler, "symbol", OperandModule)
-	// OpFindGlobal describes the named variable.
+	// OpFindGlobal describes the variable that the payload names.
 	OpFindGlobal = NewBlockingOp[string, GlobalInfo](ExtCompiler, "find-global", OperandModule)
-	// OpWriteGlobal copies a region to the start of the named variable, and OpReadGlobal the other way.
+	// OpWriteGlobal copies a region to the start of the variable that the payload names.
 	OpWriteGlobal = NewQueuedOp[string](ExtCompiler, "write-global", OperandModule, OperandIn)
-	OpReadGlobal  = NewQueuedOp[string](ExtCompiler, "read-global", OperandModule, OperandOut)
+	// OpReadGlobal copies from the start of the variable that the payload names to a region.
+	OpReadGlobal = NewQueuedOp[string](ExtCompiler, "read-global", OperandModule, OperandOut)
 )
 
 // ModulePart is something that a compiler makes. The values are part of the C ABI and the gRPC contract.
 type ModulePart int64
 
-// The log has the warnings, and the format is the [Format] of the image.
+// PartLog has the compiler's warnings, PartImage has the compiled code, and PartFormat has the [Format] of that code.
 const (
 	PartLog ModulePart = 1 + iota
 	PartImage
 	PartFormat
 )
 
-// ModulePage is a place in a part, in bytes.
+// ModulePage is the payload of [OpReadModule]. It names a part, and the offset in bytes at which to start reading.
 type ModulePage struct {
 	Part   ModulePart
 	Offset int64
@@ -37,7 +37,7 @@ type ModulePage struct {
 
 // GlobalInfo describes a variable of a module, such as CUDA's __device__ and __constant__ ones.
 type GlobalInfo struct {
-	// Address is where the device's kernels see it.
+	// Address is where the device's kernels see the variable.
 	Address uint64
 	Size    int64
 }

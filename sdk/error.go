@@ -7,7 +7,8 @@ import (
 	"strings"
 )
 
-// Code is a portable kind of error, for [errors.Is]. It survives every transport.
+// Code is a kind of error that means the same on every backend. A program tests for one with [errors.Is]. An error
+// keeps its code on the way from a plugin process or a C library to the host.
 type Code int32
 
 // The values are part of the C ABI and the gRPC contract.
@@ -41,6 +42,7 @@ var codeTexts = [...]string{
 	ErrNotRecorded: "event not recorded", ErrNotReady: "not ready", ErrCanceled: "canceled",
 }
 
+// Error returns a few words for the code, so that a Code can serve as an error by itself.
 func (c Code) Error() string {
 	if c <= 0 || int(c) >= len(codeTexts) {
 		return fmt.Sprintf("error code %d", int32(c))
@@ -48,13 +50,14 @@ func (c Code) Error() string {
 	return codeTexts[c]
 }
 
-// Error is a failure with a portable code. A backend sets Code, Err and, if it
-// has one, VendorCode. The host adds Op and Device.
+// Error is a failure with a [Code]. A backend sets Code, Err and, if it has one, VendorCode. The host adds Op and
+// Device.
 type Error struct {
-	Code   Code
+	Code Code
+	// Op names the call that failed, and Device the device on which it failed.
 	Op     string
 	Device string
-	// VendorCode is the library's own number for the error, or zero.
+	// VendorCode is the vendor's own number for the error, or zero.
 	VendorCode int64
 	// Err gives the details.
 	Err error
@@ -65,6 +68,8 @@ func Errorf(code Code, format string, args ...any) error {
 	return &Error{Code: code, Err: fmt.Errorf(format, args...)}
 }
 
+// Error returns the device, the call, the code and the details. It leaves the code out if the details already give
+// it.
 func (e *Error) Error() string {
 	var parts []string
 	if where := strings.TrimSpace(e.Device + " " + e.Op); where != "" {
@@ -74,7 +79,7 @@ func (e *Error) Error() string {
 	if e.Err != nil {
 		details = e.Err.Error()
 	}
-	if !errors.Is(e.Err, e.Code) || !strings.Contains(details, e.Code.Error()) { // Once is enough.
+	if !errors.Is(e.Err, e.Code) || !strings.Contains(details, e.Code.Error()) {
 		parts = append(parts, e.Code.Error())
 	}
 	if e.Err != nil {
@@ -83,15 +88,17 @@ func (e *Error) Error() string {
 	return strings.Join(parts, ": ")
 }
 
-// Is matches the error's code. [ErrUnsupported] also matches [errors.ErrUnsupported].
+// Is reports whether target is the error's code. An error with [ErrUnsupported] also matches [errors.ErrUnsupported].
 func (e *Error) Is(target error) bool {
 	return target == e.Code || (e.Code == ErrUnsupported && target == errors.ErrUnsupported)
 }
 
+// Unwrap returns the details.
 func (e *Error) Unwrap() error { return e.Err }
 
-// AsError returns a new [*Error] that says what err, which is not nil, says. Its
-// code is [ErrCanceled] for a context's error and [ErrInternal] if err has none.
+// AsError converts err, which is not nil, to an [*Error] that says the same. The result is new, so the caller may
+// change it. If err has no [Code], the result's code is [ErrCanceled] for a context's error, and otherwise
+// [ErrInternal].
 func AsError(err error) *Error {
 	if e, ok := err.(*Error); ok { //nolint:errorlint // Only an unwrapped one can be copied whole.
 		same := *e

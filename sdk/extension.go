@@ -7,19 +7,23 @@ import (
 	"github.com/backplane/backplane/internal/base/plain"
 )
 
-// Extension names a set of operations beyond those of [Device]. A vendor's own is named
-// "VENDOR.TOPIC". Operations can be added to a version; changing one takes a new version, and
-// a device may have several.
+// Extension names a set of operations beyond those of [Device]. Each operation describes itself, so an extension
+// reaches a backend, linked or in a plugin, with no change to Backplane. A vendor's own extension is named
+// "VENDOR.TOPIC".
+//
+// Operations can be added to a version, but changing an operation takes a new version. A device may have several
+// versions of one extension.
 type Extension struct {
 	Name    string
 	Version int
 }
 
-// Operand says what an operation takes in one place. The values are part of the C ABI and the
+// Operand says what an operation takes at one index of its list of operands. The values are part of the C ABI and the
 // gRPC contract.
 type Operand uint8
 
-// The first three are regions of memory, and the next three are handles.
+// The first three operands are regions of memory that the operation reads, writes, or reads and writes. The next
+// three are handles.
 const (
 	OperandIn Operand = 1 + iota
 	OperandOut
@@ -27,15 +31,15 @@ const (
 	OperandModule
 	OperandKernel
 	OperandGraph
-	// OperandArguments is a region for each parameter of a kernel, used as its signature says. An
-	// operation that has it has exactly that kernel and this. Only the host's launches pass it.
+	// OperandArguments is a region for each parameter of a kernel, used as the kernel's signature says. An operation
+	// that has this operand has exactly two: OperandKernel, and then this one. Only the host's launches pass it.
 	OperandArguments
-	// OperandRepeat ends a list of regions that a call gives once or more, up to [MaxRepeated]
-	// regions in all. Any of them may be empty.
+	// OperandRepeat ends a list of regions that a call gives once or more, up to [MaxRepeated] regions in all. Any of
+	// those regions may be empty.
 	OperandRepeat
 )
 
-// Access says how a region is used. It is zero for anything but a single region.
+// Access says whether the operand is read, written or both. It is zero for anything but a single region.
 func (o Operand) Access() Access {
 	if o > OperandInOut {
 		return 0
@@ -47,11 +51,11 @@ func (o Operand) Access() Access {
 type OpMode uint8
 
 const (
-	// Queued work runs in the order of a stream, or is captured if that is capturing.
+	// Queued work runs in the order of a stream, or is captured if the stream is capturing.
 	Queued OpMode = 1 + iota
 	// QueuedOutsideCapture is queued work that a capturing stream refuses.
 	QueuedOutsideCapture
-	// Blocking calls have no stream, and may return a result. Their regions are idle.
+	// Blocking calls have no stream, and may return a result. Their regions are idle: no queued work is using them.
 	Blocking
 )
 
@@ -64,8 +68,9 @@ const (
 	MaxRepeated = 1024
 )
 
-// Operation describes one operation, so that the host can check, pass on, trace and capture
-// it without knowing what it does. Go code gets one from [NewQueuedOp] or [NewBlockingOp].
+// Operation describes one operation of an extension, so that the host can check, pass on, trace and capture a call of
+// the operation without knowing what it does. A call has operands, which are memory and handles, and a payload, which
+// is bytes that only the backend interprets. Go code gets an Operation from [NewQueuedOp] or [NewBlockingOp].
 type Operation struct {
 	Extension Extension
 	Name      string
@@ -81,64 +86,71 @@ func (op *Operation) TakesArguments() bool {
 	return len(op.Operands) == 2 && op.Operands[0] == OperandKernel && op.Operands[1] == OperandArguments
 }
 
-// HostOnly reports whether the operation is one of the host's own means, which no program may call.
+// HostOnly reports whether the operation is one by which the host itself manages a device. No program may call such
+// an operation.
 func (op *Operation) HostOnly() bool {
 	is := func(other *Operation) bool { return op.Extension == other.Extension && op.Name == other.Name }
 	return op.Extension == ExtPlacement || is(&OpGrow.Operation) || is(&OpCloseGroups.Operation)
 }
 
+// String returns the names of the extension and the operation, as in "backplane.copy/strided".
 func (op Operation) String() string { return op.Extension.Name + "/" + op.Name }
 
-// Call is one use of an operation. The host has checked it against the operation's
-// description. What the payload says of the regions is for the backend to check. It belongs
-// to the host, so queued work copies what it needs.
+// Call is one use of an operation. The host has checked the call against the operation's description. The host cannot
+// read the payload, so the backend must check what the payload says of the regions.
+//
+// The Call belongs to the host, so work that the backend queues must copy what it needs of it.
 type Call struct {
 	Op *Operation
 	// Stream is zero for a blocking call.
 	Stream Stream
-	// Regions and Handles are the operands, each in their order. An empty region is zero. A
-	// handle is a [Module], a [Kernel] or a [Graph].
+	// Regions has the operands that are memory, in their order. An empty region is the zero Region.
 	Regions []Region
+	// Handles has the other operands, in their order. Each is a [Module], a [Kernel] or a [Graph].
 	Handles []uint64
 	Payload []byte
-	// Result is set by the backend.
+	// Result is set by the backend, for a blocking operation that has a result.
 	Result []byte
-	// Ticket lets the backend say that this queued call failed.
+	// Ticket lets the backend say that this queued call failed: see [Blame].
 	Ticket Ticket
 }
 
-// Extender is a device that has the operations in [DeviceInfo.Operations].
+// Extender is a device that has the operations in [DeviceInfo.Operations]. [Handlers] makes both that list and the
+// body of Invoke.
 type Extender interface {
-	// Invoke queues c, or runs it if its operation is [Blocking]. ctx is for the latter.
+	// Invoke queues c on c.Stream, or runs c to its end if its operation is [Blocking]. ctx is only for a blocking
+	// operation.
 	Invoke(ctx context.Context, c *Call) error
 }
 
-// QueuedOp is an operation whose payload is an In. Users pass it to host.Enqueue, and
-// backends to [HandleQueued].
+// QueuedOp is an operation that runs in the order of a stream, and whose payload is an In. Programs pass it to
+// host.Enqueue, and backends to [HandleQueued].
 type QueuedOp[In any] struct{ Operation }
 
-// BlockingOp is an operation whose payload is an In, and whose result an Out. Users pass it
-// to host.Call, and backends to [HandleBlocking].
+// BlockingOp is an operation that runs while its caller waits. Its payload is an In, and its result is an Out.
+// Programs pass it to host.Call, and backends to [HandleBlocking].
 type BlockingOp[In, Out any] struct{ Operation }
 
-// NewQueuedOp defines an operation. In is a []byte or a string, or else is made of numbers of
-// a fixed size with no padding, so that C can have the same struct. Any other type is a mistake
-// in the program, and panics.
+// NewQueuedOp defines a queued operation of the extension e. The payload's type In is a []byte or a string, or else
+// is made of numbers of a fixed size with no padding, so that C can have the same struct. Any other type is a mistake
+// in the program, and NewQueuedOp panics.
 func NewQueuedOp[In any](e Extension, name string, operands ...Operand) QueuedOp[In] {
 	return QueuedOp[In]{Operation{e, name, Queued, operands, sizeOf[In](), 0}}
 }
 
-// NewBlockingOp defines an operation. In and Out are as for [NewQueuedOp].
+// NewBlockingOp defines a blocking operation of the extension e. In and Out may each be any type that [NewQueuedOp]
+// takes for a payload.
 func NewBlockingOp[In, Out any](e Extension, name string, operands ...Operand) BlockingOp[In, Out] {
 	return BlockingOp[In, Out]{Operation{e, name, Blocking, operands, sizeOf[In](), sizeOf[Out]()}}
 }
 
-// OutsideCapture returns op as one that cannot be captured.
+// OutsideCapture returns a copy of op that cannot be captured.
 func (op QueuedOp[In]) OutsideCapture() QueuedOp[In] {
 	op.Mode = QueuedOutsideCapture
 	return op
 }
 
+// sizeOf returns the size of a payload or a result of type T, or VariableSize. It panics if T cannot be one.
 func sizeOf[T any]() int {
 	size, err := plain.Size[T]()
 	if err != nil {

@@ -15,9 +15,11 @@ import (
 // the stream has written since it was last seen to succeed.
 type Ticket uint32
 
-// Blame returns err, the failure of queued work, with the news that only the operation with that ticket
-// failed. A nil error stays nil. A backend that calls Blame must keep the failures of a stream with
-// [JoinFailures], so that none is hidden behind an earlier one. Package sdk/soft does both.
+// Blame takes err, a failure of queued work, and returns an error that also says that only the operation with the
+// ticket t failed. A nil error stays nil.
+//
+// A backend that calls Blame must combine the failures of a stream with [JoinFailures], so that no failure is hidden
+// behind an earlier one. Package sdk/soft does both.
 func Blame(err error, t Ticket) error {
 	if err == nil {
 		return nil
@@ -25,9 +27,9 @@ func Blame(err error, t Ticket) error {
 	return withTickets(err, blame.One(uint32(t)))
 }
 
-// JoinFailures returns the earlier of two failures, which then blames the operations of both. Either may be
-// nil. If either does not come from [Blame], the result blames no operation in particular. The loss of the
-// device counts before any other failure.
+// JoinFailures combines two failures of one stream. It returns the earlier failure, which then blames the operations
+// of both. Either argument may be nil. If either failure does not come from [Blame], the result blames no operation
+// in particular. The loss of the device counts before any other failure.
 func JoinFailures(earlier, later error) error {
 	if later != nil && errors.Is(later, ErrDeviceLost) && !errors.Is(earlier, ErrDeviceLost) {
 		return later
@@ -38,6 +40,7 @@ func JoinFailures(earlier, later error) error {
 	return withTickets(earlier, blame.Of(earlier).Union(blame.Of(later)))
 }
 
+// withTickets returns a copy of err that blames the given tickets.
 func withTickets(err error, tickets blame.Set) error {
 	e := AsError(err)
 	e.Err = blame.Wrap(cmp.Or(e.Err, error(e.Code)), tickets)

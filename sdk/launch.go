@@ -7,31 +7,32 @@ import (
 	"github.com/backplane/backplane/internal/base/plain"
 )
 
-// ExtLaunch is the extension for what a plain [Launch] cannot say: structs by value, and
-// attributes. The device's properties tell which attributes it has.
+// ExtLaunch is the extension for what a plain [Launch] cannot say: structs that are passed by value, and
+// [LaunchAttributes]. The device's properties tell which attributes it has.
 var ExtLaunch = Extension{Name: "backplane.launch", Version: 1}
 
 var (
-	// OpLaunch queues an [ExtendedLaunch]. Its payload is for [DecodeLaunch] to read.
+	// OpLaunch queues an [ExtendedLaunch]. A backend reads the call with [DecodeLaunch].
 	OpLaunch = NewQueuedOp[[]byte](ExtLaunch, "launch", OperandKernel, OperandArguments)
-	// OpDescribeKernel tells what a kernel takes of the device. The kernel may be running meanwhile.
+	// OpDescribeKernel tells how much of the device's resources a kernel takes. The kernel may be running meanwhile.
 	OpDescribeKernel = NewBlockingOp[BlockShape, KernelInfo](ExtLaunch, "describe", OperandKernel)
 )
 
 // LaunchAttributes change how a grid is scheduled. The zero value changes nothing.
 type LaunchAttributes struct {
-	// Cooperative makes all blocks resident at once, so that the grid can synchronize. It needs
-	// [PropCooperativeLaunch], and a grid that fits: see [KernelInfo.BlocksPerUnit].
+	// Cooperative makes all blocks resident at once, so that the whole grid can synchronize. It needs
+	// [PropCooperativeLaunch], and a grid that fits on the device: see [KernelInfo.BlocksPerUnit].
 	Cooperative bool
-	// Dependent lets the kernel start before the one before it on the stream has ended. It must then
-	// wait for that itself, as with CUDA's griddepcontrol.wait. It needs [PropDependentLaunch].
+	// Dependent lets the kernel start before the previous kernel on the stream has ended. The kernel must then wait for
+	// the previous one itself, as with CUDA's griddepcontrol.wait. It needs [PropDependentLaunch].
 	Dependent bool
-	// Cluster groups blocks that run together and reach each other's shared memory. It divides the
-	// grid, and needs [PropClusterLaunch].
+	// Cluster groups blocks that run together and reach each other's shared memory. Each of its dimensions divides that
+	// of the grid. It needs [PropClusterLaunch].
 	Cluster Dim
 }
 
-// Check reports an attribute that a device with those properties lacks, or that does not suit the grid.
+// Check returns [ErrUnsupported] for an attribute that a device with the given properties lacks, and
+// [ErrInvalidArgument] for a cluster that does not divide the grid.
 func (a LaunchAttributes) Check(device Properties, grid Dim) error {
 	clustered := a.Cluster != Dim{}
 	for i, used := range [...]bool{a.Cooperative, a.Dependent, clustered} {
@@ -50,18 +51,20 @@ func (a LaunchAttributes) Check(device Properties, grid Dim) error {
 type ExtendedLaunch struct {
 	Launch
 	LaunchAttributes
-	// Structs is indexed by parameter, and has the value of each that is over eight bytes. It may be nil.
+	// Structs is indexed by parameter. It has the value of each parameter that is over eight bytes, and so does not fit
+	// in [Arg.Bits]. It may be nil.
 	Structs [][]byte
 }
 
-// launchConfig starts the payload of OpLaunch. It is bp_launch_config, whose comment has the rest.
+// launchConfig starts the payload of OpLaunch. It mirrors bp_launch_config in backplane_plugin.h, whose comment
+// describes the rest of the payload.
 type launchConfig struct {
 	Grid, Block, Cluster   Dim
 	SharedBytes            uint32
 	Cooperative, Dependent uint32
 }
 
-// Encode returns l as a call of [OpLaunch], with no stream yet. It shares nothing with l.
+// Encode returns l as a call of [OpLaunch], whose stream is not set yet. The call shares no memory with l.
 func (l *ExtendedLaunch) Encode() *Call {
 	config := launchConfig{Grid: l.Grid, Block: l.Block, Cluster: l.Cluster, SharedBytes: l.SharedBytes}
 	if l.Cooperative {
@@ -83,7 +86,8 @@ func (l *ExtendedLaunch) Encode() *Call {
 	return c
 }
 
-// DecodeLaunch is the inverse of [ExtendedLaunch.Encode]. The result shares nothing with c.
+// DecodeLaunch is the inverse of [ExtendedLaunch.Encode]. The result shares no memory with c, so queued work may keep
+// it. A malformed payload gives [ErrInvalidArgument].
 func DecodeLaunch(c *Call) (*ExtendedLaunch, error) {
 	rest := slices.Clone(c.Payload)
 	next := func(size uint32) []byte {
@@ -99,7 +103,7 @@ func DecodeLaunch(c *Call) (*ExtendedLaunch, error) {
 		Structs:          make([][]byte, len(c.Regions)),
 	}
 	for i := 0; ok && i < len(c.Regions); i++ {
-		size, _ := plain.Decode[uint32](next(4)) // One that is cut short is zero.
+		size, _ := plain.Decode[uint32](next(4)) // A size that is cut short reads as zero.
 		value := next(size)
 		l.Args[i].Region = c.Regions[i]
 		ok = size >= 8 && len(value) == int(size)
@@ -117,20 +121,21 @@ func DecodeLaunch(c *Call) (*ExtendedLaunch, error) {
 
 var launchConfigSize = uint32(sizeOf[launchConfig]())
 
-// BlockShape is the part of a launch on which occupancy depends.
+// BlockShape is the payload of [OpDescribeKernel]: the part of a launch on which [KernelInfo.BlocksPerUnit] depends.
 type BlockShape struct {
 	Threads, SharedBytes int64
 }
 
-// KernelInfo is what a kernel takes of its device. What the backend does not know is zero.
+// KernelInfo says how much of its device's resources a kernel takes. A field that the backend does not know is zero.
 type KernelInfo struct {
-	// Registers and LocalBytes are for each thread. The latter include registers that spilled.
+	// Registers and LocalBytes are for each thread. LocalBytes includes registers that spilled.
 	Registers, LocalBytes int64
-	// MaxBlockThreads is the largest block that its registers and launch bounds allow.
+	// MaxBlockThreads is the largest block that the kernel's registers and launch bounds allow.
 	MaxBlockThreads int64
-	// StaticSharedBytes is what the code declares, and MaxSharedBytes the most that a launch may add.
+	// StaticSharedBytes is the shared memory that the code declares, and MaxSharedBytes is the most that a launch may
+	// add.
 	StaticSharedBytes, MaxSharedBytes int64
-	// BlocksPerUnit is the occupancy: how many blocks of the given shape one compute unit holds at
-	// once. Times [PropComputeUnits], it bounds a cooperative grid.
+	// BlocksPerUnit is the occupancy: how many blocks of the given shape one compute unit holds at once. A cooperative
+	// grid may have at most BlocksPerUnit times [PropComputeUnits] blocks.
 	BlocksPerUnit int64
 }

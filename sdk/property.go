@@ -1,11 +1,10 @@
 package sdk
 
-// Properties are facts about a device, by key. A value is an int64 or a string; the host takes
-// a backend's other integers as int64. A backend leaves out what it does not know, and names
-// its own keys "BACKEND.NAME".
+// Properties are facts about a device, by key. A value is an int64 or a string, and the host converts a backend's
+// other integers to int64. A backend leaves out a fact that it does not know, and names its own keys "BACKEND.NAME".
 type Properties map[string]any
 
-// The keys that mean the same on every backend. All but the first two are integers.
+// These keys mean the same on every backend. The values of the first two are strings, and all others are integers.
 const (
 	PropArchitecture   = "architecture"     // The compiler's name for it, such as "sm_90".
 	PropPCIAddress     = "pci-address"      // Such as "0000:41:00.0".
@@ -18,24 +17,26 @@ const (
 	PropMaxAllocation  = "max-allocation-bytes" // The largest allocation that could succeed.
 	// PropMaxParameterBytes is the most bytes that a kernel's parameters can have together.
 	PropMaxParameterBytes = "max-parameter-bytes"
-	// Each of these three is 1 on a device that has that one of the [LaunchAttributes].
+	// Each of these three is 1 on a device that has the matching field of [LaunchAttributes].
 	PropCooperativeLaunch = "cooperative-launch"
 	PropClusterLaunch     = "cluster-launch"
 	PropDependentLaunch   = "dependent-launch"
-	// PropArgumentAlignment is what the offset of a kernel's buffer argument must be a multiple
-	// of, in bytes, if that is more than its element needs. It is a power of two. The host refuses other launches.
+	// PropArgumentAlignment is for a device whose kernels need a buffer argument to be aligned more strictly than its
+	// elements are. It is the power of two, in bytes, that the argument's offset must be a multiple of. The host refuses
+	// other launches.
 	PropArgumentAlignment = "argument-alignment"
-	// PropMappingUnit is what the backend rounds the size of growing and of shareable memory up to, in bytes. The host
-	// counts that much against a limit.
+	// PropMappingUnit is the unit, in bytes, to which the backend rounds up the size of growing and of shareable memory.
+	// The host counts the rounded size against a program's memory limit.
 	PropMappingUnit = "mapping-unit-bytes"
-	// PropHardwareQueues is how many queues the streams of one priority share. It sizes the
-	// host's pool of streams.
+	// PropHardwareQueues is how many queues of the hardware the streams of one priority share. The host sizes its pool
+	// of streams by it.
 	PropHardwareQueues = "hardware-queues"
-	// PropQueueDepth is how many unfinished operations a stream takes before the next call blocks
-	// in the driver, where it may hold up other streams. The host then waits in its place.
+	// PropQueueDepth is how many unfinished operations a stream takes before the next call blocks in the driver. A call
+	// that blocks there may hold up other streams, so the host waits for room itself instead.
 	PropQueueDepth = "queue-depth"
-	// PropFaultStopsWork is 1 if no work runs on the device once its driver has given [ErrDeviceLost] with
-	// a vendor's code. A spare may then write durable memory before the old plugin has exited.
+	// PropFaultStopsWork is 1 if no work runs on the device once its driver has given [ErrDeviceLost] with a vendor's
+	// code. A spare, which is a plugin process that stands by to take over, may then write durable memory before the old
+	// plugin has exited.
 	PropFaultStopsWork = "fault-stops-work"
 )
 

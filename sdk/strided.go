@@ -2,28 +2,28 @@ package sdk
 
 import "math/bits"
 
-// ExtCopy is the extension for copies between tensors that are not contiguous. Without it, the
-// host makes such a copy through its own memory.
+// ExtCopy is the extension for copies between tensors that are not contiguous. On a device without it, the host makes
+// such a copy through the host's own memory.
 var ExtCopy = Extension{Name: "backplane.copy", Version: 1}
 
 var (
-	// OpCopyStrided copies elements of its second operand to the first, and leaves the other bytes
-	// there alone. The two regions do not overlap.
+	// OpCopyStrided copies elements from its second operand to its first, and leaves the other bytes of the first alone.
+	// The two regions do not overlap.
 	OpCopyStrided = NewQueuedOp[StridedCopy](ExtCopy, "strided", OperandOut, OperandIn)
-	// OpPrepareCopy is for a backend that must first compile or load something, and need not be
-	// offered otherwise. The host calls it before the first copy.
+	// OpPrepareCopy is for a backend that must compile or load something before it can copy. Any other backend need not
+	// offer it. The host calls it before the first copy.
 	OpPrepareCopy = NewBlockingOp[struct{}, struct{}](ExtCopy, "prepare")
 )
 
 // MaxCopyDims is the most dimensions of a [StridedCopy]. The host splits a copy that has more.
 const MaxCopyDims = 8
 
-// StridedCopy says where the elements of a copy lie. All but Shape is in bytes, and a multiple
-// of Width, as the offsets of the regions are.
+// StridedCopy is the payload of [OpCopyStrided], and says where the elements of the copy lie. Shape counts elements.
+// Width, Dst and Src are in bytes, and are multiples of Width, as the offsets of the two regions are.
 type StridedCopy struct {
-	// Width is the size of an element: 1, 2, 4, 8 or 16. It need not be that of the tensor's own.
+	// Width is the size of an element: 1, 2, 4, 8 or 16. It need not be the size of the tensor's own elements.
 	Width int64
-	// Dims is how many entries of the arrays count, at least one. The last runs fastest.
+	// Dims is how many entries of Shape and of each Step count, at least one. The last dimension runs fastest.
 	Dims     int64
 	Shape    [MaxCopyDims]int64
 	Dst, Src Strides
@@ -33,7 +33,7 @@ type StridedCopy struct {
 type Strides struct {
 	// First is the offset of the first element in the region.
 	First int64
-	// Step may be zero or negative.
+	// Step is the distance from one element to the next in each dimension. It may be zero or negative.
 	Step [MaxCopyDims]int64
 }
 
@@ -46,8 +46,8 @@ func (c *StridedCopy) Count() int64 {
 	return count
 }
 
-// Check reports a copy that is malformed, or reaches outside its regions. A backend calls it
-// first, since a program can send any payload.
+// Check returns an error for a copy that is malformed, or reaches outside its regions. A backend calls Check before
+// it copies anything, since a program can send any payload.
 func (c *StridedCopy) Check(dst, src Region) error {
 	if c.Dims < 1 || c.Dims > MaxCopyDims || c.Width < 1 || c.Width > 16 || c.Width&(c.Width-1) != 0 {
 		return Errorf(ErrInvalidArgument, "a strided copy cannot have %d dimensions and elements of %d bytes", c.Dims, c.Width)
@@ -66,9 +66,10 @@ func (c *StridedCopy) Check(dst, src Region) error {
 	return c.checkSide(&c.Src, src)
 }
 
+// checkSide returns an error unless every element of one side of the copy is aligned, and lies inside r.
 func (c *StridedCopy) checkSide(side *Strides, r Region) error {
 	misaligned := side.First | r.Offset
-	// These are the room that is left before the lowest element, and after the highest.
+	// below is the room that is left before the lowest element, and above the room after the highest.
 	below, above := side.First, r.Size-c.Width-side.First
 	for i := 0; i < int(c.Dims) && below >= 0 && above >= 0; i++ {
 		step, room := side.Step[i], &above

@@ -1,5 +1,6 @@
-// Package include holds the C header of shared-library plugins, for tools that
-// write it out.
+// Package include holds the C headers that a vendor compiles against. backplane_plugin.h is the contract of a plugin
+// that is a shared library, and backplane_host.h is that of library calls in C. The Go package gives the text of the
+// first to tools that write it out.
 package include
 
 import _ "embed" // For the header.

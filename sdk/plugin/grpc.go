@@ -10,6 +10,7 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
+// requested reports whether a host started this process as a plugin. Such a host sets go-plugin's cookie.
 func requested() bool {
 	return os.Getenv(wire.Handshake.MagicCookieKey) == wire.Handshake.MagicCookieValue
 }

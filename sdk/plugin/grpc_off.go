@@ -9,6 +9,8 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
+// requested reports whether a host started this process as a plugin. This build leaves out go-plugin and its cookie,
+// so it goes by the variable in which a host names the backend.
 func requested() bool { return os.Getenv(driver.EnvBackend) != "" }
 
 func serveHost(sdk.Backend) {

@@ -6,27 +6,33 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// clock counts, for each stream, the captured tasks that a point comes after.
+// clock describes a point in a capture. For each stream, it counts the captured tasks that the point comes after.
 type clock map[*stream]int
 
-// capture keeps tasks in the order of their calls. Every wait refers to an
-// earlier call, so running them in that order respects all of them.
+// capture is a capture in progress. It keeps the tasks of all its streams in one list, in the order of their calls.
+// Every wait refers to an earlier call, so a replay that runs the list in order respects all the waits.
+//
+// Queues.capturing guards the fields.
 type capture struct {
-	origin  *stream
-	tasks   []step
+	// origin is the stream on which the capture began.
+	origin *stream
+	tasks  []step
+	// members has the current point of each stream in the capture. It is nil once the capture has ended.
 	members map[*stream]clock
 }
 
+// add appends a task that was queued on s.
 func (c *capture) add(s *stream, task step) {
 	c.tasks = append(c.tasks, task)
 	c.members[s][s]++
 }
 
+// mark makes r stand for the point that s has reached in the capture.
 func (c *capture) mark(s *stream, r *record) {
 	r.capture, r.covers = c, maps.Clone(c.members[s])
 }
 
-// captured calls fn, under the lock, if s is capturing.
+// captured reports whether s is capturing, and if so calls fn with the capture, while it holds q.capturing.
 func (q *Queues) captured(s *stream, fn func(*capture)) bool {
 	if s.capture.Load() == nil {
 		return false
@@ -40,6 +46,7 @@ func (q *Queues) captured(s *stream, fn func(*capture)) bool {
 	return c != nil
 }
 
+// join makes s wait for r, a record that was made in a capture. If s is not in that capture yet, it becomes a member.
 func (q *Queues) join(s *stream, r *record) error {
 	q.capturing.Lock()
 	defer q.capturing.Unlock()
@@ -83,6 +90,7 @@ func (q *Queues) EndCapture(h sdk.Stream) (sdk.Graph, error) {
 	if c == nil || c.origin != s {
 		return 0, sdk.Errorf(sdk.ErrCapture, "no capture began on this stream")
 	}
+	// The origin must have waited for every task of every member. All members leave the capture either way.
 	for member, own := range c.members {
 		member.capture.Store(nil)
 		if c.members[s][member] < own[member] {

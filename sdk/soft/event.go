@@ -8,13 +8,17 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// record is one use of an event. Waits hold the record, not the event.
+// record is what one call of RecordEvent makes. A wait holds the record and not the event, so recording the event
+// again, or destroying it, does not change the wait.
 type record struct {
+	// done is closed when the stream reaches the record.
 	done chan struct{}
-	// at and err are set before done is closed.
+	// at is the time of that moment, if the event has timing, and err is the stream's failure at that moment. Both are
+	// set before done is closed.
 	at  time.Time
 	err error
-	// A record made in a capture has these instead.
+	// A record that was made in a capture has none of the fields above. It has the capture, and its point in the
+	// capture.
 	capture *capture
 	covers  clock
 }
@@ -28,6 +32,7 @@ func (r *record) complete() bool {
 	}
 }
 
+// event is what an [sdk.Event] stands for. latest is nil until the event is recorded.
 type event struct {
 	timing bool
 	latest atomic.Pointer[record]
@@ -74,7 +79,8 @@ func (q *Queues) RecordEvent(eh sdk.Event, sh sdk.Stream) error {
 // WaitEvent implements [sdk.Device].
 func (q *Queues) WaitEvent(s sdk.Stream, e sdk.Event) error { return q.WaitEventOf(s, q, e) }
 
-// WaitEventOf is WaitEvent for an event of another device, for [sdk.Peer].
+// WaitEventOf is WaitEvent for an event that belongs to owner, the Queues of another device. A device can implement
+// [sdk.Peer.WaitPeerEvent] with it.
 func (q *Queues) WaitEventOf(sh sdk.Stream, owner *Queues, eh sdk.Event) error {
 	s, err := lookup(&q.streams, sh, "stream")
 	if err != nil {
@@ -99,7 +105,8 @@ func (q *Queues) WaitEventOf(sh sdk.Stream, owner *Queues, eh sdk.Event) error {
 	return nil
 }
 
-// latest returns the record that a host-side wait refers to, or nil.
+// latest returns the event's latest record, for a query or a wait by the host. The record is nil if the event was
+// never recorded. A record from a capture gives an error, since it never completes.
 func (q *Queues) latest(h sdk.Event) (*record, error) {
 	e, err := lookup(&q.events, h, "event")
 	if err != nil {

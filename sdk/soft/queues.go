@@ -9,18 +9,20 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// Queues is the streams and events of one device. The zero value is ready, and
-// must not be copied after use. A stream has a goroutine only while it has work.
+// Queues is the streams and events of one device. The zero value is ready to use, and must not be copied after use. A
+// stream has a goroutine only while it has work.
 type Queues struct {
 	streams handle.Table[sdk.Stream, *stream]
 	events  handle.Table[sdk.Event, *event]
 	gates   handle.Table[sdk.Gate, chan struct{}]
 	graphs  handle.Table[sdk.Graph, []step]
+	// workers counts the streams' goroutines and timers, for Close to wait for.
 	workers sync.WaitGroup
-	// capturing guards every capture, which spans streams.
+	// capturing guards every capture. One lock serves all streams, because a capture can span several.
 	capturing sync.Mutex
 }
 
+// lookup returns what the handle h stands for in t. kind names such a thing in the error.
 func lookup[H ~uint64, V any](t *handle.Table[H, V], h H, kind string) (V, error) {
 	v, ok := t.Get(h)
 	if !ok {
@@ -33,7 +35,8 @@ func unknown(kind string, h uint64) error {
 	return sdk.Errorf(sdk.ErrInvalidArgument, "no %s has the handle %d", kind, h)
 }
 
-// live returns a stream for an operation that cannot be captured.
+// live returns the stream for an operation that cannot be captured, or an error if the stream is capturing. op names
+// the operation in that error.
 func (q *Queues) live(h sdk.Stream, op string) (*stream, error) {
 	s, err := lookup(&q.streams, h, "stream")
 	if err == nil && s.capture.Load() != nil {
@@ -42,13 +45,12 @@ func (q *Queues) live(h sdk.Stream, op string) (*stream, error) {
 	return s, err
 }
 
-// Enqueue runs task after the earlier work of the stream, or at each replay if
-// the stream is capturing. It does not block. An error or a panic in task is a
-// failure of queued work.
+// Enqueue queues task to run after the earlier work of the stream, and does not block. If the stream is capturing,
+// task runs at each replay instead. An error or a panic in task is a failure of queued work.
 func (q *Queues) Enqueue(h sdk.Stream, task func() error) error { return q.EnqueueFor(0, h, task) }
 
-// EnqueueFor is Enqueue for the work of a launch or a call that has that ticket. If the task fails, the host
-// learns which operation it was, and goes on trusting what the stream's other operations wrote.
+// EnqueueFor is Enqueue for the work of an [sdk.Launch] or an [sdk.Call] that has the given ticket. If the task
+// fails, the host learns which operation it was, and goes on trusting what the stream's other operations wrote.
 func (q *Queues) EnqueueFor(ticket sdk.Ticket, h sdk.Stream, task func() error) error {
 	s, err := lookup(&q.streams, h, "stream")
 	if err != nil {
@@ -61,9 +63,9 @@ func (q *Queues) EnqueueFor(ticket sdk.Ticket, h sdk.Stream, task func() error) 
 	return nil
 }
 
-// Run runs task in the order of the stream and blocks until it has, which suits
-// a task that uses the caller's memory. It returns the failure of task or of
-// earlier work. If ctx ends first, task never runs.
+// Run runs task in the order of the stream, and blocks until task has returned. That suits a task that uses the
+// caller's memory, as Read and Write do. Run returns the failure of task or of earlier work. If ctx ends before task
+// has started, Run returns the context's error and task never runs.
 func (q *Queues) Run(ctx context.Context, h sdk.Stream, task func() error) error {
 	s, err := q.live(h, "a blocking copy")
 	if err != nil {
@@ -72,6 +74,8 @@ func (q *Queues) Run(ctx context.Context, h sdk.Stream, task func() error) error
 	if err := ctx.Err(); err != nil {
 		return err
 	}
+	// The stream and a caller whose context has ended race for claimed. If the stream wins, the caller waits for the
+	// task.
 	var claimed atomic.Bool
 	done := make(chan error, 1)
 	var ran bool
@@ -133,6 +137,7 @@ func (q *Queues) SyncStream(ctx context.Context, h sdk.Stream) error {
 	if err != nil {
 		return err
 	}
+	// A caller whose context cannot end may run the queued work itself. Any other must stay free to return.
 	check := s.query
 	if ctx.Done() == nil {
 		check = s.finish
@@ -175,7 +180,7 @@ func (q *Queues) Release(g sdk.Gate) error {
 	return nil
 }
 
-// Close opens all gates and blocks until the queued work has run.
+// Close opens all gates, and blocks until the queued work has run.
 func (q *Queues) Close() error {
 	for _, open := range q.gates.Drain() {
 		close(open)
