@@ -44,7 +44,7 @@ test-go:
 test-python:
 	@if [ -x $(PYTHON) ] && [ -x $(JAX) ] && [ -x $(WHEEL)/hatchling ] && [ -f $(PJRT) ]; then \
 		$(MAKE) site && \
-		PYTHONPATH=$(CURDIR)/.deps/site $(PYTHON) $(PYTEST) bindings/python/tests examples/llama $$(ls .deps/release-*/bindings/python/tests/test_cpu.py) && \
+		PYTHONPATH=$(CURDIR)/.deps/site $(PYTHON) $(PYTEST) bindings/python/tests examples/llama .deps/release-bec826f/bindings/python/tests/test_cpu.py && \
 		PYTHONPATH=.deps/site BACKPLANE_PJRT_LIBRARY=$(PJRT) $(JAX) $(PYTEST) testbed/producers/test_jax.py; \
 	else \
 		echo 'the Python tests need .deps/python, .deps/jax, .deps/wheel and .deps/xla, from "make deps"'; [ "$$CI" != true ]; \

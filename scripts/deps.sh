@@ -66,7 +66,7 @@ give_up() {
 }
 
 # Downloads share a package cache, so they take turns. Builds run beside them, and so come first.
-(($#)) || set -- xla differs dlpack cuda cuda13 cublas nccl cuda-tools hip5 hip6 hip-headers python jax wheel release-630efba
+(($#)) || set -- xla differs dlpack cuda cuda13 cublas nccl cuda-tools hip5 hip6 hip-headers python jax wheel release-bec826f
 status=0
 builds=()
 for name; do
