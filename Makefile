@@ -40,11 +40,13 @@ test-go:
 	CGO_ENABLED=0 $(GOTEST) ./testbed/release ./testbed/project ./...
 	$(GOTEST) -race -short -tags backplane_lockrank ./...
 
-# JAX has an environment of its own, so that PyTorch's does not hold its version back.
+# JAX has an environment of its own, so that PyTorch's does not hold its version back. The release's tests have a
+# process of their own, because their conftest.py would point today's tests at a simulator that is not there.
 test-python:
 	@if [ -x $(PYTHON) ] && [ -x $(JAX) ] && [ -x $(WHEEL)/hatchling ] && [ -f $(PJRT) ]; then \
 		$(MAKE) site && \
-		PYTHONPATH=$(CURDIR)/.deps/site $(PYTHON) $(PYTEST) bindings/python/tests examples/llama .deps/release-bec826f/bindings/python/tests/test_cpu.py && \
+		PYTHONPATH=$(CURDIR)/.deps/site $(PYTHON) $(PYTEST) bindings/python/tests examples/llama && \
+		PYTHONPATH=$(CURDIR)/.deps/site $(PYTHON) $(PYTEST) .deps/release-bec826f/bindings/python/tests/test_cpu.py && \
 		PYTHONPATH=.deps/site BACKPLANE_PJRT_LIBRARY=$(PJRT) $(JAX) $(PYTEST) testbed/producers/test_jax.py; \
 	else \
 		echo 'the Python tests need .deps/python, .deps/jax, .deps/wheel and .deps/xla, from "make deps"'; [ "$$CI" != true ]; \
