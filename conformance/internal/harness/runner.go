@@ -126,7 +126,10 @@ func (r *Runner) attempt(ctx context.Context, c Case) (seen string, grew bool) {
 	var failure, growth string // An abandoned goroutine may still write these, so they are read only if it finished.
 	finished := check.Within(timeout+time.Second, func() {
 		before := s.usage()
-		failure = cmp.Or(t.Run(c.run), s.leakedHandles(r.Timeout/30))
+		failure = t.Run(c.run)
+		if failure == "" {
+			failure = s.leakedHandles(r.Timeout / 30)
+		}
 		if failure == "" {
 			growth = s.usage().since(before)
 		}
