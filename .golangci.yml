@@ -1,7 +1,8 @@
 version: "2"
 linters:
-  enable: [errorlint, misspell, nilerr, unconvert, unparam, usestdlibvars]
+  enable: [errorlint, lll, misspell, nilerr, unconvert, unparam, usestdlibvars]
   settings:
+    lll: {line-length: 140}
     staticcheck:
       dot-import-whitelist: [github.com/backplane/backplane/internal/testenv]
   exclusions:

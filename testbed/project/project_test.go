@@ -3,6 +3,7 @@ package project_test
 
 import (
 	"os"
+	"slices"
 	"strings"
 	"testing"
 
@@ -14,30 +15,73 @@ import (
 
 const module = "github.com/backplane/backplane/"
 
+// mustNotImport has, for some packages, the starts of the paths that they must not import, even indirectly.
+var mustNotImport = map[string][]string{
+	"dlpack":      {"sdk", "host", "plugins"},
+	"sdk":         {"sdk/", "host", "plugins", "google.golang.org/grpc"},
+	"host":        {"plugins"},
+	"blas":        {"plugins"},
+	"collective":  {"plugins"},
+	"conformance": {"plugins"},
+	"plugins/...": {"host"},
+
+	"internal/base/...":      {"sdk", "internal/sys", "internal/driver"},
+	"internal/sys/...":       {"internal/driver", "internal/transport"},
+	"internal/layer/...":     {"host", "internal/transport", "internal/load"},
+	"internal/transport/...": {"host", "internal/layer", "internal/load"},
+	"host/internal/alloc":    {"sdk"},
+}
+
+// layers has, for some folders, the packages in that folder, each with all the others there that it may import directly.
+var layers = map[string]map[string]string{
+	"host/internal": {
+		"alloc": "", "damage": "", "tape": "", "supervise": "", "selection": "", "strided": "",
+		"order":    "damage tape supervise",
+		"memory":   "order damage alloc",
+		"graph":    "memory order damage alloc tape",
+		"durable":  "memory order damage alloc",
+		"core":     "durable memory order",
+		"groups":   "order",
+		"failover": "supervise",
+		"staging":  "memory order damage",
+		"exchange": "durable memory order damage",
+	},
+	"plugins/internal/gpu": {
+		"driverapi": "", "pinned": "driverapi", "compiler": "driverapi", "vendorblas": "driverapi", "collectives": "pinned driverapi",
+		"gputest": "compiler driverapi",
+	},
+	"conformance/internal": {
+		"check": "", "feature": "", "sample": "check", "probes": "sample",
+		"harness": "check sample feature probes",
+		"cases":   "cases harness",
+	},
+}
+
 func TestImportRules(t *testing.T) {
-	for packages, forbidden := range map[string][]string{
-		"./dlpack": {module + "sdk", module + "host", module + "plugins"},
-		"./sdk":    {module + "sdk/", module + "host", module + "plugins", "google.golang.org/grpc"},
-		"./host":   {module + "plugins"},
-		// Within the host, and within internal/, each layer knows only those below it.
-		"./host/internal/alloc":     {module + "host/internal/core", module + "sdk"},
-		"./host/internal/selection": {module + "host/internal/core", module + "host/internal/supervise"},
-		"./host/internal/supervise": {module + "host/internal/core", module + "host/internal/selection"},
-		"./host/internal/staging":   {module + "host/internal/exchange", module + "host/internal/selection"},
-		"./host/internal/exchange":  {module + "host/internal/staging", module + "host/internal/selection"},
-		"./internal/base/...":       {module + "sdk", module + "internal/sys", module + "internal/driver"},
-		"./internal/sys/...":        {module + "internal/driver", module + "internal/transport"},
-		"./internal/layer/...":      {module + "host", module + "internal/transport", module + "internal/load"},
-		"./internal/transport/...":  {module + "host", module + "internal/layer", module + "internal/load"},
-		"./blas":                    {module + "plugins"},
-		"./collective":              {module + "plugins"},
-		"./conformance":             {module + "plugins"},
-		"./plugins/...":             {module + "host"},
-	} {
-		for dep := range strings.Lines(Run(t, "go", "list", "-deps", packages)) {
-			for _, prefix := range forbidden {
-				if strings.HasPrefix(dep, prefix) {
-					t.Errorf("%s imports %s", packages, dep)
+	for packages, forbidden := range mustNotImport {
+		for dep := range strings.FieldsSeq(Stdout(t, "go", "list", "-deps", "./"+packages)) {
+			isOurs := strings.HasPrefix(dep, module) || strings.HasPrefix(dep, "google.")
+			if isOurs && slices.ContainsFunc(forbidden,
+				func(start string) bool { return strings.HasPrefix(strings.TrimPrefix(dep, module), start) }) {
+				t.Errorf("%s imports %s", packages, dep)
+			}
+		}
+	}
+	for folder, allowed := range layers {
+		inside := module + folder + "/"
+		for line := range strings.Lines(Stdout(t, "go", "list", "-f", `{{.ImportPath}} {{join .Imports " "}}`, "./"+folder+"/...")) {
+			paths := strings.Fields(line)
+			name, isInside := strings.CutPrefix(paths[0], inside)
+			if !isInside || strings.Contains(name, "/") {
+				continue
+			}
+			if _, listed := allowed[name]; !listed {
+				t.Errorf("%s/%s is a new package: say what it may import", folder, name)
+			}
+			for _, path := range paths[1:] {
+				imported, isInside := strings.CutPrefix(path, inside)
+				if isInside && !slices.Contains(strings.Fields(allowed[name]), strings.Split(imported, "/")[0]) {
+					t.Errorf("%s/%s imports %s", folder, name, imported)
 				}
 			}
 		}
