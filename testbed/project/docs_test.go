@@ -165,7 +165,7 @@ func TestLinksLeadSomewhere(t *testing.T) {
 			return strings.ReplaceAll(dropped.ReplaceAllString(strings.ToLower(h[1]), ""), " ", "-") == anchor
 		})
 	}
-	for _, page := range append(Must(filepath.Glob(Root()+"/docs/*.md")), Root()+"/README.md") {
+	for _, page := range append(Must(filepath.Glob(Root()+"/docs/*.md")), Root()+"/README.md", Root()+"/CONTRIBUTING.md") {
 		for _, match := range link.FindAllStringSubmatch(codeBlock.ReplaceAllString(string(Must(os.ReadFile(page))), ""), -1) {
 			target := filepath.Join(filepath.Dir(page), cmp.Or(match[1], filepath.Base(page)))
 			if _, err := os.Stat(target); err != nil {

@@ -2,7 +2,7 @@
 //
 // The parts are packages of their own, and their imports run one way:
 //
-//	order  ←  memory  ←  graph, durable  ←  core
+//	order  ←  memory  ←  graph and durable
 //
 // Package order keeps streams in order and knows how far their work has come. Package memory allocates, and frees
 // memory once that work allows. Package graph makes graphs from captures, and package durable has the memory that
