@@ -185,6 +185,9 @@ func (s *server) record(stream *object, id uint64) error {
 	if kept := stream.failure.Load(); kept != e.failure.Load() {
 		e.failure.Store(kept)
 	}
+	if c := stream.inCapture(); c != e.capture.Load() {
+		e.capture.Store(c)
+	}
 	err = stream.device.RecordEvent(e.event(), stream.stream())
 	if err != nil && !errors.Is(err, sdk.ErrCapture) {
 		s.fatal(err) // The host would take the event for complete, and reuse memory too early.
@@ -203,6 +206,9 @@ func (s *server) wait(stream *object, id uint64) error {
 	}
 	if err != nil {
 		return err
+	}
+	if c := e.inCapture(); c != nil {
+		stream.capture.Store(c) // The wait has made the stream join that capture.
 	}
 	return e.report()
 }

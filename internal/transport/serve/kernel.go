@@ -77,8 +77,7 @@ func (s *server) BeginCapture(ctx context.Context, req *proto.Handle) (*proto.Em
 	if err = stream.device.BeginCapture(stream.stream()); err == nil {
 		// A failure from before is not the capture's.
 		stream.earlier.Store(stream.failure.Swap(nil))
-		stream.capturing.Store(true)
-		stream.device.captures.Add(1)
+		stream.capture.Store(new(capture))
 	}
 	return empty, err
 }
@@ -90,10 +89,8 @@ func (s *server) EndCapture(_ context.Context, req *proto.StreamRequest) (*proto
 	}
 	d := stream.device
 	g, err := d.EndCapture(stream.stream())
-	var groups []sdk.Group
-	if stream.capturing.Swap(false) {
-		groups = d.endCapture()
-	}
+	c := cmp.Or(stream.inCapture(), new(capture))
+	c.ended.Store(true)
 	// A graph that lacks a command is no graph.
 	failed := stream.failure.Swap(stream.earlier.Swap(nil))
 	if failed != nil {
@@ -105,9 +102,9 @@ func (s *server) EndCapture(_ context.Context, req *proto.StreamRequest) (*proto
 	if err != nil {
 		return nil, err
 	}
-	return empty, s.add(req.GetHandle(), &object{
-		kind: graphKind, device: d, handle: uint64(g), groups: groups, destroy: func() error { return d.DestroyGraph(g) },
-	})
+	graph := &object{kind: graphKind, device: d, handle: uint64(g), destroy: func() error { return d.DestroyGraph(g) }}
+	graph.capture.Store(c)
+	return empty, s.add(req.GetHandle(), graph)
 }
 
 func (s *server) DestroyGraph(_ context.Context, req *proto.Handle) (*proto.Empty, error) {

@@ -40,15 +40,15 @@ type object struct {
 	// failure is that of a command, kept for the next wait on this stream or event.
 	failure atomic.Pointer[error]
 	// earlier holds a stream's failure while it is capturing.
-	earlier   atomic.Pointer[error]
-	capturing atomic.Bool
+	earlier atomic.Pointer[error]
+	// capture is the one that a stream has joined last, that an event was recorded in, or that made a graph. It may be nil.
+	capture atomic.Pointer[capture]
 
 	waits   streamWaits                    // Of a stream.
 	size    int64                          // Of memory.
 	name    string                         // Of a kernel.
 	params  []sdk.Param                    // Of a kernel.
 	kernels handle.Table[uint64, struct{}] // Of a module.
-	groups  []sdk.Group                    // Of a graph.
 }
 
 func (o *object) stream() sdk.Stream { return sdk.Stream(o.handle) }

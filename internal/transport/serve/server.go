@@ -75,9 +75,6 @@ type device struct {
 	ordinal     int
 	accelerator bool
 	operations  []sdk.Operation
-	// captures counts those in progress, and capturedGroups has the groups whose collectives were queued meanwhile.
-	captures       atomic.Int32
-	capturedGroups groups
 }
 
 var empty = &proto.Empty{}
