@@ -1,5 +1,6 @@
 """Code from the machine's own Triton, nvcc and NVRTC, on an NVIDIA GPU."""
 
+import contextlib
 import ctypes
 import os
 import struct
@@ -181,6 +182,9 @@ def test_streams_share_a_kernel_with_different_amounts_of_shared_memory(device):
                 stream.synchronize()
             except bp.Error as error:
                 failures.append(error)
+                # A launch may be refused for the damage to x before the stream has reported the failure itself.
+                with contextlib.suppress(bp.Error):
+                    stream.synchronize()
 
     threads = [threading.Thread(target=launch_many, args=(kib,)) for kib in (64, 200)]
     for thread in threads:
