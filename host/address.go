@@ -74,10 +74,15 @@ func (b *Buffer) DeviceAddress(ctx context.Context) (address uint64, err error) 
 		if b.growing {
 			whole = (&Buffer{dev: b.dev, storage: b.storage, size: 1}).span() // An empty one has an address too.
 		}
-		if address, err = ask(ctx, b.dev, sdk.OpAddress, struct{}{}, whole); err == nil {
-			data.Storage.ExposeToKernels()
+		if address, err = ask(ctx, b.dev, sdk.OpAddress, struct{}{}, whole); err != nil {
+			return err
 		}
-		return err
+		data.Storage.ExposeToKernels()
+		// Other libraries in this process can use the address too, and hand it back as a tensor.
+		if d := b.dev.core; d.Has(sdk.CapDLPack|sdk.CapStableAddresses) && !d.Info.DLPack.Type.HasHandles() && whole.size > 0 {
+			data.Storage.Publish(uintptr(address) - uintptr(b.offset))
+		}
+		return nil
 	})
 	return address, err
 }

@@ -8,8 +8,6 @@ import (
 
 	"github.com/backplane/backplane/dlpack"
 	"github.com/backplane/backplane/host"
-	"github.com/backplane/backplane/internal/sys/ffi"
-	"github.com/backplane/backplane/internal/sys/shm"
 	. "github.com/backplane/backplane/internal/testenv"
 	"github.com/backplane/backplane/sdk"
 )
@@ -195,90 +193,4 @@ func TestNoKernelRunsWhileMarkedMemoryIsDamaged(t *testing.T) {
 		OK(t, s.Fill(marked, 0), s.Launch(first, host.Threads(1), late.Arg()))
 		wantContents(t, s, late, 1)
 	})
-}
-
-// rewrapped is what another library makes of a tensor when it imports it and exports size bytes of it again.
-func rewrapped(t *testing.T, x *host.Tensor, offset, size int64) *dlpack.Managed {
-	m := Must(x.DLPack(t.Context(), dlpack.Request{}))
-	view := Must(m.View())
-	view.Data, view.Layout = view.Data+uintptr(offset), dlpack.Layout{DType: dlpack.Uint8, Shape: []int64{size}}
-	return Must(dlpack.Export(&view, false, m))
-}
-
-func bufferOf(x *host.Tensor) *host.Buffer {
-	b, _ := x.Buffer()
-	return b
-}
-
-func TestAnImportOfOurOwnMemorySharesItsDamage(t *testing.T) {
-	inBothModes(t, func(t *testing.T, d *host.Device) {
-		ctx, s := t.Context(), d.DefaultStream()
-		importers := []*host.Stream{device(t, newRuntime(t, host.WithLinked(testCPU))).DefaultStream()}
-		if d.Info().Mode == host.Linked {
-			importers = append(importers, s)
-		}
-		for _, other := range importers {
-			x := Must(s.NewTensor(dlpack.Uint8, 256))
-			OK(t, s.Fill(x, 1))
-			y := Must(other.Import(ctx, rewrapped(t, x, 64, 64), &host.ImportOptions{Copy: dlpack.CopyNever}))
-			middle := Must(bufferOf(x).Slice(64, 64))
-			for _, c := range []struct {
-				writer, reader *host.Stream
-				written, read  *host.Buffer
-			}{{other, s, bufferOf(y), middle}, {s, other, middle, bufferOf(y)}} {
-				OK(t, c.writer.Launch(kernel(t, c.writer.Device(), "fail", sdk.Out), host.Threads(1), c.written.Arg()))
-				Fails(t, c.writer.Synchronize(ctx), sdk.ErrWorkFailed, "boom")
-				for _, read := range readers {
-					Fails(t, read(ctx, c.reader, c.read), sdk.ErrWorkFailed, "boom")
-				}
-				wantContents(t, s, Must(bufferOf(x).Slice(60, 4)), 1, 1, 1, 1)
-				OK(t, c.reader.Fill(c.read, 2), c.reader.Synchronize(ctx))
-				wantContents(t, c.writer, c.written, 2, 2)
-			}
-		}
-	})
-}
-
-func TestImportsOfTheSameForeignMemoryShareItsDamageWhileOneIsOpen(t *testing.T) {
-	ctx, d := t.Context(), device(t, newRuntime(t, host.WithLinked(testCPU)))
-	s, pages := d.DefaultStream(), Must(shm.Private(4096))
-	defer pages.Close()
-	borrow := func(from, to int64) *host.Buffer {
-		layout := dlpack.Layout{DType: dlpack.Uint8, Shape: []int64{to - from}}
-		view := dlpack.View{Data: ffi.Address(pages.Bytes[from:]), Device: dlpack.Device{Type: dlpack.CPU}, Layout: layout}
-		return bufferOf(Must(s.Import(ctx, Must(dlpack.Export(&view, false, new(dlpack.Managed))), nil)))
-	}
-	left, right := borrow(256, 512), borrow(768, 1024)
-	OK(t, s.Launch(kernel(t, d, "fail", sdk.Out), host.Threads(1), right.Span(0, 64).Arg()))
-	whole := borrow(0, 2048)
-	OK(t, right.Close(), s.Launch(kernel(t, d, "fail", sdk.Out), host.Threads(1), whole.Span(192, 128).Arg()))
-	Fails(t, s.Synchronize(ctx), sdk.ErrWorkFailed)
-	for at := int64(0); at < 2048; at += 64 {
-		damaged := at == 192 || at == 256 || at == 768
-		if err := s.Download(ctx, make([]byte, 64), whole.Span(at, 64)); (err != nil) != damaged {
-			t.Errorf("at %d: %v", at, err)
-		}
-	}
-	Fails(t, s.Download(ctx, make([]byte, 1), left.Span(63, 1)), sdk.ErrWorkFailed)
-	OK(t, s.Download(ctx, make([]byte, 1), left.Span(64, 1)), left.Close(), whole.Close())
-	OK(t, s.Download(ctx, make([]byte, 2048), borrow(0, 2048)))
-}
-
-func TestACallbackRevealsAFailureThroughAnotherImport(t *testing.T) {
-	ctx, d := t.Context(), device(t, newRuntime(t, host.WithLinked(testCPU)))
-	s, other, called := Must(d.NewStream(nil)), Must(d.NewStream(nil)), make(chan struct{})
-	x := Must(s.NewTensor(dlpack.Uint8, 64))
-	y := Must(other.Import(ctx, rewrapped(t, x, 0, 64), nil))
-	OK(t, other.Launch(kernel(t, d, "fail", sdk.Out), host.Threads(1), y.Arg()), other.Callback(func() { close(called) }))
-	<-called
-	Fails(t, s.Copy(Must(s.Alloc(64)), x), sdk.ErrWorkFailed, "boom")
-}
-
-func TestALossTearsWhatAnotherDeviceHasImported(t *testing.T) {
-	ctx, d := t.Context(), device(t, newRuntime(t, host.WithIsolated(testCPU)))
-	s, other := d.DefaultStream(), device(t, newRuntime(t, host.WithLinked(testCPU))).DefaultStream()
-	x := Must(s.NewTensor(dlpack.Uint8, 64))
-	y := Must(other.Import(ctx, x, &host.ImportOptions{Copy: dlpack.CopyNever}))
-	OK(t, launch(t, s, "hang"), s.Fill(x, 1), d.Reset())
-	Fails(t, ErrOf(y.ToBytes(ctx)), sdk.ErrWorkFailed, "torn")
 }

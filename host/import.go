@@ -143,12 +143,15 @@ func (s *Stream) importForeign(ctx context.Context, t *Tensor, m *dlpack.Managed
 	if err != nil {
 		return nil, err
 	}
+	damaged := s.dev.port.CheckDamage(ctx, view.Device, extent)
 	obstacle := s.dev.obstacleToSharing(view, extent.Start-extent.Handle)
 	switch {
-	case obstacle == "" && policy != dlpack.CopyAlways:
+	case obstacle == "" && policy != dlpack.CopyAlways: // A tensor that shares the memory shares its damage, and can repair it.
 		return orNil(t, s.borrow(ctx, &t.buffer, m, extent, t.allocOptions()))
 	case policy == dlpack.CopyNever:
 		return nil, exchange.ErrNeedsCopy(obstacle)
+	case damaged != nil:
+		return nil, damaged
 	case view.Device.Type.IsHost():
 		return markCopied(s.copyFromHost(ctx, view.Layout, ffi.Bytes(extent.Start, size)))
 	}

@@ -188,13 +188,15 @@ func TestAReadWaitsForAStalledCallerThatHasTakenTheFailure(t *testing.T) {
 	d, _ := coretest.Open(t, sdk.Provider{Name: "stalling", New: func() sdk.Backend { return b }}, func(*sdk.DeviceInfo) {})
 	ctx, s, span := t.Context(), d.Default, coretest.Alloc(d.Default, 1)
 	code := sdk.Source{Format: sdk.FormatGo, Funcs: map[string]sdk.KernelFunc{"k": func(*sdk.Work) error { return errors.New("boom") }}}
+	code.Funcs["long"] = func(*sdk.Work) error { <-b.resume; return nil }
 	m, one := Must(d.LoadModule(ctx, code)), sdk.Dim{X: 1, Y: 1, Z: 1}
 	launch := sdk.Launch{Kernel: Must(d.Driver.Kernel(m.Handle, "k", nil)), Grid: one, Block: one}
 	OK(t, s.Launch(ctx, m, &launch, []order.Access{span.Access(damage.Writes)}))
 	reported := make(chan error)
 	go func() { reported <- s.Synchronize(ctx) }()
 	<-b.taken
-	OK(t, span.Storage.Wait(ctx), s.Callback(ctx, func() {})) // The backend has forgotten the failure.
+	launch.Kernel = Must(d.Driver.Kernel(m.Handle, "long", nil))
+	OK(t, span.Storage.Wait(ctx), s.Launch(ctx, m, &launch, nil)) // The backend has forgotten the failure.
 	limited, cancel := context.WithTimeout(ctx, time.Second)
 	defer cancel()
 	if err := span.Verify(limited); err == nil {

@@ -2,6 +2,8 @@ package damage
 
 import (
 	"cmp"
+	"maps"
+	"slices"
 
 	"github.com/tidwall/btree"
 
@@ -17,7 +19,7 @@ type Address struct {
 	Handle, Offset uintptr
 }
 
-// listing is a range of addresses in the directory. The directory's mutex guards all fields but record.
+// listing is a range of addresses in the directory. The directory's mutex guards all fields but record and journal.
 type listing struct {
 	// end is the address after the last byte, and start the offset of the first byte.
 	end   Address
@@ -25,8 +27,9 @@ type listing struct {
 	// zero is the offset that is byte zero of the record.
 	zero   uintptr
 	record *Record
-	// journal belongs to the device that made the listing.
+	// journal belongs to the device that made the listing, and never changes. others counts the imports on each other device.
 	journal *Journal
+	others  map[*Journal]int
 	// borrowers counts the imports that use a listing of foreign memory. It is zero for memory of our own.
 	borrowers int
 }
@@ -62,25 +65,86 @@ func addListingLocked(start Address, end uintptr, r *Record, j *Journal) *listin
 	return l
 }
 
-// Unlist takes our own memory in the size bytes from start out of the directory, since that memory is being freed.
-func Unlist(start Address, size int64) {
+// countLocked adds n to the imports that the device of the journal j has of the listing's memory.
+func (l *listing) countLocked(j *Journal, n int) {
+	if j == l.journal {
+		return
+	}
+	if l.others == nil {
+		l.others = map[*Journal]int{}
+		raise(&l.record.onSeveralDevices)
+	}
+	l.others[j] += n
+	if l.others[j] == 0 {
+		delete(l.others, j)
+	}
+}
+
+// pollDevices calls Poll on the journal of every device that has the listing's memory.
+func (l *listing) pollDevices() {
+	l.journal.Poll()
+	if !l.record.onSeveralDevices.Load() {
+		return
+	}
+	directory.Lock()
+	others := slices.Collect(maps.Keys(l.others))
+	directory.Unlock()
+	for _, j := range others {
+		j.Poll()
+	}
+}
+
+// listedIn returns the listings that have any of the size bytes from start.
+func listedIn(start Address, size int64) (found []*listing) {
 	directory.Lock()
 	defer directory.Unlock()
-	end := start.Offset + uintptr(size)
-	for l := firstOverlapLocked(start, end); l != nil && start.Offset < end; l = firstOverlapLocked(start, end) {
-		if l.borrowers == 0 {
-			directory.Delete(l)
+	for end := start.Offset + uintptr(size); start.Offset < end; {
+		l := firstOverlapLocked(start, end)
+		if l == nil {
+			break
 		}
-		start.Offset = l.end.Offset
+		found, start.Offset = append(found, l), l.end.Offset
+	}
+	return found
+}
+
+// CheckAt returns an error if any of the size bytes from start is damaged. It is for memory that another library has
+// handed over, and that may be our own or have been imported before. It may call a backend.
+func CheckAt(start Address, size int64) error {
+	for _, l := range listedIn(start, size) {
+		l.pollDevices()
+		from := int64(start.Offset - l.zero)
+		if err := l.record.Check(from, from+size); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// Unlist takes our own memory in the size bytes from start out of the directory, since that memory is being freed.
+func Unlist(start Address, size int64) {
+	found := listedIn(start, size)
+	directory.Lock()
+	defer directory.Unlock()
+	for _, l := range found {
+		if l.borrowers == 0 {
+			l.removeLocked()
+		}
+	}
+}
+
+// removeLocked takes l out of the directory, unless it is gone already and another listing has its address.
+func (l *listing) removeLocked() {
+	if listed, _ := directory.Get(l); listed == l {
+		directory.Delete(l)
 	}
 }
 
 // Borrowing is one import's share in the directory.
 type Borrowing struct {
 	// parts cover the borrowed bytes, in their order. They do not change after Borrow.
-	parts []part
-	// The directory's mutex guards ended.
-	ended bool
+	parts   []part
+	journal *Journal
 }
 
 // part says that the storage's bytes between from and to are those of a listing's record, shift bytes further on.
@@ -92,20 +156,18 @@ type part struct {
 // Borrow says that a storage's bytes between from and to are another library's memory at start. j is the journal of
 // the storage's device. The caller ends the result before that library gets its memory back.
 func Borrow(start Address, from, to int64, j *Journal) *Borrowing {
-	b := new(Borrowing)
+	b := &Borrowing{journal: j}
 	directory.Lock()
 	defer directory.Unlock()
 	base := start.Offset - uintptr(from)
 	end := base + uintptr(to)
 	for next := start; next.Offset < end; {
 		found := b.listingAtLocked(next, end, j)
-		if found.journal != j {
-			raise(&found.record.onSeveralDevices)
-		}
 		partEnd := min(found.end.Offset, end)
 		if n := len(b.parts); n > 0 && b.parts[n-1].listing == found {
 			b.parts[n-1].to = int64(partEnd - base)
 		} else {
+			found.countLocked(j, 1)
 			b.parts = append(b.parts, part{found, int64(next.Offset - base), int64(partEnd - base), int64(base - found.zero)})
 		}
 		next.Offset = partEnd
@@ -139,16 +201,13 @@ func (b *Borrowing) listingAtLocked(next Address, end uintptr, j *Journal) *list
 	return found
 }
 
-// End gives up the share. Only the first call does anything. The damage of foreign memory is forgotten with its last
+// End gives up the share. The damage of foreign memory is forgotten with its last
 // import, because the host cannot see what the owner writes there afterwards.
 func (b *Borrowing) End() {
 	directory.Lock()
 	defer directory.Unlock()
-	if b.ended {
-		return
-	}
-	b.ended = true
 	for _, p := range b.parts {
+		p.listing.countLocked(b.journal, -1)
 		if p.listing.borrowers == 1 {
 			directory.Delete(p.listing)
 			p.listing.record.Renew()

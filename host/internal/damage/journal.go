@@ -85,6 +85,9 @@ func (e *entry) settled() bool {
 // Journal lists a device's operations whose outcome is not known yet, in the order in which they were
 // submitted. The zero Journal is ready.
 type Journal struct {
+	// Poll has the journal's device find out about work that the program may know to be over, and tell the journal of
+	// any failure. It may call the backend. It must be set before any of the device's memory is published or borrowed.
+	Poll func()
 	// marked is set once any lane has marked memory.
 	marked atomic.Bool
 	// Doubts counts the waits that may have taken a failure from the backend, and have not told the journal yet. While

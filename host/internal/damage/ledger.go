@@ -29,7 +29,8 @@ func (l *Ledger) Publish(start Address, size int64, j *Journal) {
 	}
 }
 
-// Withdraw takes the storage out of the directory, once it has no holder.
+// Withdraw undoes Publish, once the storage has no holder. A borrowed storage keeps its share in the directory until its
+// work has finished, because a later import of the same bytes must still see a failure of that work.
 func (l *Ledger) Withdraw() {
 	if l.Published() {
 		l.withdraw()
@@ -37,16 +38,22 @@ func (l *Ledger) Withdraw() {
 }
 
 func (l *Ledger) withdraw() {
-	if l.Borrowed != nil {
-		l.Borrowed.End()
-		l.Borrowed = nil
-		return
+	l.Borrowed = nil
+	if own := l.published.Swap(nil); own != nil {
+		directory.Lock()
+		defer directory.Unlock()
+		own.removeLocked()
 	}
-	directory.Lock()
-	defer directory.Unlock()
-	own := l.published.Swap(nil)
-	if listed, _ := directory.Get(own); listed == own { // Its device may have freed the memory already.
-		directory.Delete(own)
+}
+
+// PollDevices calls [Journal.Poll] for every device on which the storage's bytes may have a second storage.
+func (l *Ledger) PollDevices() {
+	if own := l.published.Load(); own != nil {
+		own.pollDevices()
+	} else if l.Borrowed != nil {
+		for _, p := range l.Borrowed.parts {
+			p.listing.pollDevices()
+		}
 	}
 }
 

@@ -90,6 +90,19 @@ func ExtentOf(view *dlpack.View, first, size int64) (Extent, error) {
 	return e, nil
 }
 
+// CheckDamage returns an error if failed work should have written any byte of e, which is memory on the device where.
+// That can be so if e is our own memory, or has been imported before. The caller has entered the device.
+func (p *Port) CheckDamage(ctx context.Context, where dlpack.Device, e Extent) error {
+	if memory.CheckForeign(where, e.Handle, e.Start, e.Size) == nil {
+		return nil
+	}
+	// The damage may be that of an import which is closed, and whose work is over. Its owner may have written the memory since.
+	if err := p.Device.CatchUp(ctx); err != nil {
+		return err
+	}
+	return memory.CheckForeign(where, e.Handle, e.Start, e.Size)
+}
+
 // Borrow returns a span for e, which is the memory of m, ready for work on s. The caller gets a reference to the span's
 // storage, and has entered the device. If Borrow succeeds, m has been consumed.
 func (p *Port) Borrow(ctx context.Context, s *order.Stream, m *dlpack.Managed, e Extent, opts sdk.AllocOptions) (memory.Span, error) {

@@ -57,6 +57,12 @@ func (st *Storage) publish(address uintptr) {
 	st.Ledger.Publish(addressOn(where, base, address), st.size, &st.Device().Journal)
 }
 
+// CheckForeign returns an error if any of the size bytes at address is damaged. The bytes are another library's tensor on
+// the device where, and belong to an allocation that starts at base.
+func CheckForeign(where dlpack.Device, base, address uintptr, size int64) error {
+	return damage.CheckAt(addressOn(where, base, address), size)
+}
+
 // addressOn returns an address on a device in the form that package damage takes. base is where the allocation starts.
 func addressOn(where dlpack.Device, base, address uintptr) damage.Address {
 	switch {

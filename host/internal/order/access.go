@@ -70,6 +70,6 @@ func (d *Device) Verify(ctx context.Context, a Access) error {
 	for _, p := range a.Resource.pendingWrites(room[:0]) {
 		p.poll()
 	}
-	a.Resource.hearOfSignals()
+	a.Resource.Ledger.PollDevices()
 	return a.Resource.Ledger.Check(a.Offset, a.Offset+a.Size)
 }

@@ -167,7 +167,7 @@ const briefPatience = 250 * time.Millisecond
 // end.
 func (c claim) mayBeHeld() bool {
 	s := c.stream
-	return !s.End().poll()
+	return (s.latestWait.Load() > c.witness.Seq || s.exposed.Load()) && !s.End().poll()
 }
 
 // await blocks until a claim whose witness has passed has ended. If the claim seems to be held, await stops waiting,

@@ -72,6 +72,7 @@ type Device struct {
 	disposer  disposer
 	waits     waiterCounts
 	fences    fenceCache
+	signals   signals
 	claims    claimList
 	// gates has the gates that are still holding a stream.
 	gates handle.Table[sdk.Gate, struct{}]
@@ -113,6 +114,7 @@ func Open(ctx context.Context, config Config, newCache func() Cache) (_ *Device,
 	d.addLayers(ctx)
 	d.queueDepth = d.usableDepth()
 	d.reclaimer.init(d)
+	d.Journal.Poll = d.signals.poll
 
 	if d.Has(sdk.CapPriorities) {
 		d.Lowest, d.Highest, err = d.Driver.PriorityRange()

@@ -125,6 +125,7 @@ func (s *Stream) followFence(ctx context.Context, f *Fence) error {
 	if entry := s.followedLocked(f.Stream); err == nil && !entry.covers(f.Position) {
 		*entry = f.Position
 	}
+	s.usedMemory = true
 	s.countLocked()
 	return err
 }

@@ -42,6 +42,7 @@ type milestone struct {
 
 // willWaitLocked says that the operation which is being submitted only waits.
 func (s *Stream) willWaitLocked() {
+	s.latestWait.Store(s.NextLocked().Seq)
 	if s.progress != nil {
 		s.progress.nextWaits = true
 	}

@@ -73,7 +73,7 @@ func (s *Stream) forget() {
 	if s.progress != nil {
 		s.progress.dropUpTo(Unbounded)
 	}
-	Position{s, Unbounded}.dropSignalsUpTo()
+	d.signals.dropUpTo(Position{s, Unbounded})
 	s.Cache.StreamGone()
 	d.mu.Lock()
 	defer d.mu.Unlock()

@@ -53,9 +53,6 @@ func (d *Device) Destroy() {
 	if d.trace != nil {
 		d.trace.Stop()
 	}
-	for _, s := range d.Streams() {
-		Position{s, Unbounded}.dropSignalsUpTo()
-	}
 	d.releaseForeignGraphs()
 	d.reclaimer.flush()
 	for busy := true; busy; {

@@ -48,6 +48,8 @@ type Stream struct {
 	lane damage.Lane
 	// claims counts the open claims on the stream.
 	claims atomic.Int32
+	// latestWait is the number of the latest gate, callback or wait for another stream. Only those can hold a stream for good.
+	latestWait atomic.Uint64
 	// beginningCaptures counts the captures that are about to begin on the stream.
 	beginningCaptures atomic.Int32
 	// reported is set once the program has heard of a failure that the stream had when it was closed.
@@ -65,7 +67,7 @@ type Stream struct {
 	tail   *Fence
 	frozen bool
 	window window
-	// usedMemory is set if an operation has used memory since the last callback.
+	// usedMemory is set if, since the last callback, the stream has used memory or followed work that may have.
 	usedMemory bool
 	// followed remembers how far the stream follows a few other streams, so that it need not follow them again.
 	followed [4]Position

@@ -73,8 +73,8 @@ func (s *Stream) prepareAccesses(ctx context.Context, accesses []Access) error {
 		if a.Mode&damage.Reads != 0 && a.Resource.producer.Load() != s {
 			s.hearOfWriters(a.Resource)
 		}
-		if a.Mode&damage.Reads != 0 && signals.any.Load() && s.capture.Load() == nil {
-			a.Resource.hearOfSignals()
+		if a.Resource.Ledger.Published() && s.capture.Load() == nil {
+			a.Resource.Ledger.PollDevices() // A write needs this too, or a failure that is judged later would undo its repair.
 		}
 	}
 	return nil

@@ -14,14 +14,14 @@ func (s *Stream) Callback(ctx context.Context, fn func()) error {
 	return s.Submit(ctx, Operation{Uncapturable: "a callback"}, nil, func() error {
 		// The program may take the callback as its sign that the work before is done. A fence there lets the host find out
 		// at once whether that work failed.
-		signals := s.usedMemory
-		if signals {
+		shown := s.followed // The callback also shows that the streams which s follows have come that far.
+		var before Position
+		if s.usedMemory {
 			if err := s.checkpointLocked(0); err != nil {
 				return err
 			}
-			s.usedMemory = false
+			s.usedMemory, before = false, s.End()
 		}
-		before := s.End()
 		callback := s.mayFailLocked()
 		s.willWaitLocked()
 		return s.Device.Driver.Callback(s.Handle, func() {
@@ -30,8 +30,9 @@ func (s *Stream) Callback(ctx context.Context, fn func()) error {
 					callback.fail(sdk.Errorf(sdk.ErrWorkFailed, "a callback panicked: %v\n%s", p, debug.Stack()))
 				}
 			}()
-			if signals {
-				before.signal()
+			before.signal()
+			for _, p := range shown {
+				p.signal()
 			}
 			fn()
 		})
