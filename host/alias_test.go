@@ -125,7 +125,8 @@ func TestALossTearsWhatAnotherDeviceHasImported(t *testing.T) {
 // foreignAt returns another library's tensor of size bytes at address.
 func foreignAt(address uintptr, size int64) *dlpack.Managed {
 	layout := dlpack.Layout{DType: dlpack.Uint8, Shape: []int64{size}}
-	return Must(dlpack.Export(&dlpack.View{Data: address, Device: dlpack.Device{Type: dlpack.CPU}, Layout: layout}, false, new(dlpack.Managed)))
+	return Must(dlpack.Export(&dlpack.View{Data: address, Device: dlpack.Device{Type: dlpack.CPU}, Layout: layout}, false,
+		new(dlpack.Managed)))
 }
 
 func TestAnImportThatCopiesRefusesDamagedMemory(t *testing.T) {

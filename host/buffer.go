@@ -21,8 +21,8 @@ type Buffer struct {
 	// growing is set on a buffer that Resize grows in place. It is not set on a slice of such a buffer.
 	growing bool
 	dev     *Device
-	// Exactly one of storage and temporary is set. A buffer that was allocated in a capture has a temporary, because
-	// its storage can still change.
+	// Exactly one of storage and temporary is set. A buffer that was allocated in a capture may turn out to be a
+	// temporary, so its storage can still change. It asks temporary where its storage is.
 	storage   *memory.Storage
 	temporary *graph.Temporary
 	// The buffer has size bytes, which start offset bytes into the storage.
@@ -56,8 +56,9 @@ func (b *Buffer) memory() *memory.Storage {
 	return b.storage
 }
 
-// Close gives up this reference to the memory. It does not block. The memory is reused only after all the queued work
-// that is known to use it has finished, so a buffer may be closed as soon as its last launch is queued.
+// Close gives up this reference to the memory, and waits for no work. No later user of the memory can overtake the work
+// that is queued on it, so a buffer may be closed as soon as its last launch is queued. If the memory was imported and
+// no work is using it, Close calls its owner's deleter.
 func (b *Buffer) Close() error {
 	if b == nil || b.dev == nil {
 		return errNil("buffer")
@@ -137,7 +138,7 @@ func (b *Buffer) Producer() (s *Stream, err error) {
 // onProducer is [order.Device.OnProducer] for the memory of b, which the caller has entered.
 func (b *Buffer) onProducer(ctx context.Context, work func(*Stream) error) error {
 	return b.dev.core.OnProducer(ctx, b.span().inStorage().Access(damage.Reads), func(s *order.Stream) error {
-		return work(&Stream{dev: b.dev, core: s, real: true})
+		return work(&Stream{dev: b.dev, core: s, streamless: true})
 	})
 }
 

@@ -6,13 +6,16 @@
 // later. [Enqueue] and [Call] use a device's extensions. A [Scope] gives one goroutine a current device and current
 // streams.
 //
+// In these comments, "the host" is Backplane's code in the program's own process, as opposed to a backend. "Host
+// memory" has its usual meaning in GPU programming: the processor's own memory.
+//
 // # Rules that hold everywhere
 //
 //   - Every handle knows its device. All handles but a Scope are safe for concurrent use.
 //   - The caller owns a handle that a method returns, and closes it, unless the method says otherwise. Closing a handle
-//     never waits, and never disturbs queued work.
-//   - A method that waits for the device takes a context. Any other method returns once its work is queued. It blocks
-//     only while its stream's queue in the driver is full.
+//     never disturbs queued work, and only the Close of a Runtime or of a Failover waits.
+//   - A method that waits for queued work takes a context. A method that queues work returns once the work is queued,
+//     and blocks only while its stream's queue in the driver is full. Any exception is stated on the method.
 //   - Errors are [*sdk.Error] values. Test them with [errors.Is] and an [sdk.Code].
 //   - If queued work fails, the bytes that it should have written are damaged. Every call that would read them gives
 //     [sdk.ErrWorkFailed], until they are overwritten.

@@ -64,7 +64,7 @@ func NewFailover[T any](ctx context.Context, d *Device, prepare func(context.Con
 			}
 			return prepare(ctx, successor)
 		},
-		Settle: func(ctx context.Context, inst *supervise.Instance) error {
+		WaitPrepared: func(ctx context.Context, inst *supervise.Instance) error {
 			return inst.Opened(d.info.Ordinal).(opened).public.Synchronize(ctx)
 		},
 	})
@@ -81,7 +81,8 @@ func (d *Device) successorIn(ctx context.Context, inst *supervise.Instance) (*De
 }
 
 // IsSpare reports whether the device stands by for another. The function that prepares a device asks this, and on a
-// spare leaves out whatever would write durable memory.
+// spare leaves out whatever would write durable memory. That function is not called again at the takeover, so the
+// program makes any such writes after [Failover.Current] has returned.
 func (d *Device) IsSpare() bool { return d.core.Instance.IsSpare() }
 
 // Current returns the T of the device that is alive. Until that device is lost, Current returns the same T at once.

@@ -12,8 +12,8 @@ type Graph struct {
 	core *graph.Graph
 }
 
-// enter checks that g can be used on d, and takes a reference to it. The caller releases g.core.
-func (g *Graph) enter(d *Device) error {
+// retainOn checks that g can be used on d, and takes a reference to it. The caller releases g.core.
+func (g *Graph) retainOn(d *Device) error {
 	switch {
 	case g == nil || g.core == nil:
 		return errNil("graph")
@@ -31,7 +31,7 @@ func (g *Graph) enter(d *Device) error {
 func (s *Stream) Replay(g *Graph) error { return s.dev.fail("replay", s.replay(g)) }
 
 func (s *Stream) replay(g *Graph) error {
-	if err := g.enter(s.dev); err != nil {
+	if err := g.retainOn(s.dev); err != nil {
 		return err
 	}
 	defer g.core.Release()

@@ -57,8 +57,8 @@ func (m *Module) Close() error {
 	return nil
 }
 
-// enter checks that m can be used on d, and takes a reference to it. The caller releases m.core.
-func (m *Module) enter(d *Device) error {
+// retainOn checks that m can be used on d, and takes a reference to it. The caller releases m.core.
+func (m *Module) retainOn(d *Device) error {
 	switch {
 	case m == nil || m.core == nil:
 		return errNil("module")
@@ -109,7 +109,7 @@ func (k *Kernel) find() (err error) {
 			return err
 		}
 	}
-	if err := m.enter(m.dev); err != nil {
+	if err := m.retainOn(m.dev); err != nil {
 		return err
 	}
 	defer m.core.Release()

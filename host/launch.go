@@ -52,7 +52,7 @@ func (g *Geometry) check(maxBlockThreads int) error {
 }
 
 // Launch queues one run of k with the given arguments. Their buffers may be closed as soon as it returns. The launch
-// can be captured. Unless it has attributes or large structs, Launch allocates nothing.
+// can be captured. Outside a capture, and without attributes or large structs, Launch allocates nothing.
 func (s *Stream) Launch(k *Kernel, g Geometry, args ...Arg) error {
 	if k == nil || k.module == nil {
 		return s.dev.fail("launch", errNil("kernel"))

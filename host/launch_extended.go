@@ -36,7 +36,7 @@ func (s *Stream) submitExtended(k *Kernel, l *sdk.Launch, attributes sdk.LaunchA
 	if err := d.offers(&sdk.OpLaunch.Operation); err != nil {
 		return err
 	}
-	if err := k.module.enter(d); err != nil {
+	if err := k.module.retainOn(d); err != nil {
 		return err
 	}
 	defer k.module.core.Release()

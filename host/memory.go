@@ -41,7 +41,7 @@ func (s *Stream) alloc(b *Buffer, size int64, opts sdk.AllocOptions) (err error)
 		return errStreamClosed
 	}
 	b.dev, b.size = s.dev, size
-	if !s.real && s.core.MayCapture() {
+	if !s.streamless && s.core.MayCapture() {
 		if b.temporary, err = graph.Alloc(s.core, size); b.temporary != nil || err != nil {
 			return err
 		}
@@ -52,7 +52,7 @@ func (s *Stream) alloc(b *Buffer, size int64, opts sdk.AllocOptions) (err error)
 
 // Alloc is [Stream.Alloc] on the default stream, except that the buffer is never a temporary of a capture.
 func (d *Device) Alloc(size int64) (*Buffer, error) {
-	return (&Stream{dev: d, core: d.core.Default, real: true}).Alloc(size)
+	return (&Stream{dev: d, core: d.core.Default, streamless: true}).Alloc(size)
 }
 
 // AllocPinned returns size bytes of pinned host memory, which the caller closes. [Stream.Copy] can copy from and to

@@ -144,7 +144,7 @@ func (k *Kernel) addTo(c *call, kind sdk.Operand) error {
 }
 
 func (c *call) keepModule(m *Module) error {
-	if err := m.enter(c.dev); err != nil {
+	if err := m.retainOn(c.dev); err != nil {
 		return err
 	}
 	c.releases, c.accesses = append(c.releases, m.core.Release), append(c.accesses, m.core.Access())
@@ -155,7 +155,7 @@ func (g *Graph) addTo(c *call, kind sdk.Operand) error {
 	if kind != sdk.OperandGraph {
 		return errKind("a graph", kind)
 	}
-	if err := g.enter(c.dev); err != nil {
+	if err := g.retainOn(c.dev); err != nil {
 		return err
 	}
 	c.releases, c.accesses = append(c.releases, g.core.Release), append(c.accesses, g.core.Accesses()...)

@@ -17,15 +17,15 @@ type Stream struct {
 	closed atomic.Bool
 	// shared is set on the device's own handle of its default stream, which nobody can close.
 	shared bool
-	// real is set on the handle that the host makes for a call which names no stream. Work that is queued through such
+	// streamless is set on the handle that the host makes for a call which names no stream. Work that is queued through such
 	// a handle never joins a capture.
-	real bool
+	streamless bool
 }
 
 // uncapturable returns the name under which a capture refuses work that is queued through this handle, or "" if a
 // capture takes such work.
 func (s *Stream) uncapturable() string {
-	if s.real {
+	if s.streamless {
 		return order.Streamless
 	}
 	return ""

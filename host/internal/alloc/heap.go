@@ -56,7 +56,7 @@ func (s *Segment[T]) Pool() *Pool[T] { return s.pool }
 type Block[T any] struct {
 	Segment      *Segment[T]
 	Offset, Size int64
-	// After is the number of the last operation on the pool's stream that an earlier owner of the block has queued.
+	// After is the number of the last operation on the pool's stream that an earlier user of the block has queued.
 	// When blocks are merged, the result has the highest of their numbers.
 	After uint64
 

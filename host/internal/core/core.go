@@ -6,7 +6,7 @@
 //
 // Package order keeps streams in order and knows how far their work has come. Package memory allocates, and frees
 // memory once that work allows. Package graph makes graphs from captures, and package durable has the memory that
-// outlives a plugin. Package host checks all arguments before it calls any of them. docs/design.md follows a launch,
+// outlives a plugin. Package host checks all arguments before it calls any of them. docs/design.md traces a launch,
 // a free and a takeover through these packages step by step.
 package core
 

@@ -30,18 +30,18 @@ func (j *Journal) Judge(f Failure) {
 	after := max(f.After, f.Lane.judged)
 	covered := func(e *entry) bool { return e.lane == f.Lane && after < e.seq && e.seq <= f.UpTo }
 	if tickets := blame.Of(f.Backend); tickets != nil {
-		j.followLocked(f.Backend, func(e *entry, st *step) bool {
+		j.spreadLocked(f.Backend, func(e *entry, st *step) bool {
 			// All replays of a graph have the same tickets in their steps, and some are known to have succeeded.
 			// Another wait may have judged the lane past this replay, with a failure that lacked the one taken here.
-			inDoubt := !e.settled() || (e.lane == f.Lane && f.After < e.seq && e.seq <= f.UpTo)
+			inDoubt := !e.decided() || (e.lane == f.Lane && f.After < e.seq && e.seq <= f.UpTo)
 			return tickets.Has(uint32(e.ticket)) || (inDoubt && tickets.Has(uint32(st.ticket))) || (st.readsOtherDevice() && covered(e))
 		})
 	} else if f.Backend != nil {
-		j.followLocked(f.Backend, func(e *entry, _ *step) bool { return covered(e) })
+		j.spreadLocked(f.Backend, func(e *entry, _ *step) bool { return covered(e) })
 	}
 	if f.Host != nil {
 		// Such an operation names no memory. It can only have been meant to write what other code can reach.
-		j.followLocked(f.Host, func(e *entry, st *step) bool {
+		j.spreadLocked(f.Host, func(e *entry, st *step) bool {
 			return e.lane == f.Lane && f.HostSeq < e.seq && e.seq <= f.UpTo && (st.has(Reads|external) || st.readsOtherDevice())
 		})
 	}
@@ -61,26 +61,26 @@ func (j *Journal) Fail(ticket sdk.Ticket, cause error) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	if e := j.findLocked(ticket); e != nil {
-		j.followLocked(cause, func(other *entry, _ *step) bool { return other == e })
+		j.spreadLocked(cause, func(other *entry, _ *step) bool { return other == e })
 	}
 }
 
-// Abandon is for a device that is gone. It marks as torn whatever the device's unsettled operations should have
+// Abandon is for a device that is gone. It marks as torn whatever the device's undecided operations should have
 // written. The journal takes no more operations afterwards.
 func (j *Journal) Abandon() {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	if !j.abandoned {
-		j.followLocked(errTorn, func(e *entry, _ *step) bool { return !e.settled() })
+		j.spreadLocked(errTorn, func(e *entry, _ *step) bool { return !e.decided() })
 		j.abandoned, j.entries, j.uses = true, nil, nil
 	}
 }
 
-// followLocked follows one failure through the data. It goes through the journal's operations in their order, and each
+// spreadLocked spreads one failure through the data. It goes through the journal's operations in their order, and each
 // step of a replay counts as an operation. failed says which operations have failed themselves. Any other operation is
 // spoiled if it reads damaged bytes, and repairs the bytes that it overwrites if it is not spoiled. The bytes that are
 // still damaged after the last operation go into their records.
-func (j *Journal) followLocked(cause error, failed func(*entry, *step) bool) {
+func (j *Journal) spreadLocked(cause error, failed func(*entry, *step) bool) {
 	j.changes++
 	t := trail{cause: cause, damaged: map[memory]flaws{}, marked: map[*Record]bool{}, sets: map[markSet]*markState{}}
 	for i := range j.entries {
@@ -125,7 +125,7 @@ type memory struct {
 	life   uint32
 }
 
-// trail is the damage that one failure has done, up to the operation that followLocked has reached.
+// trail is the damage that one failure has done, up to the operation that spreadLocked has reached.
 type trail struct {
 	cause   error
 	damaged map[memory]flaws

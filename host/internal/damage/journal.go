@@ -69,13 +69,13 @@ type entry struct {
 	// first and end are the range of the operation's uses in the journal's list.
 	first, end uint32
 	kind       Kind
-	// withdrawn is set if the operation never ran. blamed has the steps whose own failure has been followed already.
+	// withdrawn is set if the operation never ran. blamed has the steps whose own failure has been spread already.
 	withdrawn bool
 	blamed    map[int]bool
 }
 
-// settled reports whether the outcome of the operation is known, so that the journal no longer needs the operation.
-func (e *entry) settled() bool {
+// decided reports whether the outcome of the operation is known, so that the journal no longer needs the operation.
+func (e *entry) decided() bool {
 	if e.withdrawn || e.seq == Unfinished {
 		return e.withdrawn
 	}
@@ -91,7 +91,7 @@ type Journal struct {
 	// marked is set once any lane has marked memory.
 	marked atomic.Bool
 	// Doubts counts the waits that may have taken a failure from the backend, and have not told the journal yet. While
-	// there are any, an operation that looks settled may have failed, so the journal keeps it.
+	// there are any, an operation that looks decided may have failed, so the journal keeps it.
 	Doubts atomic.Int32
 
 	// mu guards the fields below, and those of the lanes. It is held while damage is added or repaired. So each
@@ -102,7 +102,7 @@ type Journal struct {
 	uses    []Use
 	// ticket is the one that was given out last.
 	ticket sdk.Ticket
-	// changes counts the failures that have been followed.
+	// changes counts the failures that have been spread.
 	changes uint64
 	// abandoned is set once the device is gone.
 	abandoned bool
@@ -248,7 +248,7 @@ func (j *Journal) markLocked(l *Lane, uses []Use) {
 	}
 }
 
-// compactLocked drops the settled operations, and leaves room for as many again as remain. That keeps the average cost
+// compactLocked drops the decided operations, and leaves room for as many again as remain. That keeps the average cost
 // of adding an operation constant.
 func (j *Journal) compactLocked() {
 	// A doubt can last as long as a stream is held, so the journal grows for its sake only up to a bound.
@@ -258,7 +258,7 @@ func (j *Journal) compactLocked() {
 	}
 	entries, uses := j.entries[:0], j.uses[:0]
 	for i := range j.entries {
-		if e := &j.entries[i]; !e.settled() {
+		if e := &j.entries[i]; !e.decided() {
 			first := uint32(len(uses))
 			uses = append(uses, j.uses[e.first:e.end]...)
 			e.first, e.end = first, uint32(len(uses))
@@ -298,7 +298,7 @@ func (j *Journal) Withdraw(ticket sdk.Ticket) {
 		return
 	}
 	if e.repaired != nil {
-		j.followLocked(e.repaired, func(other *entry, _ *step) bool { return other == e })
+		j.spreadLocked(e.repaired, func(other *entry, _ *step) bool { return other == e })
 	}
 	e.withdrawn = true
 }

@@ -40,7 +40,7 @@ type Use struct {
 // Record knows which bytes of some memory are damaged. The zero Record has no damage. A Record points at no memory, so
 // a journal that refers to it does not keep the garbage collector from a buffer that the program forgot.
 type Record struct {
-	// life counts the owners that the memory has had. A use from an earlier life damages nothing, because its buffer is
+	// life counts the users that the memory has had. A use from an earlier life damages nothing, because its buffer is
 	// gone.
 	life atomic.Uint32
 	// used is set once a journal or a script may know of this life. damaged is set while flaws may have an entry. Both
@@ -66,7 +66,7 @@ type Record struct {
 	scripts map[*Script]struct{}
 }
 
-// Renew forgets all damage and all uses so far. It is for memory that goes to a new owner.
+// Renew forgets all damage and all uses so far. It is for memory that goes to a new user.
 func (r *Record) Renew() {
 	if r.used.Load() {
 		r.renew()
@@ -164,7 +164,7 @@ func (f flaw) refusal() error {
 		"bytes %d to %d of the memory come from work that failed, and cannot be read until they are overwritten: %w", f.from, f.to, f.cause)
 }
 
-// spoil marks the bytes of f as damaged, unless the memory has had a new owner since the given life.
+// spoil marks the bytes of f as damaged, unless the memory has had a new user since the given life.
 func (r *Record) spoil(life uint32, f flaw) {
 	r.mu.Lock()
 	defer r.mu.Unlock()

@@ -64,7 +64,7 @@ func (s *Script) Add(ticket sdk.Ticket, kind Kind, uses []Use) {
 func (s *Script) Finish() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	// Memory that has had a new owner meanwhile was a temporary, whose damage cannot outlast a replay.
+	// Memory that has had a new user meanwhile was a temporary, whose damage cannot outlast a replay.
 	s.records = slices.DeleteFunc(s.records, func(r *Record) bool { return s.uses[r][0].life != r.life.Load() })
 	s.finished.Store(true)
 }

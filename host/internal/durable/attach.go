@@ -53,8 +53,8 @@ func (m *Memory) moveLocked(heap *memory.Heap) (err error) {
 	if old.Instance.Err() == nil || hardwareOf(d) != m.hardware {
 		return m.errElsewhereLocked(d)
 	}
-	// The old plugin's kernels may go on writing until that plugin has exited. A restart has waited for that already,
-	// but a device of another runtime has not.
+	// The old plugin's kernels may still be running, so wait until that plugin can write no more. A device of the same
+	// runtime has waited for that already, but a device of another runtime has not.
 	select {
 	case <-old.Instance.Harmless():
 	case <-d.Instance.Context().Done():

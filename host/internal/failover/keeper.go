@@ -22,9 +22,9 @@ const defaultLimit = 10 * time.Minute
 type Config[T any] struct {
 	// Prepare makes the T. It must return when its context ends.
 	Prepare func(context.Context, *supervise.Instance) (T, error)
-	// Settle blocks until the work that Prepare has queued on a spare has finished.
-	Settle func(context.Context, *supervise.Instance) error
-	// Limit bounds Prepare and Settle together. Zero means the default.
+	// WaitPrepared blocks until the work that Prepare has queued on a spare has finished.
+	WaitPrepared func(context.Context, *supervise.Instance) error
+	// Limit bounds Prepare and WaitPrepared together. Zero means the default.
 	Limit time.Duration
 	// Spare says whether to keep a spare prepared.
 	Spare bool

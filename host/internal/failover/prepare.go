@@ -137,7 +137,7 @@ func (k *Keeper[T]) prepareSpare(_ context.Context, inst *supervise.Instance) er
 			}
 		})
 		// A fault in the work that Prepare has left running must show now, and not at the loss.
-		return k.Settle(ctx, inst)
+		return k.WaitPrepared(ctx, inst)
 	})
 }
 

@@ -20,8 +20,8 @@ type recording struct {
 	// tentative has the temporaries that are in that state. No more are added once ending is set.
 	tentative map[*Temporary]struct{}
 	ending    bool
-	// retired has the blocks that a temporary has left, and that no other temporary of this capture may have.
-	retired []poolBlock
+	// withheld has the blocks that a temporary has left, and that no other temporary of this capture may have.
+	withheld []poolBlock
 	// moves has the temporaries that have settled at another address than their captured work has.
 	moves []tape.Move
 }
@@ -77,12 +77,12 @@ func (r *recording) Ended() {
 	r.mu.Lock()
 	r.ending = true
 	for t := range r.tentative {
-		r.retired = append(r.retired, t.leaveLocked())
+		r.withheld = append(r.withheld, t.leaveLocked())
 	}
-	for _, b := range r.retired {
+	for _, b := range r.withheld {
 		b.pool.put(b.block)
 	}
-	r.retired, r.moves = nil, nil
+	r.withheld, r.moves = nil, nil
 	r.mu.Unlock()
 	r.ownPool.Close()
 	if r.sharedPool != nil {

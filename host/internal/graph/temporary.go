@@ -11,10 +11,13 @@ import (
 	"github.com/backplane/backplane/internal/base/ref"
 )
 
-// Temporary is the memory of a buffer that was allocated during a capture, on the stream where that capture began.
+// Temporary is the memory of a buffer that may turn out to be a temporary. Every buffer has one that was allocated
+// during a capture, on the stream where that capture began.
 //
-// Most such buffers are closed again before the capture ends. Those can share memory, because the graph runs that
-// stream's work in order. But a buffer that the program keeps, as an input or a result, must change only by work
+// Most such buffers are closed again before the capture ends, and so are temporaries. Those can share memory, because
+// the graph runs that stream's work in order.
+//
+// But a buffer that the program keeps, as an input or a result, must change only by work
 // that names it. Nobody can tell the two kinds apart in advance, so a Temporary goes through three states:
 //
 //  1. It is unbound, and has no address, until its first use.
@@ -55,7 +58,7 @@ type poolBlock struct {
 	// certain is set if the buffer's first use is known to overwrite every byte.
 	certain bool
 	// forked is set once another stream of the capture has used the buffer. That stream's work need not come before
-	// the work of the block's next owner, so the block has no next owner in this capture.
+	// the work of the block's next user, so the block has no next user in this capture.
 	forked bool
 }
 
@@ -172,7 +175,7 @@ func (t *Temporary) leaseLocked(certain bool) (lacking int64) {
 }
 
 // mayStayLocked reports whether a tentative buffer can keep its block for good. It can if no replay would change the
-// buffer unasked: no other graph has the block, and any earlier owner's data is overwritten by the buffer's first use.
+// buffer unasked: no other graph has the block, and any earlier user's data is overwritten by the buffer's first use.
 // That first use may have been refused after all, so the script is asked whether it is really there.
 func (t *Temporary) mayStayLocked() bool {
 	b, script := t.tentative, t.recording.capture.Script
@@ -195,7 +198,7 @@ func (t *Temporary) settleLocked() (lacking int64) {
 		if !stays {
 			from, to := memory.Span{Storage: t.leased, Size: t.size}, memory.Span{Storage: final, Size: t.size}
 			r.moves = append(r.moves, tape.Move{From: from.Region(), To: to.Region(), Since: was.since})
-			r.retired = append(r.retired, was)
+			r.withheld = append(r.withheld, was)
 		}
 		// Captured work has written the buffer, so the graph must keep the buffer's final storage.
 		final.SetProducer(r.capture.Root)
@@ -234,7 +237,7 @@ func (t *Temporary) Release() {
 	t.dropAllottedLocked()
 	switch was := t.leaveLocked(); {
 	case was.forked:
-		r.retired = append(r.retired, was)
+		r.withheld = append(r.withheld, was)
 	case was.block != nil:
 		was.pool.put(was.block)
 	}

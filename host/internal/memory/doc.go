@@ -8,6 +8,6 @@
 // common code does not tell them apart. Each storage has an [Origin], which takes the memory back, and each segment
 // has a [Backing], which grows it and cleans up after it. Packages graph and durable bring their own.
 //
-// This package asks package order how far the streams have come. To follow a free, start at [Storage.Release].
+// This package asks package order how far the streams have come. To trace a free, start at [Storage.Release].
 // A method whose name ends in Locked needs the heap's mutex.
 package memory

@@ -7,7 +7,7 @@ import (
 )
 
 // Access is one operation's use of a resource. Every operation lists its accesses, and that list is all the host needs
-// to order the operation, to keep its memory alive, and to follow a failure through its data.
+// to order the operation, to keep its memory alive, and to trace a failure through its data.
 type Access struct {
 	Resource *Resource
 	// Owner is the storage, the module or the graph that the resource is a part of.

@@ -77,7 +77,7 @@ type Device struct {
 	// gates has the gates that are still holding a stream.
 	gates handle.Table[sdk.Gate, struct{}]
 	// captures counts the captures that are known to be in progress, foreign ones too. While there is one, the host
-	// frees nothing and polls nothing, because either could ruin the capture.
+	// gives no memory back to the backend and the reclaimer polls no fence, because either could ruin the capture.
 	captures atomic.Int32
 
 	// mu guards the fields below, and the members of foreign captures.

@@ -8,10 +8,11 @@
 // compares two numbers. When the numbers do not settle it, the host records a [Fence] behind the work, and the
 // reclaimer's goroutine polls that fence.
 //
-// All queued work goes through [Stream.Submit], or through [Stream.Launch], which takes the same steps. To follow a
-// launch, start there. Two words are used strictly. To follow is to make one stream wait for another on the device,
-// which blocks no goroutine. To wait is to block a goroutine.
+// Work that uses a resource is admitted by [Stream.Submit], or by [Stream.Launch], which takes the same steps. To trace
+// a launch, start there. Fences, and the waits of one stream for another, have paths of their own.
 //
-// A method whose name ends in Locked needs its receiver's mutex. Package lock has the order of the mutexes. A caller
-// "has entered the device" if it is between [Device.Enter] and [Device.Exit].
+// A stream follows other work if it waits for that work on the device, which blocks no goroutine. Real work is work
+// that runs, as opposed to work that is captured. A method whose name ends in Locked needs its receiver's mutex, and
+// package lock has the order of the mutexes. A caller "has entered the device" if it is between [Device.Enter] and
+// [Device.Exit].
 package order

@@ -118,7 +118,7 @@ func (s *Stream) followFence(ctx context.Context, f *Fence) error {
 	case c != nil:
 		return f.requirePassed()
 	case onDevice:
-		err = s.waitOnDeviceLocked(f)
+		err = s.followOnDeviceLocked(f)
 	default:
 		err = s.relayLocked(f)
 	}
@@ -130,8 +130,8 @@ func (s *Stream) followFence(ctx context.Context, f *Fence) error {
 	return err
 }
 
-// waitOnDeviceLocked has the stream's own backend wait for f.
-func (s *Stream) waitOnDeviceLocked(f *Fence) (err error) {
+// followOnDeviceLocked has the stream's own backend wait for f.
+func (s *Stream) followOnDeviceLocked(f *Fence) (err error) {
 	if d := s.Device; f.dev == d {
 		err = d.Driver.WaitEvent(s.Handle, f.handle)
 	} else {
@@ -172,12 +172,12 @@ func (s *Stream) relayLocked(f *Fence) error {
 	return nil
 }
 
-// followPreviousOwners makes s follow the work of whoever had the accesses' memory before. That work may still be
+// followPreviousUsers makes s follow the work of whoever had the accesses' memory before. That work may still be
 // running on the memory's home stream.
-func (s *Stream) followPreviousOwners(ctx context.Context, accesses []Access) error {
+func (s *Stream) followPreviousUsers(ctx context.Context, accesses []Access) error {
 	for i := range accesses {
 		if p := accesses[i].Resource.Inherited; p.Stream != s && !p.Finished() {
-			if err := s.followPreviousOwner(ctx, p); err != nil {
+			if err := s.followPreviousUser(ctx, p); err != nil {
 				return err
 			}
 		}
@@ -185,7 +185,7 @@ func (s *Stream) followPreviousOwners(ctx context.Context, accesses []Access) er
 	return nil
 }
 
-func (s *Stream) followPreviousOwner(ctx context.Context, p Position) error {
+func (s *Stream) followPreviousUser(ctx context.Context, p Position) error {
 	if err := s.Device.Enter(); err != nil {
 		return err
 	}

@@ -24,12 +24,12 @@ func (r *Resource) IsReadyOn(s *Stream) bool {
 }
 
 // Receive prepares s for work that another library will queue there on the bytes of a. With followAll, s follows all
-// the work on the resource. Without it, s follows only the work of the memory's previous owners. If s is capturing, the
+// the work on the resource. Without it, s follows only the work of the memory's previous users. If s is capturing, the
 // capture keeps the resource. The caller has entered the device.
 func (s *Stream) Receive(ctx context.Context, a Access, followAll bool) error {
 	r, accesses := a.Resource, []Access{a}
 	if !followAll {
-		if err := s.followPreviousOwners(ctx, accesses); err != nil {
+		if err := s.followPreviousUsers(ctx, accesses); err != nil {
 			return err
 		}
 	}

@@ -36,7 +36,7 @@ func (d *Device) addLayers(ctx context.Context) {
 
 func (l *layers) raceChecker() *race.Device { return l.checker }
 
-// ForgetAccesses tells the race checker, which is switched on, that r has a new owner.
+// ForgetAccesses tells the race checker, which is switched on, that r has a new user.
 func (l *layers) ForgetAccesses(r sdk.Region) { l.checker.Forget(r) }
 
 // TraceMemory adds the heap's figures to the trace, which is switched on.

@@ -16,8 +16,8 @@ type Position struct {
 	Seq    uint64
 }
 
-// Unbounded is the number of work that other code may queue at any time. A stream passes it only once the stream is
-// closed and all its work has finished.
+// Unbounded is the number of work that other code may queue at any time. Such a position counts as finished only once
+// its stream is closed and idle. A fence or a wait for it covers the work that the stream has at that moment.
 const Unbounded = math.MaxUint64
 
 // Finished reports whether the work up to p is known to be over, so that the memory it used can be reused. It calls no

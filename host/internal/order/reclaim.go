@@ -22,8 +22,8 @@ const (
 // polling is called a sweep.
 //
 // The reclaimer has a goroutine only while a task is waiting. An allocation that misses the cache sweeps too, on its
-// own goroutine. So a task must never wait for queued work, and leaves anything that may block to the disposer. During
-// a capture the reclaimer polls nothing and releases nothing.
+// own goroutine. So a task must never wait for queued work, and leaves anything that may block to the disposer. While
+// any stream of the device is capturing, a sweep polls no fence, and runs only the tasks that were posted.
 type reclaimer struct {
 	dev  *Device
 	wake chan struct{}
@@ -38,8 +38,8 @@ type reclaimer struct {
 	running bool
 	// flushed is set once the device has shut down. From then on no task waits for a stream.
 	flushed bool
-	// watchers has, for each stream, the positions that tasks are waiting for. They are in the order of the stream, so
-	// polling stops at the first that has not passed.
+	// watchers has, for each stream, the positions that tasks are waiting for, in the order in which they were added.
+	// Polling stops at the first that has not passed. That keeps a sweep short, and at worst releases something late.
 	watchers map[*Stream][]watcher
 	// posted has the tasks for the next sweep, and deferred has those for the next sweep outside a capture.
 	posted, deferred []func()

@@ -15,9 +15,12 @@ import (
 type Resource struct {
 	// Refs counts the references. The owner destroys the resource when the last one goes.
 	Refs ref.Count
-	// Inherited is the unfinished work of the memory's previous owners. A cached block is handed out again at once on the
-	// stream that used it last, since that stream keeps its own work in order. Any other stream must follow this
-	// position before its first use. Inherited.Stream is called the resource's home stream, and may be nil.
+	// Inherited.Stream is the resource's home: the stream whose cache the memory came from. It is nil for pinned
+	// memory, for memory that is not cached, and for modules and graphs.
+	//
+	// Inherited.Seq is the latest work there of the memory's previous users, which may still be running. The home
+	// stream can reuse the memory at once, since it keeps its own work in order. Any other stream must follow that
+	// position before its first use.
 	Inherited Position
 	// Ledger knows the damaged bytes of a storage. It is unused in a module or a graph.
 	Ledger damage.Ledger
@@ -47,7 +50,7 @@ type use struct {
 // Retain adds a reference for a caller that has one.
 func (r *Resource) Retain() { r.Refs.Retain() }
 
-// TryRetain adds a reference, unless the program's handle is closed.
+// TryRetain adds a reference, unless none is left or Refs has been closed.
 func (r *Resource) TryRetain() bool { return r.Refs.TryRetain() }
 
 // SetProducer says that s is the stream that wrote r last.
@@ -57,7 +60,7 @@ func (r *Resource) SetProducer(s *Stream) {
 	}
 }
 
-// onlyOn reports whether all work on r is on s, including the work of its previous owners.
+// onlyOn reports whether all work on r is on s, including the work of its previous users.
 func (r *Resource) onlyOn(s *Stream) bool { return r.Inherited.Stream == s && !r.strayed.Load() }
 
 // AddUse remembers that the operation at p uses r, and whether that operation writes r.
@@ -111,7 +114,7 @@ func (r *Resource) compactLocked() {
 }
 
 // pending appends to dst the positions of the work on r for which over is false, and any unfinished work of its
-// previous owners.
+// previous users.
 func (r *Resource) pending(dst []Position, over func(Position) bool) []Position {
 	if !r.Inherited.Finished() {
 		dst = append(dst, r.Inherited)

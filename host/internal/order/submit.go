@@ -29,11 +29,15 @@ type Operation struct {
 	variables []damage.Use
 }
 
-// Submit is the one path by which work is queued. It checks that the accesses are allowed now, and then runs call under
-// the stream's lock. call hands one operation to the backend. The caller holds a reference to the owner of each access.
+// Submit is the path of all queued work that uses a resource. It checks that the accesses are allowed now, and then
+// runs call under the stream's lock. call hands one operation to the backend. The caller holds a reference to the owner
+// of each access.
 //
 // If the stream is capturing, the capture keeps the accesses, or refuses the operation if op says that it cannot be
-// captured. Submit blocks only while the driver's queue for the stream is full.
+// captured.
+//
+// Submit blocks while the driver's queue for the stream is full. In a foreign capture, it also blocks until the
+// previous users of the accesses' memory have finished.
 func (s *Stream) Submit(ctx context.Context, op Operation, accesses []Access, call func() error) error {
 	c, err := s.begin(ctx, &op, accesses)
 	if err != nil {
@@ -65,7 +69,7 @@ func (s *Stream) begin(ctx context.Context, op *Operation, accesses []Access) (*
 // prepareAccesses does the part of begin that may take other streams' locks, and so must come before this stream's
 // lock.
 func (s *Stream) prepareAccesses(ctx context.Context, accesses []Access) error {
-	if err := s.followPreviousOwners(ctx, accesses); err != nil {
+	if err := s.followPreviousUsers(ctx, accesses); err != nil {
 		return err
 	}
 	for i := range accesses {
@@ -199,7 +203,8 @@ func (s *Stream) checkOpenLocked() (*Capture, error) {
 }
 
 // QueuerLocked returns where a capturable operation must be sent. That is the backend, except in a capture that the
-// host began, where the operation passes through the capture's tape. It is for the call that Submit makes.
+// host began. There it is the capture's tape, which remembers the operation and passes it on at once, and the backend
+// records the operation instead of running it. QueuerLocked is for the call that Submit makes.
 func (s *Stream) QueuerLocked() tape.Queuer {
 	if c := s.capture.Load(); c != nil && c.Tape != nil {
 		return c.Tape
@@ -235,7 +240,7 @@ func (s *Stream) countLocked() {
 // takeBack tells the journal that the backend's call for an operation has returned err.
 func (d *Device) takeBack(t sdk.Ticket, err error) {
 	switch {
-	case errors.Is(err, sdk.ErrDeviceLost): // The operation stays unsettled, so its memory counts as torn.
+	case errors.Is(err, sdk.ErrDeviceLost): // The operation stays undecided, so its memory counts as torn.
 	case errors.Is(err, sdk.ErrWorkFailed):
 		d.Journal.Fail(t, err)
 	default:
@@ -244,7 +249,7 @@ func (d *Device) takeBack(t sdk.Ticket, err error) {
 }
 
 // addUnfinished puts an operation into the journal that is not queued in one step, such as a blocking call. It stays
-// unsettled until finish is called. lane is nil if the operation belongs to no stream.
+// undecided until finish is called. lane is nil if the operation belongs to no stream.
 func (d *Device) addUnfinished(lane *damage.Lane, uses ...damage.Use) (sdk.Ticket, error) {
 	t, err := d.Journal.Add(&damage.Operation{Lane: lane, Seq: damage.Unfinished, Uses: uses})
 	if err != nil {
@@ -257,7 +262,7 @@ func (d *Device) addUnfinished(lane *damage.Lane, uses ...damage.Use) (sdk.Ticke
 // was given up.
 func (d *Device) finish(t sdk.Ticket, seq uint64, err error) {
 	switch {
-	case !d.Instance.Alive(): // The operation stays unsettled, so its memory counts as torn.
+	case !d.Instance.Alive(): // The operation stays undecided, so its memory counts as torn.
 	case err != nil:
 		d.Journal.Withdraw(t)
 	default:

@@ -8,7 +8,7 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// variables lets the journal follow damaged data through a module's variables.
+// variables lets the journal trace damaged data through a module's variables.
 //
 // No signature says which variables a kernel uses. So every kernel counts as reading all that was copied into them, and
 // as writing all that can be copied out. A kernel does not count as reading what other kernels have written, or one

@@ -30,9 +30,9 @@ type Backend struct {
 
 	// crashes counts the instances in a row that died young.
 	crashes int
-	// fallback is the reason why the restart that is under way has no spare. It is kept if that restart fails, for the
+	// whyCold is the reason why the restart that is under way has no spare. It is kept if that restart fails, for the
 	// next try.
-	fallback error
+	whyCold error
 
 	// mu guards the fields below, and the role and the end of each instance. The only lock that is taken under it is
 	// that of a plugin's process.
@@ -46,7 +46,8 @@ type Backend struct {
 	preparers []*Preparer
 	// sparePauses counts the callers for whom no spare may be started.
 	sparePauses int
-	// standby is the effort to keep a spare ready. It is nil if no spare is wanted, and during a restart.
+	// standby is the effort to keep a spare ready. It is nil if no spare is wanted, and from claimSpare until the end
+	// of that restart.
 	standby *standby
 	// spareChanged is closed when a spare becomes ready, fails or is dismissed. It is nil while nobody waits for that.
 	spareChanged chan struct{}
@@ -110,17 +111,17 @@ func (b *Backend) startAfter(lost *Instance) (*startup, error) {
 // restart makes the spare the instance that serves, or else starts a new instance. It also makes the very first start.
 func (b *Backend) restart(ctx context.Context) (*Instance, error) {
 	crashes, pause := b.backoff()
-	inst, dismissed, fallback, err := b.promote(ctx)
+	inst, dismissed, whyCold, err := b.promote(ctx)
 	if err != nil {
 		return nil, err
 	}
 	warm := inst != nil
 	if warm {
-		b.fallback = nil
+		b.whyCold = nil
 	} else {
-		if b.fallback == nil && fallback != nil {
-			b.fallback = fallback
-			b.supervisor.logger.Warn("falling back to a cold start", "backend", b.Source.Name, "reason", fallback)
+		if b.whyCold == nil && whyCold != nil {
+			b.whyCold = whyCold
+			b.supervisor.logger.Warn("falling back to a cold start", "backend", b.Source.Name, "reason", whyCold)
 		}
 		if inst, err = b.startCold(ctx, pause); err != nil {
 			return nil, err
@@ -130,7 +131,7 @@ func (b *Backend) restart(ctx context.Context) (*Instance, error) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if b.current != nil {
-		inst.replaces, b.health.LastFallback = b.current.end.Load().at, b.fallback
+		inst.replaces, b.health.LastFallback = b.current.end.Load().at, b.whyCold
 		b.health.Restarts++
 		if warm {
 			b.health.WarmStarts++
@@ -141,13 +142,13 @@ func (b *Backend) restart(ctx context.Context) (*Instance, error) {
 		b.health.countLoss(inst.Err()) // It was lost in the last moment of being a spare.
 	}
 	b.renewSpareLocked(b.current)
-	b.current, b.crashes, b.fallback = inst, crashes, nil
+	b.current, b.crashes, b.whyCold = inst, crashes, nil
 	return inst, nil
 }
 
 // promote returns the spare, once that has taken over the durable memory. If there is no such spare, inst is nil. Then
-// fallback says why, if a spare was wanted, and dismissed is a spare that is being killed, if any.
-func (b *Backend) promote(ctx context.Context) (inst, dismissed *Instance, fallback, err error) {
+// whyCold says why, if a spare was wanted, and dismissed is a spare that is being killed, if any.
+func (b *Backend) promote(ctx context.Context) (inst, dismissed *Instance, whyCold, err error) {
 	b.mu.Lock()
 	wanted := b.standby != nil
 	b.mu.Unlock()
@@ -156,17 +157,17 @@ func (b *Backend) promote(ctx context.Context) (inst, dismissed *Instance, fallb
 			return nil, nil, nil, err
 		}
 	}
-	inst, dismissed, fallback = b.claimSpare()
+	inst, dismissed, whyCold = b.claimSpare()
 	if inst != nil {
-		fallback = inst.takeOver(ctx)
-		if fallback != nil {
+		whyCold = inst.takeOver(ctx)
+		if whyCold != nil {
 			inst, dismissed = nil, inst
 			b.mu.Lock()
 			b.health.SpareFailures++
 			b.mu.Unlock()
 		}
 	}
-	return inst, dismissed, fallback, nil
+	return inst, dismissed, whyCold, nil
 }
 
 // startCold starts a new instance after the pause. A plugin that has worked before is tried several times, since

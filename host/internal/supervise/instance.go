@@ -270,16 +270,16 @@ func (inst *Instance) Lose(cause error) {
 		notice()
 	}
 	s := inst.Backend.supervisor
-	s.retiring.Add(1) // First, so that a Close which sees the instance ended also waits for it.
+	s.background.Add(1) // First, so that a Close which sees the instance ended also waits for it.
 	if !inst.finish(cause) {
-		s.retiring.Done()
+		s.background.Done()
 		return
 	}
 	if inst.role.Load() == serving { // Whoever keeps a spare reports on it.
 		s.logger.Warn("device lost", "backend", inst.Backend.Source.Name, "cause", cause)
 	}
 	go func() {
-		defer s.retiring.Done()
+		defer s.background.Done()
 		_ = inst.teardown() // Whatever fails now has the cause that was just logged.
 	}()
 }

@@ -105,7 +105,7 @@ func (b *Backend) renewSpareLocked(after *Instance) {
 	ctx, cancel := context.WithCancel(b.supervisor.closing)
 	s := &standby{cancel: cancel, added: make(chan struct{}, 1)}
 	b.standby = s
-	b.supervisor.retiring.Go(func() {
+	b.supervisor.background.Go(func() {
 		// A plugin that is exiting still has its memory, and keeps the driver busy.
 		if after != nil && wait(ctx, after.exited()) != nil {
 			return

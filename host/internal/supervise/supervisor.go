@@ -40,9 +40,9 @@ type Supervisor struct {
 	// closing ends when Close is called, and interrupts backends that are starting.
 	closing      context.Context
 	beginClosing context.CancelFunc
-	// retiring counts the goroutines that Close waits for: those that clean up after a lost instance, and those that
+	// background counts the goroutines that Close waits for: those that clean up after a lost instance, and those that
 	// keep a spare.
-	retiring sync.WaitGroup
+	background sync.WaitGroup
 }
 
 // ErrClosed is the error that every handle of a runtime gives once the runtime is closed.
@@ -73,7 +73,7 @@ func (s *Supervisor) Close(backends, importers []*Backend) error {
 	done := make(chan error, 1)
 	go func() {
 		err := closeAll(backends)
-		s.retiring.Wait()
+		s.background.Wait()
 		done <- errors.Join(err, closeAll(importers))
 	}()
 	limit, cancel := awake.WithTimeout(context.Background(), s.timeouts.Close+closeGrace, nil)
