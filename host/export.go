@@ -67,7 +67,7 @@ func (t *Tensor) export(ctx context.Context, req dlpack.Request, copied bool) (*
 		return nil, b.dev.need(sdk.CapDLPack)
 	}
 	var view dlpack.View // A literal would be built aside and copied.
-	view.Data, view.Device, view.Layout, view.ReadOnly, view.Copied = uintptr(t.first), t.DLPackDevice(), t.layout(), b.isReadOnly(), copied
+	view.Data, view.Device, view.Layout, view.ReadOnly, view.Copied = uintptr(t.first()), t.DLPackDevice(), t.layout(), b.isReadOnly(), copied
 	return b.dev.port.Export(ctx, memory.Span{Storage: b.memory(), Offset: b.offset, Size: b.size}, &view, req)
 }
 

@@ -45,7 +45,7 @@ func (s *Stream) importFrom(ctx context.Context, p dlpack.Producer, policy dlpac
 	case p == nil || (exported && m == nil) || (isTensor && (own == nil || own.buffer.dev == nil)):
 		return nil, errNil("producer")
 	case isTensor && own.buffer.dev == s.dev && !own.buffer.pinned:
-		t, err := own.buffer.view(own.first, own.layout())
+		t, err := own.buffer.view(own.first(), own.layout())
 		if err != nil {
 			return nil, err
 		}
@@ -139,7 +139,7 @@ func (s *Stream) importForeign(ctx context.Context, t *Tensor, m *dlpack.Managed
 		t.copied = false
 		return orNil(t, s.alloc(&t.buffer, 0, sdk.AllocOptions{}))
 	}
-	extent, err := exchange.ExtentOf(view, t.first, size)
+	extent, err := exchange.ExtentOf(view, t.first(), size)
 	if err != nil {
 		return nil, err
 	}

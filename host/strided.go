@@ -87,7 +87,7 @@ func checkSameElements(dst, src *Tensor) error {
 
 // side returns where the elements of t lie, for planning a copy. The caller has entered t.
 func (t *Tensor) side() strided.Side {
-	return strided.Side{Region: t.buffer.span().inStorage().Region(), First: t.first, Strides: t.layout().Strides}
+	return strided.Side{Region: t.buffer.span().inStorage().Region(), First: t.first(), Strides: t.layout().Strides}
 }
 
 // prepareStridedCopy makes the device ready for a strided copy of those tensors, or returns why the device cannot make

@@ -12,25 +12,39 @@ import (
 type Tensor struct {
 	// buffer spans the bytes that the elements touch.
 	buffer Buffer
-	// first is the offset of the first element in the buffer. It is zero unless a stride is negative.
-	first int64
-	// The shape and then the strides lie in few if they fit there, and otherwise in many. A Tensor is kept this small
+	// The shape and then the strides lie in few, unless the tensor has an unusual layout. A Tensor is kept this small
 	// because allocating it is much of the cost of an import.
-	many           *[]int64
+	unusual        *unusualLayout
 	few            [4]int64
 	dtype          dlpack.DType
 	ndim           uint8
 	padded, copied bool
 }
 
+// unusualLayout is for a tensor that has many dimensions, or a negative stride.
+type unusualLayout struct {
+	// dims has the shape and then the strides.
+	dims []int64
+	// first is the offset of the first element in the buffer.
+	first int64
+}
+
+// first returns the offset of the first element in the buffer. It is zero unless a stride is negative.
+func (t *Tensor) first() int64 {
+	if t.unusual == nil {
+		return 0
+	}
+	return t.unusual.first
+}
+
 // newTensor returns a tensor with a valid layout and no memory yet. lo is the start of the layout's extent.
 func newTensor(layout *dlpack.Layout, lo int64) *Tensor {
 	n := len(layout.Shape)
-	t := &Tensor{first: -lo, dtype: layout.DType, ndim: uint8(n), padded: layout.Padded}
+	t := &Tensor{dtype: layout.DType, ndim: uint8(n), padded: layout.Padded}
 	dims := t.few[:]
-	if 2*n > len(dims) {
-		t.many = new(make([]int64, 2*n))
-		dims = *t.many
+	if 2*n > len(dims) || lo != 0 {
+		dims = make([]int64, 2*n)
+		t.unusual = &unusualLayout{dims, -lo}
 	}
 	copy(dims, layout.Shape)
 	if layout.Strides == nil {
@@ -44,8 +58,8 @@ func newTensor(layout *dlpack.Layout, lo int64) *Tensor {
 // layout returns the tensor's layout without copying its slices, so the caller must not change them.
 func (t *Tensor) layout() dlpack.Layout {
 	dims, n := t.few[:], int(t.ndim)
-	if t.many != nil {
-		dims = *t.many
+	if t.unusual != nil {
+		dims = t.unusual.dims
 	}
 	return dlpack.Layout{DType: t.dtype, Shape: dims[:n:n], Strides: dims[n : 2*n], Padded: t.padded}
 }
@@ -131,7 +145,7 @@ func (t *Tensor) Layout() dlpack.Layout {
 
 // Buffer returns the bytes that the tensor's elements touch, and the offset of the first element in those bytes. The
 // buffer is the tensor's own reference and not a new one, so closing either closes both.
-func (t *Tensor) Buffer() (b *Buffer, offset int64) { return &t.buffer, t.first }
+func (t *Tensor) Buffer() (b *Buffer, offset int64) { return &t.buffer, t.first() }
 
 // ReadOnly reports whether writes to the tensor are refused.
 func (t *Tensor) ReadOnly() bool { return t.buffer.ReadOnly() }

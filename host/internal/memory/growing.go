@@ -76,5 +76,6 @@ func (st *Storage) Extend(size int64) {
 	defer st.heap.mu.Unlock()
 	if size > st.counted {
 		st.heap.countLocked(st, size-st.counted)
+		st.heap.observeLocked(nil)
 	}
 }

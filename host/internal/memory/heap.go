@@ -48,6 +48,8 @@ type Heap struct {
 	limit *atomic.Int64
 	// onLeak is nil unless the program has asked for leak reports.
 	onLeak func(Leak)
+	// observed is set if the race checker or the trace is on.
+	observed bool
 
 	// mu guards the fields below, and the caches of the device's streams.
 	mu     lock.Mutex[lock.Heap]
@@ -66,7 +68,7 @@ type Heap struct {
 // of one device share a limit. Both limit and onLeak may be nil.
 func (h *Heap) Init(d *order.Device, kind Kind, limit *atomic.Int64, onLeak func(Leak)) {
 	h.Device, h.kind, h.limit, h.onLeak = d, kind, limit, onLeak
-	h.mask = driver.ArgumentMask(d.Info)
+	h.mask, h.observed = driver.ArgumentMask(d.Info), d.Checker != nil || d.Trace != nil
 	if limit == nil {
 		h.limit = new(atomic.Int64)
 	}
@@ -108,7 +110,10 @@ func (h *Heap) Align(size int64) int64 { return (size + h.mask) &^ h.mask }
 // Alloc returns a storage of size bytes, which the caller releases. The storage comes from the cache of s, which is
 // nil for pinned memory. When memory is short, Alloc blocks for a few seconds at most.
 func (h *Heap) Alloc(s *order.Stream, size int64, opts sdk.AllocOptions) (*Storage, error) {
-	if st := h.fromCache(s, size); st != nil {
+	h.mu.Lock()
+	st := h.fromCacheLocked(s, size)
+	h.mu.Unlock()
+	if st != nil {
 		return st, nil
 	}
 	return h.allocSlowly(s, size, opts)
@@ -135,7 +140,9 @@ func (h *Heap) allocSlowly(s *order.Stream, size int64, opts sdk.AllocOptions) (
 	}
 	h.Device.TrySweep() // Blocks whose work has just finished may be enough.
 	err = h.retryWhenScarce(size, func() (err error) {
-		st = h.fromCache(s, size)
+		h.mu.Lock()
+		st = h.fromCacheLocked(s, size)
+		h.mu.Unlock()
 		if st == nil {
 			st, err = h.fromBackend(s, size, opts)
 		}
@@ -144,11 +151,9 @@ func (h *Heap) allocSlowly(s *order.Stream, size int64, opts sdk.AllocOptions) (
 	return st, err
 }
 
-// fromCache returns a storage that needs no call to the backend, or nil. It takes any arguments, and leaves it to
+// fromCacheLocked returns a storage that needs no call to the backend, or nil. It takes any arguments, and leaves it to
 // allocSlowly to say what is wrong with them.
-func (h *Heap) fromCache(s *order.Stream, size int64) *Storage {
-	h.mu.Lock()
-	defer h.mu.Unlock()
+func (h *Heap) fromCacheLocked(s *order.Stream, size int64) *Storage {
 	switch {
 	case size < 0 || size > MaxAllocation || h.Device.Instance.Err() != nil:
 		return nil
@@ -221,7 +226,8 @@ func (h *Heap) StorageOf(s *order.Stream, seg *Segment, counted int64) *Storage 
 	defer h.mu.Unlock()
 	st := h.newStorageLocked(s, (*wholeSegment)(seg))
 	st.Segment, st.size = seg, seg.Size
-	h.handOutLocked(st, counted)
+	h.countLocked(st, counted)
+	h.observeLocked(st)
 	return st
 }
 
@@ -230,16 +236,9 @@ func (h *Heap) blockStorageLocked(s *order.Stream, block *alloc.Block[*Segment])
 	st := h.newStorageLocked(s, (*cachedBlock)(block))
 	st.Segment, st.Offset, st.size = block.Segment.Data, block.Offset, block.Size
 	st.Inherited = order.Position{Stream: s, Seq: block.After}
-	h.handOutLocked(st, block.Size)
+	h.countLocked(st, block.Size)
+	h.observeLocked(st)
 	return st
-}
-
-// handOutLocked counts the first bytes of a new storage as allocated, and tells the race checker of their new owner.
-func (h *Heap) handOutLocked(st *Storage, bytes int64) {
-	h.countLocked(st, bytes)
-	if h.Device.Checker != nil && bytes > 0 {
-		h.Device.ForgetAccesses(Span{st, 0, bytes}.Region())
-	}
 }
 
 // countLocked adds bytes, which may be negative, to the storage's share of the allocated bytes.
@@ -247,8 +246,23 @@ func (h *Heap) countLocked(st *Storage, bytes int64) {
 	st.counted += bytes
 	h.stats.Allocated += bytes
 	h.stats.Peak = max(h.stats.Peak, h.stats.Allocated)
-	if h.Device.Trace != nil && h.kind == DeviceMemory {
-		h.Device.TraceMemory(h.stats.Allocated, h.stats.Reserved)
+}
+
+// observeLocked tells the race checker and the trace, if they are on, that the heap has changed. fresh is the storage
+// that has just been handed out, or nil.
+func (h *Heap) observeLocked(fresh *Storage) {
+	if h.observed {
+		h.tellLayersLocked(fresh)
+	}
+}
+
+func (h *Heap) tellLayersLocked(fresh *Storage) {
+	d := h.Device
+	if d.Checker != nil && fresh != nil && fresh.counted > 0 {
+		d.ForgetAccesses(Span{fresh, 0, fresh.counted}.Region())
+	}
+	if d.Trace != nil && h.kind == DeviceMemory {
+		d.TraceMemory(h.stats.Allocated, h.stats.Reserved)
 	}
 }
 

@@ -31,16 +31,16 @@ type cachedBlock alloc.Block[*Segment]
 
 func (*cachedBlock) Effort() Effort { return Cached }
 
-// GiveBack puts the block into the cache, and remembers lastUse for the block's next owner.
+// GiveBack puts the block into the cache, and remembers lastUse for the block's next user.
 func (c *cachedBlock) GiveBack(lastUse order.Position) {
 	block, h := (*alloc.Block[*Segment])(c), c.Segment.Data.heap
-	if block.Segment.Pool() != h.poolOf(lastUse.Stream) {
+	if lastUse.Seq != 0 && block.Segment.Pool() != h.poolOf(lastUse.Stream) {
 		lastUse.Seq = 0 // That stream has finished and gone meanwhile, and the segment is in another stream's cache now.
 	}
 	h.blocks.Park(block, lastUse.Seq)
 }
 
-// nowhere is the origin of a storage of zero bytes.
+// nowhere is the origin of a storage that has no memory: one of zero bytes, or one whose memory has been given back.
 type nowhere struct{}
 
 func (nowhere) Effort() Effort          { return Cached }

@@ -65,7 +65,7 @@ func (st *Storage) Part(s *order.Stream, offset, size int64, origin Origin) *Sto
 func (st *Storage) ReadyEverywhere(ctx context.Context, s *order.Stream) error {
 	switch {
 	case st.Inherited.Stream == s:
-		st.Inherited = s.End() // Other streams wait for that work as they would for a previous owner's.
+		st.Inherited = s.End() // Other streams wait for that work as they would for a previous user's.
 	case s.IsAside():
 		return st.Wait(ctx) // The program cannot order its streams after a stream that it does not know.
 	}
@@ -112,11 +112,12 @@ func (st *Storage) giveBackAfter(busy []order.Position) {
 func (st *Storage) Discard() {
 	st.unexpose()
 	st.origin.GiveBack(order.Position{})
-	st.origin = nowhere{}
+	st.origin = nowhere{} // So recycle has nothing more to give back.
 	st.recycle(order.Position{})
 }
 
-// recycle gives cached memory back to its origin, and keeps the empty Storage for a later allocation.
+// recycle keeps the empty Storage for a later allocation. If the memory is cached, recycle also gives it back to its
+// origin.
 func (st *Storage) recycle(lastUse order.Position) {
 	h, origin := st.heap, st.origin
 	st.unexpose()
@@ -128,6 +129,7 @@ func (st *Storage) recycle(lastUse order.Position) {
 	h.mu.Lock()
 	origin.GiveBack(lastUse)
 	h.countLocked(st, -st.counted)
+	h.observeLocked(nil)
 	h.keepUnusedLocked(st)
 	h.mu.Unlock()
 }
