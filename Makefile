@@ -8,7 +8,8 @@ PJRT := $(CURDIR)/.deps/xla/pjrt/pjrt_cpu.so
 PYTEST := -m pytest -q -rs --import-mode=importlib
 BUILD := CGO_ENABLED=0 go build -ldflags='-s -w'
 # The tests wait about as long as they compute, so twice as many run as there are cores.
-GOTEST := go test -timeout 40m -p $(shell echo $$((2 * $$(nproc))))
+# "make lint" runs vet already.
+GOTEST := go test -vet=off -timeout 40m -p $(shell echo $$((2 * $$(nproc))))
 GORGONIA := CGO_CFLAGS='-O2 -w -I$(CUDA)/include' CGO_LDFLAGS='-L$(CUDA)/lib/stubs'
 KIT := dist/gpu-kit
 VERSION ?= $(shell git describe --tags --always --dirty)

@@ -8,6 +8,7 @@ require (
 	github.com/hashicorp/go-plugin v1.8.0
 	github.com/hiddeco/sshsig v0.2.0
 	github.com/nlpodyssey/safetensors v0.0.0-20250209183917-bfb01cc25f7c
+	github.com/petermattis/goid v0.0.0-20261130150734-ea4830277a12
 	github.com/tidwall/btree v1.8.2
 	github.com/x448/float16 v0.8.4
 	go.uber.org/goleak v1.3.0

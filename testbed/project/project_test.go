@@ -133,7 +133,8 @@ func TestExamples(t *testing.T) {
 
 func TestItBuildsForARM(t *testing.T) {
 	NotShort(t)
-	Run(t, "env", "GOARCH=arm64", "CGO_ENABLED=0", "go", "build", "-o", t.TempDir()+"/", "./cmd/backplane")
+	// Nothing for that processor is cached, and optimizing it all would take twice as long.
+	Run(t, "env", "GOARCH=arm64", "CGO_ENABLED=0", "go", "build", "-gcflags=all=-N -l -dwarf=false", "-o", t.TempDir()+"/", "./cmd/backplane")
 }
 
 // It takes what is committed, as a user's go get and pip install would.

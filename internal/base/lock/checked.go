@@ -3,12 +3,12 @@
 package lock
 
 import (
-	"bytes"
 	"fmt"
 	"reflect"
-	"runtime"
 	"slices"
 	"sync"
+
+	"github.com/petermattis/goid"
 )
 
 // Mutex is a mutex of lock rank R. The goroutine that locks it unlocks it.
@@ -43,19 +43,13 @@ func (m *Mutex[R]) Unlock() {
 var held = struct {
 	// The mutex guards the map.
 	sync.Mutex
-	ranks map[string][]Rank
-}{ranks: map[string][]Rank{}}
-
-// goroutine returns the number in the first line of a stack trace. Go gives it in no other way.
-func goroutine() string {
-	var trace [32]byte
-	return string(bytes.Fields(trace[:runtime.Stack(trace[:], false)])[1])
-}
+	ranks map[int64][]Rank
+}{ranks: map[int64][]Rank{}}
 
 // checkOrder panics if this goroutine must not wait for a mutex of lock rank R.
 func checkOrder[R Rank]() {
 	var wanted R
-	me := goroutine()
+	me := goid.Get()
 	held.Lock()
 	defer held.Unlock()
 	for _, other := range held.ranks[me] {
@@ -67,11 +61,11 @@ func checkOrder[R Rank]() {
 }
 
 // holder remembers which goroutine holds one mutex. That mutex guards it.
-type holder[R Rank] struct{ goroutine string }
+type holder[R Rank] struct{ goroutine int64 }
 
 func (h *holder[R]) set() {
 	var r R
-	h.goroutine = goroutine()
+	h.goroutine = goid.Get()
 	held.Lock()
 	defer held.Unlock()
 	held.ranks[h.goroutine] = append(held.ranks[h.goroutine], r)
