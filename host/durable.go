@@ -13,6 +13,9 @@ import (
 //
 // Backplane knows which queued work writes the memory, and so which bytes a loss has left half written. But a kernel
 // with a stray pointer can change any memory that is not sealed, and leave no trace.
+//
+// Torn, ClearTorn, Export and Close wait for no queued work, but they block while the memory is being attached, grown or
+// taken over.
 type Durable struct {
 	core durable.Memory
 }
@@ -106,21 +109,20 @@ func (m *Durable) Seal(ctx context.Context) error { return m.core.Seal(ctx) }
 
 // Export returns a descriptor of sealed memory, which the caller closes. Another process can inherit the descriptor or
 // be sent it, and pass it to [Device.ImportDurable]. The memory stays on the device for as long as any copy of the
-// descriptor is open. Export does not block.
+// descriptor is open.
 func (m *Durable) Export() (*os.File, error) { return m.core.Export() }
 
 // Torn reports whether a device was lost while it may have been writing the memory. A write is safe only once a wait or
 // a query, on its stream or on an event there, has seen it finish. Reading the bytes of any other write gives
-// [sdk.ErrWorkFailed] until they are overwritten. Torn itself stays true until [Durable.ClearTorn] or a seal. It does
-// not block.
+// [sdk.ErrWorkFailed] until they are overwritten. Torn itself stays true until [Durable.ClearTorn] or a seal.
 func (m *Durable) Torn() bool { return m.core.Torn() }
 
 // ClearTorn says that the caller has repaired the torn bytes, or can use them as they are. They can then be read again.
-// It covers every loss so far, whether or not the memory has been attached since. It does not block.
+// It covers every loss so far, whether or not the memory has been attached since.
 func (m *Durable) ClearTorn() { m.core.ClearTorn() }
 
 // Close gives up the descriptor. The memory is freed once its buffers are closed too. Until then those buffers stay
-// usable, but they cannot grow, and a spare's buffers stay read-only. Close does not block.
+// usable, but they cannot grow, and a spare's buffers stay read-only.
 func (m *Durable) Close() error {
 	if m == nil {
 		return errNil("durable memory")

@@ -94,6 +94,7 @@ func (d *Device) IsSpare() bool { return d.core.Instance.IsSpare() }
 // A plugin that dies or hangs while it starts or is prepared is tried again a few times, and then Current gives
 // [sdk.ErrUnavailable]. If prepare returns an error, Current returns that error. In both cases the next call begins
 // another recovery.
+// A plugin that did not start is not tried again for two seconds, and Current gives the same error meanwhile.
 func (f *Failover[T]) Current(ctx context.Context) (T, error) {
 	value, err := f.keeper.Current(ctx)
 	if err != nil {

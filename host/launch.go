@@ -51,8 +51,11 @@ func (g *Geometry) check(maxBlockThreads int) error {
 	return nil
 }
 
-// Launch queues one run of k with the given arguments. Their buffers may be closed as soon as it returns. The launch
-// can be captured. Outside a capture, and without attributes or large structs, Launch allocates nothing.
+// Launch queues one run of k with the given arguments. Their buffers may be closed as soon as it returns. Outside a
+// capture, and without attributes or large structs, Launch allocates nothing.
+//
+// The launch can be captured. In another library's capture, any call that queues work may block until the earlier users
+// of its buffers' memory have finished.
 func (s *Stream) Launch(k *Kernel, g Geometry, args ...Arg) error {
 	if k == nil || k.module == nil {
 		return s.dev.fail("launch", errNil("kernel"))

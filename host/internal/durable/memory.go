@@ -27,8 +27,9 @@ type Memory struct {
 	// record knows the damaged bytes. The storages on all devices share it, so damage survives a loss.
 	record *damage.Record
 
-	// mu guards the fields below. It is held across calls to the owner's backend, but never across a call to a spare,
-	// because a spare that is stuck must not hold up the device that serves.
+	// mu guards the fields below. It is held across calls to the owner's backend. It is not held across a call to a
+	// spare, because a spare that is stuck must not hold up the device that serves. The exception is the takeover, when
+	// no device serves.
 	mu lock.Mutex[lock.Durable]
 	// pieces are the allocations that lie side by side in the memory. The list only grows.
 	pieces []sdk.SharedMemory

@@ -88,7 +88,7 @@ func (k *Keeper[T]) recover() (*prepared[T], error) {
 		} else if err != nil {
 			return nil, err
 		}
-		if p := k.takeSpare(inst); p != nil {
+		if p := k.takePrepared(inst); p != nil {
 			return p, nil
 		}
 		p, err := k.prepareCold(inst)
@@ -132,7 +132,7 @@ func (k *Keeper[T]) prepareSpare(_ context.Context, inst *supervise.Instance) er
 		k.spares[inst] = p
 		k.mu.Unlock()
 		k.afterLife(inst, func() {
-			if k.takeSpare(inst) != nil {
+			if k.takePrepared(inst) != nil {
 				p.discard()
 			}
 		})
@@ -141,8 +141,8 @@ func (k *Keeper[T]) prepareSpare(_ context.Context, inst *supervise.Instance) er
 	})
 }
 
-// takeSpare returns the T that was made for inst while inst was a spare, or nil. Only the first call gets it.
-func (k *Keeper[T]) takeSpare(inst *supervise.Instance) *prepared[T] {
+// takePrepared returns the T that was made for inst while inst was a spare, or nil. Only the first call gets it.
+func (k *Keeper[T]) takePrepared(inst *supervise.Instance) *prepared[T] {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	p := k.spares[inst]

@@ -266,7 +266,8 @@ func (h *Heap) tellLayersLocked(fresh *Storage) {
 	}
 }
 
-// streamCache has the free blocks that were last used on one stream. The heap's mutex guards them.
+// streamCache has the free blocks whose home is one stream, whichever stream used them last. The heap's mutex guards
+// them.
 type streamCache struct {
 	heap   *Heap
 	blocks alloc.Pool[*Segment]

@@ -126,7 +126,8 @@ func Open(ctx context.Context, config Config, newCache func() Cache) (_ *Device,
 		d.Destroy()
 		return nil, d.Fail("open", err)
 	}
-	inst.BeforeLoss(d.Journal.Abandon) // Another device may have imported the memory that this one is writing.
+	// This marks unfinished writes as torn, in durable memory and in memory that other devices have imported.
+	inst.BeforeLoss(d.Journal.Abandon)
 	if d.Progress > 0 {
 		go d.watchProgress()
 	}

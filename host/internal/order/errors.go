@@ -7,7 +7,7 @@ import (
 )
 
 // Fail returns err with the names of the operation and the device, or nil if err is nil. Every error of the backend
-// passes through here, so this is also where the host notices that the device is lost.
+// passes through here, so Fail also ends the instance if err says that the device is lost.
 func (d *Device) Fail(op string, err error) error {
 	if err == nil {
 		return nil

@@ -6,8 +6,9 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// The methods in this file make one stream follow another's work: the stream waits on the device, and no goroutine
-// blocks. The caller has entered the device of the stream that follows.
+// The methods in this file make one stream follow another's work: the stream waits on the device, and no goroutine has
+// to block. followFence and followPreviousUser each have one exception. The caller has entered the device of the stream
+// that follows.
 
 // FollowEvent makes later work on s follow the latest record of e.
 func (s *Stream) FollowEvent(ctx context.Context, e *Event) error {

@@ -11,7 +11,8 @@ import (
 )
 
 // Resource is something that queued work uses: a storage, a module or a graph. Each of those embeds a Resource, and is
-// destroyed only when its last reference is gone and the work that uses it has finished.
+// destroyed only when its last reference is gone and the work that uses it has finished. A block of the cache is not
+// destroyed, and can be reused sooner: see Inherited.
 type Resource struct {
 	// Refs counts the references. The owner destroys the resource when the last one goes.
 	Refs ref.Count
@@ -145,7 +146,8 @@ func (r *Resource) pendingWrites(dst []Position) []Position {
 func (r *Resource) Pending(dst []Position) []Position { return r.pending(dst, Position.Finished) }
 
 // SplitUses divides the unfinished work on r, which has no holder any more. lastAtHome is the latest use on the home
-// stream, which later work on that stream need not wait for. All other work is appended to elsewhere.
+// stream, which later work on that stream need not wait for. All other work is appended to elsewhere. That includes
+// work on the home stream if that stream is closed, or if the work is [Unbounded].
 func (r *Resource) SplitUses(elsewhere []Position) (lastAtHome Position, _ []Position) {
 	lastAtHome.Stream = r.Inherited.Stream
 	for _, u := range r.uses {

@@ -19,7 +19,7 @@ type Stream struct {
 	ID       uint64
 	Handle   sdk.Stream
 	Priority int
-	// Cache is the slot in which the allocator keeps the free blocks that were last used on this stream.
+	// Cache is where the allocator keeps the free blocks whose home is this stream, whichever stream used them last.
 	Cache Cache
 
 	// native is the vendor's own handle, if the device has [sdk.CapNative].

@@ -101,8 +101,9 @@ func (s *Stream) hearOfWriters(r *Resource) {
 	}
 }
 
-// admitLocked is the only code that decides whether queued work may use its memory now. Memory that is written must not
-// be sealed, memory that is read must not be damaged, and memory whose address a graph has must not have moved.
+// admitLocked makes every check of queued work whose answer can change over time. Memory that is written must not be
+// sealed or belong to a spare, memory that is read must not be damaged, and memory whose address a graph has must not
+// have moved.
 //
 // Real work that is admitted goes into the journal, and becomes a use of each of its resources. Captured work only gets
 // a ticket here, and goes into the capture's script in endLocked.
