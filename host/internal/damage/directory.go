@@ -36,21 +36,26 @@ type listing struct {
 
 // directory has the listings of the whole process, since an import may come from any runtime. They never overlap.
 var directory = struct {
-	// The mutex guards the tree and its listings.
+	// The mutex guards the tree, its listings and key.
 	lock.Mutex[lock.Directory]
 	*btree.BTreeG[*listing]
+	// key is what a search gives to the tree. A local variable would be allocated for each search.
+	key listing
 }{BTreeG: btree.NewBTreeGOptions(endsBefore, btree.Options{NoLocks: true})}
 
 func endsBefore(a, b *listing) bool {
 	x, y := &a.end, &b.end
-	return cmp.Or(cmp.Compare(x.Device.Type, y.Device.Type), cmp.Compare(x.Device.ID, y.Device.ID),
-		cmp.Compare(x.Handle, y.Handle), cmp.Compare(x.Offset, y.Offset)) < 0
+	if x.Device == y.Device && x.Handle == y.Handle {
+		return x.Offset < y.Offset
+	}
+	return cmp.Or(cmp.Compare(x.Device.Type, y.Device.Type), cmp.Compare(x.Device.ID, y.Device.ID), cmp.Compare(x.Handle, y.Handle)) < 0
 }
 
 // firstOverlapLocked returns the first listing that has any of the bytes from start up to the offset end, or nil.
 func firstOverlapLocked(start Address, end uintptr) (found *listing) {
 	start.Offset++
-	directory.Ascend(&listing{end: start}, func(l *listing) bool {
+	directory.key.end = start
+	directory.Ascend(&directory.key, func(l *listing) bool {
 		if l.end.Device == start.Device && l.end.Handle == start.Handle && l.start < end {
 			found = l
 		}
@@ -94,8 +99,8 @@ func (l *listing) pollDevices() {
 	}
 }
 
-// listedIn returns the listings that have any of the size bytes from start.
-func listedIn(start Address, size int64) (found []*listing) {
+// appendListings appends the listings that have any of the size bytes from start.
+func appendListings(found []*listing, start Address, size int64) []*listing {
 	directory.Lock()
 	defer directory.Unlock()
 	for end := start.Offset + uintptr(size); start.Offset < end; {
@@ -111,7 +116,8 @@ func listedIn(start Address, size int64) (found []*listing) {
 // CheckAt returns an error if any of the size bytes from start is damaged. It is for memory that another library has
 // handed over, and that may be our own or have been imported before. It may call a backend.
 func CheckAt(start Address, size int64) error {
-	for _, l := range listedIn(start, size) {
+	var room [2]*listing
+	for _, l := range appendListings(room[:0], start, size) {
 		l.pollDevices()
 		from := int64(start.Offset - l.zero)
 		if err := l.record.Check(from, from+size); err != nil {
@@ -123,7 +129,7 @@ func CheckAt(start Address, size int64) error {
 
 // Unlist takes our own memory in the size bytes from start out of the directory, since that memory is being freed.
 func Unlist(start Address, size int64) {
-	found := listedIn(start, size)
+	found := appendListings(nil, start, size)
 	directory.Lock()
 	defer directory.Unlock()
 	for _, l := range found {
@@ -142,8 +148,10 @@ func (l *listing) removeLocked() {
 
 // Borrowing is one import's share in the directory.
 type Borrowing struct {
-	// parts cover the borrowed bytes, in their order. They do not change after Borrow.
-	parts   []part
+	// parts cover the borrowed bytes, in their order. They do not change after Begin.
+	parts []part
+	// room holds parts if there is only one, as there usually is.
+	room    [1]part
 	journal *Journal
 }
 
@@ -153,10 +161,10 @@ type part struct {
 	from, to, shift int64
 }
 
-// Borrow says that a storage's bytes between from and to are another library's memory at start. j is the journal of
-// the storage's device. The caller ends the result before that library gets its memory back.
-func Borrow(start Address, from, to int64, j *Journal) *Borrowing {
-	b := &Borrowing{journal: j}
+// Begin says that a storage's bytes between from and to are another library's memory at start. j is the journal of
+// the storage's device. The caller calls End before that library gets its memory back, and does not copy b.
+func (b *Borrowing) Begin(start Address, from, to int64, j *Journal) {
+	b.parts, b.journal = b.room[:0], j
 	directory.Lock()
 	defer directory.Unlock()
 	base := start.Offset - uintptr(from)
@@ -172,7 +180,6 @@ func Borrow(start Address, from, to int64, j *Journal) *Borrowing {
 		}
 		next.Offset = partEnd
 	}
-	return b
 }
 
 // listingAtLocked returns a listing that has the byte at next, and counts b among its borrowers. It widens a

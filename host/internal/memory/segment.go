@@ -76,6 +76,18 @@ func (Fixed) Share(seg *Segment) (sdk.SharedMemory, error) {
 // Close implements [Backing].
 func (cleanUp Fixed) Close() { cleanUp() }
 
+// borrowed is the backing of another library's memory. Its function gives the memory back.
+type borrowed struct {
+	Fixed
+	share damage.Borrowing
+}
+
+// Close implements [Backing].
+func (b *borrowed) Close() {
+	b.share.End()
+	b.Fixed.Close()
+}
+
 // knownAddress returns where this process sees the segment, or zero if nobody has needed to know.
 func (seg *Segment) knownAddress() uintptr { return max(seg.borrowedAt, seg.Address.Load()) }
 
@@ -102,14 +114,12 @@ func (h *Heap) AdoptSegment(m sdk.Memory, size int64, backing Backing) *Segment 
 // storage is released and the work on it has finished.
 func (h *Heap) Borrow(s *order.Stream, m sdk.Memory, address uintptr, lead, size int64, giveBack func()) Span {
 	start := addressOn(h.Device.Info.DLPack, address, address+uintptr(lead))
-	borrowing := damage.Borrow(start, lead, lead+size, &h.Device.Journal)
-	seg := h.AdoptSegment(m, lead+size, Fixed(func() {
-		borrowing.End()
-		giveBack()
-	}))
+	backing := &borrowed{Fixed: giveBack}
+	backing.share.Begin(start, lead, lead+size, &h.Device.Journal)
+	seg := h.AdoptSegment(m, lead+size, backing)
 	seg.borrowedAt, seg.freeing = address, Quick
 	st := h.StorageOf(s, seg, 0)
-	st.Ledger.Borrowed = borrowing
+	st.Ledger.Borrowed = &backing.share
 	return Span{Storage: st, Offset: lead, Size: size}
 }
 
