@@ -12,11 +12,11 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// rewrapped is what another library makes of a tensor when it imports it and exports size bytes of it again.
-func rewrapped(t *testing.T, x *host.Tensor, offset, size int64) *dlpack.Managed {
+// rewrapped is what another library makes of a tensor when it imports it and exports 64 bytes of it again.
+func rewrapped(t *testing.T, x *host.Tensor, offset int64) *dlpack.Managed {
 	m := Must(x.DLPack(t.Context(), dlpack.Request{}))
 	view := Must(m.View())
-	view.Data, view.Layout = view.Data+uintptr(offset), dlpack.Layout{DType: dlpack.Uint8, Shape: []int64{size}}
+	view.Data, view.Layout = view.Data+uintptr(offset), dlpack.Layout{DType: dlpack.Uint8, Shape: []int64{64}}
 	return Must(dlpack.Export(&view, false, m))
 }
 
@@ -35,7 +35,7 @@ func TestAnImportOfOurOwnMemorySharesItsDamage(t *testing.T) {
 		for _, other := range importers {
 			x := Must(s.NewTensor(dlpack.Uint8, 256))
 			OK(t, s.Fill(x, 1))
-			y := Must(other.Import(ctx, rewrapped(t, x, 64, 64), &host.ImportOptions{Copy: dlpack.CopyNever}))
+			y := Must(other.Import(ctx, rewrapped(t, x, 64), &host.ImportOptions{Copy: dlpack.CopyNever}))
 			middle := Must(bufferOf(x).Slice(64, 64))
 			for _, c := range []struct {
 				writer, reader *host.Stream
@@ -83,7 +83,7 @@ func TestACallbackRevealsAFailureThroughAnotherImport(t *testing.T) {
 		for _, how := range []string{"read", "read after a follower's callback", "repair"} {
 			s, writer, called := Must(d.NewStream(nil)), Must(importer.NewStream(nil)), make(chan struct{})
 			x, out, notifier := Must(s.NewTensor(dlpack.Uint8, 64)), Must(s.Alloc(64)), writer
-			y := Must(writer.Import(ctx, rewrapped(t, x, 0, 64), nil))
+			y := Must(writer.Import(ctx, rewrapped(t, x, 0), nil))
 			OK(t, writer.Launch(kernel(t, importer, "fail", sdk.Out), host.Threads(1), y.Arg()))
 			if how == "read after a follower's callback" {
 				notifier = Must(d.NewStream(nil))
@@ -133,7 +133,7 @@ func TestAnImportThatCopiesRefusesDamagedMemory(t *testing.T) {
 	inBothModes(t, func(t *testing.T, importer *host.Device) {
 		ctx, s := t.Context(), device(t, newRuntime(t, host.WithLinked(testCPU))).DefaultStream()
 		x, always := Must(s.NewTensor(dlpack.Uint8, 128)), &host.ImportOptions{Copy: dlpack.CopyAlways}
-		front, back := rewrapped(t, x, 0, 64), rewrapped(t, x, 64, 64)
+		front, back := rewrapped(t, x, 0), rewrapped(t, x, 64)
 		OK(t, s.Launch(kernel(t, s.Device(), "fail", sdk.Out), host.Threads(1), bufferOf(x).Span(0, 64).Arg()))
 		Fails(t, s.Synchronize(ctx), sdk.ErrWorkFailed)
 		Fails(t, ErrOf(importer.DefaultStream().Import(ctx, front, always)), sdk.ErrWorkFailed, "boom")
