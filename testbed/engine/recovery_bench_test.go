@@ -16,46 +16,62 @@ import (
 )
 
 // served returns a failover with sealed weights, and a table that points into them.
-func served(b *testing.B, spare bool) *host.Failover[*worker] {
-	s := open(b, "cuda isolated", host.WithTimeouts(host.Timeouts{Backoff: time.Nanosecond}))
-	ctx, d := b.Context(), s.Device()
-	weights, table := closed(b, Must(d.AllocDurable(durableBytes))), closed(b, Must(d.AllocDurable(16)))
+func served(t testing.TB, spare bool) *host.Failover[*worker] {
+	s := open(t, "cuda isolated", host.WithTimeouts(host.Timeouts{Backoff: time.Nanosecond}))
+	ctx, d := t.Context(), s.Device()
+	weights, table := closed(t, Must(d.AllocDurable(durableBytes))), closed(t, Must(d.AllocDurable(16)))
 	all := Must(weights.Attach(d))
 	last := Must(all.DeviceAddress(ctx)) + durableBytes - 1
-	OK(b, s.Fill(all, 7), weights.Seal(ctx), s.Upload(ctx, Must(table.Attach(d)).Span(0, 8), bytesOf(last)), s.Synchronize(ctx))
-	return failover(b, d, spare, weights, table)
+	OK(t, s.Fill(all, 7), weights.Seal(ctx), s.Upload(ctx, Must(table.Attach(d)).Span(0, 8), bytesOf(last)), s.Synchronize(ctx))
+	return failover(t, d, spare, weights, table)
 }
 
-// BenchmarkRecovery gives the median time from a faulting launch, or from the reset of a spinning device,
-// to the next right result, and the part of that which follows the report of the loss.
+var recoveries = []string{"fault/spare", "fault/cold", "reset/spare"}
+
+// recoverOnce loses the device in the named way. It returns the time from the faulting launch, or from the reset of a
+// spinning device, to the next right result, and the part of that which follows the report of the loss.
+func recoverOnce(t testing.TB, f *host.Failover[*worker], name string) (whole, afterReport time.Duration) {
+	ctx, got := t.Context(), make([]byte, 1)
+	if strings.HasSuffix(name, "spare") {
+		OK(t, f.WaitSpare(ctx))
+	}
+	w := Must(f.Current(ctx))
+	// The loss tears what the kernel writes, so that must not be the table's pointer.
+	out, start := Must(w.buffers[1].Slice(8, 1)), time.Now()
+	if strings.HasPrefix(name, "reset") {
+		OK(t, w.launch("spin", out, w.buffers[0]))
+		time.Sleep(100 * time.Millisecond)
+		start = time.Now()
+		OK(t, w.s.Device().Reset())
+	} else {
+		OK(t, w.launch("wild", out, w.buffers[0]))
+	}
+	Fails(t, w.s.Synchronize(ctx), sdk.ErrDeviceLost)
+	reported := time.Now()
+	w = Must(f.Current(ctx))
+	out = Must(w.buffers[1].Slice(8, 1))
+	OK(t, w.s.Fill(out, 0), w.launch("follow", out, w.buffers[1]), w.s.Download(ctx, got, out))
+	if got[0] != 7 {
+		t.Fatalf("got %d", got[0])
+	}
+	return time.Since(start), time.Since(reported)
+}
+
+func TestEachRecoveryThatIsMeasuredGivesTheRightResult(t *testing.T) {
+	for _, name := range recoveries {
+		t.Run(name, func(t *testing.T) { recoverOnce(t, served(t, strings.HasSuffix(name, "spare")), name) })
+	}
+}
+
+// BenchmarkRecovery gives the medians of the times of recoverOnce.
 func BenchmarkRecovery(b *testing.B) {
-	for _, name := range []string{"fault/spare", "fault/cold", "reset/spare"} {
+	for _, name := range recoveries {
 		b.Run(name, func(b *testing.B) {
-			ctx, spare := b.Context(), strings.HasSuffix(name, "spare")
-			f, got := served(b, spare), make([]byte, 1)
+			f := served(b, strings.HasSuffix(name, "spare"))
 			var times, own []time.Duration
 			for b.Loop() {
-				if spare {
-					OK(b, f.WaitSpare(ctx))
-				}
-				w := Must(f.Current(ctx))
-				start := time.Now()
-				if strings.HasPrefix(name, "reset") {
-					OK(b, w.launch("spin", w.buffers[1], w.buffers[0]))
-					time.Sleep(100 * time.Millisecond)
-					start = time.Now()
-					OK(b, w.s.Device().Reset())
-				} else {
-					OK(b, w.launch("wild", w.buffers[1], w.buffers[0]))
-				}
-				Fails(b, w.s.Synchronize(ctx), sdk.ErrDeviceLost)
-				reported := time.Now()
-				w = Must(f.Current(ctx))
-				out := Must(w.buffers[1].Slice(8, 1))
-				if OK(b, w.s.Fill(out, 0), w.launch("follow", out, w.buffers[1]), w.s.Download(ctx, got, out)); got[0] != 7 {
-					b.Fatalf("got %d", got[0])
-				}
-				times, own = append(times, time.Since(start)), append(own, time.Since(reported))
+				whole, afterReport := recoverOnce(b, f, name)
+				times, own = append(times, whole), append(own, afterReport)
 			}
 			b.ReportMetric(0, "ns/op")
 			for unit, all := range map[string][]time.Duration{"ms": times, "ms-after-report": own} {
