@@ -13,6 +13,7 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
@@ -157,6 +158,32 @@ func TestWaitingForALostDeviceFailsTheWaiter(t *testing.T) {
 	signal(lost, syscall.SIGKILL)
 	Fails(t, other.Synchronize(t.Context()), sdk.ErrWorkFailed, "device lost")
 	OK(t, other.Err(), other.Synchronize(t.Context()))
+}
+
+// A program recovers on ErrDeviceLost, so a call that races the loss must not complain of what the loss has torn.
+func TestACallThatMeetsTornBytesDuringALossGivesTheLoss(t *testing.T) {
+	for name, read := range map[string]func(*host.Buffer) error{
+		"bytes":   func(b *host.Buffer) error { return ErrOf(b.Bytes()) },
+		"address": func(b *host.Buffer) error { return ErrOf(b.Address(t.Context())) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			d := device(t, newRuntime(t, host.WithIsolated(testCPU)))
+			s, pinned := d.DefaultStream(), Must(d.AllocPinned(4))
+			Must(s.Hold())
+			OK(t, s.Copy(pinned, Must(s.Alloc(4))))
+			var began atomic.Bool
+			result := make(chan error, 1)
+			host.DuringLoss(d, func() {
+				if !began.Swap(true) {
+					result <- read(pinned)
+				}
+			})
+			signal(d, syscall.SIGKILL)
+			Fails(t, <-result, sdk.ErrDeviceLost)
+			Fails(t, d.Err(), sdk.ErrDeviceLost)
+			OK(t, pinned.Close())
+		})
+	}
 }
 
 func TestLentMemoryOutlivesThePluginAndTheRuntime(t *testing.T) {

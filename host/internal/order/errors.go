@@ -21,6 +21,10 @@ func (d *Device) describe(op string, err error) error {
 	if e.Device != "" {
 		return e // It has been here, or concerns another device.
 	}
+	if loss := d.Instance.Loss(); loss != nil && e.Code == sdk.ErrWorkFailed {
+		// The call raced the loss, and may have met bytes that the loss has just torn. A program recovers on the loss.
+		e, err = sdk.AsError(loss), loss
+	}
 	if e.Code == sdk.ErrDeviceLost {
 		d.Instance.Lose(err)
 	}

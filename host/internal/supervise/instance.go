@@ -36,6 +36,8 @@ type Instance struct {
 	// beforeLoss has the functions of BeforeLoss. Only the holder of opening replaces the list.
 	beforeLoss atomic.Pointer[[]func()]
 
+	// loss is set as soon as Lose begins, which is before it sets end.
+	loss atomic.Pointer[error]
 	// end is nil while the instance is alive.
 	end    atomic.Pointer[ending]
 	ctx    context.Context // It is the instance's lifetime, not a call's.
@@ -105,6 +107,15 @@ func (inst *Instance) watchProcess() {
 func (inst *Instance) Err() error {
 	if end := inst.end.Load(); end != nil {
 		return end.cause
+	}
+	return nil
+}
+
+// Loss returns why the instance is lost, or nil. Unlike Err, it answers while [Instance.Lose] is still calling the
+// functions of [Instance.BeforeLoss].
+func (inst *Instance) Loss() error {
+	if cause := inst.loss.Load(); cause != nil {
+		return *cause
 	}
 	return nil
 }
@@ -266,6 +277,7 @@ func (inst *Instance) Lose(cause error) {
 	if inst.end.Load() != nil {
 		return
 	}
+	inst.loss.CompareAndSwap(nil, new(cause))
 	for _, notice := range inst.lossNotices() {
 		notice()
 	}
