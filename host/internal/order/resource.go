@@ -35,7 +35,7 @@ type Resource struct {
 	writing    atomic.Int32
 
 	// mu guards uses and index.
-	mu lock.Mutex[lock.Leaf]
+	mu lock.Mutex[lock.Resource]
 	// uses has an entry for each stream whose work uses the resource.
 	uses []use
 	// index finds a stream's entry in uses. It is nil while there are few entries.

@@ -41,6 +41,8 @@ type (
 	Device struct{}
 	// Heap guards an allocator's blocks and statistics.
 	Heap struct{}
+	// Resource guards the list of the work that uses a resource. The race checker is asked about that work under it.
+	Resource struct{}
 	// Checker guards all that the race checker knows.
 	Checker struct{}
 	// Trace guards the spans of one device that have not been written yet.
@@ -75,12 +77,13 @@ func (Capture) position() int     { return 11 }
 func (Tape) position() int        { return 12 }
 func (Device) position() int      { return 13 }
 func (Heap) position() int        { return 14 }
-func (Checker) position() int     { return 15 }
-func (Trace) position() int       { return 16 }
-func (TraceFile) position() int   { return 17 }
-func (Failover) position() int    { return 18 }
-func (Backend) position() int     { return 19 }
-func (Directory) position() int   { return 20 }
-func (Journal) position() int     { return 21 }
-func (Script) position() int      { return 22 }
-func (Leaf) position() int        { return 23 }
+func (Resource) position() int    { return 15 }
+func (Checker) position() int     { return 16 }
+func (Trace) position() int       { return 17 }
+func (TraceFile) position() int   { return 18 }
+func (Failover) position() int    { return 19 }
+func (Backend) position() int     { return 20 }
+func (Directory) position() int   { return 21 }
+func (Journal) position() int     { return 22 }
+func (Script) position() int      { return 23 }
+func (Leaf) position() int        { return 24 }
