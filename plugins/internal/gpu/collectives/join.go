@@ -92,7 +92,8 @@ func (d *Device) joinGroup(ctx context.Context, _ *sdk.Call, m sdk.GroupMember) 
 	if err == nil && m.Size > 1 {
 		err = g.warmUp()
 	}
-	if !stop() {
+	// A context wakes its waiters before it starts its functions, so connect may have seen the limit although stop succeeds.
+	if !stop() || (err != nil && limit.Err() != nil) {
 		err = cmp.Or(ctx.Err(), sdk.Errorf(sdk.ErrUnavailable,
 			"not all of the %d ranks joined in time: one has not come, has died, or was given twice", m.Size))
 	}
