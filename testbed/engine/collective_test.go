@@ -180,6 +180,7 @@ func TestAGraphKeepsItsGroupAndNothingLeaks(t *testing.T) {
 }
 
 func TestCollectivesAreTracedAndRaceChecked(t *testing.T) {
+	needNCCL(t) // The subtest would be skipped alone, and the checks after it would fail.
 	var races []host.Race
 	trace := t.TempDir() + "/trace.json"
 	t.Run("", func(t *testing.T) {

@@ -95,10 +95,15 @@ func TestALibraryThatPanicsOrDoesNotLoad(t *testing.T) {
 
 func TestLayersSeeLibraryCallsAndProducts(t *testing.T) {
 	for _, target := range []string{"cpu isolated", "cuda"} {
-		trace := t.TempDir() + "/trace.json"
 		t.Run(target, func(t *testing.T) {
 			var races []host.Race
+			trace := t.TempDir() + "/trace.json"
 			t.Setenv("BACKPLANE_TRACE", trace)
+			t.Cleanup(func() { // It runs after the runtime has closed, which finishes the trace.
+				if !t.Skipped() {
+					Contains(t, string(Must(os.ReadFile(trace))), "bp_fill", "gemm")
+				}
+			})
 			s := open(t, target, host.WithRaceChecker(func(r host.Race) { races = append(races, r) }))
 			other, library := Must(s.Device().NewStream(nil)), Must(blas.Open(t.Context(), s.Device()))
 			fill := kernel(t, s, sdk.Source{Format: sdk.FormatHostBuiltin, Code: []byte("backplane-probes")}, "bp_fill", sdk.Out(dlpack.Float32),
@@ -112,6 +117,5 @@ func TestLayersSeeLibraryCallsAndProducts(t *testing.T) {
 			}
 			Contains(t, races[0].String(), "bp_fill", "gemm")
 		})
-		Contains(t, string(Must(os.ReadFile(trace))), "bp_fill", "gemm")
 	}
 }
