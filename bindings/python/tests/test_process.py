@@ -184,9 +184,11 @@ def test_a_blocked_call_lets_threads_run_and_honours_ctrl_c(hold, name, isolated
         tensor, release = durable.attach().view(4, "uint32"), hold(stream)
         iota.launch(tensor, 1, block=4)
         event.record()
+        # An interrupt that passes through the eval of a string would make Python exit with 130, even if it is caught.
+        call = compile(BLOCKING[name], name, "eval")
         with pytest.raises(KeyboardInterrupt):  # noqa: PT012  The signal must not come before the block.
             threading.Thread(target=interrupt).start()
-            eval(BLOCKING[name], globals(), locals())
+            eval(call, globals(), locals())
         assert not stream.query()
         release()
         assert np.from_dlpack(tensor).tolist() == [1, 2, 3, 4]
