@@ -254,7 +254,7 @@ func (w *editor) fieldsOf(e *entry, op *operation, callee string) (fields []fiel
 	case callOp:
 		fields = append(fields, field{"callee", w.vhloString(callee)})
 	case constantOp:
-		fields = append(fields, field{"value", w.tensor(e.values[op.results[0]], []byte{0})})
+		fields = append(fields, field{"value", w.tensor(e.values[op.results[0]], make([]byte, 4))})
 	case padOp:
 		for _, p := range op.paddings() {
 			fields = append(fields, field{p.name, w.tensor(paddingType, binary.LittleEndian.AppendUint64(nil, uint64(p.elements)))})

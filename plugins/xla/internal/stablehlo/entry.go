@@ -55,7 +55,7 @@ type operation struct {
 	padding int64
 }
 
-// These operations have attributes. A constant is always a scalar zero.
+// These operations have attributes. A constant is always a zero of float32.
 const callOp, constantOp, padOp = "call", "constant", "pad"
 
 // aliasing is the attribute of an argument that names the result which takes the argument's memory.
@@ -75,14 +75,18 @@ func (e *entry) convert(name string, v value, to Type) value {
 	return e.add(operation{name: name, operands: []value{v}}, to)[0]
 }
 
-// resize returns the flat array v, cut or padded with zeros to count elements.
+// resize returns the flat array v, whose elements are narrower than a byte, cut or padded with zeros to count elements.
+//
+// It does that in float32, which holds every such element exactly. XLA's compiler for GPUs aborts on cutting packed ones.
 func (e *entry) resize(v value, count int64) value {
 	t := e.values[v]
 	if t.Count() == count {
 		return v
 	}
-	zero := e.add(operation{name: constantOp}, Type{Element: t.Element})[0]
-	return e.add(operation{name: padOp, operands: []value{v, zero}, padding: count - t.Count()}, Type{t.Element, []int64{count}})[0]
+	wide := e.convert("convert", v, TypeOf(dlpack.Float32, t.Count()))
+	zero := e.add(operation{name: constantOp}, TypeOf(dlpack.Float32))[0]
+	wide = e.add(operation{name: padOp, operands: []value{wide, zero}, padding: count - t.Count()}, TypeOf(dlpack.Float32, count))[0]
+	return e.convert("convert", wide, Type{t.Element, []int64{count}})
 }
 
 // byByte returns the type that has all the elements in the bytes of t, with a row for each byte.

@@ -26,7 +26,7 @@ func (e *entry) text(callee string) string {
 		case callOp:
 			name, attributes = "func.call", append(attributes, "callee = "+callee)
 		case constantOp:
-			attributes = append(attributes, `value = dense<"0x00"> : `+resultTypes)
+			attributes = append(attributes, "value = dense<0.0> : "+resultTypes)
 		case padOp:
 			for _, p := range op.paddings() {
 				attributes = append(attributes, fmt.Sprintf("%s = array<i64: %d>", p.name, p.elements))
