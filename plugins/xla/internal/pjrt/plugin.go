@@ -7,6 +7,7 @@ package pjrt
 import (
 	"cmp"
 	"fmt"
+	"os"
 	"runtime"
 	"sync"
 	"time"
@@ -35,6 +36,10 @@ var loaded = struct {
 
 // Load opens the library at path.
 func Load(path string) (*Plugin, error) {
+	// XLA would print its progress among the program's own messages. JAX turns that off in the same way.
+	if os.Getenv("TF_CPP_MIN_LOG_LEVEL") == "" {
+		_ = os.Setenv("TF_CPP_MIN_LOG_LEVEL", "1") // The name is valid.
+	}
 	lib, err := ffi.Open(path)
 	if err != nil {
 		return nil, sdk.Errorf(sdk.ErrUnavailable, "the PJRT library does not load: %w", err)
