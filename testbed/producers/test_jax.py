@@ -16,6 +16,7 @@ import pytest
 from jax.experimental.layout import Format, Layout
 from jax.sharding import Mesh, NamedSharding, SingleDeviceSharding
 from jax.sharding import PartitionSpec as P
+from jax.extend.mlir import serialize_portable_artifact
 from jaxlib.mlir.dialects import stablehlo
 
 import backplane as bp
@@ -96,9 +97,7 @@ if jax.default_backend() != "cpu":
 
 
 def portable(lowered, version=None):
-    module = lowered.compiler_ir()
-    copy = type(module).parse(lowered.as_text(debug_info=True), module.context)  # Serializing rewrites the module.
-    return stablehlo.serialize_portable_artifact(copy, version or stablehlo.get_current_version(), True)
+    return serialize_portable_artifact(lowered.as_text(debug_info=True), version or stablehlo.get_current_version(), True)
 
 
 def before_shardy(f, *args):
