@@ -314,8 +314,6 @@ def lend(
 @final
 class Guest:
     tensor: Tensor
-    @property
-    def may_have_gaps(self) -> bool: ...
     def reach(self, size: int) -> int: ...
 
 @final

@@ -21,6 +21,8 @@ cdef class DeviceState:
     cdef dict kept_streams
     # The Name objects of the device, or None before the first.
     cdef list names
+    # The kernel of write_changes, or None before its first use.
+    cdef object changes
 
     cdef bint is_alive(self) noexcept:
         return not forked and lib.library.device_check(self.handle) == 0

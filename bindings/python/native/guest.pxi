@@ -61,6 +61,8 @@ cdef class Guest:
     cdef readonly Tensor tensor
     # It is set if the kernel gets a row-major copy of this guest alone, and not the source's bytes or a copy of those.
     cdef bint is_repacked
+    # It is set if the source is no argument, but the storage in which one lies.
+    cdef bint is_surroundings
 
     cdef object refusal(self, str why):
         return BadValueError(f"argument {self.index}{why}")
@@ -190,14 +192,8 @@ cdef class Guest:
         return 0
 
     cdef int copy_back(self, Memory memory, int64_t offset) except -1:
-        """Queues a copy of what the kernel may have written. That leaves out the bytes between elements, which may be
-        another tensor's, unless the kernel takes bytes: such a kernel may use the tensor only as the start of a larger one."""
+        """Queues a copy of the elements. The bytes between them may be another tensor's."""
         cdef Layout layout = self.original.layout()
-        if self.taking == BYTES:
-            size = self.extent.high - self.extent.low
-            everything = memory.view(size, "uint8", offset=offset + self.extent.low)
-            self.original.view(size, "uint8", offset=self.extent.low).copy_from(everything, self.home_stream())
-            return 0
         shape = [min(n, 1) if step == 0 else n for n, step in zip(layout.shape, layout.strides)]
         result = memory.view(shape, layout.dtype.name, strides=layout.strides, offset=offset)
         self.original.view(shape, layout.dtype.name, strides=layout.strides).copy_from(result, self.home_stream())
@@ -210,9 +206,9 @@ cdef class Guest:
     cdef Stream home_stream(self):
         return working_stream(self.home) if self.stream is None else self.stream
 
-    @property
-    def may_have_gaps(self):
-        return not self.extent.contiguous
+    cdef bint may_write_others(self):
+        """Whether the kernel may write anywhere in a range that also has bytes of tensors which it was not given."""
+        return self.written and self.taking == BYTES and (self.is_surroundings or not self.extent.contiguous)
 
     def reach(self, int64_t size):
         """Where the kernel sees size bytes from the first element on, if it gets only this address. It follows `Visit.begin`."""

@@ -12,7 +12,7 @@ cdef class PyTorch:
 
     def __init__(self, torch):
         self.torch, self.is_grad_enabled = torch, torch.is_grad_enabled
-        self.increment_version, self.forward_ad = torch.autograd.graph.increment_version, torch.autograd.forward_ad
+        self.increment_version, self.forward_ad = torch._C._increment_version, torch.autograd.forward_ad
 
         class OverwrittenByKernel(torch.autograd.Function):
             """Stands for a launch in autograd's graph, as an in-place operator with no derivative does."""
@@ -43,6 +43,13 @@ cdef class PyTorch:
             raise DLPackError("a tensor of PyTorch's has elements, and its storage has no memory")
         return 0
 
+    cdef object storage_around(self, x):
+        """Returns the bytes of the storage of x as a tensor, or None if x has them all."""
+        storage = x.untyped_storage()
+        if storage.nbytes() == x.nbytes:
+            return None
+        return self.torch.empty(0, dtype=self.torch.uint8, device=x.device).set_(storage)
+
     cdef bint is_pooled(self, x, uintptr_t native) except -1:
         """Whether native, the current stream of x, is one of PyTorch's own, which it numbers and never destroys."""
         return self.torch.cuda.current_stream(x.device).stream_id != native
@@ -65,7 +72,7 @@ cdef class PyTorch:
 
     cdef int note_write(self, x, list tracked) except -1:
         """Makes a backward pass raise if it would need the old value of x, or a derivative of the new one."""
-        self.increment_version(x)
+        self.increment_version((x,))
         if tracked and not is_of_a_leaf(x) and (x.is_floating_point() or x.is_complex()):
             self.overwritten.apply(x, *[other for other in tracked if other is not x])
         return 0

@@ -16,6 +16,8 @@ cdef class Region:
     # The bytes on the kernel's device, and whether they are a copy.
     cdef Tensor memory
     cdef bint copied
+    # If the copy has other tensors' bytes too, these are the region at its home, and what it held when it was copied.
+    cdef Tensor whole, before
 
     cdef int bring(self, Stream on, bint private) except -1:
         cdef DeviceState state = on.state()
@@ -23,17 +25,21 @@ cdef class Region:
         if not private:
             lib.shared_view(state.handle, self.start, self.end - self.start, &self.memory._handle)
         if self.memory._handle == 0:
-            self.import_bytes(on, private or (self.written and "stable-addresses" not in state.capabilities))
+            self.import_bytes(on, private)
         for guest in self.guests:
             (<Guest>guest).give(self.memory, (<Guest>guest).address - self.start)
         return 0
 
-    cdef int import_bytes(self, Stream on, bint must_copy) except -1:
+    cdef int import_bytes(self, Stream on, bint private) except -1:
+        cdef bint must_copy = private or (self.written and "stable-addresses" not in on.state().capabilities)
         cdef int64_t size = self.end - self.start
         cdef DLTensor flat = DLTensor(<void *>self.start, on.state().place, 1, DLDataType(1, 8, 1), &size, NULL, 0)
         cdef Guest first = self.guests[0]
         cdef list originals = [(<Guest>guest).original for guest in self.guests]
         whole = adopt(first.home_stream(), new_loan(&flat, 0, NULL, originals), False)
+        if not private and any([(<Guest>guest).may_write_others() for guest in self.guests]):
+            self.whole = whole
+            whole = self.before = whole.copy_on(first.home_stream())
         self.memory = import_to(on, whole, True if must_copy else None)
         self.copied = self.memory.copied
         cdef int64_t lead = self.start % KEPT_ALIGNMENT
@@ -44,7 +50,9 @@ cdef class Region:
         return 0
 
     cdef int copy_back(self) except -1:
-        cdef Guest guest
+        cdef Guest guest = self.guests[0]
+        if self.before is not None:
+            return write_changes(self.whole, self.before, self.memory.copy_on(guest.home_stream()), guest.home_stream())
         for guest in self.guests:
             if self.copied and guest.written:
                 guest.copy_back(self.memory, guest.address - self.start)
@@ -63,6 +71,23 @@ cdef class Region:
 
     cdef tuple span(self):
         return self.start, self.end, (<Guest>self.guests[0]).index, self.written
+
+
+cdef str CHANGES = """extern "C" __global__ void changes(char *target, const char *before, const char *after, long long size) {
+  for (long long i = blockIdx.x * blockDim.x + threadIdx.x; i < size; i += gridDim.x * blockDim.x)
+    if (after[i] != before[i]) target[i] = after[i];
+}"""
+
+
+cdef int write_changes(Tensor target, Tensor before, Tensor after, Stream on) except -1:
+    """Queues writing only the bytes that a kernel has changed, since other threads and streams may have written the rest."""
+    cdef DeviceState state = on.state()
+    if state.changes is None:
+        module = Module(CHANGES, "cuda", state.public())
+        state.changes = module.kernel("changes", InOut("uint8"), In("uint8"), In("uint8"), Value("int64"))
+    size = target.layout().size
+    state.changes.launch(target, before, after, size, grid=min(size // 256 + 1, 4096), block=256, stream=on)
+    return 0
 
 
 cdef list regions_of(list guests):

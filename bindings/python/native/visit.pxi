@@ -30,8 +30,16 @@ cdef class Visit:
         return guest
 
     def add(self, Py_ssize_t index, source, bint written):
-        """Adds a tensor of any type and strides. After `begin`, the result's `tensor` has its bytes from the first element on."""
-        return self.admit(index, source, written, BYTES)
+        """Adds a tensor of any type and strides. After `begin`, the result's `tensor` has its bytes from the first element on.
+
+        Such a kernel may take a view of PyTorch's only as a place to count from, so the view's whole storage comes along.
+        """
+        cdef Guest guest = self.admit(index, source, written, BYTES)
+        if guest.is_torch and guest.home is not self.state:
+            storage = pytorch.storage_around(source)
+            if storage is not None:
+                self.admit(index, storage, written, BYTES).is_surroundings = True
+        return guest
 
     cpdef Stream begin(self, stream=None, bint private=False):
         """Returns the stream to launch in. If private is set, guests that are away are copied, and are not copied back."""

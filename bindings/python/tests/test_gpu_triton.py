@@ -113,6 +113,15 @@ def add(y, x, flag, MODE: tl.constexpr, BLOCK: tl.constexpr):
     tl.store(y + at, tl.load(y + at) + tl.load(x + at))
 
 
+def test_a_kernel_may_reach_past_a_view_into_its_storage(same_results):
+    def work():
+        y, x = torch.randn(2, 256, device="cuda")
+        add[(2,)](y[:1], x[:1], None, "plain", 128)
+        return y, x
+
+    same_results(work)
+
+
 @pytest.mark.parametrize("shared", [False, True])
 def test_autotuning_goes_on_past_a_fault_and_a_hang(pool, shared):
     with torch.cuda.use_mem_pool(pool) if shared else contextlib.nullcontext():

@@ -121,6 +121,23 @@ def test_a_view_may_be_only_the_start_of_what_a_kernel_writes(driver):
     assert y.tolist() == [float("inf")] * 5
 
 
+def test_a_write_between_a_views_elements_is_not_undone():
+    bt.use(bp.Device("cuda:0", isolated=True))
+    y, x = Array([0] * 3, part=(2, [2])), Array([1])
+    between = y.whole.view(1, "float32", offset=4)
+
+    def write_meanwhile(frame, event, _):
+        if event == "call" and frame.f_code.co_name == "prepare":  # The tensors have been copied, and the kernel has not run.
+            between.fill(7)
+
+    sys.setprofile(write_meanwhile)
+    try:
+        scale[(1,)](y, x, 3.0, 1, 1, 4)
+    finally:
+        sys.setprofile(None)
+    assert y.tolist() == [3, 7, 0]
+
+
 def test_inductor_leaves_the_driver_in_place(driver):
     from triton.backends import backends
 

@@ -14,10 +14,7 @@ from .._native import Device, Tensor, empty
 from . import _cuda
 from ._launcher import Launcher
 from ._target import Target
-from ._timing import Event
-
-# do_bench overwrites this much before each run, so that the kernel finds nothing in the GPU's cache.
-_CACHE_BYTES = 256 << 20
+from ._timing import CACHE_BYTES, Event
 
 
 class _Ordinal(int):
@@ -99,7 +96,7 @@ class Driver(DriverBase):  # type: ignore[misc]  # Triton is not there when mypy
 
     def get_empty_cache_for_benchmark(self) -> Tensor:
         with self.target.framework_stream():
-            return empty(_CACHE_BYTES // 4, "int32")
+            return empty(CACHE_BYTES // 4, "int32")
 
     def clear_cache(self, cache: Tensor) -> None:
         cache.fill(0, self.target.framework_stream())

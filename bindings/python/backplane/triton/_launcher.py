@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any
@@ -11,6 +12,7 @@ from triton.runtime import _allocation
 from .._native import Device, Kernel, Module, Stream, Visit
 from ._signature import POINTER, part_of, pointer
 from ._target import Target
+from ._timing import between_events
 
 _WARP = 32
 _Hook = Callable[[object], None] | None
@@ -71,8 +73,9 @@ class Launcher:
         ):
             values.append(pointer(visit, len(args), allocator.get()(blocks * size, alignment, native) if size else None))
 
-        def run(on: Stream) -> None:
-            kernel.launch(
+        def prepare(on: Stream) -> Callable[[], None]:
+            return functools.partial(
+                kernel.launch,
                 *[value() if type(value) is FunctionType else value for value in values],
                 grid=grid,
                 block=_WARP * metadata.num_warps,
@@ -85,27 +88,23 @@ class Launcher:
 
         named = None if native is None else Stream.wrap(native, target.linked())
         if target.isolated:
-            self._run_isolated(visit, named, run)
+            self._run_isolated(visit, named, prepare)
         else:
-            run(visit.begin(named if named or visit.guests else target.framework_stream()))
+            prepare(visit.begin(named if named or visit.guests else target.framework_stream()))()
             visit.end()
 
-    def _run_isolated(self, visit: Visit, named: Stream | None, run: Callable[[Stream], None]) -> None:
+    def _run_isolated(self, visit: Visit, named: Stream | None, prepare: Callable[[Stream], Callable[[], None]]) -> None:
         """It waits for the kernel, so that a fault is raised by the launch which caused it, before anything reads its output."""
         clock, rehearsed = self._target.clock, self._target.rehearsal.seconds
         detour = clock.begin_detour()
         if named is not None:
             named.synchronize()
-        if any(guest.may_have_gaps for guest in visit.guests):
-            # The bytes between a view's elements are copied there and back too, and any stream may be writing those.
-            self._target.synchronize_framework()
         on = visit.begin(private=rehearsed is not None)
-        start = None if detour is None and rehearsed is None else clock.mark(on)
-        run(on)
-        end = start and clock.mark(on)
+        run = prepare(on)
+        ends = run() if detour is None and rehearsed is None else between_events(run, on)
         visit.end()
         on.synchronize()
-        seconds = start.elapsed(end) if start and end else 0
+        seconds = ends[0].elapsed(ends[1]) if ends else 0
         if rehearsed is not None:
             rehearsed.append(seconds)
         if detour is not None:

@@ -15,6 +15,25 @@ from collections.abc import Callable
 from .. import _native
 from .._native import BadValueError, Stream
 
+# do_bench overwrites this much before each run, so that the kernel finds nothing in the GPU's cache.
+CACHE_BYTES = 256 << 20
+
+
+def between_events(launch: Callable[[], None], stream: Stream) -> tuple[_native.Event, _native.Event]:
+    """Queues a launch on an idle stream, between two timed events.
+
+    Those would also count the time that the launch takes to reach the GPU. So the GPU is first kept busy as do_bench does it.
+    """
+    with stream:
+        cache = _native.empty(CACHE_BYTES // 4, "int32")
+    start, end = (_native.Event(stream.device, timing=True) for _ in range(2))
+    for _ in range(2):
+        cache.fill(0, stream)
+    start.record(stream)
+    launch()
+    end.record(stream)
+    return start, end
+
 
 @dataclasses.dataclass
 class _Detour:
@@ -38,9 +57,9 @@ class Clock:
     def __init__(self, framework_stream: Callable[[], Stream]) -> None:
         self.framework_stream, self.timeline = framework_stream, _Timeline()
 
-    def mark(self, stream: Stream | None = None) -> _native.Event:
-        """A timed event, recorded by default in the program's stream."""
-        stream = stream or self.framework_stream()
+    def mark(self) -> _native.Event:
+        """A timed event, recorded in the program's stream."""
+        stream = self.framework_stream()
         event = _native.Event(stream.device, timing=True)
         event.record(stream)
         return event
