@@ -95,7 +95,7 @@ cdef list regions_of(list guests):
     cdef Guest guest
     cdef Region region = None
     cdef list regions = []
-    for _, _, guest in sorted([(guest.address + guest.extent.low, guest.index, guest) for guest in guests]):
+    for _, _, guest in sorted([(guest.address + guest.extent.low, i, guest) for i, guest in enumerate(guests)]):
         if region is None or guest.address + guest.extent.low >= region.end:
             region = Region()
             region.guests, region.start = [], guest.address + guest.extent.low
