@@ -62,8 +62,11 @@ def product(a: tl.tensor, b: tl.tensor, c: tl.tensor, N: tl.constexpr, ROWS: tl.
     tl.store(c + rows[:, None] * N + columns[None, :], total.to(tl.float16))
 
 
-def products(device: bp.Device, pool: Any) -> tuple[Sampler, Sampler]:
-    """do_bench of an autotuned product, under Backplane's driver and under Triton's. Each tunes for itself."""
+def products(device: bp.Device, pool: Any, *, with_waits: bool = False) -> tuple[Sampler, Sampler]:
+    """An autotuned product, under Backplane's driver and under Triton's. Each tunes for itself.
+
+    do_bench gives the kernel's own time. With the waits, the time is that from the call until its result is ready.
+    """
     with torch.cuda.use_mem_pool(pool):
         a, b, c = torch.randn(3, SIDE, SIDE, device="cuda", dtype=torch.float16)
     tiles = (128, 256, 8), (256, 128, 8), (128, 128, 4), (64, 128, 4)
@@ -75,7 +78,10 @@ def products(device: bp.Device, pool: Any) -> tuple[Sampler, Sampler]:
         def sample() -> float:
             triton.runtime.driver.set_active(driver)
             c.zero_()
-            taken = triton.testing.do_bench(lambda: tuned(a, b, c, SIDE), rep=20)
+            call = functools.partial(tuned, a, b, c, SIDE)
+            taken = (
+                statistics.median(milliseconds(call) for _ in range(9)) if with_waits else triton.testing.do_bench(call, rep=20)
+            )
             torch.testing.assert_close(c, a @ b, atol=0.5, rtol=0.01)
             return float(taken)
 
@@ -92,6 +98,7 @@ def main() -> None:
     for name, pair, peer, target in (
         ("an operator and a kernel on 1 GiB", turns, "by hand", 1.2),
         ("an autotuned product of 4096³", products, "Triton", 1.05),
+        ("the same, with the waits around it", functools.partial(products, with_waits=True), "Triton", 1.05),
     ):
         our_sample, their_sample = pair(device, pool)
         ours, theirs = map(statistics.median, zip(*((our_sample(), their_sample()) for _ in range(SAMPLES)), strict=True))

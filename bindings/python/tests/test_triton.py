@@ -65,6 +65,7 @@ def stand_in(ptx, _metadata):
 def compiler(tmp_path_factory):
     with triton.knobs.runtime.scope(), triton.knobs.cache.scope():
         triton.knobs.runtime.add_stages_inspection_hook = lambda _, stages, *rest: stages.update(cubin=stand_in)
+        bt._timing.CACHE_BYTES = 1024  # The simulator has no cache to clear, and would be slow at it.
         triton.knobs.cache.dir = str(tmp_path_factory.mktemp("triton"))
         yield
 

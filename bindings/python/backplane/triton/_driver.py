@@ -10,11 +10,11 @@ from triton.backends.driver import DriverBase
 from triton.backends.nvidia.driver import CudaDriver, ty_to_cpp
 from triton.testing import do_bench
 
-from .._native import Device, Tensor, empty
+from .._native import Device
 from . import _cuda
 from ._launcher import Launcher
 from ._target import Target
-from ._timing import CACHE_BYTES, Event
+from ._timing import Event, keep_busy
 
 
 class _Ordinal(int):
@@ -94,12 +94,12 @@ class Driver(DriverBase):  # type: ignore[misc]  # Triton is not there when mypy
     def get_benchmarker(self) -> Any:
         return do_bench
 
-    def get_empty_cache_for_benchmark(self) -> Tensor:
-        with self.target.framework_stream():
-            return empty(CACHE_BYTES // 4, "int32")
+    def get_empty_cache_for_benchmark(self) -> None:
+        """clear_cache brings its own."""
 
-    def clear_cache(self, cache: Tensor) -> None:
-        cache.fill(0, self.target.framework_stream())
+    def clear_cache(self, _cache: None) -> None:
+        # An isolated launch leaves the GPU idle, so this must also last while Triton's Python prepares the next.
+        keep_busy(self.target.framework_stream(), 8 if self.target.isolated else 1)
 
 
 # Before Inductor compiles a kernel, it replaces any driver that is no CudaDriver, which would end the isolation.

@@ -19,16 +19,21 @@ from .._native import BadValueError, Stream
 CACHE_BYTES = 256 << 20
 
 
-def between_events(launch: Callable[[], None], stream: Stream) -> tuple[_native.Event, _native.Event]:
-    """Queues a launch on an idle stream, between two timed events.
+def keep_busy(stream: Stream, rounds: int) -> None:
+    """Queues overwriting the GPU's cache, which takes some 70 µs a round.
 
-    Those would also count the time that the launch takes to reach the GPU. So the GPU is first kept busy as do_bench does it.
+    On an idle GPU, the time between two events also counts what the host does between them. Behind this work it does not.
     """
     with stream:
         cache = _native.empty(CACHE_BYTES // 4, "int32")
-    start, end = (_native.Event(stream.device, timing=True) for _ in range(2))
-    for _ in range(2):
+    for _ in range(rounds):
         cache.fill(0, stream)
+
+
+def between_events(launch: Callable[[], None], stream: Stream) -> tuple[_native.Event, _native.Event]:
+    """Queues a launch on an idle stream, between two timed events."""
+    start, end = (_native.Event(stream.device, timing=True) for _ in range(2))
+    keep_busy(stream, 3)
     start.record(stream)
     launch()
     end.record(stream)
@@ -69,6 +74,7 @@ class Clock:
         return self.mark() if self.timeline.events else None
 
     def end_detour(self, began: _native.Event, seconds: float) -> None:
+        keep_busy(self.framework_stream(), 3)
         detour = _Detour((began, self.mark()), seconds)
         self.timeline.latest.next = detour
         self.timeline.latest = detour
