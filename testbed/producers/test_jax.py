@@ -14,9 +14,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 from jax.experimental.layout import Format, Layout
+from jax.extend.mlir import serialize_portable_artifact
 from jax.sharding import Mesh, NamedSharding, SingleDeviceSharding
 from jax.sharding import PartitionSpec as P
-from jax.extend.mlir import serialize_portable_artifact
 from jaxlib.mlir.dialects import stablehlo
 
 import backplane as bp
@@ -158,8 +158,14 @@ def check(code, args, want, name="main"):
 @pytest.mark.parametrize("case", RUN)
 def test_gives_jaxs_answer(case, form):
     f, *args = RUN[case]
+    try:
+        code = FORMS[form](f, *args)
+    except jax.errors.JaxRuntimeError:
+        if form != "older bytecode" or jax.default_backend() == "cpu":
+            raise
+        pytest.skip("on a GPU, JAX uses an operation that it cannot write in the older version")
     with unless_too_new(form):
-        check(FORMS[form](f, *args), args, f(*args))
+        check(code, args, f(*args))
 
 
 @pytest.mark.parametrize("form", ["text", "older bytecode"])
