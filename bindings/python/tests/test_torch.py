@@ -13,7 +13,7 @@ from backplane._native import HERE
 
 DEVICE = Path(__file__).with_name("device")
 GPU = torch.cuda.is_available()
-TARGETS = ["cuda", "cuda isolated"] if GPU else ["cpu", "cpu isolated", "xla", "acme", "acme isolated"]
+TARGETS = ["cuda", "cuda isolated"] if GPU else ["cpu", "cpu isolated served", "xla", "acme isolated"]
 
 
 @pytest.fixture(autouse=True)
@@ -31,10 +31,11 @@ def scaffold(tmp_path_factory):
 
 @pytest.fixture(params=TARGETS)
 def target(request, scaffold, deps):
-    backend, *isolated = request.param.split()
+    backend, *modes = request.param.split()
     return {
         "BACKPLANE_DEVICE": backend,
-        "BACKPLANE_ISOLATED": len(isolated),
+        "BACKPLANE_ISOLATED": int("isolated" in modes),
+        "BACKPLANE_TORCH_SERVE": int(GPU or "served" in modes),
         "BACKPLANE_CPU_DEVICES": 2,
         "BACKPLANE_PLUGIN_PATH": scaffold,
         "BACKPLANE_PJRT_LIBRARY": deps / "xla/pjrt/pjrt_cpu.so",
@@ -42,16 +43,16 @@ def target(request, scaffold, deps):
     }
 
 
-on_the_cpu = {}
+reference = {}
 
 
-def test_one_script_trains_to_the_cpus_losses(run, target):
-    on_the_cpu.update(on_the_cpu or json.loads(run(DEVICE / "train.py", "cpu")))
+def test_one_script_trains_to_pytorchs_own_losses(run, target):
+    reference.update(reference or json.loads(run(DEVICE / "train.py", "cuda" if GPU else "cpu")))
     got = json.loads(run(DEVICE / "train.py", "backplane", **target))
     for name in "convolutional", "transformer":
-        assert got[name] == pytest.approx(on_the_cpu[name], rel=1e-4)
+        assert got[name] == pytest.approx(reference[name], rel=1e-4)
         assert got[name][3] < got[name][0]
-    assert "aten::convolution" in got["fallbacks"]
+    assert ("aten::convolution" in got["fallbacks"]) != target["BACKPLANE_TORCH_SERVE"]
     assert any("mm." in name for name in got["fallbacks"]) == (target["BACKPLANE_DEVICE"] == "acme")  # It has no blas.
 
 
@@ -63,10 +64,11 @@ def test_tensors_streams_and_events(run, target):
     run("import pytest; raise SystemExit(pytest.main())", *options, DEVICE, BACKPLANE_TEST_DEVICE=1, **target)
 
 
-def test_recovery_and_compiling(run):
+@pytest.mark.parametrize("served", [1] if GPU else [0, 1])
+def test_recovery_and_compiling(run, served):
     options = "-q", "--tb=short", "-p", "no:cacheprovider", "--import-mode=importlib", DEVICE / "recovery.py"
     settings = {"BACKPLANE_DEVICE": TARGETS[0], "BACKPLANE_ISOLATED": 1, "BACKPLANE_TEST_DEVICE": 1, "OMP_NUM_THREADS": 1}
-    run("import pytest; raise SystemExit(pytest.main())", *options, **settings)
+    run("import pytest; raise SystemExit(pytest.main())", *options, **settings, BACKPLANE_TORCH_SERVE=served)
 
 
 def test_a_lost_plugin_is_an_exception(run):
@@ -104,6 +106,7 @@ OBSTACLES = {
     "compiler 'absent' was not found": ("", {"CXX": "absent", "BACKPLANE_CACHE": "off"}),
     "(?s)does not build.*no-such-flag": ("", {"CXX": "c++ --no-such-flag", "BACKPLANE_CACHE": "off"}),
     "'yes', not 1 or 0": ("", {"BACKPLANE_ISOLATED": "yes"}),
+    "SERVE is 'yes', not 1 or 0": ("", {"BACKPLANE_TORCH_SERVE": "yes"}),
     "abacus": ("", {"BACKPLANE_DEVICE": "abacus"}),
 }
 

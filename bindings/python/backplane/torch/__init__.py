@@ -1,6 +1,7 @@
-"""Makes a Backplane backend PyTorch's device "backplane". It is for bringing a device up, and no rival to torch.cuda.
+"""Makes a Backplane backend PyTorch's device "backplane".
 
-BACKPLANE_DEVICE chooses the backend, and BACKPLANE_ISOLATED=1 runs it in a plugin process.
+BACKPLANE_DEVICE chooses the backend, and BACKPLANE_ISOLATED=1 runs it in a plugin process. On an NVIDIA GPU, operators
+run there with PyTorch's own kernels. On other devices most of them fall back on the CPU.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError(f"backplane.torch needs PyTorch 2.10 or later: {error}", name=error.name) from error
 
 from .. import _native
-from .._native import Device, DeviceLostError, Failover, Stream, Tensor, empty
+from .._native import Device, DeviceLostError, Error, Failover, Stream, Tensor, empty
 
 __all__ = [
     "Checkpoint",
@@ -55,7 +56,7 @@ if torch.cuda.is_available():
     )
 
 # They need a PyTorch that has passed those checks.
-from . import _build, _module, _patches, _recurrent  # noqa: E402
+from . import _attention, _module, _patches, _recurrent, _serving  # noqa: E402
 from ._recovery import Checkpoint, keep, seal  # noqa: E402
 
 _first = Device(isolated=_setting == "1")
@@ -75,13 +76,35 @@ def device(index: int | torch.device | None = None) -> Device:
 _recovering = threading.Lock()
 _unfinished: set[int] = set()
 _spares: list[Failover[None]] = []
+# An operator may fault on the zeros of a rehearsal. The next spare then leaves that operator out.
+_MOST_REHEARSALS = 8
 
 
 def keep_spare() -> None:
-    """Keeps a second plugin process ready from now on, so that `recover` need not start one. It blocks until that is ready."""
-    if not _spares:
-        _spares.append(Failover(device(), lambda _: None, spare=True))
-    _spares[0].wait_spare()
+    """Keeps a second plugin process ready from now on, so that `recover` need not start one. It blocks until that is ready.
+
+    A spare rehearses the operators that have run at least twice, which loads their kernels. So call this after a warm-up.
+    """
+    index, was_lost = _module.index_of(None), threading.Event()
+
+    def prepare(life: Device) -> None:
+        try:
+            if _served and life.is_spare:
+                _cc.rehearse(index, life._handle)
+        except DeviceLostError:
+            was_lost.set()
+            raise
+
+    for tries_left in reversed(range(_MOST_REHEARSALS)):
+        while _spares:
+            _spares.pop().close()
+        was_lost.clear()
+        _spares.append(Failover(device(), prepare, spare=True))
+        try:
+            return _spares[0].wait_spare()
+        except Error:
+            if not (was_lost.is_set() and tries_left):
+                raise
 
 
 def recover() -> None:
@@ -129,6 +152,7 @@ def operator(name: str) -> Callable[[_F], _F]:
     """
 
     def register(function: _F) -> _F:
+        _cc.stop_serving(name.partition(".")[0])
         before = torch.library.get_kernel(f"aten::{name}", "PrivateUse1")
 
         def kernel(keys: Any, *args: Any, **options: Any) -> Any:
@@ -174,14 +198,17 @@ def _adapt(x: Any) -> tuple[Tensor, Stream] | None:
     return None
 
 
-_cc = _build.load()
+_served = _serving.choose(_info)
+_cc = _serving.load_extension(_served, _setting == "1")
 _cc.start(_info["count"], _info["ordinal"], _open, _native.begin, _native.check, _native.checks_races())
-_module.describe(_info["count"], _cc.forked, device)
+_module.describe(_info["count"], _cc.forked, device, _cc.default_generator)
 torch.utils.rename_privateuse1_backend(_TYPE)
 torch._register_device_module(_TYPE, _module)
 torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
-_recurrent.register()
-_patches.apply()
+if _served != "cuda":
+    _attention.register()
+    _recurrent.register()
+_patches.apply(_served == "cuda")
 # Python handles Ctrl-C only on its main thread, so a backward pass must wait for the device there, and not on autograd's thread.
 torch.autograd.set_multithreading_enabled(False)
 _native.adapters.append(_adapt)

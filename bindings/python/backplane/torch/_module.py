@@ -15,6 +15,7 @@ _Index: TypeAlias = int | str | torch.device | None
 _count: int
 _is_in_bad_fork: Callable[[], bool]
 _device_of: Callable[[int], Device]
+_generator_of: Callable[[int], torch.Generator]
 
 Stream, Event = torch.Stream, torch.Event
 current_device, set_device = accelerator.current_device_index, accelerator.set_device_index
@@ -24,12 +25,13 @@ memory_allocated, max_memory_allocated = accelerator.memory_allocated, accelerat
 memory_reserved, max_memory_reserved = accelerator.memory_reserved, accelerator.max_memory_reserved
 reset_peak_memory_stats = accelerator.reset_peak_memory_stats
 reset_accumulated_memory_stats = accelerator.reset_accumulated_memory_stats
-initial_seed, seed, seed_all = torch.initial_seed, torch.default_generator.seed, torch.default_generator.seed
 
 
-def describe(count: int, forked: Callable[[], bool], device_of: Callable[[int], Device]) -> None:
-    global _count, _is_in_bad_fork, _device_of
-    _count, _is_in_bad_fork, _device_of = count, forked, device_of
+def describe(
+    count: int, forked: Callable[[], bool], device_of: Callable[[int], Device], generator_of: Callable[[int], torch.Generator]
+) -> None:
+    global _count, _is_in_bad_fork, _device_of, _generator_of
+    _count, _is_in_bad_fork, _device_of, _generator_of = count, forked, device_of, generator_of
 
 
 def index_of(device: _Index) -> int:
@@ -72,22 +74,33 @@ def default_stream(device: _Index = None) -> torch.Stream:
     return torch.Stream(stream_id=0, device_index=index_of(device), device_type=current_stream().device_type)
 
 
-# Random operators run on the CPU, with its default generator.
+def initial_seed() -> int:
+    return int(_generator_of(index_of(None)).initial_seed())
 
 
 def manual_seed(seed: int) -> None:
-    torch.default_generator.manual_seed(int(seed))
+    _generator_of(index_of(None)).manual_seed(int(seed))
 
 
-manual_seed_all = manual_seed
+def manual_seed_all(seed: int) -> None:
+    for index in range(_count):
+        _generator_of(index).manual_seed(int(seed))
+
+
+def seed() -> int:
+    return int(_generator_of(index_of(None)).seed())
+
+
+def seed_all() -> None:
+    manual_seed_all(seed())
 
 
 def get_rng_state(device: _Index = None) -> torch.Tensor:
-    return torch.get_rng_state()
+    return _generator_of(index_of(device)).get_state()
 
 
 def set_rng_state(new_state: torch.Tensor, device: _Index = None) -> None:
-    torch.set_rng_state(new_state)
+    _generator_of(index_of(device)).set_state(new_state)
 
 
 def get_amp_supported_dtype() -> list[torch.dtype]:

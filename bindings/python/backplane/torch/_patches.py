@@ -1,4 +1,4 @@
-"""Two places where PyTorch has no hook for a device, and would crash or fail on this one."""
+"""The places where PyTorch has no hook for a device, and would crash or fail on this one."""
 
 from typing import Any
 
@@ -23,19 +23,26 @@ def _guard_byteswap() -> None:
     torch.UntypedStorage._byteswap = byteswap
 
 
-def _bypass_inductor() -> None:
-    """Inductor has no code generator for the device, so a graph with the device's tensors runs its operators one by one."""
+def _route_inductor(generates_code: bool) -> None:
+    """Inductor generates code for the device only if that is an NVIDIA GPU. Elsewhere a graph's operators run one by one."""
     inductor = torch._TorchCompileInductorWrapper.__call__
 
     def compile_graph(self: Any, graph: Any, inputs: Any, **options: Any) -> Any:
         nodes = (node for module in graph.modules() if hasattr(module, "graph") for node in module.graph.nodes)
-        if any(_is_ours(node.meta.get("example_value")) for node in nodes):
-            return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
-        return inductor(self, graph, inputs, **options)
+        if not any(_is_ours(node.meta.get("example_value")) for node in nodes):
+            return inductor(self, graph, inputs, **options)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     torch._TorchCompileInductorWrapper.__call__ = compile_graph
 
 
-def apply() -> None:
+def _time_with_events() -> None:
+    """torch.profiler takes any registered device to have a tracer of its own, and would then record no time on this one."""
+    supported, ours = torch.autograd.profiler._supported_activities, torch.profiler.ProfilerActivity.PrivateUse1
+    torch.autograd.profiler._supported_activities = lambda: supported() - {ours}
+
+
+def apply(generates_code: bool) -> None:
     _guard_byteswap()
-    _bypass_inductor()
+    _time_with_events()
+    _route_inductor(generates_code)

@@ -11,7 +11,7 @@ import torch
 from torch.optim import Optimizer
 from torch.utils import _pytree
 
-from . import _build
+from . import _build, _module
 
 _watched: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
@@ -40,6 +40,10 @@ def _tensors_of(owners: Iterable[Any]) -> Iterator[torch.Tensor]:
 
 def _on_the_device(owners: Iterable[Any]) -> list[torch.Tensor]:
     return [t for t in _tensors_of(owners) if t.device.type == "backplane"]
+
+
+def _generators() -> list[torch.Generator]:
+    return [torch.default_generator, *map(_build.load().default_generator, range(_module.device_count()))]
 
 
 def keep(*things: object) -> None:
@@ -94,11 +98,11 @@ class Checkpoint:
         # The structure is copied, and each tensor in it is still the optimizer's own.
         own = {key: t for key, (t, _) in slot.items()}
         settings = [copy.deepcopy((o.param_groups, o.state), dict(own)) for o in self._optimizers]
-        self._slots, self._rest = [slot, self._slots[0]], (settings, torch.get_rng_state(), copy.deepcopy(note))
+        self._slots, self._rest = [slot, self._slots[0]], (settings, [g.get_state() for g in _generators()], copy.deepcopy(note))
 
     def restore(self) -> Any:
         """Goes back to the last `save`, drops all gradients, and returns that save's note. After a loss, `recover` first."""
-        settings, random_state, note = self._rest
+        settings, random_states, note = self._rest
         with torch.no_grad():
             for t, saved in self._slots[0].values():
                 t.copy_(saved)
@@ -106,5 +110,6 @@ class Checkpoint:
         own = {key: t for key, (t, _) in self._slots[0].items()}
         for optimizer, setting in zip(self._optimizers, settings, strict=True):
             optimizer.param_groups, optimizer.state = copy.deepcopy(setting, dict(own))
-        torch.set_rng_state(random_state)
+        for generator, state in zip(_generators(), random_states, strict=True):
+            generator.set_state(state)
         return copy.deepcopy(note)

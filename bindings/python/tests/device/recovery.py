@@ -142,6 +142,57 @@ def test_the_manuals_serving_loop_gives_transformers_tokens_across_losses():
     assert bt.device().health()["warm_starts"] == 1
 
 
+@pytest.mark.skipif(not bt._served, reason="only a served operator has a plan")
+def test_a_spare_has_the_plans_of_what_has_run(hold):
+    bt.keep(x := torch.ones(7, device=D))
+    for _ in range(2):
+        x.exp().mul_(x)
+    bt.keep_spare()
+    lose()
+    release = hold(gate := bp.Stream("cpu"))
+    bt.as_stream(torch.accelerator.current_stream()).wait(gate)
+    y = x.exp().mul_(x)  # Without plans it would wait for the gate, or on a GPU for its kernels to load.
+    release()
+    torch.testing.assert_close(y.cpu(), torch.ones(7).exp())
+
+
+@pytest.mark.skipif(not bt._served, reason="only a served operator is queued")
+def test_a_loss_tears_every_tensor_that_a_long_list_updates(hold):
+    params = [torch.ones(2, device=D) for _ in range(280)]
+    steps = [torch.ones((), device=D) for _ in range(70)]
+    bt.keep(params, beside := torch.ones(2, device=D))
+    options = {"lr": 0.1, "beta1": 0.9, "beta2": 0.9, "weight_decay": 0.0, "eps": 1e-8, "amsgrad": False, "maximize": False}
+
+    def update():
+        torch._fused_adam_(params[:70], params[70:140], params[140:210], params[210:], [], steps, **options)
+
+    update(), update()
+    torch.accelerator.synchronize()
+    release = hold(gate := bp.Stream("cpu"))
+    bt.as_stream(torch.accelerator.current_stream()).wait(gate)
+    update()
+    lose()
+    release()
+    for torn in params[0], params[-1]:
+        with pytest.raises(bp.Error, match="torn"):
+            torn + 1
+    assert beside.tolist() == [1, 1]
+
+
+@pytest.mark.skipif(not bt._served, reason="only served operators are rehearsed")
+def test_a_rehearsal_that_loses_its_spare_is_tried_again(monkeypatch):
+    rehearse, losses = bt._cc.rehearse, [bp.DeviceLostError("an operator has faulted on zeros")]
+
+    def lose_once(*args):
+        if losses:
+            raise losses.pop()
+        rehearse(*args)
+
+    monkeypatch.setattr(bt._cc, "rehearse", lose_once)
+    bt.keep_spare()
+    assert (losses, bt.device().health()["spare_ready"]) == ([], True)
+
+
 def test_a_sealed_batch_norm_only_reads_its_statistics():
     bt.seal(layer := nn.BatchNorm1d(2, eps=1e-12).to(D).eval())
     assert layer(torch.ones(1, 2, device=D)).tolist() == [[1, 1]]

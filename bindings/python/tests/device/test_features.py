@@ -70,3 +70,50 @@ def test_the_profiler_has_times_on_the_device(capfd):
     [product] = [event for event in profile.key_averages() if event.key == "aten::mm"]
     timed = "timing" in backplane.torch.device().info()["capabilities"]
     assert (product.device_time_total > 0, "ASSERT" in capfd.readouterr().err) == (timed, False)
+
+
+def test_the_profiler_follows_streams_and_a_backward_pass_into_a_trace(tmp_path):
+    layer, activities = (
+        nn.Linear(64, 64).to(D),
+        [torch.profiler.ProfilerActivity.CPU, torch.profiler.ProfilerActivity.PrivateUse1],
+    )
+    torch.accelerator.synchronize()
+    with torch.profiler.profile(activities=activities, record_shapes=True, profile_memory=True) as profile, torch.Stream(D):
+        layer(torch.ones(64, 64, device=D)).sum().backward()
+    profile.export_chrome_trace(str(tmp_path / "trace.json"))
+    events = {event.key: event for event in profile.key_averages()}
+    timed = "timing" in backplane.torch.device().info()["capabilities"]
+    assert [events[name].device_time_total > 0 for name in ("aten::addmm", "AddmmBackward0")] == [timed] * 2
+    assert events["aten::addmm"].device_memory_usage >= 4 * 64 * 64  # On a GPU it also takes a workspace.
+    assert "aten::addmm" in (tmp_path / "trace.json").read_text()
+
+
+ATTENTIONS = {
+    "causal": lambda attend, q, bias: attend(q, q * 2, q.sin(), is_causal=True),
+    "a mask": lambda attend, q, bias: attend(q, q, q, bias > -1, scale=0.3),
+    "a learned bias": lambda attend, q, bias: attend(q, q, q, bias),
+    "grouped queries": lambda attend, q, bias: attend(q, q[:, :2], q[:, 2:], enable_gqa=True),
+    "compiled": lambda attend, q, bias: torch.compile(lambda q: attend(q, q, q), backend="aot_eager", dynamic=True)(q),
+}
+
+
+@pytest.mark.parametrize("name", ATTENTIONS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_attention_and_its_gradients_agree_with_the_cpu(name, dtype):
+    torch.manual_seed(0)
+    given, results = (torch.randn(2, 4, 8, 12 if name == "causal" else 16), torch.randn(8, 8)), []
+    for device in "cpu", D:
+        q, bias = (t.to(device, dtype).detach().requires_grad_() for t in given)
+        (y := ATTENTIONS[name](nn.functional.scaled_dot_product_attention, q, bias)).cos().sum().backward()
+        results.append([t.cpu() for t in (y, q.grad, bias.grad) if t is not None])
+    tolerance = 1e-4 if dtype == torch.float32 else 3e-2
+    assert_close(*results, atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.skipif(backplane.torch._served == "cuda", reason="attention takes CUDA's own operators there")
+def test_attention_is_one_operator_that_a_vendor_can_replace():
+    q, bias = torch.randn(1, 2, 4, 8), torch.randn(4, 4, requires_grad=True)
+    [want] = torch.autograd.grad(nn.functional.scaled_dot_product_attention(q, q, q, bias).sin().sum(), bias)
+    q, fused = q.to(D), torch.ops.aten._scaled_dot_product_fused_attention_overrideable
+    assert torch._fused_sdp_choice(q, q, q) == nn.attention.SDPBackend.OVERRIDEABLE.value
+    assert_close(torch.autograd.grad(fused(q, q, q, bias.to(D))[0].sin().sum(), bias)[0], want)

@@ -12,6 +12,8 @@ from torch.testing import assert_close
 import backplane.torch
 
 D = "backplane"
+SERVED = bool(backplane.torch._served)
+DRAWS_LIKE = backplane.torch._served or "cpu"
 VIEWS = ["x", "x.mT", "x[:, 1:, ::2]", "x[1, 2, 3]", "x[:0]", "x.unfold(2, 2, 2)", "x.permute(2, 0, 1)[1:]"]
 
 
@@ -84,9 +86,10 @@ def test_products_stay_on_a_device_with_blas(name):
     assert_close(product(*(x.to(D) for x in operands)).cpu(), product(*operands))
     assert bool(fell_back()) != any("blas" in name for name in backplane.torch.device().info()["extensions"])
     assert_close(product(*(x.double().to(D) for x in operands)).cpu(), product(*(x.double() for x in operands)))
-    assert fell_back()
+    assert bool(fell_back()) != SERVED
 
 
+@pytest.mark.skipif(SERVED, reason="these operators do not fall back where they are served")
 def test_the_report_puts_the_costliest_first():
     small, large = torch.ones(2, device=D), torch.ones(1 << 20, device=D)
     fell_back()
@@ -104,7 +107,7 @@ def test_seeds_and_generators():
         return [draw(5, device=device, **options).cpu() for draw in (torch.randn, torch.rand, torch.randperm)]
 
     torch.manual_seed(3)
-    want = draws("cpu")
+    want = draws(DRAWS_LIKE)
     torch.manual_seed(3)
     with torch.random.fork_rng(device_type=D, devices=[0]):
         assert_close(draws(D), want)
@@ -224,7 +227,7 @@ CORNERS = {
 @pytest.mark.parametrize("name", CORNERS)
 def test_corners_agree_with_the_cpu(name):
     results = []
-    for device in "cpu", D:
+    for device in DRAWS_LIKE if "generator" in name else "cpu", D:
         torch.manual_seed(0)
         results.append(CORNERS[name](device).cpu())
     assert_close(*results, equal_nan=True)

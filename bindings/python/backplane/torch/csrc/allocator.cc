@@ -20,13 +20,14 @@ struct Block {
   c10::DeviceIndex device;
   // It stands in for pinned memory where the device has none.
   c10::DataPtr pageable;
-  // It is what the block takes of the device's memory.
+  // It is what the block takes of the device's memory, or zero if the block is a spare's, which the statistics leave out.
   size_t counted = 0;
   // A durable block has no buffer of its own, and lies at that offset in the arena.
   std::shared_ptr<Arena> arena = nullptr;
   int64_t offset = 0;
   // It is set for pinned memory whose device was lost. The buffer then only keeps the memory.
   bool unpinned = false;
+  bool viewed = false;
 };
 
 // No processor has such addresses, so code that reads a device's tensor on the host faults, and harms nothing.
@@ -49,6 +50,7 @@ constexpr size_t kSmall = 1 << 20;
 
 // It needs the registry's mutex.
 void count(const Block &block, void (c10::CachingAllocator::Stat::*change)(size_t)) {
+  if (block.counted == 0) return;
   DeviceStats &stats = registry.stats[block.device];
   for (auto pool : {StatType::AGGREGATE, block.size <= kSmall ? StatType::SMALL_POOL : StatType::LARGE_POOL}) {
     auto note = [&](StatArray &counter, size_t amount) { (counter[static_cast<size_t>(pool)].*change)(amount); };
@@ -67,11 +69,18 @@ void observe_cache(c10::DeviceIndex index) {
   stats.num_device_alloc = now.backend_allocations;
 }
 
+// It needs the registry's mutex.
+void tell_profiler(void *address, const Block &block, int64_t sign) {
+  if (!c10::memoryProfilingEnabled()) return;
+  const DeviceStats &stats = registry.stats[block.device];
+  c10::reportMemoryUsageToProfiler(address, sign * block.counted, stats.allocated_bytes[0].current, stats.reserved_bytes[0].current, {kType, block.device});
+}
+
 template <bool on_device> void free_block(void *address) {
   if (forked) return; // Another thread may have held the mutex.
   std::unique_lock hold(registry.mutex);
   auto block = registry.blocks.extract(reinterpret_cast<uintptr_t>(address));
-  if (on_device) count(block.mapped(), &c10::CachingAllocator::Stat::decrease);
+  if (on_device) count(block.mapped(), &c10::CachingAllocator::Stat::decrease), tell_profiler(address, block.mapped(), -1);
   hold.unlock(); // The block closes its buffer after this.
 }
 
@@ -79,21 +88,8 @@ struct DeviceAllocator final : c10::DeviceAllocator {
   c10::DataPtr allocate(size_t size) override {
     c10::Device where(kType, current_device());
     if (size == 0) return {nullptr, where};
-    Handle buffer;
-    int32_t code = BP_STATUS(buffer_new(current_stream(where.index()), static_cast<int64_t>(size), buffer.out()));
-    if (code == BACKPLANE_OUT_OF_MEMORY) {
-      std::lock_guard hold(registry.mutex);
-      registry.stats[where.index()].num_ooms++;
-      TORCH_CHECK_WITH(OutOfMemoryError, false, backplane_error());
-    }
-    if (code) fail(code);
-    observe_cache(where.index());
-    Block block{std::move(buffer), size, where.index(), {}, device(where.index()).caches ? rounded(size) : size};
-    std::lock_guard hold(registry.mutex);
-    uintptr_t address = std::exchange(registry.next_address, registry.next_address + rounded(size + 1));
-    count(block, &c10::CachingAllocator::Stat::increase);
-    registry.blocks.emplace(address, std::move(block));
-    return {reinterpret_cast<void *>(address), reinterpret_cast<void *>(address), free_block<true>, where};
+    backplane_handle buffer;
+    return allocate_on(where.index(), device(where.index()).handle, current_stream(where.index()), size, &buffer);
   }
 
   c10::DeleterFnPtr raw_deleter() const override { return free_block<true>; }
@@ -174,6 +170,26 @@ Handle view_at(const void *address, const char *dtype, at::IntArrayRef shape, co
 
 }  // namespace
 
+c10::DataPtr allocate_on(c10::DeviceIndex index, backplane_handle life, backplane_handle stream, size_t size, backplane_handle *memory) {
+  Handle buffer;
+  int32_t code = BP_STATUS(buffer_new(stream, static_cast<int64_t>(size), buffer.out()));
+  if (code == BACKPLANE_OUT_OF_MEMORY) {
+    std::lock_guard hold(registry.mutex);
+    registry.stats[index].num_ooms++;
+    TORCH_CHECK_WITH(OutOfMemoryError, false, backplane_error());
+  }
+  if (code) fail(code);
+  bool is_spares = life != device(index).handle;
+  if (!is_spares) observe_cache(index);
+  *memory = buffer;
+  Block block{std::move(buffer), size, index, {}, is_spares ? 0 : device(index).caches ? rounded(size) : size};
+  std::lock_guard hold(registry.mutex);
+  auto address = reinterpret_cast<void *>(std::exchange(registry.next_address, registry.next_address + rounded(size + 1)));
+  count(block, &c10::CachingAllocator::Stat::increase), tell_profiler(address, block, 1);
+  registry.blocks.emplace_hint(registry.blocks.end(), reinterpret_cast<uintptr_t>(address), std::move(block));
+  return {address, address, free_block<true>, {kType, index}};
+}
+
 c10::Allocator *device_allocator() {
   static auto *allocator = new DeviceAllocator;
   return allocator;
@@ -193,13 +209,24 @@ std::optional<Location> locate(const void *address) {
   const auto &[start, block] = *std::prev(after);
   if (wanted - start >= block.size) return {};
   backplane_handle buffer = block.arena ? block.arena->buffer.load() : block.unpinned ? 0 : static_cast<backplane_handle>(block.buffer);
-  return Location{buffer, block.offset + static_cast<int64_t>(wanted - start), block.device};
+  return Location{buffer, block.offset + static_cast<int64_t>(wanted - start), block.device, block.arena ? 0 : block.size};
 }
 
 std::shared_ptr<Arena> arena_of(const void *address) {
   std::lock_guard hold(registry.mutex);
   auto found = registry.blocks.find(reinterpret_cast<uintptr_t>(address));
   return found == registry.blocks.end() ? nullptr : found->second.arena;
+}
+
+void note_view(const void *address) {
+  std::lock_guard hold(registry.mutex);
+  if (auto found = registry.blocks.find(reinterpret_cast<uintptr_t>(address)); found != registry.blocks.end()) found->second.viewed = true;
+}
+
+bool was_viewed(const void *address) {
+  std::lock_guard hold(registry.mutex);
+  auto found = registry.blocks.find(reinterpret_cast<uintptr_t>(address));
+  return found != registry.blocks.end() && found->second.viewed;
 }
 
 void move_to_arena(const void *address, std::shared_ptr<Arena> arena, int64_t offset) {
@@ -227,6 +254,13 @@ void record_stream(const void *address, c10::Stream stream) {
 Handle view_of(const at::Tensor &t, const char *dtype) { return view_at(t.const_data_ptr(), dtype, t.sizes(), t.strides().data()); }
 
 Handle range_of(const void *address, int64_t size) { return view_at(address, "uint8", size, nullptr); }
+
+backplane_handle memory_of(const c10::Storage &storage, Views &views) {
+  if (storage.nbytes() == 0) return 0;
+  std::optional<Location> at = locate(storage.data());
+  if (at && at->offset == 0 && at->buffer_size == storage.nbytes()) return at->buffer;
+  return views.emplace_back(range_of(storage.data(), storage.nbytes()));
+}
 
 Handle bytes_of(const at::Tensor &t) {
   std::vector<int64_t> shape = t.sizes().vec(), strides = t.strides().vec();

@@ -1,5 +1,6 @@
-// Copies and fills. The device moves bytes, and the CPU does any conversion.
+// Copies and fills. The device moves bytes, and PyTorch's kernels do any conversion, in the runner or on the CPU.
 #include <ATen/MemoryOverlap.h>
+#include <ATen/native/CPUFallback.h>
 #include <torch/library.h>
 
 #include "device.h"
@@ -95,6 +96,8 @@ bool is_pinned_for(const at::Tensor &host, const at::Tensor &t) {
 void copy_within_device(const at::Tensor &dst, const at::Tensor &src) {
   if (same_bytes(dst, src))
     BP_CALL(tensor_copy_into(extent_of(dst), extent_of(src), stream_for(dst)));
+  else if (at::Tensor target = dst; served != Kernels::kNone)
+    at::native::call_fallback_fn<fall_back, ATEN_OP(copy_)>::call(target, src, false);
   else if (same_encoding(dst, src) && device(dst.device().index()).copies_strides)
     copy_strided(dst, src);
   else
@@ -127,6 +130,9 @@ at::Tensor copy_from(const at::Tensor &source, const at::Tensor &dst, bool non_b
 // Where PyTorch has CUDA it would take CUDA's pinned memory for a non-blocking download, and the copy would then block.
 at::Tensor to_copy(const at::Tensor &self, std::optional<at::ScalarType> dtype, std::optional<at::Layout> layout, std::optional<at::Device> to,
                    std::optional<bool> pin, bool non_blocking, std::optional<at::MemoryFormat> format) {
+  bool stays = self.is_privateuseone() && to.value_or(self.device()) == self.device() && !pin.value_or(false);
+  if (served != Kernels::kNone && stays && layout.value_or(at::kStrided) == at::kStrided) // The runner makes the result too, which is quicker.
+    return at::native::call_fallback_fn<fall_back, ATEN_OP(_to_copy)>::call(self, dtype, layout, to, pin, false, format);
   if (!non_blocking || !self.is_privateuseone() || !to || !to->is_cpu() || layout.value_or(at::kStrided) != at::kStrided)
     return at::native::_to_copy(self, dtype, layout, to, pin, non_blocking, format);
   at::Tensor like = at::empty_like(self, self.options().device(at::kMeta).dtype(dtype.value_or(self.scalar_type())), format);

@@ -1,7 +1,7 @@
 // Moving storages into durable memory, and attaching that memory to a device's successor.
 #include <mutex>
 
-#include "device.h"
+#include "served/operators.h"
 
 namespace bp {
 namespace {
@@ -67,6 +67,7 @@ void keep(const std::vector<at::Tensor> &tensors, bool seal) {
     BP_CALL(synchronize(current_stream(index)));
     if (seal) BP_CALL(durable_seal(arena->durable));
     for (const auto &[address, offset] : offsets) move_to_arena(address, arena, offset);
+    epoch++;
     std::lock_guard hold(arenas.mutex);
     arenas.all.push_back(arena);
   }
@@ -77,7 +78,8 @@ void reopen(c10::DeviceIndex index) {
   for (auto &slot : d.streams)
     if (backplane_handle old = slot.exchange(0)) backplane_close(old);
   if (backplane_handle old = d.blas.exchange(0)) backplane_close(old);
-  d.handle = 0;
+  d.handle = 0, epoch++;
+  drop_lost_links(index);
   unpin_blocks(index);
   for (const auto &arena : living_arenas())
     if (arena->device == index) attach(*arena);

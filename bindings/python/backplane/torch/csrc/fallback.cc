@@ -1,4 +1,4 @@
-// Every operator with no kernel of its own runs on the CPU, and is counted.
+// An operator with no kernel of its own goes to the runner. If there is none, it runs on the CPU, and is counted.
 #include <ATen/Operators.h>
 #include <ATen/native/CPUFallback.h>
 #include <torch/library.h>
@@ -7,7 +7,8 @@
 #include <map>
 #include <mutex>
 
-#include "device.h"
+#include "random.h"
+#include "served/operators.h"
 
 namespace bp {
 namespace {
@@ -27,16 +28,19 @@ template <class Visit> c10::IValue map_tensors(const c10::IValue &value, Visit v
   return mapped;
 }
 
-// On any accelerator these may stay on the CPU.
-bool may_be_on_host(const c10::Argument &param, const at::Tensor &t) {
-  const std::string &name = param.name();
-  bool written = param.alias_info() && param.alias_info()->isWrite(), index = name == "indices" && param.type()->kind() == c10::TypeKind::ListType;
-  return !written && (t.dim() == 0 || t.numel() == 0 || index || name.ends_with("lengths") || name == "targets" || name == "scalars");
-}
-
 }  // namespace
 
+void check_foreign(const c10::FunctionSchema &schema, const c10::Argument &param, const at::Tensor &t) {
+  // On any accelerator these may stay on the CPU.
+  const std::string &name = param.name();
+  bool written = param.alias_info() && param.alias_info()->isWrite(), index = name == "indices" && param.type()->kind() == c10::TypeKind::ListType;
+  bool allowed = t.is_cpu() && !written && (t.dim() == 0 || t.numel() == 0 || index || name.ends_with("lengths") || name == "targets" || name == "scalars");
+  TORCH_CHECK(allowed, "Expected all tensors to be on the same device, but ", schema.name(), " got ", name, " on ", t.device(),
+              " and another argument on ", kType);
+}
+
 void fall_back(const c10::OperatorHandle &op, torch::jit::Stack *stack) {
+  if (served != Kernels::kNone && serve(op, *stack)) return;
   auto start = std::chrono::steady_clock::now();
   const c10::FunctionSchema &schema = op.schema();
   std::optional<c10::Device> home;
@@ -50,8 +54,7 @@ void fall_back(const c10::OperatorHandle &op, torch::jit::Stack *stack) {
   auto arg = stack->end() - schema.arguments().size();
   for (const c10::Argument &param : schema.arguments()) {
     map_tensors(*arg, [&](const at::Tensor &t) {
-      TORCH_CHECK(t.is_privateuseone() || may_be_on_host(param, t), "Expected all tensors to be on the same device, but ", schema.name(),
-                  " got ", param.name(), " on ", t.device(), " and another argument on ", kType);
+      if (!t.is_privateuseone()) check_foreign(schema, param, t);
       return meet(t);
     });
     if (arg->isGenerator()) *arg = cpu_generator(arg->toGenerator());
@@ -82,6 +85,8 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> batch_norm(const at::Tensor &inpu
                                                           const std::optional<at::Tensor> &running_var, bool training, double momentum, double epsilon) {
   at::Tensor mean = running_mean.value_or(at::Tensor()), variance = running_var.value_or(at::Tensor());
   TORCH_CHECK_VALUE(mean.defined() == variance.defined(), "running_mean and running_var must either both be None or neither be None");
+  if (served != Kernels::kNone)
+    return at::native::call_fallback_fn<fall_back, ATEN_OP(native_batch_norm)>::call(input, weight, bias, mean, variance, training, momentum, epsilon);
   if (!mean.defined()) return at::_native_batch_norm_legit(input, weight, bias, training, momentum, epsilon);
   if (!training) mean = mean.clone(), variance = variance.clone(); // They are then only read, and may be sealed.
   return at::_native_batch_norm_legit(input, weight, bias, mean, variance, training, momentum, epsilon);

@@ -54,7 +54,9 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   c10::Stream getStream(c10::Device d) const override { return stream_with(d, chosen_streams[valid_index(d)]); }
   c10::Stream getDefaultStream(c10::Device d) const override { return stream_with(d, 0); }
   c10::Stream getStreamFromGlobalPool(c10::Device d, bool urgent) const override {
-    return stream_with(d, 1 + urgent * Device::kPool + device(valid_index(d)).turn++ % Device::kPool);
+    c10::Stream stream = stream_with(d, 1 + urgent * Device::kPool + device(valid_index(d)).turn++ % Device::kPool);
+    stream_of(stream); // A driver may wait for the whole device when it makes a stream, which the stream's first use must not.
+    return stream;
   }
   // To PyTorch, lower numbers are more urgent.
   c10::Stream getNewStream(c10::Device d, int priority) const override { return getStreamFromGlobalPool(d, priority < 0); }
@@ -101,13 +103,25 @@ c10::DeviceIndex current_device() { return chosen_device < 0 ? first_device : ch
 backplane_handle stream_of(c10::Stream stream) {
   Device &d = device(valid_index(stream.device()));
   c10::StreamId id = stream.id();
-  TORCH_CHECK(id >= 0 && id <= 2 * Device::kPool, "no stream of ", stream.device(), " has the id ", id);
+  TORCH_CHECK(id >= 0 && id <= Device::kCaptureStream, "no stream of ", stream.device(), " has the id ", id);
   return once(d.streams[id], [&](backplane_handle *out) {
     if (id == 0)
       BP_CALL(stream_default(d.handle, out));
     else
-      BP_CALL(stream_new(d.handle, id > Device::kPool ? INT32_MAX : 0, out));
+      BP_CALL(stream_new(d.handle, id > Device::kPool && id != Device::kCaptureStream ? INT32_MAX : 0, out));
   });
+}
+
+void follow_all_streams(c10::DeviceIndex index) {
+  backplane_handle current = current_stream(index);
+  for (int id = 0; id < Device::kCaptureStream; id++)
+    if (backplane_handle other = device(index).streams[id]; other && other != current) BP_CALL(stream_wait(current, other));
+}
+
+bool is_capturing(backplane_handle stream) {
+  int32_t capturing;
+  BP_CALL(stream_is_capturing(stream, &capturing));
+  return capturing;
 }
 
 backplane_handle current_stream(c10::DeviceIndex index) { return stream_of(Guard().getStream({kType, index})); }

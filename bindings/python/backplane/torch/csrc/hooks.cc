@@ -1,32 +1,12 @@
-// What PyTorch asks of an accelerator as a whole, and random generators.
-#include <ATen/CPUGeneratorImpl.h>
-
-#include "device.h"
+// What PyTorch asks of an accelerator as a whole.
+#include "random.h"
 
 namespace bp {
 namespace {
 
-// Random operators run on the CPU, so a generator of the device stands for one of the CPU.
-struct Generator final : c10::GeneratorImpl {
-  Generator(c10::DeviceIndex index, at::Generator inner)
-      : GeneratorImpl({kType, index < 0 ? current_device() : index}, c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)), cpu(std::move(inner)) {}
-
-  void set_current_seed(uint64_t seed) override { cpu.set_current_seed(seed); }
-  uint64_t current_seed() const override { return cpu.current_seed(); }
-  uint64_t seed() override { return cpu.seed(); }
-  void set_offset(uint64_t offset) override { TORCH_CHECK(offset == 0, "a generator of the CPU has no offset"); }
-  uint64_t get_offset() const override { return 0; }
-  void set_state(const c10::TensorImpl &state) override { cpu.unsafeGetGeneratorImpl()->set_state(state); }
-  c10::intrusive_ptr<c10::TensorImpl> get_state() const override { return cpu.unsafeGetGeneratorImpl()->get_state(); }
-  GeneratorImpl *clone_impl() const override { return new Generator(device().index(), cpu.clone()); }
-
-  at::Generator cpu;
-};
-
 struct Hooks final : at::PrivateUse1HooksInterface {
   Hooks() {
-    // They share the CPU's default generator, so a seed gives the very numbers that it does on the CPU.
-    for (c10::DeviceIndex i = 0; i < device_count; i++) defaults.push_back(at::make_generator<Generator>(i, at::detail::getDefaultCPUGenerator()));
+    for (c10::DeviceIndex i = 0; i < device_count; i++) defaults.push_back(new_generator(i, true));
   }
 
   bool isBuilt() const override { return true; }
@@ -43,7 +23,7 @@ struct Hooks final : at::PrivateUse1HooksInterface {
   const at::Generator &getDefaultGenerator(c10::DeviceIndex index) const override { return defaults.at(index < 0 ? current_device() : index); }
   at::Generator getNewGenerator(c10::DeviceIndex index) const override {
     c10::DeviceGuard on({kType, index}); // It checks the index.
-    return at::make_generator<Generator>(index, at::detail::createCPUGenerator());
+    return new_generator(index < 0 ? current_device() : index, false);
   }
 
   at::Device getDeviceFromPtr(void *address) const override {
@@ -62,9 +42,5 @@ struct Hooks final : at::PrivateUse1HooksInterface {
 }  // namespace
 
 at::PrivateUse1HooksInterface *new_hooks() { return new Hooks; }
-
-at::Generator cpu_generator(const at::Generator &generator) {
-  return generator.defined() && generator.device().type() == kType ? generator.get<Generator>()->cpu : generator;
-}
 
 }  // namespace bp

@@ -4,7 +4,7 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "device.h"
+#include "served/operators.h"
 
 namespace bp {
 namespace {
@@ -30,7 +30,7 @@ void start(int count, int first, py::function open, py::function begin, py::func
   at::RegisterPrivateUse1HooksInterface(new_hooks());
   c10::SetAllocator(kType, device_allocator());
   at::globalContext().lazyInitDevice(kType); // Until then PyTorch takes no memory for pinned.
-  register_profiler();
+  register_profiler(), register_attention();
 }
 
 }  // namespace
@@ -39,6 +39,29 @@ void fail(int32_t code) {
   py::gil_scoped_acquire gil;
   returned(PyObject_CallFunction(check_code, "i", code));
   std::abort(); // It always raises.
+}
+
+void check_signals() {
+  py::gil_scoped_acquire gil;
+  if (PyErr_CheckSignals() < 0) returned(nullptr);
+}
+
+void refuse_capture(const char *why) {
+  py::gil_scoped_acquire gil;
+  PyErr_SetString(py::module_::import("backplane").attr("Error").ptr(), why);
+  returned(nullptr);
+  std::abort(); // It always raises.
+}
+
+void without_gil(c10::function_ref<void()> call) {
+  std::optional<py::gil_scoped_release> released;
+  if (PyGILState_Check()) released.emplace();
+  call();
+}
+
+std::vector<std::string> operator_libraries() {
+  py::gil_scoped_acquire gil;
+  return py::list(py::module_::import("torch").attr("ops").attr("loaded_libraries")).cast<std::vector<std::string>>();
 }
 
 void before_call() {
@@ -65,6 +88,27 @@ Device &device(c10::DeviceIndex index) {
 
 PYBIND11_MODULE(_backplane_torch, m) {
   m.def("start", torch::wrap_pybind_function(bp::start));
+  m.def("serve_with", torch::wrap_pybind_function([](const std::string &runner, bool is_cuda, bool is_isolated) {
+          bp::serve_with(runner, is_cuda ? bp::Kernels::kCUDA : bp::Kernels::kCPU, is_isolated);
+        }));
+  m.def("stop_serving", bp::stop_serving);
+  m.def("rehearse", torch::wrap_pybind_function_no_gil([](int index, backplane_handle spare) { bp::rehearse(index, spare); }));
+  m.def("default_generator", torch::wrap_pybind_function([](int index) { return at::globalContext().defaultGenerator(c10::Device(bp::kType, index)); }));
+  m.def("while_serving_none", torch::wrap_pybind_function([](int index, py::function call) {
+          std::optional<bp::Pause> others;
+          bp::without_gil([&] { others.emplace(index); });
+          call();
+        }));
+  // For each tensor's storage: its address, its references, and whether a Backplane tensor may still view it.
+  m.def("storage_states", torch::wrap_pybind_function([](const std::vector<at::Tensor> &tensors) {
+          std::vector<std::tuple<uintptr_t, size_t, bool>> states;
+          for (const at::Tensor &t : tensors)
+            states.emplace_back(reinterpret_cast<uintptr_t>(t.storage().data()), t.storage().use_count(), bp::was_viewed(t.storage().data()));
+          return states;
+        }));
+  m.def("follow_all_streams", torch::wrap_pybind_function_no_gil([](int index) { bp::follow_all_streams(index); }));
+  m.def("epoch", [] { return bp::epoch.load(); });
+  m.attr("CAPTURE_STREAM") = bp::Device::kCaptureStream;
   m.def("fallback_costs", bp::fallback_costs);
   m.def("keep", torch::wrap_pybind_function_no_gil(bp::keep));
   m.def("reopen", torch::wrap_pybind_function_no_gil([](int index) { bp::reopen(static_cast<c10::DeviceIndex>(index)); }));
@@ -75,6 +119,7 @@ PYBIND11_MODULE(_backplane_torch, m) {
   // The caller owns the handle.
   m.def("view", torch::wrap_pybind_function([](const at::Tensor &t, const std::string &dtype) {
           t.mutable_data_ptr();
+          bp::note_view(t.storage().data());
           return bp::view_of(t, dtype.c_str()).release();
         }));
 }

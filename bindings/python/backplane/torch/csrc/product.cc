@@ -1,4 +1,5 @@
-// Matrix products, through blas. Any that it cannot take falls back, so the CPU also reports what is malformed.
+// Matrix products, through blas, where PyTorch's own kernels are not served.
+// Any that it cannot take falls back, so the CPU also reports what is malformed.
 #include <ATen/ExpandUtils.h>
 #include <ATen/native/Resize.h>
 #include <torch/library.h>
@@ -44,6 +45,7 @@ void gemm(const at::Tensor &a, const at::Tensor &b, const at::Tensor &c, float a
 
 // The operators take (a, b, out), or (addend, a, b, beta, alpha, out). With dims of 1, b and out are vectors.
 template <int64_t dims> void multiply(const c10::OperatorHandle &op, torch::jit::Stack *stack) {
+  if (served != Kernels::kNone) return fall_back(op, stack);
   size_t count = op.schema().arguments().size();
   auto args = torch::jit::last(stack, count);
   bool adds = count > 3;
@@ -65,7 +67,7 @@ template <int64_t dims> void multiply(const c10::OperatorHandle &op, torch::jit:
 
 void dot(const c10::OperatorHandle &op, torch::jit::Stack *stack) {
   at::Tensor a = torch::jit::peek(stack, 0, 2).toTensor(), b = stack->back().toTensor();
-  if (a.dim() != 1 || b.dim() != 1 || !can_multiply(a.unsqueeze(0), b.unsqueeze(1), 2)) return fall_back(op, stack);
+  if (served != Kernels::kNone || a.dim() != 1 || b.dim() != 1 || !can_multiply(a.unsqueeze(0), b.unsqueeze(1), 2)) return fall_back(op, stack);
   at::Tensor out = at::empty({}, a.options());
   gemm(a.unsqueeze(0), b.unsqueeze(1), out.view({1, 1}), 1, 0);
   torch::jit::drop(stack, 2);

@@ -19,8 +19,6 @@ void resize_storage(const c10::Storage &storage, size_t size) {
 
 namespace {
 
-constexpr c10::DispatchKeySet kKeys(c10::DispatchKey::PrivateUse1);
-
 c10::Device checked_options(std::optional<at::Layout> layout, std::optional<at::Device> device, std::optional<bool> pinned) {
   TORCH_CHECK(c10::layout_or_default(layout) == at::kStrided, "a Backplane device has only strided tensors");
   TORCH_CHECK(!c10::pinned_memory_or_default(pinned), "Only dense CPU tensors can be pinned");
@@ -41,6 +39,12 @@ at::Tensor empty_strided(at::IntArrayRef size, at::IntArrayRef stride, std::opti
                          std::optional<at::Device> device, std::optional<bool> pinned) {
   c10::DeviceGuard on(checked_options(layout, device, pinned));
   return made(at::detail::empty_strided_generic(size, stride, device_allocator(), kKeys, c10::dtype_or_default(dtype)));
+}
+
+// Autograd asks for zeros that take no memory. Real ones serve as well, and any kernel can read them.
+at::Tensor zeros(at::IntArrayRef size, std::optional<at::ScalarType> dtype, std::optional<at::Layout> layout, std::optional<at::Device> device,
+                 std::optional<bool> pinned) {
+  return empty(size, dtype, layout, device, pinned, {}).zero_();
 }
 
 // The CPU's operators would grow a storage with memcpy. After this they find it large enough, and only set the sizes.
@@ -80,6 +84,7 @@ bool can_swap_data(const at::Tensor &self, const at::Tensor &other) {
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   m.impl("empty.memory_format", empty);
   m.impl("empty_strided", empty_strided);
+  m.impl("_efficientzerotensor", zeros);
   m.impl("resize_", resize);
   m.impl("set_", set_nothing);
   m.impl("set_.source_Storage_storage_offset", set_storage);
