@@ -217,6 +217,8 @@ class Variable(Owned):
 
 @disjoint_base
 class Kernel(Owned):
+    @property
+    def _handle(self) -> int: ...
     def __init__(self, module: Module, name: str, params: Sequence[Param]) -> None: ...
     def launch(
         self,

@@ -31,7 +31,11 @@ def _route_inductor(generates_code: bool) -> None:
         nodes = (node for module in graph.modules() if hasattr(module, "graph") for node in module.graph.nodes)
         if not any(_is_ours(node.meta.get("example_value")) for node in nodes):
             return inductor(self, graph, inputs, **options)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+        if not generates_code:
+            return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+        from . import _inductor
+
+        return _inductor.compile_graph(graph, inputs, self.config | (options.get("config_patches") or {}))
 
     torch._TorchCompileInductorWrapper.__call__ = compile_graph
 

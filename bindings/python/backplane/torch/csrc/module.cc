@@ -5,6 +5,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "served/operators.h"
+#include "triton.h"
 
 namespace bp {
 namespace {
@@ -94,6 +95,8 @@ PYBIND11_MODULE(_backplane_torch, m) {
   m.def("stop_serving", bp::stop_serving);
   m.def("rehearse", torch::wrap_pybind_function_no_gil([](int index, backplane_handle spare) { bp::rehearse(index, spare); }));
   m.def("default_generator", torch::wrap_pybind_function([](int index) { return at::globalContext().defaultGenerator(c10::Device(bp::kType, index)); }));
+  m.def("launch_triton", torch::wrap_pybind_function(bp::launch_triton));
+  m.def("empty_strided", torch::wrap_pybind_function(bp::empty_strided_quickly));
   m.def("while_serving_none", torch::wrap_pybind_function([](int index, py::function call) {
           std::optional<bp::Pause> others;
           bp::without_gil([&] { others.emplace(index); });
