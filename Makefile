@@ -145,7 +145,7 @@ gpu-kit: wheel
 	cp -r bindings/python/tests testbed/producers examples/llama/test_llama.py $(KIT)/python
 	for version in cuda cuda13; do python3 testbed/producers/nvrtc.py .deps/$$version $(KIT)/python/producers/$$version || exit; done
 	cp docs/frameworks.md docs/python.md docs/triton.md docs/pytorch.md $(KIT)/docs
-	cp testbed/gpu/run.sh testbed/gpu/overlap.py bench/llama.py bench/jax_token.py bench/calls.py bench/isolated.py bench/allreduce.py sdk/include/backplane_host.h $(KIT)
+	cp testbed/gpu/run.sh testbed/gpu/overlap.py bench/llama.py bench/jax_token.py bench/calls.py bench/isolated.py bench/pytorch.py bench/allreduce.py sdk/include/backplane_host.h $(KIT)
 	tar -C dist -c gpu-kit | xz -T2 --x86 --lzma2=preset=2,dict=128MiB,depth=24,nice=128 --block-size=110MiB >$(KIT).partial
 	mv $(KIT).partial $(KIT).tar.xz
 	@[ $$(stat -c %s $(KIT).tar.xz) -lt 50331648 ] || { echo 'the kit is over 48 MiB'; exit 1; }

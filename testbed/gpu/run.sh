@@ -62,11 +62,15 @@ recovery-bench() {
   for _ in {1..9}; do peers/fault || exit; done | sort -n | xargs
 }
 
-pytest() { PYTHONPATH=$PWD/python timeout 280 python3 -m pytest -q --tb=short -p no:cacheprovider "$@"; }
+pytest() { PYTHONPATH=$PWD/python timeout 580 python3 -m pytest -q --tb=short -p no:cacheprovider "$@"; }
 
 python() { pytest python/tests/test_{gpu,gpu_launch,engine,protocols,runtime}.py; }
 
-torch() { pytest python/tests/test_torch.py -k 'cuda or lost'; }
+torch() { pytest python/tests/test_torch.py -k 'cuda or lost or recovery'; }
+
+torch-models() { pytest python/tests/test_gpu_torch.py -n 4 -rP; }
+
+torch-bench() { PYTHONPATH=python python3 pytorch.py; }
 
 triton() { pytest python/tests/test_gpu_triton.py; }
 
@@ -85,7 +89,7 @@ build_c10() {
 
 bench() { wait "$compiling" && ./bench gpu peers "$results/chart.svg"; }
 
-steps=(conform gorgonia tests closing engine xla ranks llama examples failover faults python triton torch producers bench python-bench llama-bench xla-bench recovery-bench ranks-bench)
+steps=(conform gorgonia tests closing engine xla ranks llama examples failover faults python triton torch torch-models producers bench python-bench torch-bench llama-bench xla-bench recovery-bench ranks-bench)
 for step; do
   [[ " ${steps[*]} " == *" $step "* ]] || { echo "no step is named $step; there are: ${steps[*]}" >&2; exit 2; }
 done
