@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -97,6 +98,45 @@ assert all(batch.is_pinned() for batch in batches)
 """)
     report = run(program, BACKPLANE_DEVICE="cpu", BACKPLANE_SANITIZE=1)
     assert ("racy.py:4" in report, "racy.py:6" in report) == (True, True)
+
+
+def test_a_plugin_loads_the_programs_operators_and_refuses_another_pytorch(run, tmp_path):
+    from torch.utils import cpp_extension
+
+    source = """#include <torch/library.h>
+#include <unistd.h>
+TORCH_LIBRARY(mine, m) { m.def("process(Tensor x) -> int"); }
+TORCH_LIBRARY_IMPL(mine, CPU, m) { m.impl("process", [](const at::Tensor &) -> int64_t { return getpid(); }); }"""
+    libtorch = (Path(torch.__file__).with_name("lib") / "libtorch_cpu.so").resolve()
+    flags = [*(f"-isystem{path}" for path in cpp_extension.include_paths()), libtorch, libtorch.with_name("libc10.so")]
+    command = [
+        "c++",
+        "-std=c++20",
+        "-Wall",
+        "-Werror",
+        "-shared",
+        "-fPIC",
+        "-xc++",
+        "-",
+        "-xnone",
+        *flags,
+        "-o",
+        tmp_path / "mine.so",
+    ]
+    subprocess.run(command, input=source, text=True, check=True)
+    other = shutil.copy(libtorch, tmp_path)
+    program = f"""
+import os, pytest, torch, backplane as bp, backplane.torch as bt
+torch.ops.load_library("{tmp_path}/mine.so")
+assert (torch.ops.mine.process(torch.zeros(1, device="backplane")) != os.getpid(), bt.fallbacks()) == (True, [])
+os.environ.update(LD_PRELOAD="{other}", LD_LIBRARY_PATH="{libtorch.parent}")
+bt.device().reset()
+bt.recover()
+with pytest.raises(bp.Error, match="the plugin has the PyTorch in {other}"):
+    torch.zeros(1, device="backplane") + 1
+"""
+    run(program, BACKPLANE_DEVICE="cpu", BACKPLANE_ISOLATED=1, BACKPLANE_TORCH_SERVE=1)
+    os.remove(other)  # It is large.
 
 
 OBSTACLES = {

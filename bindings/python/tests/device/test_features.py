@@ -93,8 +93,11 @@ ATTENTIONS = {
     "a mask": lambda attend, q, bias: attend(q, q, q, bias > -1, scale=0.3),
     "a learned bias": lambda attend, q, bias: attend(q, q, q, bias),
     "grouped queries": lambda attend, q, bias: attend(q, q[:, :2], q[:, 2:], enable_gqa=True),
-    "compiled": lambda attend, q, bias: torch.compile(lambda q: attend(q, q, q), backend="aot_eager", dynamic=True)(q),
 }
+if backplane.torch._served:  # The compiler is slow to load, and makes the same choice on every other backend as on a served CPU.
+    ATTENTIONS["compiled"] = lambda attend, q, bias: torch.compile(lambda q: attend(q, q, q), backend="aot_eager", dynamic=True)(
+        q
+    )
 
 
 @pytest.mark.parametrize("name", ATTENTIONS)
