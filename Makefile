@@ -26,7 +26,10 @@ PORTABLE := ./host/... ./sdk/... ./dlpack ./half ./blas ./collective/... ./confo
 # The race detector runs on these in "make test". The last uses the host and a plugin from many goroutines at once.
 RACY := ./host/internal/... ./internal/transport/ring ./testbed/model
 
-.PHONY: all deps quick race test test-go test-python wine lint generate wheel site dist gpu-kit bench clean
+# They are targets of their own, so that the core which the Go tests leave takes some of them. They need "make site" first.
+PYTHON_TESTS := test-torch test-binding test-llama test-jax
+
+.PHONY: all deps quick race test test-go test-python $(PYTHON_TESTS) wine lint generate wheel site dist gpu-kit bench clean
 
 all:
 	$(BUILD) -o bin/ ./cmd/... ./plugins/...
@@ -61,13 +64,21 @@ race:
 # process of their own, because their conftest.py would point today's tests at a simulator that is not there.
 test-python:
 	@if [ -x $(PYTHON) ] && [ -x $(JAX) ] && [ -x $(WHEEL)/hatchling ] && [ -f $(PJRT) ]; then \
-		$(MAKE) site && \
-		PYTHONPATH=$(CURDIR)/.deps/site $(PYTHON) $(PYTEST) bindings/python/tests examples/llama && \
-		PYTHONPATH=$(CURDIR)/.deps/site $(PYTHON) $(PYTEST) .deps/release-bec826f/bindings/python/tests/test_cpu.py && \
-		PYTHONPATH=.deps/site BACKPLANE_PJRT_LIBRARY=$(PJRT) $(JAX) $(PYTEST) testbed/producers/test_jax.py testbed/producers/test_training.py; \
+		$(MAKE) site && $(MAKE) --output-sync $(PYTHON_TESTS); \
 	else \
 		echo 'the Python tests need .deps/python, .deps/jax, .deps/wheel and .deps/xla, from "make deps"'; [ "$$CI" != true ]; \
 	fi
+
+$(PYTHON_TESTS): export PYTHONPATH := $(CURDIR)/.deps/site
+test-torch:
+	$(PYTHON) $(PYTEST) bindings/python/tests/test_torch.py
+test-binding:
+	$(PYTHON) $(PYTEST) bindings/python/tests --ignore bindings/python/tests/test_torch.py
+	$(PYTHON) $(PYTEST) .deps/release-bec826f/bindings/python/tests/test_cpu.py
+test-llama:
+	$(PYTHON) $(PYTEST) examples/llama
+test-jax:
+	BACKPLANE_PJRT_LIBRARY=$(PJRT) $(JAX) $(PYTEST) testbed/producers/test_jax.py testbed/producers/test_training.py
 
 # It needs Debian's wine, wine64 and gcc-mingw-w64-x86-64-win32. With FLAGS=-short it only builds, and needs no Wine.
 wine:

@@ -5,7 +5,7 @@
 // today's. Others run its examples and its plugins on today's code.
 //
 // To make another commit the current release, name it in the constant release, in scripts/deps.sh and in the
-// Makefile's test-python. Then add a report that it wrote to testdata.
+// Makefile's test-binding. Then add a report that it wrote to testdata.
 package release_test
 
 import (
