@@ -75,6 +75,14 @@ type Key struct {
 	Trusted bool   `json:"trusted"`
 }
 
+// fingerprint names a key as ssh-keygen does. A certificate has the name of the key that it is for, since that key signs.
+func fingerprint(key ssh.PublicKey) string {
+	if certificate, is := key.(*ssh.Certificate); is {
+		key = certificate.Key
+	}
+	return ssh.FingerprintSHA256(key)
+}
+
 // ReadTrusted reads public keys, one a line, as in a .pub file.
 func ReadTrusted(path string) (keys []Key, err error) {
 	text, err := readText(path)
@@ -90,7 +98,7 @@ func ReadTrusted(path string) (keys []Key, err error) {
 		if err != nil || len(options) > 0 { // Options may restrict the key, and would not be honoured.
 			return nil, fmt.Errorf("line %d of %s is not a public key alone, as in a .pub file", i+1, path)
 		}
-		keys = append(keys, Key{ssh.FingerprintSHA256(key), comment, true})
+		keys = append(keys, Key{fingerprint(key), comment, true})
 	}
 	if len(keys) == 0 {
 		return nil, fmt.Errorf("%s has no key", path)
@@ -121,7 +129,7 @@ func Check(path string, report []byte, trusted []Key) (*Key, error) {
 	if err := sshsig.Verify(bytes.NewReader(report), signed, signed.PublicKey, signed.HashAlgorithm, Namespace); err != nil {
 		return nil, fmt.Errorf("it was edited or saved in another form after it was signed, or %s is another file's: %w", path, err)
 	}
-	signer := Key{Fingerprint: ssh.FingerprintSHA256(signed.PublicKey)}
+	signer := Key{Fingerprint: fingerprint(signed.PublicKey)}
 	if i := slices.IndexFunc(trusted, func(k Key) bool { return k.Fingerprint == signer.Fingerprint }); i >= 0 {
 		return &trusted[i], nil
 	}
