@@ -3,6 +3,7 @@ package conformance
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"regexp"
 	"time"
 
@@ -97,8 +98,11 @@ func describe(s *harness.Subject) Run {
 	device := s.Info.Devices[0]
 	run := Run{
 		Backend: s.Name, Mode: load.ModeLinked, Library: s.Info.Library, Driver: s.Info.Driver, Emulation: s.Info.Emulation,
-		Ordinal: s.Chosen, Device: device.Model, Devices: len(s.Info.Devices),
+		Ordinal: s.Chosen, Device: device.Model, Devices: len(s.Info.Devices), Properties: map[string]string{},
 		Capabilities: device.Capabilities.Names(), HostCapabilities: s.HostCaps.Names(),
+	}
+	for name, value := range device.Properties {
+		run.Properties[name] = fmt.Sprint(value)
 	}
 	if run.Library != "" {
 		run.LibrarySHA256, _ = load.HashFile(run.Library) // A library need not be a file.

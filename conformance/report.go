@@ -41,8 +41,12 @@ type Report struct {
 	Filter string `json:"filter,omitempty"`
 	// Repeat is how often each case ran, with the seeds from Seed up, if more than once. A case
 	// passes only if it did every time.
-	Repeat int    `json:"repeat,omitempty"`
-	System string `json:"system"`
+	Repeat int `json:"repeat,omitempty"`
+	// Timeout is how long a case could take, such as "30s". It also sets how long the cases' loops were.
+	Timeout string `json:"timeout,omitempty"`
+	// Stopped says why the suite ended before its last case. It is empty for a report that is complete.
+	Stopped string `json:"stopped,omitempty"`
+	System  string `json:"system"`
 	// Tool is the version of the command that wrote the report.
 	Tool string `json:"tool,omitempty"`
 	// Submitter and Product are free text from whoever ran the suite.
@@ -71,6 +75,8 @@ type Run struct {
 	Ordinal int    `json:"ordinal,omitempty"`
 	Device  string `json:"device"`
 	Devices int    `json:"devices"`
+	// Properties are those that the device declares. The cases hold the device to the limits among them.
+	Properties map[string]string `json:"properties,omitempty"`
 	// Capabilities are the backend's own, and HostCapabilities those that a program sees.
 	Capabilities     []string `json:"capabilities"`
 	HostCapabilities []string `json:"host_capabilities"`
@@ -86,7 +92,9 @@ type Result struct {
 	ID     string `json:"id"`
 	Status Status `json:"status"`
 	// Detail says what a failed case saw, or which capability or feature an unsupported one needs.
-	Detail  string  `json:"detail"`
+	Detail string `json:"detail"`
+	// Output is the end of what the plugin printed during a case that failed. Only the command records it.
+	Output  string  `json:"output,omitempty"`
 	Seconds float64 `json:"seconds"`
 }
 

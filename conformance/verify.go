@@ -59,7 +59,7 @@ type Verdict struct {
 // Verify works out the verdict of each run from the results of its cases, and returns the verdicts in the order of the
 // runs. It uses the list of cases of the report's own suite version.
 //
-// Verify returns an error if the report was filtered, if a plugin was only checked briefly, or if a case failed, is
+// Verify returns an error if the report was filtered or stopped early, if a plugin was only checked briefly, or if a case failed, is
 // missing, or is unsupported although the backend declares what the case needs. The error lists the problems, up to a
 // limit.
 func (r *Report) Verify() (verdicts []Verdict, err error) {
@@ -67,6 +67,8 @@ func (r *Report) Verify() (verdicts []Verdict, err error) {
 	switch {
 	case err != nil:
 		return nil, err
+	case r.Stopped != "":
+		return nil, fmt.Errorf("the report is incomplete: %.100s", r.Stopped)
 	case r.Filter != "":
 		return nil, fmt.Errorf("the run was filtered by %q", r.Filter)
 	case len(r.Runs) == 0:

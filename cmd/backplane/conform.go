@@ -46,6 +46,7 @@ func parseRequest(args []string) (r request, err error) {
 	var options repeated
 	flags.Var(&options, "option", "")
 	flags.BoolVar(&r.list, "list", false, "")
+	flags.BoolVar(&r.job.FailFast, "fail-fast", false, "")
 	flags.IntVar(&r.rounds, "repeat", 1, "")
 	flags.IntVar(&r.job.Device, "device", 0, "")
 	flags.Uint64Var(&r.job.Seed, "seed", 1, "")
@@ -87,7 +88,7 @@ func conform(ctx context.Context, args []string) error {
 	ctx, stop := signal.NotifyContext(ctx, os.Interrupt, syscall.SIGTERM)
 	defer stop()
 	r := req.newReport()
-	var unloaded []error
+	var problems []error
 	var failures strings.Builder
 	skipped := map[string]bool{}
 	runs := schedule(ctx, req.job, req.rounds, targets)
@@ -97,22 +98,29 @@ func conform(ctx context.Context, args []string) error {
 		}
 		req.job.Target = t
 		switch o := runs[i](); {
-		case ctx.Err() != nil:
-			return errors.New("interrupted")
-		case o.err == nil:
+		case o.err == nil && len(o.run.Cases) > 0:
 			r.Runs = append(r.Runs, o.run)
 			explainFailures(&failures, req.job, o.run, o.failedSeeds)
+		case ctx.Err() != nil:
 		case len(req.arguments) > 0:
-			skipped[t.argument], unloaded = true, append(unloaded, fmt.Errorf("%s does not load in %s mode: %w", t.argument, t.Mode, o.err))
+			skipped[t.argument], problems = true, append(problems, fmt.Errorf("%s does not load in %s mode: %w", t.argument, t.Mode, o.err))
 		default:
 			skipped[t.argument] = true
 			fmt.Fprintf(os.Stderr, "%s is unavailable: %s\n", t.Name, report.Lines(o.err.Error()))
 		}
+		if ctx.Err() != nil {
+			r.Stopped, problems = "the run was interrupted", append(problems, errors.New("interrupted"))
+			break
+		}
+		if req.job.FailFast && failures.Len() > 0 {
+			r.Stopped = "the run stopped at its first failure"
+			break
+		}
 	}
 	if len(r.Runs) == 0 {
-		return cmp.Or(errors.Join(unloaded...), errors.New("no backend is available in that mode"))
+		return cmp.Or(errors.Join(problems...), errors.New("no backend is available in that mode"))
 	}
-	err = errors.Join(append(unloaded, report.Table(os.Stdout, r), req.write(r))...)
+	err = errors.Join(append(problems, report.Table(os.Stdout, r), req.write(r))...)
 	fmt.Print(failures.String())
 	if err == nil && failures.Len() > 0 {
 		return verdict{errors.New("some cases failed")}
@@ -124,6 +132,7 @@ func (req *request) newReport() *conformance.Report {
 	r := &conformance.Report{
 		Format: conformance.ReportFormat, SuiteVersion: conformance.SuiteVersion, Time: time.Now().UTC().Truncate(time.Second),
 		Seed: req.job.Seed, Filter: req.filter, System: system(), Tool: toolVersion(), Submitter: req.submitter, Product: req.product,
+		Timeout: req.job.Timeout.String(),
 	}
 	if req.rounds > 1 {
 		r.Repeat = req.rounds
@@ -181,11 +190,17 @@ func explainFailures(w io.Writer, j job, run conformance.Run, seeds map[string]u
 		if result.Status == conformance.Fail {
 			again := fmt.Sprintf("backplane conform %s --mode %s --seed %d%s --run '^%s$'",
 				shellQuote(t.argument), t.Mode, seeds[result.ID], options, result.ID)
-			fmt.Fprintf(w, "\nFAIL %s, on %s in %s mode\n  rule:  %s\n  seen:  %s\n  again: %s\n", result.ID, t.Name, t.Mode,
-				conformance.RuleOf(result.ID), strings.ReplaceAll(report.Lines(result.Detail), "\n", "\n         "), report.Line(again))
+			fmt.Fprintf(w, "\nFAIL %s, on %s in %s mode\n  rule:  %s\n  seen:  %s\n", result.ID, t.Name, t.Mode,
+				conformance.RuleOf(result.ID), indented(result.Detail))
+			if result.Output != "" {
+				fmt.Fprintf(w, "  said:  %s\n", indented(result.Output))
+			}
+			fmt.Fprintf(w, "  again: %s\n", report.Line(again))
 		}
 	}
 }
+
+func indented(text string) string { return strings.ReplaceAll(report.Lines(text), "\n", "\n         ") }
 
 func system() string {
 	return fmt.Sprintf("%s %s, %d cores, backplane %s", platform.Name(), runtime.GOARCH, runtime.NumCPU(), toolVersion())

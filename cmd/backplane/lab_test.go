@@ -48,7 +48,8 @@ func TestChoosingADeviceWithOptions(t *testing.T) {
 	}
 	r, _ := reportOf(t, "cpu", "--run", cases, "--device", "2", "--option", "devices=3", "--submitter", "A lab", "--product", "Three CPUs")
 	if run := r.Runs[1]; run.Ordinal != 2 || run.Devices != 3 || run.Options["devices"] != "3" ||
-		r.Submitter != "A lab" || r.Product != "Three CPUs" || len(r.Tool) < 10 {
+		r.Submitter != "A lab" || r.Product != "Three CPUs" || len(r.Tool) < 10 || r.Timeout != "30s" ||
+		run.Properties["max-parameter-bytes"] != "32764" {
 		t.Errorf("got %+v", r)
 	}
 	Contains(t, command(t, 2, "conform", "cpu", "--device", "2"), "no device 2")
@@ -183,6 +184,12 @@ func TestWeCheckOpenSSHsSignatures(t *testing.T) {
 	Contains(t, command(t, 0, "verify", path), "proves nothing")
 	Contains(t, command(t, 1, "verify", path, "--trust", other+".pub"), "unknown key SHA256:")
 	Contains(t, command(t, 2, "verify", path, "--trust", key), "line 1", "not a public key")
+
+	Run(t, "ssh-keygen", "-q", "-s", other, "-I", "lab", key+".pub")
+	OK(t, os.Remove(path+".sig"))
+	Run(t, "ssh-keygen", "-Y", "sign", "-n", "backplane-report", "-f", key+"-cert.pub", path)
+	Contains(t, command(t, 0, "verify", path, "--trust", key+".pub"), "trusted key SHA256:")
+	Contains(t, command(t, 1, "verify", path, "--trust", other+".pub"), "unknown key") // It only vouches for the key.
 
 	OK(t, os.WriteFile(path, bytes.Replace(Must(os.ReadFile(path)), []byte(`"library"`), []byte(`"Library"`), 1), 0o666))
 	Contains(t, command(t, 1, "verify", path, "--trust", key+".pub"), "edited")

@@ -91,6 +91,8 @@ func checkWritable(path string) error {
 		err = filecheck.Writable(filepath.Dir(path))
 	case info.IsDir():
 		err = errors.New("is a directory")
+	case info.Mode().IsRegular() && isProgram(path):
+		err = errors.New("it is a program or a library, such as the plugin that was meant as a target")
 	default:
 		err = filecheck.Writable(path)
 	}
@@ -98,6 +100,20 @@ func checkWritable(path string) error {
 		return fmt.Errorf("cannot write %s: %w", path, err)
 	}
 	return nil
+}
+
+// isProgram reports whether a file starts as an executable or a script does, on Linux, Windows or macOS.
+func isProgram(path string) bool {
+	f, err := os.Open(path)
+	if err != nil {
+		return false
+	}
+	defer f.Close()
+	start := make([]byte, 4)
+	_, _ = f.Read(start) // A short file leaves zeros, which match nothing.
+	return slices.ContainsFunc([]string{"\x7fELF", "#!", "MZ", "\xcf\xfa\xed\xfe"}, func(magic string) bool {
+		return bytes.HasPrefix(start, []byte(magic))
+	})
 }
 
 // save writes a file, if one was asked for, once its contents are complete.

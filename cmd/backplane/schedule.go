@@ -31,7 +31,7 @@ func repeat(ctx context.Context, j job, rounds int, progress io.Writer) outcome 
 			if err != nil {
 				return outcome{err: err}
 			}
-		} else if err != nil { // That must not lose the rounds so far.
+		} else if err != nil && ctx.Err() == nil { // That must not lose the rounds so far.
 			detail := "the backend does not load again: " + err.Error()
 			latest.Cases = []conformance.Result{{ID: j.Cases[0], Status: conformance.Fail, Detail: detail}}
 		}
@@ -43,6 +43,9 @@ func repeat(ctx context.Context, j job, rounds int, progress io.Writer) outcome 
 				result.Detail = fmt.Sprintf("in round %d of %d, with seed %d: %s", round+1, rounds, j.Seed, result.Detail)
 			}
 			run.Cases[i], failedSeeds[result.ID] = result, j.Seed
+		}
+		if j.FailFast && len(failedSeeds) > 0 {
+			break
 		}
 	}
 	return outcome{run: run, failedSeeds: failedSeeds}

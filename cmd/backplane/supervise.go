@@ -1,7 +1,6 @@
 package main
 
 import (
-	"bytes"
 	"cmp"
 	"context"
 	"encoding/json"
@@ -18,15 +17,21 @@ import (
 )
 
 // supervise runs a job in workers, starting another after each crash or hang. The
-// error is for a target that does not load.
+// error is for a target that does not load. If ctx ends, or a case fails in a job with
+// FailFast, the run has only the cases so far.
 func supervise(ctx context.Context, j job, progress io.Writer) (run conformance.Run, err error) {
 	self, err := os.Executable()
 	if err != nil {
 		return run, err
 	}
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
 	total, started, start := len(j.Cases), false, time.Now()
 	finished := func(result conformance.Result) {
 		run.Cases, j.Cases = append(run.Cases, result), j.Cases[1:]
+		if j.FailFast && result.Status == conformance.Fail {
+			stop()
+		}
 		marks := map[conformance.Status]string{conformance.Pass: ".", conformance.Unsupported: "-", conformance.Fail: "F"}
 		fmt.Fprint(progress, marks[result.Status])
 		if n := len(run.Cases); n%60 == 0 && n < total {
@@ -40,7 +45,7 @@ func supervise(ctx context.Context, j job, progress io.Writer) (run conformance.
 			case m.Started != nil && !started:
 				run, started = *m.Started, true
 				fmt.Fprintf(progress, "%s in %s mode\n", j.Target.Name, j.Target.Mode)
-			case m.Finished != nil && len(j.Cases) > 0:
+			case m.Finished != nil && len(j.Cases) > 0 && ctx.Err() == nil:
 				finished(*m.Finished)
 			case m.Unloaded != "":
 				unloaded = m.Unloaded
@@ -48,7 +53,7 @@ func supervise(ctx context.Context, j job, progress io.Writer) (run conformance.
 		})
 		if why := cmp.Or(unloaded, ended); !started {
 			return run, errors.New(why)
-		} else if len(j.Cases) > 0 {
+		} else if len(j.Cases) > 0 && ctx.Err() == nil {
 			finished(conformance.Result{ID: j.Cases[0], Status: conformance.Fail, Detail: why})
 		}
 	}
@@ -72,9 +77,9 @@ func runWorker(ctx context.Context, self string, j job, receive func(message)) s
 		return err.Error()
 	}
 	defer messages.Close()
-	var output clipped
+	output := newPrinted(len(j.Cases))
 	cmd := exec.CommandContext(ctx, self, workerCommand)
-	cmd.Stdout, cmd.Stderr, cmd.WaitDelay = &output, &output, time.Second
+	cmd.Stdout, cmd.Stderr, cmd.WaitDelay = output, output, time.Second
 	input, err := cmd.StdinPipe()
 	if err = cmp.Or(err, platform.PassFile(cmd, theirs)); err == nil {
 		err = cmd.Start()
@@ -88,34 +93,14 @@ func runWorker(ctx context.Context, self string, j job, receive func(message)) s
 		if decoder.Decode(&m) != nil {
 			break
 		}
+		if m.Finished != nil && m.Finished.Status == conformance.Fail {
+			m.Finished.Output = output.ofNextFailure()
+		}
 		receive(m)
 	}
 	err = cmd.Wait()
 	if cause := context.Cause(ctx); cause != nil {
 		return cause.Error()
 	}
-	return fmt.Sprintf("the process crashed (%v)\n%s", cmp.Or(err, errors.New("exit status 0")), output.excerpt())
-}
-
-// clipped keeps the end of a process's output.
-type clipped struct {
-	data []byte
-}
-
-func (c *clipped) Write(p []byte) (int, error) {
-	const most = 1 << 20
-	c.data = append(c.data[max(len(c.data)-most, 0):], p...)
-	return len(p), nil
-}
-
-// excerpt returns the start of the crash report, or else the last lines.
-func (c *clipped) excerpt() []byte {
-	const size = 1200
-	from := max(len(c.data)-size, 0)
-	for _, marker := range []string{"SIG", "panic: ", "fatal error: "} {
-		if i := bytes.Index(c.data, []byte(marker)); i >= 0 {
-			from = min(from, i)
-		}
-	}
-	return bytes.TrimSpace(c.data[from:min(from+size, len(c.data))])
+	return fmt.Sprintf("the process crashed (%v)\n%s", cmp.Or(err, errors.New("exit status 0")), output.ofCrash())
 }

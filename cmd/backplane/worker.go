@@ -6,7 +6,9 @@ import (
 	"encoding/json"
 	"errors"
 	"io"
+	"log/slog"
 	"os"
+	"os/signal"
 	"regexp"
 	"strings"
 	"time"
@@ -28,6 +30,8 @@ type job struct {
 	Brief   bool
 	Device  int
 	Options map[string]string
+	// FailFast ends the job at its first failure.
+	FailFast bool
 }
 
 // message has one field set.
@@ -42,6 +46,8 @@ func worker(ctx context.Context, _ []string) error {
 	if err := json.NewDecoder(os.Stdin).Decode(&j); err != nil {
 		return err
 	}
+	// Ctrl-C reaches the worker too. If that ended it, conform could take it for a crash of the case that was running.
+	signal.Notify(make(chan os.Signal, 1), os.Interrupt)
 	go func() {
 		_, _ = io.Copy(io.Discard, os.Stdin) // It ends when conform is gone, however it went.
 		os.Exit(1)
@@ -56,8 +62,11 @@ func worker(ctx context.Context, _ []string) error {
 	send := func(m message) { failed = errors.Join(failed, out.Encode(m)) }
 	opts := &conformance.Options{
 		Filter: regexp.MustCompile("^(" + strings.Join(j.Cases, "|") + ")$"), Seed: j.Seed, Timeout: j.Timeout, Device: j.Device, Brief: j.Brief,
-		Started:  func(run conformance.Run) { send(message{Started: &run}) },
-		Finished: func(result conformance.Result) { send(message{Finished: &result}) },
+		Started: func(run conformance.Run) { send(message{Started: &run}) },
+		Finished: func(result conformance.Result) {
+			markEndOf(result)
+			send(message{Finished: &result})
+		},
 	}
 	if p := builtin(j.Target.Name); p != nil && j.Target.Mode == load.ModeProcess {
 		importer := load.Linked(*p)
@@ -67,7 +76,8 @@ func worker(ctx context.Context, _ []string) error {
 	source := j.Target.source()
 	source.Options = j.Options
 	// Each case has a deadline. A short one for heartbeats would only fail a plugin that a busy machine has stalled.
-	if _, err := conformance.Check(ctx, source.Provider(load.Options{Heartbeat: time.Minute}), opts); err != nil {
+	provider := source.Provider(load.Options{Heartbeat: time.Minute, Logger: slog.New(reprinter{slog.DiscardHandler})})
+	if _, err := conformance.Check(ctx, provider, opts); err != nil {
 		send(message{Unloaded: reason(err)})
 	}
 	return failed

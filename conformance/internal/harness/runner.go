@@ -89,9 +89,14 @@ func (r *Runner) Run(ctx context.Context, c Case) (failure, lacking string) {
 			break
 		}
 	}
-	if failure != "" {
-		r.Close()
+	if failure == "" {
+		return "", lacking
 	}
+	if queues, _ := r.Subject.Info.Devices[0].Properties.Int(sdk.PropHardwareQueues); queues == 1 {
+		failure += "\nThe device declares hardware-queues=1, and the contract needs at least two streams that run independently. " +
+			"A plugin for such a device must hold back a waiting stream's work itself, and queue only what is ready to run."
+	}
+	r.Close()
 	return failure, lacking
 }
 
@@ -112,16 +117,19 @@ func (r *Runner) newTrial(ctx context.Context) *Trial {
 // only fault is that the process's descriptors or the device's memory grew, grew is set.
 //
 // The case runs in a goroutine of its own, which is abandoned if a call of the backend ignores the deadline.
-func (r *Runner) attempt(ctx context.Context, c Case) (seen string, grew bool) {
+func (r *Runner) attempt(caller context.Context, c Case) (seen string, grew bool) {
 	timeout := r.Timeout
 	if c.slow {
 		timeout = r.SlowTimeout
 	}
-	ctx, cancel := context.WithTimeout(ctx, timeout)
+	ctx, cancel := context.WithTimeout(caller, timeout)
 	defer cancel()
 	s, t := r.Subject, r.newTrial(ctx)
 	var failure, growth string // An abandoned goroutine may still write these, so they are read only if it finished.
-	finished := check.Within(timeout+time.Second, func() {
+	// A call that honours the deadline has returned by the time that the case fails, so it is looked for just before.
+	watch, nearTheEnd := newWatch(), make(chan string, 1)
+	defer time.AfterFunc(timeout*9/10, func() { nearTheEnd <- watch.calls() }).Stop()
+	body := func() {
 		before := s.usage()
 		failure = t.Run(c.run)
 		if failure == "" {
@@ -130,12 +138,12 @@ func (r *Runner) attempt(ctx context.Context, c Case) (seen string, grew bool) {
 		if failure == "" {
 			growth = s.usage().since(before)
 		}
-	})
-	switch {
+	}
+	switch finished := check.Within(timeout+time.Second, func() { watch.run(body) }); {
 	case !finished:
-		return fmt.Sprintf("%s: a call did not return in %v", hungDetail, timeout), false
-	case failure != "" && ctx.Err() != nil:
-		return fmt.Sprintf("%s after %v: %s", hungDetail, timeout, failure), false
+		return fmt.Sprintf("%s: a call did not return in %v%s", hungDetail, timeout, watch.calls()), false
+	case failure != "" && ctx.Err() != nil && caller.Err() == nil:
+		return fmt.Sprintf("%s after %v%s: %s", hungDetail, timeout, <-nearTheEnd, failure), false
 	}
 	return cmp.Or(failure, growth), growth != ""
 }

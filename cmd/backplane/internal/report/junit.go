@@ -13,6 +13,7 @@ type junitSuite struct {
 	Name       string      `xml:"name,attr"`
 	Tests      int         `xml:"tests,attr"`
 	Failures   int         `xml:"failures,attr"`
+	Errors     int         `xml:"errors,attr"` // It stays zero, since a crash is a failure too. Some readers demand it.
 	Skipped    int         `xml:"skipped,attr"`
 	Properties []fact      `xml:"properties>property"`
 	Cases      []junitCase `xml:"testcase"`
@@ -24,6 +25,7 @@ type junitCase struct {
 	Time    string        `xml:"time,attr"`
 	Failure *junitMessage `xml:"failure"`
 	Skipped *junitMessage `xml:"skipped"`
+	Output  string        `xml:"system-out,omitempty"`
 }
 
 type junitMessage struct {
@@ -55,6 +57,7 @@ func JUnit(w io.Writer, r *conformance.Report) error {
 				suite.Skipped++
 			default:
 				c.Failure = &junitMessage{conformance.RuleOf(result.ID), Lines(result.Detail)}
+				c.Output = Lines(result.Output)
 				suite.Failures++
 			}
 			suite.Cases = append(suite.Cases, c)
