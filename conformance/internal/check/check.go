@@ -11,10 +11,13 @@ package check
 
 import (
 	"bytes"
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"runtime/debug"
 	"strings"
+
+	"github.com/backplane/backplane/internal/base/plain"
 )
 
 // violation is the value of the panic with which a case stops at the first broken rule.
@@ -79,6 +82,19 @@ func Same(what string, got, want []byte) {
 	}
 	for i := range got {
 		That(got[i] == want[i], "%s has %#02x at byte %d of %d, not %#02x", what, got[i], i, len(got), want[i])
+	}
+}
+
+// SameFloats is [Same] for bytes that hold floats of the type T. It shows the first that differs as a number.
+func SameFloats[T float32 | float64](what string, got, want []byte) {
+	That(len(got) == len(want), "%s has %d bytes, not %d", what, len(got), len(want))
+	size := binary.Size(T(0))
+	for at := 0; at < len(got); at += size {
+		if !bytes.Equal(got[at:at+size], want[at:at+size]) {
+			has, _ := plain.Decode[T](got[at : at+size])
+			wanted, _ := plain.Decode[T](want[at : at+size])
+			Failf("%s has %v at element %d of %d, not %v", what, has, at/size, len(got)/size, wanted)
+		}
 	}
 }
 

@@ -117,6 +117,13 @@ func (t *Trial) Expect(s sdk.Stream, what string, r sdk.Region, want []byte) {
 	check.Same(what, got, want)
 }
 
+// ExpectFloats is [Trial.Expect] for memory that holds floats of the type T.
+func ExpectFloats[T float32 | float64](t *Trial, s sdk.Stream, what string, r sdk.Region, want []byte) {
+	got := sample.Unlike(want)
+	t.Look(s, got, r)
+	check.SameFloats[T](what, got, want)
+}
+
 // ExpectFillWorks fills r with one byte through s, and checks that a read through s then finds that byte.
 func (t *Trial) ExpectFillWorks(s sdk.Stream, what string, r sdk.Region, value byte) {
 	t.Set(s, r, value)

@@ -31,14 +31,15 @@ var Basics = []harness.Case{
 			for range 3 {
 				check.OK(t.Launch(s, probes.Axpy(k, y, x, 0.5)))
 			}
-			t.Expect(s, "y", y, probes.Ramp(4))
-			t.Expect(s, "x", x, probes.Ramp(2))
+			harness.ExpectFloats[float32](t, s, "y", y, probes.Ramp(4))
+			harness.ExpectFloats[float32](t, s, "x", x, probes.Ramp(2))
 		}),
 	harness.Rule("backend.kernel.same-buffer", sdk.CapKernels,
 		"One buffer may be passed for two parameters.", func(t *harness.Trial) {
 			s := t.Stream()
 			y := sdk.Arg{Region: t.MemoryWith(s, probes.Ramp(1))}
-			t.ExpectLaunch(s, "y", probes.OverArray(t.Probe("bp_axpy"), y, y, probes.Float(2)), probes.Ramp(3))
+			check.OK(t.Launch(s, probes.OverArray(t.Probe("bp_axpy"), y, y, probes.Float(2))))
+			harness.ExpectFloats[float32](t, s, "y", y.Region, probes.Ramp(3))
 		}),
 	harness.Rule("backend.kernel.offsets", sdk.CapKernels,
 		"A buffer argument starts at its region's offset, and nothing around it changes.", func(t *harness.Trial) {
@@ -47,7 +48,7 @@ var Basics = []harness.Case{
 			s, before := t.Stream(), slices.Concat(sample.Repeat(y, 1), probes.Ramp(1), sample.Repeat(x-y-small, 2), probes.Ramp(2))
 			r := t.MemoryWith(s, before)
 			check.OK(t.Launch(s, probes.Axpy(t.Probe("bp_axpy"), r.Slice(y, small), r.Slice(x, small), 1)))
-			t.Expect(s, "the buffer", r, sample.Spliced(before, y, probes.Ramp(3)))
+			harness.ExpectFloats[float32](t, s, "the buffer", r, sample.Spliced(before, y, probes.Ramp(3)))
 		}),
 	harness.Rule("backend.kernel.scalars", sdk.CapKernels,
 		"Scalars of every width arrive with their values.", func(t *harness.Trial) {
@@ -56,7 +57,7 @@ var Basics = []harness.Case{
 				{Region: out}, {Bits: 0xFD}, {Bits: 1<<40 + 1}, {Bits: 0xFFFE}, {Bits: math.Float64bits(0.1)}, {Bits: 0xFFFFFFF9}, probes.Float(2.5),
 			}}))
 			want := []float64{-3, 1<<40 + 1, 0xFFFE, 0.1, -7, 2.5}
-			t.Expect(s, "the scalars as doubles", out, sample.Series(len(want), func(i int) float64 { return want[i] }))
+			harness.ExpectFloats[float64](t, s, "the scalars as doubles", out, sample.Series(len(want), func(i int) float64 { return want[i] }))
 		}),
 	harness.Rule("backend.kernel.in-order", sdk.CapKernels,
 		"A launch runs in the order of its stream.", func(t *harness.Trial) {

@@ -199,14 +199,14 @@ var Counts = []harness.Case{
 			open := t.Gate(s)
 			queueMany(t, "a launch", 4200, launch)
 			open()
-			t.Expect(s, "the sum", y, probes.Ramp(float32(sum)))
+			harness.ExpectFloats[float32](t, s, "the sum", y, probes.Ramp(float32(sum)))
 			if t.Has(sdk.CapCapture) {
 				t.RunAsGraph(s, func() {
 					for i := range t.Rounds(harness.Many, 2100) {
 						launch(i)
 					}
 				})
-				t.Expect(s, "the sum after a graph", y, probes.Ramp(float32(sum)))
+				harness.ExpectFloats[float32](t, s, "the sum after a graph", y, probes.Ramp(float32(sum)))
 			}
 		}),
 	harness.Rule("backend.count.callbacks", sdk.CapCallbacks,
