@@ -316,6 +316,10 @@ func (d *device) OpenMemory(shared sdk.SharedMemory) (sdk.Memory, error) {
 
 func (d *device) ShareEvent(e sdk.Event) ([]byte, error) {
 	shared, err := d.share(d.table.ShareEvent, uintptr(e))
+	if shared.File != nil {
+		_ = shared.File.Close() // Nothing was written to it.
+		return nil, sdk.Errorf(sdk.ErrInternal, "share_event gave a descriptor, and only the token of an event reaches another process")
+	}
 	return shared.Token, err
 }
 
