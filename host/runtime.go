@@ -141,6 +141,7 @@ func (r *Runtime) sources() (map[string]load.Source, error) {
 	discovered, r.passedOver = load.Discover(r.searchPath)
 	for _, source := range discovered {
 		if _, taken := sources[source.Name]; !taken {
+			source.Discovered = true
 			sources[source.Name] = source
 		}
 	}

@@ -34,8 +34,24 @@ func NeedFreeMemory(bytes int64) Requirement { return Requirement{freeMemory: by
 
 // NeedFormat accepts only a device that runs kernels in at least one of these formats. Without this requirement, "auto"
 // may choose a device for which the program has no code.
+//
+// The formats of builtin modules count only for a backend that the program has added, or that the selector names. So a
+// plugin that somebody installs is never chosen for modules that it cannot have.
 func NeedFormat(formats ...sdk.Format) Requirement {
 	return Requirement{capabilities: sdk.CapKernels, formats: new(slices.Clone(formats))}
+}
+
+// ofAStranger returns needs as they apply to a plugin that the program has neither added nor named. The code of a builtin
+// module is only a name, which means nothing to such a plugin, so those formats do not count.
+func ofAStranger(needs []Requirement) []Requirement {
+	needs = slices.Clone(needs)
+	for i, need := range needs {
+		if need.formats != nil {
+			isBuiltin := func(f sdk.Format) bool { return f == sdk.FormatBuiltin || f == sdk.FormatHostBuiltin }
+			needs[i].formats = new(slices.DeleteFunc(slices.Clone(*need.formats), isBuiltin))
+		}
+	}
+	return needs
 }
 
 // check says why a device does not meet r. It leaves out free memory, which only an open device can tell.
@@ -67,7 +83,7 @@ func (r *Runtime) Device(ctx context.Context, selector string, needs ...Requirem
 	if err != nil {
 		return nil, err
 	}
-	search := r.search(r.currentBackends(), needs...)
+	search := r.search(r.currentBackends(), terms, needs...)
 	if d, ok := search.Select(ctx, terms); ok {
 		return d, nil
 	}
@@ -80,7 +96,7 @@ func (r *Runtime) DeviceOf(ctx context.Context, where dlpack.Device) (*Device, e
 	if err := where.Validate(); err != nil {
 		return nil, coded(err)
 	}
-	search := r.search(r.currentBackends(), NeedCapabilities(sdk.CapDLPack))
+	search := r.search(r.currentBackends(), nil, NeedCapabilities(sdk.CapDLPack))
 	if d, ok := search.First(ctx, func(c *candidate) bool { return exchange.SameMemory(c.DLPack, where) }); ok {
 		return d, nil
 	}
@@ -101,9 +117,13 @@ func (r *Runtime) explain(ctx context.Context, notFound error) error {
 type candidate = selection.Candidate[*Device]
 
 // search returns a search among backends for a device that meets needs.
-func (r *Runtime) search(backends []*supervise.Backend, needs ...Requirement) *selection.Search[*Device] {
+func (r *Runtime) search(backends []*supervise.Backend, terms []selection.Term, needs ...Requirement) *selection.Search[*Device] {
 	search := &selection.Search[*Device]{PassedOver: r.passedOver}
 	for _, b := range backends {
+		needs := needs
+		if b.Source.Discovered && !slices.ContainsFunc(terms, func(t selection.Term) bool { return t.Names(b.Source.Name) }) {
+			needs = ofAStranger(needs)
+		}
 		search.Backends = append(search.Backends, selection.Backend[*Device]{
 			Name: b.Source.Name, Devices: func(ctx context.Context) ([]candidate, error) { return r.candidates(ctx, b, needs) },
 		})

@@ -15,6 +15,7 @@ import (
 	"github.com/backplane/backplane/host"
 	. "github.com/backplane/backplane/internal/testenv"
 	"github.com/backplane/backplane/internal/testenv/suite"
+	"github.com/backplane/backplane/plugins/cpu"
 	"github.com/backplane/backplane/sdk"
 )
 
@@ -92,7 +93,7 @@ func TestOtherVersionsOfTheCABI(t *testing.T) {
 
 func TestACrashOrAFreezeFailsOneCase(t *testing.T) {
 	const fill = "  task t = new_task(FILL);"
-	for body, mention := range map[string]string{"volatile int *volatile p = 0; *p = 1;": "SIGSEGV", "for (;;) {}": "timed out"} {
+	for body, mention := range map[string]string{"volatile int *volatile p = 0; *p = 1;": "SIGSEGV", "for (;;) {}": "was in Fill"} {
 		dir := vendorPlugin(t, "bad", "c", fill, "if (width == 4) { "+body+" }\n"+fill)
 		out := command(t, 1, "conform", dir+"/libbackplane-bad.so", "--run", "fill-", "--timeout", "500ms", "--json", dir+"/r.json")
 		Contains(t, out, mention, "rule:  A fill repeats",
@@ -154,4 +155,35 @@ func TestTheCScaffoldUnderSanitizers(t *testing.T) {
 			"-I", dir, dir+"/plugin.c", "cmd/backplane/internal/scaffold/testdata/exercise.c", "-o", dir+"/exercise")
 		Run(t, dir+"/exercise")
 	}
+}
+
+func TestInstallingAnAcceleratorTakesNoProgramsBuiltinModules(t *testing.T) {
+	const declares = "  info->capabilities ="
+	dir := vendorPlugin(t, "acme", "c", declares, "  info->accelerator = 1;\n"+declares)
+	r := Must(host.New(host.WithLinked(cpu.Provider()), host.WithSearchPath(dir)))
+	defer r.Close()
+	for selector, want := range map[string]string{"auto": "cpu:0", "acme": "acme:0"} {
+		if got := Must(r.Device(t.Context(), selector, host.NeedFormat(sdk.FormatBuiltin))).Info().Name; got != want {
+			t.Errorf("%s chose %s", selector, got)
+		}
+	}
+	if got := Must(r.Device(t.Context(), "auto")).Info().Name; got != "acme:0" {
+		t.Errorf("with no format, auto chose %s", got)
+	}
+}
+
+func TestADescriptorForAnEventIsRefusedByName(t *testing.T) {
+	const entry, declares = "static bp_plugin entries;", "  info->capabilities ="
+	dir := vendorPlugin(t, "acme", "c", declares, declares+" BP_CAP_SHARED_EVENTS |", entry, `int dup(int);
+static bp_code share(bp_device *d, bp_event e, bp_shared *s, bp_error *r) { return (void)d, (void)e, (void)r, s->fd = dup(0), BP_OK; }
+static bp_code reopen(bp_device *d, const bp_shared *s, bp_event *e, bp_error *r) { return (void)d, (void)s, (void)e, (void)r, BP_OK; }
+`+entry, "entries.struct_size =", "entries.share_event = share, entries.open_event = reopen, entries.struct_size =")
+	Contains(t, command(t, 1, "conform", dir+"/libbackplane-acme.so", "--mode", "library", "--run", "sharing.names-event"),
+		"share_event gave a descriptor")
+}
+
+func TestAFailureOfADeviceWithOneQueueNamesThatCause(t *testing.T) {
+	dir := vendorPlugin(t, "acme", "c", `"max-grid-z", NULL, MAX_GRID_Z`, `"hardware-queues", NULL, 1`,
+		fillInC, `  if (width) return fail(error, BP_INTERNAL, "no fill");`+"\n"+fillInC)
+	Contains(t, command(t, 1, "conform", dir+"/libbackplane-acme.so", "--mode", "library", "--run", "fill-widths"), "hardware-queues=1")
 }

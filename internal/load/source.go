@@ -55,6 +55,8 @@ type Source struct {
 	SHA256 string
 	// Server is the program that loads a library in process mode. It is empty for this one.
 	Server string
+	// Discovered is set for a plugin that the program did not add, and that was found on the search path.
+	Discovered bool
 	// Options go to the backend before it is described.
 	Options map[string]string
 	New     func() sdk.Backend

@@ -42,6 +42,9 @@ type Term struct {
 	only bool
 }
 
+// Names reports whether the term asks for that backend by its name.
+func (t Term) Names(backend string) bool { return t.name == backend }
+
 // Parse splits a selector into its terms. It takes any letter case, and stray spaces and commas.
 func Parse(selector string) ([]Term, error) {
 	var terms []Term
