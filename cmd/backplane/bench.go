@@ -18,11 +18,13 @@ import (
 func bench(ctx context.Context, args []string) error {
 	flags := newFlags()
 	jsonPath := flags.String("json", "", "")
+	var given repeated
+	flags.Var(&given, "option", "")
 	selectors, err := parse(flags, args, 1)
 	if err = cmp.Or(err, checkWritable(*jsonPath)); err != nil {
 		return err
 	}
-	info, err := selectDevice(ctx, strings.Join(selectors, ""))
+	info, err := selectDevice(ctx, strings.Join(selectors, ""), given)
 	if err != nil {
 		return err
 	}
@@ -30,9 +32,14 @@ func bench(ctx context.Context, args []string) error {
 	if err != nil {
 		return err
 	}
+	sourceOf := func(t target) load.Source {
+		source := t.source()
+		source.Options, _ = given.pairs() // selectDevice has checked them.
+		return source
+	}
 	var ops []measure.Op
 	for _, t := range targets {
-		s, err := measure.Open(ctx, t.source(), load.Options{}, info.Name)
+		s, err := measure.Open(ctx, sourceOf(t), load.Options{}, info.Name)
 		if err != nil {
 			return err
 		}
@@ -44,7 +51,7 @@ func bench(ctx context.Context, args []string) error {
 		ops = append(ops, own...)
 	}
 	if last := targets[len(targets)-1]; last.Mode == load.ModeProcess {
-		slow, err := measure.Open(ctx, last.source(), load.Options{NoRing: true}, info.Name)
+		slow, err := measure.Open(ctx, sourceOf(last), load.Options{NoRing: true}, info.Name)
 		if err != nil {
 			return err
 		}
@@ -69,8 +76,12 @@ func bench(ctx context.Context, args []string) error {
 	}))
 }
 
-func selectDevice(ctx context.Context, selector string) (host.DeviceInfo, error) {
-	runtime, err := host.New(host.WithLinked(builtins...))
+func selectDevice(ctx context.Context, selector string, given repeated) (host.DeviceInfo, error) {
+	options, err := given.forBackend(selector)
+	if err != nil {
+		return host.DeviceInfo{}, err
+	}
+	runtime, err := host.New(append(options, host.WithLinked(builtins...))...)
 	if err != nil {
 		return host.DeviceInfo{}, err
 	}

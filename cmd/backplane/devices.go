@@ -41,10 +41,21 @@ type unavailableRow struct {
 func devices(ctx context.Context, args []string) error {
 	flags := newFlags()
 	asJSON := flags.Bool("json", false, "")
-	if _, err := parse(flags, args, 0); err != nil {
+	var given repeated
+	flags.Var(&given, "option", "")
+	backends, err := parse(flags, args, 1)
+	if err != nil {
 		return err
 	}
-	options := []host.Option{host.WithLinked(builtins...)}
+	only := strings.ToLower(strings.Join(backends, ""))
+	if known := backendNames(); only != "" && !slices.Contains(known, only) {
+		return badUsage("unexpected argument %q; the backends are %s", only, strings.Join(known, ", "))
+	}
+	options, err := given.forBackend(only)
+	if err != nil {
+		return err
+	}
+	options = append(options, host.WithLinked(builtins...))
 	if platform.IsLinux { // A library that crashes as it loads must not take the list with it.
 		options = append(options, host.WithIsolatedLibraries(""))
 	}
@@ -54,6 +65,8 @@ func devices(ctx context.Context, args []string) error {
 	}
 	defer runtime.Close()
 	infos, unavailable := runtime.Devices(ctx)
+	infos = slices.DeleteFunc(infos, func(d host.DeviceInfo) bool { return only != "" && d.Backend != only })
+	unavailable = slices.DeleteFunc(unavailable, func(u host.Unavailable) bool { return only != "" && u.Backend != only })
 	list := struct {
 		Devices     []deviceRow      `json:"devices"`
 		Unavailable []unavailableRow `json:"unavailable"`

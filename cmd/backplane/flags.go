@@ -6,6 +6,8 @@ import (
 	"io"
 	"slices"
 	"strings"
+
+	"github.com/backplane/backplane/host"
 )
 
 // parse accepts flags before, between and after up to most other arguments.
@@ -78,4 +80,17 @@ func (r *repeated) pairs() (map[string]string, error) {
 		pairs[name] = value
 	}
 	return pairs, nil
+}
+
+// forBackend returns the values as options of a runtime, for the backend that a selector such as "cpu:1" names.
+func (r *repeated) forBackend(selector string) ([]host.Option, error) {
+	backend, _, _ := strings.Cut(selector, ":")
+	switch pairs, err := r.pairs(); {
+	case err != nil || len(pairs) == 0:
+		return nil, err
+	case backend == "":
+		return nil, badUsage("--option needs a backend, since each has its own")
+	default:
+		return []host.Option{host.WithOptions(backend, pairs)}, nil
+	}
 }

@@ -18,18 +18,18 @@ import (
 )
 
 const usage = `usage:
-  backplane devices [--json]
+  backplane devices [BACKEND [--option NAME=VALUE]...] [--json]
   backplane conform [TARGET...] [--mode linked|process|library] [--run REGEX] [--seed N]
                     [--timeout DURATION] [--device N] [--repeat N] [--option NAME=VALUE]...
                     [--json FILE [--sign KEY]] [--junit FILE] [--html FILE]
-                    [--submitter TEXT] [--product TEXT]
+                    [--submitter TEXT] [--product TEXT] [--fail-fast]
   backplane conform --list [--run REGEX]
   backplane verify REPORT.json... [--plugin FILE] [--require PROFILE,...] [--mode MODE,...]
                    [--trust KEYS]... [--json]
   backplane report diff OLD.json NEW.json
   backplane report html REPORT.json... --out FILE
   backplane new NAME --lang go|c --dir DIR
-  backplane bench [DEVICE] [--json FILE]
+  backplane bench [DEVICE [--option NAME=VALUE]...] [--json FILE]
   backplane version
 
 A TARGET is a backend's name, a plugin executable or a shared library. With none, every

@@ -154,9 +154,16 @@ func TestJSONFields(t *testing.T) {
 	Contains(t, fmt.Sprint(list), "name:cpu:0", "backend:cpu", "type:cpu", "backend:cuda reason:BACKPLANE_CUDA_LIBRARY")
 	if !testing.Short() {
 		path := t.TempDir() + "/b.json"
-		command(t, 0, "bench", "cpu", "--json", path)
+		command(t, 0, "bench", "cpu:2", "--option", "devices=3", "--json", path)
 		Contains(t, string(Must(os.ReadFile(path))), `"enqueue"`, `"round-trip"`, `"grpc-round-trip"`, `"mode"`, `"ns"`, `"allocs"`)
 	}
+}
+
+func TestListingOneBackendWithOptions(t *testing.T) {
+	if out := command(t, 0, "devices", "cpu", "--option", "devices=3"); !strings.Contains(out, "cpu:2") || strings.Contains(out, "cuda") {
+		t.Errorf("it lists:\n%s", out)
+	}
+	Contains(t, command(t, 2, "devices", "--option", "devices=3"), "needs a backend")
 }
 
 func TestAFlagWhoseValueIsMissing(t *testing.T) {
