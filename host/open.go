@@ -111,7 +111,8 @@ func (r *Runtime) openImporter(ctx context.Context, d *Device) (*order.Device, e
 // It returns nil if there is neither.
 func (r *Runtime) findNative(ctx context.Context, d *Device) (*order.Device, error) {
 	linked := slices.DeleteFunc(r.currentBackends(), func(b *supervise.Backend) bool { return b.Source.Mode != load.ModeLinked })
-	found, ok := r.search(linked, nil, NeedCapabilities(sdk.CapNative)).First(ctx, func(c *candidate) bool { return c.DLPack == d.info.DLPack })
+	search := r.search(linked, nil, NeedCapabilities(sdk.CapNative))
+	found, ok := search.First(ctx, func(c *candidate) bool { return c.DLPack == d.info.DLPack })
 	switch {
 	case ok:
 		return found.core.Device, nil
