@@ -20,7 +20,7 @@ CACHE_BYTES = 256 << 20
 
 
 def keep_busy(stream: Stream, rounds: int) -> None:
-    """Queues overwriting the GPU's cache, which takes some 70 µs a round.
+    """Queues work that overwrites the GPU's cache, once for each round.
 
     On an idle GPU, the time between two events also counts what the host does between them. Behind this work it does not.
     """
