@@ -24,7 +24,11 @@ func bench(ctx context.Context, args []string) error {
 	if err = cmp.Or(err, checkWritable(*jsonPath)); err != nil {
 		return err
 	}
-	info, err := selectDevice(ctx, strings.Join(selectors, ""), given)
+	pairs, err := given.pairs()
+	if err != nil {
+		return err
+	}
+	info, err := selectDevice(ctx, strings.Join(selectors, ""), pairs)
 	if err != nil {
 		return err
 	}
@@ -34,7 +38,7 @@ func bench(ctx context.Context, args []string) error {
 	}
 	sourceOf := func(t target) load.Source {
 		source := t.source()
-		source.Options, _ = given.pairs() // selectDevice has checked them.
+		source.Options = pairs
 		return source
 	}
 	var ops []measure.Op
@@ -76,8 +80,8 @@ func bench(ctx context.Context, args []string) error {
 	}))
 }
 
-func selectDevice(ctx context.Context, selector string, given repeated) (host.DeviceInfo, error) {
-	options, err := given.forBackend(selector)
+func selectDevice(ctx context.Context, selector string, pairs map[string]string) (host.DeviceInfo, error) {
+	options, err := backendOptions(selector, pairs)
 	if err != nil {
 		return host.DeviceInfo{}, err
 	}

@@ -51,7 +51,11 @@ func devices(ctx context.Context, args []string) error {
 	if known := backendNames(); only != "" && !slices.Contains(known, only) {
 		return badUsage("unexpected argument %q; the backends are %s", only, strings.Join(known, ", "))
 	}
-	options, err := given.forBackend(only)
+	pairs, err := given.pairs()
+	if err != nil {
+		return err
+	}
+	options, err := backendOptions(only, pairs)
 	if err != nil {
 		return err
 	}

@@ -82,12 +82,12 @@ func (r *repeated) pairs() (map[string]string, error) {
 	return pairs, nil
 }
 
-// forBackend returns the values as options of a runtime, for the backend that a selector such as "cpu:1" names.
-func (r *repeated) forBackend(selector string) ([]host.Option, error) {
+// backendOptions returns the pairs of --option as options of a runtime, for the backend that a selector such as "cpu:1" names.
+func backendOptions(selector string, pairs map[string]string) ([]host.Option, error) {
 	backend, _, _ := strings.Cut(selector, ":")
-	switch pairs, err := r.pairs(); {
-	case err != nil || len(pairs) == 0:
-		return nil, err
+	switch {
+	case len(pairs) == 0:
+		return nil, nil
 	case backend == "":
 		return nil, badUsage("--option needs a backend, since each has its own")
 	default:
