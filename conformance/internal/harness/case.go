@@ -67,10 +67,13 @@ func (t *Trial) Rerun(what string, v Variant, cases ...[]Case) {
 func (t *Trial) RerunInFull(what string, v Variant, cases ...[]Case) {
 	for _, c := range slices.Concat(cases...) {
 		if t.Has(c.Needs) && !c.Needs.Has(sdk.CapPeer) && t.hasFeatures(c) {
-			t.Apart(what+", "+c.ID, func(t *Trial) {
+			part := what + ", " + c.ID
+			outer := t.part.Swap(&part)
+			t.Apart(part, func(t *Trial) {
 				t.Variant = v
 				c.run(t)
 			})
+			t.part.Store(outer)
 		}
 	}
 }

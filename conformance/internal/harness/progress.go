@@ -97,12 +97,15 @@ func (r *Runner) untilHung(caller context.Context, t *Trial, timeout time.Durati
 		}
 	}
 	// A call that honours the context returns when that ends, so the calls are looked for first.
-	calls := watch.calls()
+	calls, part := watch.calls(), t.part.Load()
 	cancel()
 	select {
 	case seen := <-ended:
 		return fmt.Sprintf("%s after %v%s: %s", hungDetail, timeout, calls, seen)
 	case <-time.After(time.Second):
+		if part != nil { // A case that returns names the part by itself.
+			calls += " (" + *part + ")"
+		}
 		return fmt.Sprintf("%s: a call did not return in %v%s", hungDetail, timeout, calls)
 	}
 }

@@ -31,6 +31,8 @@ type setting struct {
 	briefRun bool
 	// steps counts the calls of [Trial.Progress].
 	steps atomic.Int64
+	// part names the other case that this one is rerunning, if any, for the message of a hang.
+	part atomic.Pointer[string]
 	// pace is what [Trial.MeasurePace] found.
 	pace time.Duration
 }
