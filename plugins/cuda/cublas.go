@@ -43,6 +43,7 @@ func blasSymbols(api *vendorblas.API) []driverapi.Symbol {
 		driverapi.Required(&api.SetStream, "cublasSetStream_v2", "pp"),
 		driverapi.Required(&api.SetMathMode, "cublasSetMathMode", "pi"),
 		driverapi.Required(&api.Gemm, "cublasGemmStridedBatchedEx", "piiiiippiippiipppiipiii"),
+		driverapi.Optional(&api.SetWorkspace, "cublasSetWorkspace_v2", "ppp"),
 		driverapi.Optional(&api.StatusText, "cublasGetStatusString", "i"),
 	}
 }

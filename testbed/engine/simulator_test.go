@@ -4,9 +4,11 @@ package engine_test
 
 import (
 	"bytes"
+	"errors"
 	"os"
 	"path/filepath"
 	"testing"
+	"time"
 
 	"github.com/backplane/backplane/blas"
 	"github.com/backplane/backplane/dlpack"
@@ -79,6 +81,29 @@ func TestWithoutCuBLASTheTiledKernelServes(t *testing.T) {
 	OK(t, library.Gemm(s, blas.NoTrans, blas.Trans, 1, x, x, 0, y))
 	holds(t, s, y, float32(25))
 	Contains(t, library.Name(), "tiled")
+}
+
+func TestEachGraphOfProductsHasAWorkspaceUntilItGoes(t *testing.T) {
+	s := open(t, "cuda")
+	library, x, y := Must(blas.Open(t.Context(), s.Device())), floats(t, s, []float32{3, 4}, 1, 2), floats(t, s, []float32{0}, 1, 1)
+	var used []int
+	product := func() error {
+		defer func() { used = append(used, counter("workspace")) }()
+		return library.Gemm(s, blas.NoTrans, blas.Trans, 1, x, x, 1, y)
+	}
+	before := counter("allocations")
+	first := Must(s.Capture(func() error { return errors.Join(product(), product()) }))
+	second := Must(s.Capture(product))
+	OK(t, product(), s.Replay(first), s.Replay(second))
+	holds(t, s, y, float32(100))
+	if used[0] == 0 || used[1] != used[0] || used[2] == 0 || used[2] == used[0] || used[3] != 0 {
+		t.Errorf("two products of one graph, one of another and one of none had the workspaces %#x", used)
+	}
+	OK(t, first.Close(), second.Close())
+	Eventually(t, time.Minute, "the workspaces are freed", func() bool {
+		OK(t, Must(s.NewTensor(dlpack.Float32, 4<<20)).Close(), s.Device().EmptyCache(t.Context()))
+		return counter("allocations") <= before
+	})
 }
 
 func TestCompiledCodeIsCachedUntilItOrItsSourceChanges(t *testing.T) {

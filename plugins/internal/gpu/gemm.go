@@ -28,6 +28,8 @@ type products struct {
 	library *vendorblas.Handle
 	module  sdk.Module
 	kernel  sdk.Kernel
+
+	workspaces vendorblas.Workspaces
 }
 
 // prepareBLAS handles [sdk.OpPrepareBLAS]. It loads what will compute the products, and returns the name of that.
@@ -83,7 +85,7 @@ func (d *device) loadTiledLocked() error {
 func (d *device) closeProducts() (err error) {
 	p := &d.products
 	if p.library != nil {
-		err = d.WithCurrent(p.library.Close)
+		err = cmp.Or(d.WithCurrent(p.library.Close), p.workspaces.Close(&d.Caller))
 	}
 	if p.module != 0 {
 		err = cmp.Or(err, d.UnloadModule(p.module))
@@ -130,7 +132,11 @@ func (d *device) gemm(call *sdk.Call, g sdk.Gemm) error {
 	// If K is zero there is nothing to sum, but C must still be scaled by Beta. cuBLAS does not promise that, and some
 	// versions leave C as it was, so the tiled kernel takes that case. It also takes what is too large for the library.
 	if p.library != nil && g.K > 0 && vendorblas.Fits(&g) {
-		return d.WithCurrent(func() error { return p.library.Gemm(native(call.Stream), &g, address(c), address(a), address(b)) })
+		workspace, err := p.workspaces.For(d, &d.Caller, call.Stream)
+		if err != nil {
+			return err
+		}
+		return d.WithCurrent(func() error { return p.library.Gemm(native(call.Stream), workspace, &g, address(c), address(a), address(b)) })
 	}
 	if err := d.loadTiledLocked(); err != nil {
 		return err

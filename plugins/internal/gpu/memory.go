@@ -1,6 +1,7 @@
 package gpu
 
 import (
+	"cmp"
 	"context"
 	"unsafe"
 
@@ -40,11 +41,11 @@ func (d *device) Alloc(size int64, opts sdk.AllocOptions) (sdk.Memory, error) {
 	if opts.Growing {
 		return d.allocGrowing(size, uintptr(opts.Address))
 	}
+	if size > d.totalMemory { // The driver may wait for all queued work before it refuses such a size.
+		return 0, sdk.Errorf(sdk.ErrOutOfMemory, "%d bytes are more than the device's %d", size, d.totalMemory)
+	}
 	if opts.Shareable && d.caps.Has(sdk.CapDurableMemory) {
 		return d.allocVirtual(size)
-	}
-	if size > d.totalMemory { // The driver would wait for all queued work before it refused.
-		return 0, sdk.Errorf(sdk.ErrOutOfMemory, "%d bytes are more than the device's %d", size, d.totalMemory)
 	}
 	var addr uintptr
 	if err := d.Call(&d.API.MemAlloc, uintptr(unsafe.Pointer(&addr)), uintptr(size)); err != nil {
@@ -57,12 +58,19 @@ func (d *device) Alloc(size int64, opts sdk.AllocOptions) (sdk.Memory, error) {
 }
 
 // Free gives memory back in the way that its kind needs. The driver may first wait for the device's work.
+//
+// The workspaces of graphs that are gone are freed here too, since no other call may wait like that.
 func (d *device) Free(m sdk.Memory) error {
+	if m&kindMask == borrowedMemory {
+		return nil
+	}
+	return cmp.Or(d.free(m), d.products.workspaces.FreeIdle(&d.Caller))
+}
+
+func (d *device) free(m sdk.Memory) error {
 	switch m & kindMask {
 	case pinnedMemory:
 		return d.Call(&d.API.HostUnregister, base(m))
-	case borrowedMemory:
-		return nil
 	case virtualMemory:
 		return d.freeVirtual(base(m))
 	case growingMemory:

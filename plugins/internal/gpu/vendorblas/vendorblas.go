@@ -26,7 +26,7 @@ type Vendor struct {
 
 // API has the library's functions, which are named after cuBLAS's.
 type API struct {
-	Create, Destroy, Property, SetStream, SetMathMode, Gemm, StatusText driverapi.Fn
+	Create, Destroy, Property, SetStream, SetWorkspace, SetMathMode, Gemm, StatusText driverapi.Fn
 }
 
 // These numbers come from cuBLAS's header. Tests check them through [Constants].
@@ -137,11 +137,15 @@ func Fits(g *sdk.Gemm) bool {
 
 // Gemm queues the product g, which [Fits], on the driver's stream, and does not wait for it. c, a and b are the matrices' addresses.
 //
-// The library allocates its own workspace. One that the backend supplied would be shared by all the graphs that were
-// captured on a stream, and those graphs may be replayed at the same time.
-func (h *Handle) Gemm(stream uintptr, g *sdk.Gemm, c, a, b uintptr) error {
+// workspace comes from [Workspaces.For]. If it is zero the library uses its own, which setting the stream brings back.
+func (h *Handle) Gemm(stream, workspace uintptr, g *sdk.Gemm, c, a, b uintptr) error {
 	if err := h.call(&h.api.SetStream, h.handle, stream); err != nil {
 		return err
+	}
+	if workspace != 0 && driverapi.Have(&h.api.SetWorkspace) {
+		if err := h.call(&h.api.SetWorkspace, h.handle, workspace, workspaceBytes); err != nil {
+			return err
+		}
 	}
 	// The library is column-major, so it sees a row-major matrix as its transpose. It is therefore asked for Cᵀ =
 	// Bᵀ·Aᵀ.
