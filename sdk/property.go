@@ -42,7 +42,7 @@ const (
 	PropHardwareQueues = "hardware-queues"
 	// PropQueueDepth is how many unfinished operations a stream takes before the next call blocks in the driver. A call
 	// that blocks there may hold up other streams, so the host waits for room itself instead. An operation counts once more
-	// for each whole 2 KiB of its payload.
+	// for each whole 2 KiB of its payload. A matrix product counts as four, since a library may run several kernels for it.
 	PropQueueDepth = "queue-depth"
 	// PropFaultStopsWork is 1 if no work runs on the device once its driver has given [ErrDeviceLost] with a vendor's
 	// code. A spare, which is a plugin process that stands by to take over, may then write durable memory before the old

@@ -197,3 +197,15 @@ func Origin(backend *sdk.Info, ordinal int) (library, driver, emulation string) 
 	}
 	return text(sdk.PropLibrary, backend.Library), text(sdk.PropDriver, backend.Driver), text(sdk.PropEmulation, backend.Emulation)
 }
+
+// ProductSlots is how many operations a matrix product counts as, against a device's [sdk.PropQueueDepth].
+const ProductSlots = 4
+
+// Slots returns how many operations a queued call counts as, against a device's [sdk.PropQueueDepth].
+func Slots(c *sdk.Call) int {
+	if c.Op.Extension.Name == sdk.ExtBLAS.Name {
+		return ProductSlots
+	}
+	const slotBytes = 2 << 10
+	return 1 + len(c.Payload)/slotBytes
+}

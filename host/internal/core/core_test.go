@@ -6,12 +6,14 @@ import (
 	"testing"
 	"time"
 
+	"github.com/backplane/backplane/dlpack"
 	"github.com/backplane/backplane/host/internal/core"
 	"github.com/backplane/backplane/host/internal/core/coretest"
 	"github.com/backplane/backplane/host/internal/damage"
 	"github.com/backplane/backplane/host/internal/graph"
 	"github.com/backplane/backplane/host/internal/memory"
 	"github.com/backplane/backplane/host/internal/order"
+	"github.com/backplane/backplane/internal/base/plain"
 	"github.com/backplane/backplane/internal/driver"
 	. "github.com/backplane/backplane/internal/testenv"
 	"github.com/backplane/backplane/plugins/cpu"
@@ -68,6 +70,28 @@ func TestALargePayloadTakesMoreOfAStreamsDepth(t *testing.T) {
 		}
 		OK(t, d.OpenGate(gate), s.Synchronize(t.Context()))
 	}
+}
+
+func TestAProductTakesFourOfAStreamsDepth(t *testing.T) {
+	d := open(t)
+	s, one := d.Default, sdk.Matrix{DType: dlpack.Float32, Stride: 1}
+	m := Must(d.Driver.Alloc(12, sdk.AllocOptions{}))
+	over, cancel := context.WithCancel(t.Context())
+	cancel()
+	product := func() error {
+		return s.Invoke(over, &sdk.Call{
+			Op: &sdk.OpGemm.Operation, Payload: plain.Bytes(&sdk.Gemm{Batch: 1, M: 1, N: 1, K: 1, A: one, B: one, C: one}),
+			Regions: []sdk.Region{{Memory: m, Size: 4}, {Memory: m, Offset: 4, Size: 4}, {Memory: m, Offset: 8, Size: 4}},
+		}, nil, "")
+	}
+	gate, n := Must(s.Hold(t.Context())), 0
+	for n < depth && product() == nil {
+		n++
+	}
+	if n < depth/8 || n > depth/4 {
+		t.Errorf("it took %d products", n)
+	}
+	OK(t, d.OpenGate(gate), s.Synchronize(t.Context()), d.Driver.Free(m))
 }
 
 func TestWorkThatFailedMakesRoomToo(t *testing.T) {

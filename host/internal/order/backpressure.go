@@ -19,13 +19,11 @@ const (
 	// reserve is how many slots the program's work leaves free, for the fences that the host itself needs.
 	reserve  = 8
 	minDepth = 4 * reserve
-	// slotBytes is how many bytes of an operation's payload take one more slot, as [sdk.PropQueueDepth] says.
-	slotBytes = 2 << 10
 )
 
 // window is the part of a stream's work that may still be in the driver's queue. It counts slots of that queue. Most
-// operations take one slot, but some are only counted by the host and take none, and a large payload takes more. The
-// stream's mutex guards the window.
+// operations take one slot, but some are only counted by the host and take none, and a product or a large payload takes
+// more. The stream's mutex guards the window.
 type window struct {
 	// slotless counts the submitted operations that took no slot.
 	slotless uint64

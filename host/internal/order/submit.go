@@ -7,6 +7,7 @@ import (
 
 	"github.com/backplane/backplane/host/internal/damage"
 	"github.com/backplane/backplane/host/internal/tape"
+	"github.com/backplane/backplane/internal/driver"
 	"github.com/backplane/backplane/sdk"
 )
 
@@ -233,7 +234,7 @@ func (s *Stream) endLocked(c *Capture, op *Operation, accesses []Access, err err
 			s.Device.takeBack(s.ticket, err)
 		}
 		if op.call != nil {
-			s.window.extra += uint64(len(op.call.Payload) / slotBytes)
+			s.window.extra += uint64(driver.Slots(op.call) - 1)
 		}
 		s.countLocked()
 	case err == nil:

@@ -9,6 +9,7 @@ import (
 	"github.com/backplane/backplane/conformance/internal/harness"
 	"github.com/backplane/backplane/conformance/internal/sample"
 	"github.com/backplane/backplane/dlpack"
+	"github.com/backplane/backplane/internal/driver"
 	"github.com/backplane/backplane/sdk"
 )
 
@@ -46,6 +47,7 @@ func jobs(t *harness.Trial, s sdk.Stream, dst sdk.Region) (jobs []harness.Job) {
 		most := map[bool]int{true: 99, false: 9}[g.C.DType == dlpack.Float32]
 		left, right, want := a.filled(positive(t, most)), b.filled(positive(t, most)), c.filled(positive(t, most))
 		j := harness.Job{Name: fmt.Sprintf("a product of %d×%d×%d×%d %v", g.Batch, g.M, g.N, g.K, g.A.DType), Dst: dst, Want: want}
+		j.Calls = driver.ProductSlots
 		var x, y, old sdk.Region
 		if g.K > 0 {
 			x, y = t.MemoryWith(s, left), t.MemoryWith(s, right)
@@ -53,7 +55,8 @@ func jobs(t *harness.Trial, s sdk.Stream, dst sdk.Region) (jobs []harness.Job) {
 		}
 		op := sdk.OpGemmInto
 		if g.Beta != 0 {
-			op, old, j.Calls = sdk.OpGemm, t.MemoryWith(s, want), 2
+			op, old = sdk.OpGemm, t.MemoryWith(s, want)
+			j.Calls++
 			j.Inputs = append(j.Inputs, old)
 		}
 		apply(g, want, left, right)

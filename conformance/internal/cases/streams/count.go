@@ -209,7 +209,7 @@ var Counts = []harness.Case{
 				}
 				open := t.Gate(s)
 				first.Queue(s)
-				queueMany(t, j.Name, t.QueueDepth(2200)/max(j.Calls, 1)-1, func(int) { j.Queue(s) })
+				queueMany(t, j.Name, t.QueueDepth(2200*max(j.Calls, 1))/max(j.Calls, 1)-1, func(int) { j.Queue(s) })
 				open()
 				t.Expect(s, "the result of "+first.Name+" that many others followed", first.Dst, first.Want)
 				if captured != 0 {
