@@ -91,7 +91,12 @@ func TestEachGraphOfProductsHasAWorkspaceUntilItGoes(t *testing.T) {
 		defer func() { used = append(used, counter("workspace")) }()
 		return library.Gemm(s, blas.NoTrans, blas.Trans, 1, x, x, 1, y)
 	}
-	before := counter("allocations")
+	free := func() int64 {
+		n, _, err := s.Device().MemoryInfo()
+		OK(t, err)
+		return n
+	}
+	before := free()
 	first := Must(s.Capture(func() error { return errors.Join(product(), product()) }))
 	second := Must(s.Capture(product))
 	OK(t, product(), s.Replay(first), s.Replay(second))
@@ -102,7 +107,7 @@ func TestEachGraphOfProductsHasAWorkspaceUntilItGoes(t *testing.T) {
 	OK(t, first.Close(), second.Close())
 	Eventually(t, time.Minute, "the workspaces are freed", func() bool {
 		OK(t, Must(s.NewTensor(dlpack.Float32, 4<<20)).Close(), s.Device().EmptyCache(t.Context()))
-		return counter("allocations") <= before
+		return free() >= before
 	})
 }
 
