@@ -202,6 +202,13 @@ var ExtendedLaunches = []harness.Case{
 				check.That(full.BlocksPerUnit > 0 && (full.BlocksPerUnit < blocks || blocks <= 2 || !t.Info.Accelerator),
 					"a compute unit holds %d blocks with no shared memory, and %d with the most", blocks, full.BlocksPerUnit)
 			}
+			for _, shape := range []sdk.BlockShape{{}, {Threads: 1, SharedBytes: 1}, {Threads: 64, SharedBytes: many.MaxSharedBytes / 2},
+				{Threads: many.MaxBlockThreads, SharedBytes: many.MaxSharedBytes}} {
+				shape.SharedBytes = min(shape.SharedBytes, many.MaxSharedBytes)
+				limits := check.Get(harness.Ask(t, sdk.OpDescribeKernel, shape, uint64(k)))
+				limits.BlocksPerUnit = many.BlocksPerUnit
+				check.That(limits == many, "for blocks of %+v the kernel's limits are %+v, and otherwise %+v", shape, limits, many)
+			}
 			largest := probes.Alone(k)
 			largest.Block.X, largest.SharedBytes = uint32(max(many.MaxBlockThreads, 1)), uint32(many.MaxSharedBytes)
 			check.During(fmt.Sprintf("a launch at the limits %+v", many), func() { check.OK(t.Refusal(s, t.Launch(s, largest))) })

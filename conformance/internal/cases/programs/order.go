@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"github.com/backplane/backplane/conformance/internal/check"
@@ -64,6 +65,9 @@ type orderProgram struct {
 	open   [orderSteps]func()
 	// fail queues work that fails. It is nil in a program without failures.
 	fail func(sdk.Stream)
+	// callbacks is set in a program where some gates and marks are callbacks. called has the marks that those have made.
+	callbacks bool
+	called    atomic.Uint64
 	// choices are the numbers that step picks from. Each program leaves out some kinds of step and repeats others, so that a
 	// long pattern of a few kinds comes up often.
 	choices []int
@@ -95,7 +99,7 @@ func (p *orderProgram) step(n int) {
 	switch {
 	case choice < 4:
 		p.logf("hold s%d with g%d", i, n)
-		p.open[n], p.closed, s.gates = d.Gate(s.handle), p.closed|bit, s.gates|bit
+		p.open[n], p.closed, s.gates = p.hold(s), p.closed|bit, s.gates|bit
 	case choice < 8:
 		if gates := p.closedGates(); len(gates) > 0 {
 			p.release(gates[0])
@@ -133,7 +137,7 @@ func (p *orderProgram) step(n int) {
 		p.waiters[p.InBackground(func() { d.Sync(handle) })], s.awaited = s.gates, true
 	case choice < 27 && d == p.Trial:
 		p.logf("mark %d on s%d", n, i)
-		p.Set(s.handle, p.cells.Slice(int64(n), 1), 1)
+		p.mark(s, n)
 		s.marks, p.behind[n] = s.marks|bit, s.gates
 	case choice < 31:
 		p.observeStream(i)
@@ -143,6 +147,35 @@ func (p *orderProgram) step(n int) {
 			p.observe(fmt.Sprint("e", j), e.past, func() (bool, error) { return e.device.QueryEvent(e.handle) },
 				func(ctx context.Context) error { return e.device.SyncEvent(ctx, e.handle) })
 		}
+	}
+}
+
+// byCallback reports whether the current step uses a callback, and logs that.
+func (p *orderProgram) byCallback() bool {
+	if !p.callbacks || p.Rand.IntN(3) == 0 {
+		return false
+	}
+	p.log[len(p.log)-1] += ", as a callback"
+	return true
+}
+
+// hold holds s with a gate or with a callback that does not return, until its result is called.
+func (p *orderProgram) hold(s *orderStream) (open func()) {
+	if p.Info.Accelerator || !p.byCallback() { // A GPU's driver has one thread for all callbacks.
+		return s.device.Gate(s.handle)
+	}
+	opened := make(chan struct{})
+	open = p.AtEnd(harness.Unblock, func() { close(opened) })
+	check.OK(p.Callback(s.handle, func() { <-opened }))
+	return open
+}
+
+// mark queues the mark of step n on s.
+func (p *orderProgram) mark(s *orderStream, n int) {
+	if p.byCallback() {
+		check.OK(p.Callback(s.handle, func() { p.called.Or(1 << n) }))
+	} else {
+		p.Set(s.handle, p.cells.Slice(int64(n), 1), 1)
 	}
 }
 
@@ -214,6 +247,7 @@ func (p *orderProgram) checkMarks(done uint64) {
 	var cells [orderSteps]byte
 	p.Look(p.observer, cells[:], p.cells)
 	for n, cell := range cells {
+		cell |= byte(p.called.Load() >> n & 1)
 		check.That(cell == 1 || done>>n&1 == 0, "mark %d is missing after a wait that covers it", n)
 		check.That(cell == 0 || p.behind[n]&p.closed == 0, "mark %d was made although it is behind a gate", n)
 	}
@@ -252,16 +286,25 @@ func (p *orderProgram) populate(d *harness.Trial, streams, events int) {
 	}
 }
 
-// RunOrder runs order programs. If fail is not nil, they also queue work with it that
-// fails. With peers, they run on up to two other devices as well.
-func RunOrder(t *harness.Trial, fail func(sdk.Stream), peers bool) {
+// Extra is what order programs have besides gates, records, waits and fills. At most one field is set.
+type Extra struct {
+	// Fail queues work that fails.
+	Fail func(sdk.Stream)
+	// peers has the programs run on up to two other devices as well.
+	peers     bool
+	callbacks bool
+}
+
+// RunOrder runs order programs.
+func RunOrder(t *harness.Trial, extra Extra) {
+	fail := extra.Fail
 	t.OpenWindow(small)
 	for number := range t.Rounds(6, map[bool]int{true: 300, false: 200}[fail != nil]) {
 		t.Apart("wrong order", func(t *harness.Trial) {
-			p := &orderProgram{Trial: t, observer: t.Stream(), fail: fail, waiters: map[*harness.Background]uint64{}}
+			p := &orderProgram{Trial: t, observer: t.Stream(), fail: fail, callbacks: extra.callbacks, waiters: map[*harness.Background]uint64{}}
 			p.chosen, p.choices = t.Variant, randomChoices(t)
 			p.cells = t.MemoryWith(p.observer, make([]byte, orderSteps))
-			if !peers {
+			if !extra.peers {
 				p.populate(t, harness.Pick(t, 2, 3), harness.Pick(t, 1, 2, 2, 4))
 			} else {
 				for _, d := range t.Peers()[:min(len(t.Peers()), 2+number%2)] {
@@ -282,13 +325,17 @@ func RunOrder(t *harness.Trial, fail func(sdk.Stream), peers bool) {
 var Order = []harness.Case{
 	harness.Rule("backend.program.order", harness.Core,
 		"In random programs of gates, records and waits, exactly those streams and events finish that a model says.", func(t *harness.Trial) {
-			RunOrder(t, nil, false)
+			RunOrder(t, Extra{})
+		}),
+	harness.Rule("backend.program.callbacks", sdk.CapCallbacks,
+		"In such programs, each callback runs after all that comes before it, and holds up only what comes after it.", func(t *harness.Trial) {
+			RunOrder(t, Extra{callbacks: true})
 		}),
 	harness.Rule("backend.program.waits", harness.Core,
 		"After any three waits for the records of one or two streams, a stream goes on exactly when all those records are complete.",
 		func(t *harness.Trial) { RunWaits(t, nil) }),
 	harness.Rule("backend.program.peers", sdk.CapPeer,
 		"In such programs across devices, exactly those streams and events finish that a model says.", func(t *harness.Trial) {
-			RunOrder(t, nil, true)
+			RunOrder(t, Extra{peers: true})
 		}),
 }

@@ -187,7 +187,7 @@ var Failures = []harness.Case{
 		}).With(feature.Format(sdk.FormatGo)),
 	harness.Rule("backend.failure.programs", sdk.CapKernels,
 		"In random programs, failure passes through events to the streams that wait for them, and nowhere else.", func(t *harness.Trial) {
-			programs.RunOrder(t, t.Failing(), false)
+			programs.RunOrder(t, programs.Extra{Fail: t.Failing()})
 			programs.RunWaits(t, t.Failing())
 		}).With(feature.FailingWork),
 	harness.Rule("backend.failure.graph", sdk.CapKernels|sdk.CapCapture,
