@@ -70,10 +70,6 @@ func (d *device) Read(ctx context.Context, s sdk.Stream, dst []byte, src sdk.Reg
 	return d.inPieces(ctx, src, dst, func(region sdk.Region, piece []byte, window *shm.Mapping) (err error) {
 		req := &proto.ReadRequest{Stream: uint64(s), Src: wire.RegionProto(region)}
 		if window != nil {
-			// The plugin keeps a window whose call was given up before it arrived. So the long wait comes first.
-			if err = d.SyncStream(ctx, s); err != nil {
-				return err
-			}
 			if req.File, err = d.sendFile(window.File); err != nil {
 				return err
 			}
@@ -81,6 +77,9 @@ func (d *device) Read(ctx context.Context, s sdk.Stream, dst []byte, src sdk.Reg
 		resp, err := waiting(ctx, d.Client, d.rpc.Read, req)
 		switch {
 		case err != nil:
+			if window != nil && ctx.Err() != nil {
+				d.dropFile(req.GetFile())
+			}
 			return err
 		case window != nil:
 			copy(piece, window.Bytes)
@@ -91,6 +90,12 @@ func (d *device) Read(ctx context.Context, s sdk.Stream, dst []byte, src sdk.Reg
 		}
 		return nil
 	})
+}
+
+// dropFile has the plugin close a file whose call was given up, perhaps before it arrived. A write takes its file before it
+// looks at anything else, so one that names no stream does that and then fails.
+func (d *device) dropFile(id uint64) {
+	_, _ = call(d.Client, d.rpc.Write, &proto.WriteRequest{File: id})
 }
 
 // inPieces cuts a transfer into messages, or into turns through a shared window.
