@@ -106,7 +106,7 @@ type backend struct {
 	// devices has the correct device that was last opened with each ordinal.
 	devices table[int, device]
 	// opens counts how often each device has been opened, and closes how often any has been closed.
-	opens  [deviceCount]atomic.Int64
+	opens  table[int, int]
 	closes atomic.Int64
 	// state holds the value that [shared] returns.
 	state atomic.Value
@@ -128,7 +128,7 @@ func (b *backend) Open(ctx context.Context, ordinal int) (sdk.Device, error) {
 		return nil, err
 	}
 	b.devices.put(ordinal, d)
-	b.opens[ordinal].Add(1)
+	b.opens.update(ordinal, increment)
 	f := newHooks(d, b, ordinal)
 	if b.bug.plant != nil {
 		b.bug.plant(f, d)
@@ -138,10 +138,7 @@ func (b *backend) Open(ctx context.Context, ordinal int) (sdk.Device, error) {
 
 // timesOpened returns how often the device with that ordinal has been opened, which is zero if there is no such device.
 func (b *backend) timesOpened(ordinal int) int64 {
-	if ordinal < 0 || ordinal >= deviceCount {
-		return 0
-	}
-	return b.opens[ordinal].Load()
+	return int64(b.opens.at(ordinal))
 }
 
 // shared returns the one value that all devices of b have in common. The first caller's initial becomes that value.
