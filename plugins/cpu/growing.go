@@ -19,6 +19,9 @@ func (d *device) allocGrowing(capacity int64, opts sdk.AllocOptions) (_ sdk.Memo
 	switch {
 	case opts.Address != 0:
 		m, err = shm.SparseAt(uintptr(opts.Address), capacity)
+		if err == nil && opts.Shareable {
+			err = m.AddFile()
+		}
 	case opts.Shareable:
 		m, err = shm.New(capacity)
 	default:

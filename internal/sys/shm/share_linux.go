@@ -94,3 +94,20 @@ func Replace(pages []byte, f *os.File, writable bool) error {
 	}
 	return nil
 }
+
+// AddFile puts a new memory file behind a mapping that has none, and keeps its addresses. It closes the mapping if it fails.
+func (m *Mapping) AddFile() error {
+	filed, err := New(int64(len(m.Bytes)))
+	if err != nil {
+		return errors.Join(err, m.Close())
+	}
+	m.File, err = Dup(filed.File)
+	if err == nil {
+		err = Replace(m.Bytes, m.File, true)
+	}
+	if err = errors.Join(err, filed.Close()); err != nil {
+		return errors.Join(err, m.Close())
+	}
+	shared.Put(ffi.Address(m.Bytes), m)
+	return nil
+}

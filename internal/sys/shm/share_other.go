@@ -28,3 +28,6 @@ func SparseAt(uintptr, int64) (*Mapping, error) { return nil, errNoSharing }
 
 // Replace fails on this system.
 func Replace([]byte, *os.File, bool) error { return errNoSharing }
+
+// AddFile fails, and closes the mapping.
+func (m *Mapping) AddFile() error { return errors.Join(errNoSharing, m.Close()) }
