@@ -121,13 +121,18 @@ var Modules = []harness.Case{
 				t.Expect(s, "the output", out, probes.Counting(uint32(i)))
 			}
 		}),
+	harness.Rule("backend.module.signatures", sdk.CapKernels,
+		"A wrong signature that the backend can see is refused each time, and none changes a kernel that was found.", checkSignatures),
+	harness.Rule("backend.module.lookalikes", sdk.CapKernels,
+		"Modules whose code differs in little each have their own kernels, and none of the other's.", checkLookalikes),
 	harness.Rule("backend.module.many-names", sdk.CapKernels,
 		"A module may have many kernels, whose names are long and differ only at their ends or in their case.", checkManyNames),
 	harness.Rule("backend.module.owns-nothing", sdk.CapKernels,
 		"A module and a kernel keep none of the slices that they were made from.", func(t *harness.Trial) {
 			s, out := t.Stream(), t.Memory(small)
 			src, params := check.Get(t.Probes()), slices.Clone(probes.Signatures["bp_iota"])
-			src.Code, src.Options = slices.Clone(src.Code), slices.Clone(src.Options)
+			// A backend that takes the code for a C string reads the bytes after its end too.
+			src.Code, src.Options = slices.Concat(src.Code, []byte("not code"))[:len(src.Code)], slices.Clone(src.Options)
 			m := t.Load(src)
 			clear(src.Code)
 			clear(src.Options)
@@ -192,6 +197,14 @@ var Modules = []harness.Case{
 			check.Refused("code that lacks a definition", check.ErrOf(t.LoadModule(t.Ctx, probes.Source(sdk.FormatCUDA, storeCUDA, "-DFIRST=1"))),
 				sdk.ErrCompile, "SECOND")
 			expectOptionRefused(t, probes.Source(sdk.FormatCUDA, storeCUDA, "-DFIRST=1", "-DSECOND=0"))
+			// The code has now failed twice. These options differ from some that it was loaded with only in the first.
+			checkStores(t, t.Stream(), t.Load(probes.Source(sdk.FormatCUDA, storeCUDA, "-DFIRST=5", "-DSECOND=0")), "store", 5)
+			for _, format := range []sdk.Format{sdk.FormatPTX, sdk.FormatCubin, sdk.FormatCodeObject} {
+				if slices.Contains(t.Info.Formats, format) {
+					check.Refused("the same code as "+string(format),
+						check.ErrOf(t.LoadModule(t.Ctx, probes.Source(format, storeCUDA, "-DFIRST=5", "-DSECOND=0"))), sdk.ErrCompile)
+				}
+			}
 		}).With(feature.Format(sdk.FormatCUDA)),
 	// The bytes after the end of the slice are not PTX. A backend that passes the slice to its driver as a C string reads
 	// on into them.
@@ -243,6 +256,7 @@ var Modules = []harness.Case{
 					}
 				}
 			}
+			checkChangingArguments(t)
 		}).With(feature.Format(sdk.FormatGo)),
 	harness.Rule("backend.module.go", sdk.CapKernels,
 		"A device that declares Go keeps its own map of the functions, and takes an error or a panic in one for failed work.",

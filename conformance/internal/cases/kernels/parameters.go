@@ -114,6 +114,21 @@ var Parameters = []harness.Case{
 					}
 				})
 			}
+			// These modules are loaded together, and their functions have one name.
+			types := map[string]dlpack.DType{
+				"ui8": dlpack.Uint8, "i16": dlpack.Int16, "i32": dlpack.Int32, "ui64": dlpack.Uint64, "complex<f64>": dlpack.Complex128,
+			}
+			lists := [][]string{{"ui8", "i16", "i32"}, {"complex<f64>", "ui64", "ui8"}}
+			modules := sample.List(len(lists), func(i int) sdk.Module {
+				return t.Load(passingOn(sample.List(3, func(j int) string { return "3x" + lists[i][j] })...))
+			})
+			for _, i := range []int{0, 1, 0} {
+				want := sample.List(4, func(j int) sdk.Parameter {
+					return sdk.Parameter{Param: sdk.In(types[lists[i][min(j, 2)]]), Shape: []int64{3}}
+				})
+				want[3].Access = sdk.Writes
+				expectParameters(readParameters(t, modules[i], "last", 0), want, 0)
+			}
 		}).With(feature.Format(sdk.FormatStableHLO)).With(feature.Signatures),
 	harness.Rule("backend.launch.most-parameters", sdk.CapKernels,
 		"A function can have as many parameters as the device declares.", func(t *harness.Trial) {
