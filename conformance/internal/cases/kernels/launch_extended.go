@@ -13,7 +13,6 @@ import (
 	"github.com/backplane/backplane/conformance/internal/harness"
 	"github.com/backplane/backplane/conformance/internal/probes"
 	"github.com/backplane/backplane/conformance/internal/sample"
-	"github.com/backplane/backplane/dlpack"
 	"github.com/backplane/backplane/sdk"
 )
 
@@ -50,7 +49,9 @@ func checkAttributes(t *harness.Trial) {
 	}
 	all := everyAttribute()
 	for _, cluster := range []sdk.Dim{along(0, 3), along(1, 2), along(2, 3), along(2, 4), {X: 2}, {Y: 2, Z: 1}, {X: 1, Y: 1}} {
-		all = append(all, sdk.LaunchAttributes{Cluster: cluster})
+		for flags := range 4 {
+			all = append(all, sdk.LaunchAttributes{Cooperative: flags&1 != 0, Dependent: flags&2 != 0, Cluster: cluster})
+		}
 	}
 	for _, a := range all {
 		t.Set(s, out, 0)
@@ -66,6 +67,9 @@ func checkAttributes(t *harness.Trial) {
 			check.Refused(what, err, sdk.ErrInvalidArgument)
 		case !combined: // A device need not take a cooperative launch together with another attribute.
 			check.That(err == nil, "%s gave %v", what, err)
+		}
+		if expected != nil {
+			expectNotRun(t, s, "a launch a second time", &sdk.ExtendedLaunch{Launch: *l, LaunchAttributes: a})
 		}
 		if err != nil {
 			t.Expect(s, "the output of "+what+", which was refused,", out, sample.Repeat(out.Size, 0))
@@ -99,12 +103,21 @@ func checkAccepted(t *harness.Trial, s sdk.Stream, l *sdk.Launch, want []byte, a
 			return
 		}
 		checkGridOnce(t, s, l.Kernel, probes.Line(5), probes.Line(1), false, false)
+		odd := probes.OverGrid(l.Kernel, probes.Line(5), l.Block, out)
+		if a.Cluster.Count() > 1 {
+			t.ExpectMalformed(s, "the same cluster in a grid that it does not divide", launchWith(t, s, odd, a))
+		}
+		check.OK(launchWith(t, s, odd, sdk.LaunchAttributes{}))
+		placed := probes.Coordinates(odd.Grid, odd.Block)
+		harness.ExpectValues[uint32](t, s, "the output of a later launch with no attribute", out.Slice(0, int64(len(placed))), placed)
 		grid := cmp.Or(a.Cluster, probes.Line(1))
 		if limit, _ := t.Info.Properties.Int(sdk.PropMaxSharedBytes); limit >= 4000 && t.HasFeature(feature.SharedKernel) && grid.Count() == 1 {
 			sum := probes.Alone(t.Probe("bp_shared"), sdk.Arg{Region: out}, sdk.Arg{Bits: 1000})
 			sum.SharedBytes = 4000
 			check.OK(launchWith(t, s, sum, a))
 			harness.ExpectValues[uint32](t, s, "the sum in shared memory", out.Slice(0, 4), sample.Filled(4, 500_500, 4))
+			sum.SharedBytes = 1 << 31
+			check.That(t.Refusal(s, launchWith(t, s, sum, a)) != nil, "a launch with %d bytes of shared memory succeeded", sum.SharedBytes)
 		}
 		if t.HasFeature(feature.StructKernel) {
 			data := sample.Noise(structSize, 1)
@@ -116,23 +129,29 @@ func checkAccepted(t *harness.Trial, s sdk.Stream, l *sdk.Launch, want []byte, a
 	})
 }
 
-// checkCooperative checks that a cooperative grid of blocks of that shape may have exactly what is resident.
-func checkCooperative(t *harness.Trial, s sdk.Stream, k sdk.Kernel, block sdk.Dim, shared int64) {
-	units, _ := t.Info.Properties.Int(sdk.PropComputeUnits)
-	info := check.Get(harness.Ask(t, sdk.OpDescribeKernel, sdk.BlockShape{Threads: int64(block.Count()), SharedBytes: shared}, uint64(k)))
-	resident := uint32(units * info.BlocksPerUnit)
-	check.During(fmt.Sprintf("with blocks of %v and %d shared bytes, of which %d are resident", block, shared, resident), func() {
-		check.That(resident > 0, "the device has cooperative launches, and no room for a block")
-		launch := func(grid sdk.Dim) error {
-			return launchWith(t, s, &sdk.Launch{Kernel: k, Grid: grid, Block: block, SharedBytes: uint32(shared)},
-				sdk.LaunchAttributes{Cooperative: true})
+// checkLibraryLaunches calls bp_fill with geometries that no kernel could have, and with attributes that must be refused.
+func checkLibraryLaunches(t *harness.Trial, s sdk.Stream, fill sdk.Kernel) {
+	out := t.Memory(small)
+	l := probes.Alone(fill, sdk.Arg{Region: out}, sdk.Arg{})
+	launches := []func() error{func() error { return t.Launch(s, l) }}
+	if t.HasFeature(feature.ExtendedLaunches) {
+		launches = append(launches, func() error { return launchWith(t, s, l, sdk.LaunchAttributes{}) })
+		for _, a := range everyAttribute() {
+			if a.Check(t.Info.Properties, l.Grid) != nil {
+				expectNotRun(t, s, "a library call", &sdk.ExtendedLaunch{Launch: *l, LaunchAttributes: a})
+			}
 		}
-		for _, grid := range []sdk.Dim{probes.Line(2 * resident), probes.Line(resident + 1), {X: resident, Y: 2, Z: 1},
-			{X: resident, Y: 1, Z: 2}} {
-			t.ExpectMalformed(s, fmt.Sprint("a cooperative grid of ", grid), launch(grid))
+	}
+	for _, launch := range launches {
+		for _, shape := range [][2]sdk.Dim{{probes.Line(3), probes.Line(8192)}, {along(2, 70_001), probes.Line(1)}} {
+			l.Grid, l.Block = shape[0], shape[1]
+			l.Args[1].Bits++
+			check.During(fmt.Sprintf("a call with %v blocks of %v threads", l.Grid, l.Block), func() {
+				check.OK(launch())
+				harness.ExpectValues[uint32](t, s, "the output", out, sample.Filled(small, uint32(l.Args[1].Bits), 4))
+			})
 		}
-		check.OK(t.Refusal(s, launch(probes.Line(resident))))
-	})
+	}
 }
 
 // ExtendedLaunches checks the extension for structs, attributes and occupancy, and calls of library functions.
@@ -209,36 +228,24 @@ var ExtendedLaunches = []harness.Case{
 				limits.BlocksPerUnit = many.BlocksPerUnit
 				check.That(limits == many, "for blocks of %+v the kernel's limits are %+v, and otherwise %+v", shape, limits, many)
 			}
+			expectNoRoom(t, k, many)
+			describeKernel(t, k, 1) // A backend that sets the kernel up for the shape in question must not leave it so.
 			largest := probes.Alone(k)
 			largest.Block.X, largest.SharedBytes = uint32(max(many.MaxBlockThreads, 1)), uint32(many.MaxSharedBytes)
 			check.During(fmt.Sprintf("a launch at the limits %+v", many), func() { check.OK(t.Refusal(s, t.Launch(s, largest))) })
-			if declared, _ := t.Info.Properties.Int(sdk.PropCooperativeLaunch); declared != 0 {
+			if declares(t, sdk.PropCooperativeLaunch) {
 				checkCooperative(t, s, k, probes.Line(256), 0)
 				checkCooperative(t, s, k, probes.Line(64), 0)
 				checkCooperative(t, s, k, sdk.Dim{X: 16, Y: 8, Z: 4}, 0)
 				checkCooperative(t, s, k, probes.Line(64), many.MaxSharedBytes/2)
 			}
+			checkNotResident(t, s, k)
+			later := describeKernel(t, k, 256)
+			check.That(later == many, "the kernel was described as %+v, and after its launches as %+v", many, later)
 		}).With(feature.KernelInfo),
 	harness.Rule("backend.launch.kernel-limits", sdk.CapKernels|sdk.CapGrids,
-		"A kernel's description has its own bounds and shared memory, and a launch at those limits runs.", func(t *harness.Trial) {
-			s, out := t.Stream(), t.Memory(4)
-			for _, c := range []struct{ threads, shared int64 }{{64, 8192}, {128, 1024}} {
-				t.Apart(fmt.Sprintf("for a kernel with %+v", c), func(t *harness.Trial) {
-					m := t.Load(probes.Source(sdk.FormatCUDA, fmt.Sprintf(`extern "C" __global__ void __launch_bounds__(%d) store(unsigned *out) {
-  __shared__ char room[%d];
-  volatile char *at = room + threadIdx.x;
-  *at = 7, *out = *at;
-}`, c.threads, c.shared)))
-					k := check.Get(t.Kernel(m, "store", []sdk.Param{sdk.Out(dlpack.Uint32)}))
-					info := describeKernel(t, k, 32)
-					check.That(cmp.Or(info.MaxBlockThreads, c.threads) == c.threads && cmp.Or(info.StaticSharedBytes, c.shared) == c.shared,
-						"the description is %+v", info)
-					l := probes.Alone(k, sdk.Arg{Region: out})
-					l.Block.X, l.SharedBytes = uint32(c.threads), uint32(info.MaxSharedBytes)
-					t.ExpectLaunch(s, "the output at the kernel's limits", l, sample.Filled(4, 7, 4))
-				})
-			}
-		}).With(feature.Format(sdk.FormatCUDA)).With(feature.KernelInfo),
+		"A kernel's description has its own bounds and shared memory, and a launch at those limits runs.",
+		checkKernelLimits).With(feature.Format(sdk.FormatCUDA)).With(feature.KernelInfo),
 	harness.Rule("backend.library.order", sdk.CapKernels,
 		"A library call gets its stream, its buffers and its scalars, keeps the order of that stream, and can be captured.",
 		func(t *harness.Trial) {
@@ -253,13 +260,18 @@ var ExtendedLaunches = []harness.Case{
 			s, out := t.Stream(), t.Memory(small)
 			first := check.Get(t.LoadModule(t.Ctx, probes.Library))
 			callFill(t, s, t.ProbeOf(first, "bp_fill"), out, 1)
-			k := t.ProbeOf(t.Load(probes.Library), "bp_fill")
+			m := t.Load(probes.Library)
+			k := t.ProbeOf(m, "bp_fill")
 			t.Sync(s)
 			check.OK(t.UnloadModule(first))
 			for i, geometry := range []sdk.Dim{probes.Line(1), probes.Line(7), {X: 4, Y: 3, Z: 2}} {
 				l := probes.Alone(k, sdk.Arg{Region: out}, sdk.Arg{Bits: uint64(i + 2)})
 				l.Grid, l.Block = geometry, geometry
 				t.ExpectLaunch(s, fmt.Sprint("the output with a grid and a block of ", geometry), l, sample.Filled(small, uint32(i+2), 4))
+			}
+			checkLibraryLaunches(t, s, k)
+			for _, name := range []string{"bp_fil", "bp_fill2", "BP_FILL"} {
+				check.Refused("asking for "+name, check.ErrOf(t.Kernel(m, name, probes.Signatures["bp_fill"])), sdk.ErrNotFound)
 			}
 			callFill(t, s, k, sdk.Region{}, 9)
 			t.Expect(s, "the earlier output, after a call with an empty buffer,", out, sample.Filled(small, 4, 4))
@@ -290,5 +302,17 @@ var ExtendedLaunches = []harness.Case{
 			out := t.Zeroed(s)
 			check.OK(t.Launch(s, probes.Alone(t.ProbeOf(m, "bp_fill"), sdk.Arg{Region: out}, sdk.Arg{Bits: 9})))
 			t.Expect(s, "the output of the next call", out, sample.Filled(small, 9, 4))
+			// The module's functions take turns, and that must not pass the failure of one to the stream of the next.
+			other, fail, fill := t.Stream(), t.ProbeOf(m, "bp_fail"), t.ProbeOf(m, "bp_fill")
+			for round := range uint32(2) {
+				err := t.Launch(s, probes.Alone(fail))
+				callFill(t, s, fill, out, round)
+				done := t.Recorded(s)
+				err = errors.Join(err, t.SyncEvent(t.Ctx, done))
+				callFill(t, other, fill, out.Slice(0, 4), 7)
+				t.Sync(other)
+				check.Refused("a call that fails before one that works", errors.Join(err, t.SyncStream(t.Ctx, s)), sdk.ErrWorkFailed)
+				t.Expect(s, "the output of the later calls", out, sample.Spliced(sample.Filled(small, round, 4), 0, sample.Filled(4, 7, 4)))
+			}
 		}).With(feature.LibraryCalls),
 }

@@ -162,8 +162,21 @@ var Limits = []harness.Case{
 			limit, _ := t.Info.Properties.Int(sdk.PropMaxSharedBytes)
 			n := uint32(cmp.Or(limit, 16<<10)/4 + 1)
 			l := probes.Alone(k, sdk.Arg{Region: out}, sdk.Arg{Bits: uint64(n)})
-			for _, l.SharedBytes = range []uint32{4 * n, 1 << 31, math.MaxUint32} {
-				err := t.Refusal(s, t.Launch(s, l))
+			fitting := probes.Alone(k, sdk.Arg{Region: out}, sdk.Arg{Bits: uint64(n - 1)})
+			fitting.SharedBytes = 4 * (n - 1)
+			// A launch that fits comes before every other try, so a backend that remembers either verdict shows it.
+			for i, bytes := range []uint32{4 * n, 4 * n, 1 << 31, math.MaxUint32, 4 * n, 1 << 31, 4 * n} {
+				if i%2 == 0 {
+					t.Set(s, out, 0)
+					t.ExpectLaunch(s, "the sum of a launch that fits", fitting, sample.Filled(4, uint32(uint64(n)*uint64(n-1)/2), 4))
+				}
+				l.SharedBytes = bytes
+				var err error
+				if (i == 4 || i == 5) && t.Has(sdk.CapCapture) {
+					err = t.TryAsGraph(s, func() error { return t.Launch(s, l) })
+				} else {
+					err = t.Refusal(s, t.Launch(s, l))
+				}
 				check.That(!errors.Is(err, sdk.ErrWorkFailed), "a launch with %d bytes of shared memory was accepted, and gave %v", l.SharedBytes, err)
 				if err == nil {
 					check.That(l.SharedBytes == 4*n || limit == 0, "a launch with %d bytes of shared memory succeeded", l.SharedBytes)
