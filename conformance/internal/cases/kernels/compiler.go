@@ -17,13 +17,16 @@ import (
 )
 
 // templated returns a source with two instances of a kernel template. Each stores base plus its own number, and base
-// reaches it through two headers.
+// reaches it through two headers. The source also needs a header that is empty, and an option.
 func templated(base string) sdk.Source {
 	src := probes.Source(sdk.FormatCUDA, `#include "deep/outer.h"
+#include "empty.h"
 namespace ns {
-template <class T, int N> __global__ void store(T *out) { *out = BASE + N; }
-}`)
-	src.Headers = map[string][]byte{"deep/outer.h": []byte(`#include "base.h"`), "base.h": []byte("#define BASE " + base)}
+template <class T, int N> __global__ void store(T *out) { *out = BASE + N * STEP; }
+}`, "-DSTEP=1")
+	src.Headers = map[string][]byte{
+		"deep/outer.h": []byte(`#include "base.h"`), "base.h": []byte("#define BASE " + base), "empty.h": {},
+	}
 	src.Names = []string{"ns::store<unsigned, 1>", "ns::store<unsigned, 2>"}
 	return src
 }
@@ -44,6 +47,38 @@ func readModule(t *harness.Trial, m sdk.Module, part sdk.ModulePart) (all []byte
 			return all
 		}
 	}
+}
+
+// counter has a kernel that changes a variable, and a constant whose size is no multiple of a word. It has a name and no
+// header.
+var counter = sdk.Source{Format: sdk.FormatCUDA, Names: []string{"&ns::steps"}, Code: []byte(`__device__ unsigned pair[5];
+namespace ns { __constant__ unsigned char steps[5] = {1, 1, 1, 1, 1}; }
+extern "C" __global__ void store(unsigned *out) { *out = pair[4], pair[4] += ns::steps[4 - threadIdx.x]; }`)}
+
+// checkCounter copies to and from the variables of m, which is a load of counter, with launches in between. A backend that
+// skips a repeated copy, or keeps the variable's bytes elsewhere, misses what the kernel has done.
+func checkCounter(t *harness.Trial, s sdk.Stream, m sdk.Module) {
+	for _, name := range []string{"pai", "pair2", "PAIR", "store"} {
+		check.Refused("asking for the variable "+name, check.ErrOf(harness.Ask(t, sdk.OpFindGlobal, name, uint64(m))), sdk.ErrNotFound)
+	}
+	check.Refused("asking for a variable as a kernel", check.ErrOf(t.Kernel(m, "pair", nil)), sdk.ErrNotFound)
+	size := check.Get(harness.Ask(t, sdk.OpFindGlobal, "&ns::steps", uint64(m))).Size
+	check.That(size == 5, "a constant of 5 bytes is said to have %d", size)
+	k := check.Get(t.Kernel(m, "store", []sdk.Param{sdk.Out(dlpack.Uint32)}))
+	start, steps := t.MemoryWith(s, sample.Filled(20, 100, 4)), t.MemoryWith(s, sample.Repeat(8, 3))
+	out, before := t.Memory(20), t.Memory(4)
+	t.ExpectMalformed(s, "writing a byte more than a constant holds",
+		harness.Enqueue(t, s, sdk.OpWriteGlobal, "&ns::steps", uint64(m), steps.Slice(0, 6)))
+	check.OK(harness.Enqueue(t, s, sdk.OpWriteGlobal, "&ns::steps", uint64(m), steps.Slice(0, 5)))
+	t.CheckQueued(s, out, append(sample.Filled(16, 100, 4), sample.Filled(4, 106, 4)...), func() {
+		for range 2 {
+			check.OK(harness.Enqueue(t, s, sdk.OpWriteGlobal, "pair", uint64(m), start))
+			for range 2 {
+				check.OK(t.Launch(s, probes.Alone(k, sdk.Arg{Region: before})))
+				check.OK(harness.Enqueue(t, s, sdk.OpReadGlobal, "pair", uint64(m), out))
+			}
+		}
+	})
 }
 
 // Compiler checks the extension for headers, templates, images and a module's variables.
@@ -71,24 +106,49 @@ var Compiler = []harness.Case{
 		}).With(feature.Format(sdk.FormatCUDA)).With(feature.Compiler),
 	harness.Rule("backend.compiler.image", sdk.CapKernels,
 		"A compiled module's image loads again, and has each template under its symbol.", func(t *harness.Trial) {
-			src := templated("10")
-			s, m := t.Stream(), t.Load(src)
-			again := t.Load(sdk.Source{Format: sdk.Format(readModule(t, m, sdk.PartFormat)), Code: readModule(t, m, sdk.PartImage)})
-			checkStores(t, s, again, check.Get(harness.Ask(t, sdk.OpSymbol, src.Names[1], uint64(m))), 12)
-			check.Refused("asking for the symbol of another name", check.ErrOf(harness.Ask(t, sdk.OpSymbol, "other", uint64(m))), sdk.ErrNotFound)
+			// The two modules are loaded together, and have one of their names in common.
+			s, sources := t.Stream(), []sdk.Source{templated("10"), templated("20")}
+			sources[1].Names = []string{sources[0].Names[1], "ns::store<unsigned, 21>"}
+			first := check.Get(t.LoadModule(t.Ctx, sources[0]))
+			unload := t.AtEnd(harness.Release, func() { check.OK(t.UnloadModule(first)) })
+			modules, wants := []sdk.Module{first, t.Load(sources[1])}, [][]uint32{{11, 12}, {22, 41}}
+			var images []sdk.Source
+			for i, m := range modules {
+				images = append(images, sdk.Source{Format: sdk.Format(readModule(t, m, sdk.PartFormat)), Code: readModule(t, m, sdk.PartImage)})
+				again := t.Load(images[i])
+				for j, name := range sources[i].Names {
+					checkStores(t, s, again, check.Get(harness.Ask(t, sdk.OpSymbol, name, uint64(m))), wants[i][j])
+				}
+				for _, name := range []string{"other", "ns::store", "ns::store<unsigned, 2", sources[1-i].Names[1-i]} {
+					check.Refused("asking for the symbol of "+name, check.ErrOf(harness.Ask(t, sdk.OpSymbol, name, uint64(m))), sdk.ErrNotFound)
+				}
+			}
+			unload()
+			successor := t.Load(images[1]) // It may get the handle of the module that is gone.
+			check.That(len(readModule(t, successor, sdk.PartImage)) == 0, "a binary that was loaded after a source was unloaded has an image")
+			check.Refused("asking a binary for a name of a source that was unloaded",
+				check.ErrOf(harness.Ask(t, sdk.OpSymbol, sources[0].Names[0], uint64(successor))), sdk.ErrNotFound)
 		}).With(feature.Format(sdk.FormatCUDA)).With(feature.Compiler),
 	harness.Rule("backend.compiler.parts", sdk.CapKernels,
 		"Each part of a compiled module is read whole from any offset, and a module that was loaded as a binary has none.",
 		func(t *harness.Trial) {
-			// The numbers make an image of several pages.
+			// The numbers make an image of several pages, and the warnings make a log of more than one.
+			warnings := strings.Repeat("#warning "+strings.Repeat("long ", 100)+"\n", 80)
 			numbers := strings.Join(sample.List(sdk.MaxPayload, func(i int) string { return fmt.Sprint(uint32(i)*2654435761, "u") }), ",")
-			s, src := t.Stream(), probes.Source(sdk.FormatCUDA, `#warning bp_warns
+			s, src := t.Stream(), probes.Source(sdk.FormatCUDA, warnings+`#warning bp_warns
 __device__ unsigned numbers[] = {`+numbers+`};
 extern "C" __global__ void store(unsigned *out) { *out = numbers[threadIdx.x + 1]; }`)
 			t.Apart("loading the source for the first time", func(t *harness.Trial) { readModule(t, t.Load(src), sdk.PartLog) })
 			m := t.Load(src)
 			log, image := readModule(t, m, sdk.PartLog), readModule(t, m, sdk.PartImage)
-			check.That(bytes.Contains(log, []byte("bp_warns")), "the log lacks the compiler's warning: %q", log)
+			check.That(bytes.Contains(log, []byte("bp_warns")), "the log of %d bytes lacks the compiler's last warning", len(log))
+			for _, part := range []sdk.ModulePart{sdk.PartLog, sdk.PartFormat} {
+				whole := readModule(t, m, part)
+				for _, offset := range []int{min(1, len(whole)), max(len(whole)-1, 0), len(whole)} {
+					page := check.Get(harness.Ask(t, sdk.OpReadModule, sdk.ModulePage{Part: part, Offset: int64(offset)}, uint64(m)))
+					check.Same(fmt.Sprintf("part %d at offset %d", part, offset), page, whole[offset:min(offset+sdk.MaxPayload, len(whole))])
+				}
+			}
 			for _, offset := range []int{1, sdk.MaxPayload - 1, sdk.MaxPayload + 7, len(image) - 1, len(image)} {
 				offset = min(offset, len(image))
 				page := check.Get(harness.Ask(t, sdk.OpReadModule, sdk.ModulePage{Part: sdk.PartImage, Offset: int64(offset)}, uint64(m)))
@@ -133,6 +193,12 @@ extern "C" __global__ void store(unsigned long long *out) {
 				}
 				check.OK(harness.Enqueue(t, s, sdk.OpReadGlobal, "&ns::second", uint64(m), out.Slice(4, 4)))
 				harness.ExpectValues[uint32](t, s, "the variable", out.Slice(4, 4), sample.Filled(4, 7, 4))
+				if size == 0 {
+					image := t.Load(sdk.Source{Format: sdk.Format(readModule(t, m, sdk.PartFormat)), Code: readModule(t, m, sdk.PartImage)})
+					symbol := check.Get(harness.Ask(t, sdk.OpSymbol, "&ns::second", uint64(m)))
+					check.OK(harness.Enqueue(t, s, sdk.OpReadGlobal, symbol, uint64(image), out.Slice(8, 4)))
+					harness.ExpectValues[uint32](t, s, "the variable of the module's image", out.Slice(8, 4), sample.Filled(4, 7, 4))
+				}
 				check.OK(harness.Enqueue(t, s, sdk.OpWriteGlobal, "&ns::second", uint64(m), out.Slice(0, 4)))
 				t.Sync(s)
 				unload() // The next module may get its handle.
@@ -143,8 +209,7 @@ extern "C" __global__ void store(unsigned long long *out) {
 			src := probes.Source(sdk.FormatCUDA, `__device__ unsigned pair[2] = {3, 4};
 extern "C" __global__ void store(unsigned *out) { *out = pair[0] * pair[1]; }`)
 			s, m, twin := t.Stream(), t.Load(src), t.Load(src)
-			longer := t.Load(probes.Source(sdk.FormatCUDA, `__device__ unsigned pair[5];
-extern "C" __global__ void store(unsigned *out) { *out = pair[4]++; }`))
+			longer := t.Load(counter)
 			addresses := map[uint64]bool{}
 			for i, module := range []sdk.Module{m, twin, longer} {
 				found, want := check.Get(harness.Ask(t, sdk.OpFindGlobal, "pair", uint64(module))), []int64{8, 8, 20}[i]
@@ -162,5 +227,6 @@ extern "C" __global__ void store(unsigned *out) { *out = pair[4]++; }`))
 			t.ExpectMalformed(s, "writing more than the variable holds", harness.Enqueue(t, s, sdk.OpWriteGlobal, "pair", uint64(m), in))
 			checkStores(t, s, m, "store", 20)
 			checkStores(t, s, twin, "store", 12)
+			checkCounter(t, s, longer)
 		}).With(feature.Format(sdk.FormatCUDA)).With(feature.Compiler),
 }
