@@ -181,4 +181,10 @@ var Sizes = []harness.Case{
 				free(m)
 			}
 		}),
+	harness.Rule("backend.size.successors", harness.Core,
+		"Memory of every kind works as that kind, whichever kind of the same size was freed just before.", checkSuccessors),
+	harness.Rule("backend.size.room-returns", sdk.CapMemoryInfo|sdk.CapStableAddresses,
+		"A request of any kind that found no room takes nothing, and succeeds once smaller blocks of any kind are freed.", checkRoomReturns),
+	harness.Rule("backend.size.accounting", sdk.CapMemoryInfo,
+		"Shareable memory counts as used, and freeing a handle of any kind gives back no more and no less than it took.", checkAccounting),
 }
