@@ -239,6 +239,7 @@ var Growing = []harness.Case{
 					a, b := t.AddressOf(parts[0].Region), t.AddressOf(parts[1].Region)
 					check.That(max(a, b)-min(a, b) >= uint64(capacity), "the two ranges start at %#x and %#x", a, b)
 				}
+				checkWideRange(t, s, parts[0].Slice(0, capacity))
 			})
 		}
 	}),

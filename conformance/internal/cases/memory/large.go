@@ -5,172 +5,16 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"maps"
 	"math"
-	"slices"
 
-	"github.com/backplane/backplane/conformance/internal/cases/products"
 	"github.com/backplane/backplane/conformance/internal/check"
 	"github.com/backplane/backplane/conformance/internal/feature"
 	"github.com/backplane/backplane/conformance/internal/harness"
-	"github.com/backplane/backplane/conformance/internal/probes"
 	"github.com/backplane/backplane/conformance/internal/sample"
 	"github.com/backplane/backplane/internal/sys/footprint"
 	"github.com/backplane/backplane/internal/sys/shm"
 	"github.com/backplane/backplane/sdk"
 )
-
-// landmarksOf returns the offsets of a few small ranges in an allocation of that size: at its ends, across the points
-// where 31 and 32 bits run out, and where an offset that lost its high bits would land. The cases compare only these,
-// because comparing gibibytes would take too long.
-func landmarksOf(size int64) []int64 {
-	last := (size - small) / small * small
-	offsets := []int64{0, 1 << 16, 1<<26 - small/2, 1<<30 - small/2, 1<<31 - small/2, 1<<31 + 1<<16, 1<<32 - small/2, 1<<32 + 1<<16}
-	return append(slices.DeleteFunc(offsets, func(at int64) bool { return at+small > last }), last)
-}
-
-// landmarks are those of an allocation of [sample.Large].
-var landmarks = landmarksOf(sample.Large)
-
-// landmark returns the bytes for the landmark with index i.
-func landmark(i int, seed byte) []byte { return sample.Noise(small, seed+byte(i)) }
-
-// setLandmarks writes each landmark of r.
-func setLandmarks(t *harness.Trial, s sdk.Stream, r sdk.Region, seed byte) {
-	for i, at := range landmarksOf(r.Size) {
-		t.Store(s, r.Slice(at, small), landmark(i, seed))
-	}
-}
-
-// checkLandmarks checks that each landmark of r holds what want gives for its index. after names the operations that
-// wrote them.
-func checkLandmarks(t *harness.Trial, s sdk.Stream, after string, r sdk.Region, want func(i int) []byte) {
-	for i, at := range landmarksOf(r.Size) {
-		t.Expect(s, fmt.Sprintf("after %s, the memory at offset %#x", after, at), r.Slice(at, small), want(i))
-	}
-}
-
-// checkOffsets checks that every operation reaches each landmark of r, both queued and in a graph.
-func checkOffsets(t *harness.Trial, s sdk.Stream, r sdk.Region) {
-	near, offsets := t.Memory(small), landmarksOf(r.Size)
-	setLandmarks(t, s, r, 0)
-	checkLandmarks(t, s, "writes", r, func(i int) []byte { return landmark(i, 0) })
-	for i, at := range offsets {
-		check.OK(t.Copy(s, near, r.Slice(at, small)))
-		t.Expect(s, fmt.Sprintf("a copy from offset %#x", at), near, landmark(i, 0))
-	}
-
-	// Each writer gives dst bytes that follow from the number n, and returns them.
-	writers := map[string]func(dst sdk.Region, n uint32) []byte{
-		"copies": func(dst sdk.Region, n uint32) []byte {
-			t.Set(s, near, byte(n))
-			check.OK(t.Copy(s, dst, near))
-			return sample.Repeat(small, byte(n))
-		},
-		"fills": func(dst sdk.Region, n uint32) []byte {
-			check.OK(t.Fill(s, dst, 0x100+n, 1<<(n%3)))
-			return sample.Filled(small, 0x100+n, 1<<(n%3))
-		},
-	}
-	if t.Has(sdk.CapKernels) && t.Aligned(small/2) == small/2 {
-		k := t.Probe("bp_iota")
-		writers["launches"] = func(dst sdk.Region, n uint32) []byte {
-			check.OK(t.Launch(s, probes.Iota(k, dst, n)))
-			return probes.Counting(n)
-		}
-		if t.Offers(&sdk.OpLaunch.Operation) {
-			writers["extended launches"] = func(dst sdk.Region, n uint32) []byte {
-				check.OK(t.QueueCall(s, (&sdk.ExtendedLaunch{Launch: *probes.Iota(k, dst, n)}).Encode()))
-				return probes.Counting(n)
-			}
-		}
-		if t.HasFeature(feature.LibraryCalls) {
-			fill := t.ProbeOf(t.Load(probes.Library), "bp_fill")
-			writers["library calls"] = func(dst sdk.Region, n uint32) []byte {
-				check.OK(t.Launch(s, probes.Alone(fill, sdk.Arg{Region: dst}, sdk.Arg{Bits: uint64(n)})))
-				return sample.Filled(small, n, 4)
-			}
-		}
-	}
-	if t.Offers(&sdk.OpCopyStrided.Operation) {
-		checkLongSteps(t, s, r)
-		writers["strided copies"] = func(dst sdk.Region, n uint32) []byte {
-			t.Set(s, near, byte(n))
-			check.OK(t.CopyStrided(s, dst, near, harness.Dense(small)))
-			return sample.Repeat(small, byte(n))
-		}
-	}
-	var wants [][]byte
-	for _, name := range slices.Sorted(maps.Keys(writers)) {
-		queue := func() {
-			for _, at := range offsets {
-				wants = append(wants, writers[name](r.Slice(at, small), uint32(len(wants)+1)))
-			}
-		}
-		latest := func(i int) []byte { return wants[len(wants)-len(offsets)+i] }
-		queue()
-		checkLandmarks(t, s, name, r, latest)
-		if t.Has(sdk.CapCapture) {
-			t.RunAsGraph(s, queue)
-			checkLandmarks(t, s, name+" in a graph", r, latest)
-		}
-	}
-
-	if t.Has(sdk.CapPeer) {
-		other := t.Peer()
-		theirs := other.Arena(other.Stream(), small, 9)
-		for _, at := range offsets {
-			check.OK(t.CopyPeer(s, r.Slice(at, small), other.Ordinal, theirs.Region))
-		}
-		checkLandmarks(t, s, "peer copies", r, func(int) []byte { return theirs.Mirror })
-	}
-	if t.Offers(&sdk.OpGemm.Operation) {
-		products.CheckFarApart(t, s, r)
-	}
-	if t.Offers(&sdk.OpAddress.Operation) {
-		for _, at := range offsets {
-			start, got := t.AddressOf(r), t.AddressOf(r.Slice(at, 1))
-			check.That(got == start+uint64(at), "the memory lies at %#x, and its byte %#x at %#x", start, at, got)
-		}
-	}
-}
-
-// checkLongSteps checks strided copies whose few elements lie all over r. Each step is either as long as r, or fits in 31
-// bits while the sum of the steps does not.
-func checkLongSteps(t *harness.Trial, s sdk.Stream, r sdk.Region) {
-	t.PrepareStrided()
-	for round := range 24 {
-		// The far dimension is one of up to three. The others are a row of four elements, and two such rows.
-		c := sdk.StridedCopy{Width: []int64{8, 1, 16, 4}[round%4], Dims: 1 + int64(round/4%3)}
-		far, count, backward := t.Rand.Int64N(c.Dims), []int64{2, 5}[round/12], t.Rand.IntN(2) == 0
-		near, block := c.Width, c.Width
-		for i := c.Dims - 1; i >= 0; i-- {
-			c.Shape[i], c.Src.Step[i], c.Dst.Step[i] = 2+2*(i/2), block, near
-			if i == far {
-				c.Shape[i], c.Dst.Step[i] = count, (r.Size-256)/(count-1)/16*16
-			} else {
-				near *= c.Shape[i]
-			}
-			block *= c.Shape[i]
-		}
-		step := c.Dst.Step[far]
-		if backward {
-			c.Dst.First, c.Dst.Step[far] = step*(count-1), -step
-		}
-		in, out := t.Arena(s, block, byte(round)), t.Memory(block)
-		check.OK(t.CopyStrided(s, r, in.Region, c))
-		// The same copy with a short step shows what each of the far places must hold.
-		packed, want := c, make([]byte, block)
-		packed.Dst.First, packed.Dst.Step[far] = c.Dst.First/step*near, c.Dst.Step[far]/step*near
-		applyStrided(&packed, want, in.Mirror)
-		for i := range count {
-			t.Expect(s, fmt.Sprintf("offset %#x after a copy of %s", i*step, describe(c)), r.Slice(i*step, near), want[i*near:][:near])
-		}
-		c.Dst, c.Src = c.Src, c.Dst
-		check.OK(t.CopyStrided(s, out, r, c))
-		t.Expect(s, "the result of a copy of "+describe(c), out, in.Mirror)
-	}
-}
 
 // checkLargeStrided repeats the first landmark of src all over dst. A real accelerator gets single bytes, of which there
 // are more than 32 bits can count. Any other device would take too long over those, and gets the widest elements.
@@ -241,11 +85,14 @@ var Large = []harness.Case{
 				r := t.MemoryOf(sample.Large, sdk.AllocOptions{Shareable: t.Has(sdk.CapSharedMemory)})
 				setLandmarks(t, s, r, 0)
 				expectLandmarks("the device's memory", from(r))
+				var others []sdk.Region
 				if t.Has(sdk.CapDLPack | sdk.CapStableAddresses) {
-					expectLandmarks("borrowed memory", from(t.Borrowed(t.Loan(r), sample.Large)))
+					others = append(others, t.Borrowed(t.Loan(r), sample.Large))
+					expectLandmarks("borrowed memory", from(others[0]))
 				}
 				if t.Has(sdk.CapDurableMemory) {
-					expectLandmarks("opened memory", from(t.Opened(t.Share(r), sample.Large)))
+					others = append(others, t.Opened(t.Share(r), sample.Large))
+					expectLandmarks("opened memory", from(others[len(others)-1]))
 				}
 				if t.Has(sdk.CapPeer) {
 					other := t.Peer()
@@ -254,6 +101,12 @@ var Large = []harness.Case{
 						check.OK(other.CopyPeer(theirs, copied, t.Ordinal, r.Slice(at, small)))
 						other.Expect(theirs, fmt.Sprintf("a peer's copy from offset %#x", at), copied, landmark(i, 0))
 					}
+				}
+				if t.IsIsolated() {
+					return // A plugin process sends offsets alike for all memory, and the rest takes long there.
+				}
+				for _, other := range others {
+					check.During("in borrowed or opened memory", func() { checkOffsets(t, s, other) })
 				}
 			})
 		}).With(feature.LargeMemory),
@@ -334,4 +187,37 @@ var Large = []harness.Case{
 				}
 			}
 		}).With(feature.LargeMemory).With(feature.FullDepth).Slowly(),
+	// The same file lies all along the range. Its size is no power of two, so that no two landmarks are the same bytes.
+	harness.Rule("backend.large.repeated-piece", sdk.CapDurableMemory,
+		"Every operation reaches offsets past 4 GiB in a range of pieces, however little memory the device has.", func(t *harness.Trial) {
+			if t.HasFeature(feature.LargeMemory) || (t.Info.Accelerator && t.Emulation() == "") {
+				return // Other cases have real memory of that size, and a GPU's memory may be short because others have it.
+			}
+			const pieces = 33
+			m, err := t.Alloc(130<<20, sdk.AllocOptions{Shareable: true})
+			if errors.Is(err, sdk.ErrOutOfMemory) {
+				return
+			}
+			file := t.Share(t.Keep(check.Get(m, err), 1))
+			m, err = t.Alloc(pieces*file.Size, sdk.AllocOptions{Growing: true})
+			if errors.Is(err, sdk.ErrOutOfMemory) {
+				return
+			}
+			r := t.Keep(check.Get(m, err), 0)
+			for range pieces {
+				piece, err := t.OpenMemory(file)
+				if errors.Is(err, sdk.ErrOutOfMemory) {
+					return // A device may count each mapping as memory.
+				}
+				_, err = harness.Ask(t, sdk.OpPlace, sdk.ReadOnly, 0, r.Slice(r.Size, file.Size), sdk.Region{Memory: check.Get(piece, err), Size: 1})
+				check.OK(t.Free(piece))
+				if errors.Is(err, sdk.ErrOutOfMemory) {
+					return
+				}
+				check.OK(err)
+				r.Size += file.Size
+			}
+			t.Protect(r, sdk.ReadWrite)
+			checkOffsets(t, t.Stream(), r)
+		}).With(feature.PlacedMemory).Slowly(),
 }
