@@ -8,6 +8,7 @@ import (
 	"github.com/backplane/backplane/conformance/internal/check"
 	"github.com/backplane/backplane/conformance/internal/harness"
 	"github.com/backplane/backplane/conformance/internal/sample"
+	"github.com/backplane/backplane/dlpack"
 	"github.com/backplane/backplane/internal/sys/ffi"
 	"github.com/backplane/backplane/internal/sys/shm"
 	"github.com/backplane/backplane/sdk"
@@ -25,7 +26,12 @@ var Exchange = []harness.Case{
 			t.FreeAtEnd(pages.Close)
 			for i, size := range []int64{1 << 16, 1 << 20, 1 << 17} {
 				t.Apart(fmt.Sprintf("with %d bytes pinned", size), func(t *harness.Trial) {
+					before := sample.Noise(1<<20, byte(i))
+					copy(pages.Bytes, before)
 					end := t.Keep(check.Get(t.Pin(pages.Bytes[:size])), size).Slice(size-small, small)
+					check.Same("pages that have just been pinned", pages.Bytes, before)
+					check.OK(t.Copy(s, r, end))
+					t.Expect(s, "a copy of what the pages held before", r, before[size-small:size])
 					t.Set(s, r, byte(i+1))
 					check.OK(t.Copy(s, end, r))
 					t.Sync(s)
@@ -79,6 +85,34 @@ var Exchange = []harness.Case{
 					t.Expect(s, "memory that was written at its address", a.Region, a.Mirror)
 				}
 				check.That(t.Loan(a.Region) == addr, "memory of %d bytes has moved", size)
+			}
+		}),
+	harness.Rule("backend.exchange.foreign-loans", sdk.CapDLPack,
+		"Host memory that the device never had can be borrowed as any array, and is its owner's alone once the handle is freed.",
+		func(t *harness.Trial) {
+			if t.Info.Accelerator || !t.Info.DLPack.Type.IsHost() || t.Info.ImportAlignment > small {
+				return
+			}
+			s, pages, want := t.Stream(), check.Get(shm.Private(4*small)), sample.Noise(4*small, 1)
+			t.FreeAtEnd(pages.Close)
+			// One address comes back with more bytes, with fewer, and with as many of another type.
+			for _, layout := range []dlpack.Layout{
+				{DType: dlpack.Float32, Shape: []int64{4, 8}}, {DType: dlpack.Float32, Shape: []int64{3, 5, 128}}, {DType: dlpack.Int32},
+				{DType: dlpack.Uint8, Shape: []int64{4}}, {DType: dlpack.Float16, Shape: []int64{7, 3}},
+			} {
+				copy(pages.Bytes, t.Scramble(want))
+				t.Apart(fmt.Sprint("borrowed as ", layout.DType, layout.Shape), func(t *harness.Trial) {
+					size, opts := layout.Len()*layout.DType.Size(), sdk.AllocOptions{DType: layout.DType, Shape: layout.Shape}
+					r, copied := t.Keep(check.Get(t.Borrow(ffi.Address(pages.Bytes[small:]), size, opts)), size), t.Memory(size)
+					clear(opts.Shape)
+					check.OK(t.Copy(s, copied, r))
+					t.Expect(s, "a copy of the memory", copied, want[small:][:size])
+					t.Expect(s, "the last byte", r.Slice(size-1, 1), want[small+size-1:][:1])
+					if t.Has(sdk.CapStableAddresses) {
+						t.Store(s, r, t.Scramble(want[small:][:size]))
+					}
+				})
+				check.Same("the owner's bytes", pages.Bytes, want)
 			}
 		}),
 	harness.Rule("backend.exchange.counted-loans", sdk.CapDLPack,

@@ -22,7 +22,10 @@ var Processes = []harness.Case{
 			for i, size := range []int64{small, 100, 3<<20 + 1} {
 				data := sample.Noise(size, byte(i))
 				r := t.Shareable(s, data)
-				m, err := other.OpenMemory(t.Share(r))
+				shared := t.Share(r)
+				t.Share(t.Shareable(s, sample.Noise(size, 8))) // Naming other memory must leave the first name as it is.
+				m, err := other.OpenMemory(shared)
+				clear(shared.Token)
 				if err != nil && !t.IsIsolated() && !t.Has(sdk.CapDurableMemory) {
 					return
 				}
@@ -35,6 +38,21 @@ var Processes = []harness.Case{
 				check.OK(other.Free(m))
 				other.MemoryWith(theirs, sample.Noise(size, 9))
 				t.Expect(s, "the memory, after the other handle was freed,", r, data)
+			}
+		}),
+	harness.Rule("backend.sharing.outlives-instance", sdk.CapSharedMemory|sdk.CapDurableMemory,
+		"Durable memory keeps its contents after the device and the backend that made it are closed.", func(t *harness.Trial) {
+			var shared sdk.SharedMemory
+			want := sample.Noise(3<<20+1, 1)
+			t.Apart("in another instance", func(inner *harness.Trial) {
+				if other := inner.Elsewhere(); other != nil {
+					shared = check.Get(other.ShareMemory(other.Shareable(other.Stream(), want).Memory))
+					check.That(shared.File != nil, "durable memory has no file")
+					t.AtEnd(harness.Release, func() { check.OK(shared.File.Close()) })
+				}
+			})
+			if shared.File != nil {
+				t.Expect(t.Stream(), "the memory", t.Opened(shared, int64(len(want))), want)
 			}
 		}),
 	harness.Rule("backend.sharing.event-elsewhere", sdk.CapSharedEvents,
