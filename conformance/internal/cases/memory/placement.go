@@ -170,6 +170,29 @@ var Placement = []harness.Case{
 				}
 			})
 		}).With(feature.PlacedMemory),
+	harness.Rule("backend.placement.peer", sdk.CapDurableMemory|sdk.CapPeer,
+		"A peer reads pieces that were placed or protected since its last copy from their range.", func(t *harness.Trial) {
+			s, other := t.Stream(), t.Peer()
+			first, files := placeNew(t)
+			want, theirs, copied := sample.Noise(first.Size, 1), other.Stream(), other.Memory(small)
+			t.Store(s, first, want)
+			r := t.Reserve(placedCapacity).Slice(0, 0)
+			expect := func(after string) {
+				for _, at := range []int64{0, r.Size - small} {
+					check.OK(other.CopyPeer(theirs, copied, t.Ordinal, r.Slice(at, small)))
+					other.Expect(theirs, fmt.Sprintf("a peer's copy from offset %d after %s", at, after), copied, want[at:at+small])
+				}
+			}
+			for i, p := range []sdk.Protection{sdk.ReadWrite, sdk.ReadOnly, sdk.ReadWrite} {
+				r = placeMore(t, r, files[i:i+1], p)
+				expect("a piece was placed")
+				t.Protect(r, sdk.ReadOnly+sdk.ReadWrite-p)
+				expect("the protection changed")
+			}
+			t.Protect(r, sdk.ReadWrite)
+			check.OK(t.CopyPeer(s, r.Slice(0, small), other.Ordinal, copied))
+			t.Expect(s, "a copy from the peer", r.Slice(0, small), want[r.Size-small:])
+		}).With(feature.PlacedMemory),
 	harness.Rule("backend.placement.accounting", sdk.CapDurableMemory|sdk.CapMemoryInfo,
 		"Freeing a range of pieces that were made, opened and grown gives back exactly what they took.", func(t *harness.Trial) {
 			size := min(2*harness.MemorySlack, freeMemory(t)/16) &^ 0x1FFFFF

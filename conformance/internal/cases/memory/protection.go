@@ -17,6 +17,11 @@ type sealing struct {
 	seal func(t *harness.Trial, files []sdk.SharedMemory, whileWritable func(sdk.Region)) sdk.Region
 }
 
+// protectStart is [harness.Trial.Protect] for requests that must be exactly alike. It always names the first byte of r.
+func protectStart(t *harness.Trial, r sdk.Region, p sdk.Protection) {
+	check.Get(harness.Ask(t, sdk.OpProtect, p, 0, r.Slice(0, 1)))
+}
+
 // sealings has each way in which the host comes by read-only memory.
 var sealings = []sealing{
 	{"protected after it was placed", func(t *harness.Trial, files []sdk.SharedMemory, whileWritable func(sdk.Region)) sdk.Region {
@@ -57,6 +62,32 @@ var sealings = []sealing{
 		first := placeAgain(t, files[:1], sdk.ReadWrite)
 		r := placeMore(t, first, files[1:], sdk.ReadOnly)
 		return r.Slice(first.Size, r.Size-first.Size)
+	}},
+	// On a GPU the first write costs the device, so each of the next ways returns just the piece that is in doubt.
+	{"protected again after a writable last piece", func(t *harness.Trial, files []sdk.SharedMemory, _ func(sdk.Region)) sdk.Region {
+		first := placeAgain(t, files[:2], sdk.ReadOnly)
+		protectStart(t, first, sdk.ReadOnly)
+		r := placeMore(t, first, files[2:], sdk.ReadWrite)
+		protectStart(t, r, sdk.ReadOnly)
+		return r.Slice(first.Size+small, 4*small)
+	}},
+	{"protected after a read-only last piece", func(t *harness.Trial, files []sdk.SharedMemory, _ func(sdk.Region)) sdk.Region {
+		r := placeMore(t, placeAgain(t, files[:1], sdk.ReadWrite), files[1:], sdk.ReadOnly)
+		check.Get(harness.Ask(t, sdk.OpProtect, sdk.ReadOnly, 0, r.Slice(r.Size-1, 1)))
+		return r.Slice(0, 4*small)
+	}},
+	{"placed as read-only in a range made writable", func(t *harness.Trial, files []sdk.SharedMemory, _ func(sdk.Region)) sdk.Region {
+		first := placeAgain(t, files[:2], sdk.ReadOnly)
+		t.Protect(first, sdk.ReadWrite)
+		return placeMore(t, first, files[2:], sdk.ReadOnly).Slice(first.Size+small, 4*small)
+	}},
+	{"protected after another handle of its file", func(t *harness.Trial, files []sdk.SharedMemory, _ func(sdk.Region)) sdk.Region {
+		first, r := t.Opened(files[1], files[1].Size), t.Opened(files[1], files[1].Size)
+		protectStart(t, first, sdk.ReadOnly)
+		protectStart(t, r, sdk.ReadOnly)
+		protectStart(t, first, sdk.ReadWrite)
+		t.Opened(files[1], files[1].Size) // A later handle is writable, and must leave r as it is.
+		return r
 	}},
 }
 

@@ -125,26 +125,76 @@ func (p *memoryProgram) step() {
 	}
 }
 
-// placementProgram places pieces in one range and changes its protection, at random. After each step it writes the pieces
-// that the model says are writable, and checks that the others are not.
-func placementProgram(t *harness.Trial, s sdk.Stream, log *[]string) {
-	const most = 6
-	r := t.Reserve(most*2<<20).Slice(0, 0)
+// A placementStep is one step of a placement program.
+type placementStep int
+
+// The lowest bit of each of the first four steps is its protection.
+const (
+	placeWritable placementStep = iota
+	placeReadOnly
+	protectWritable
+	protectReadOnly
+	// growRange adds a piece by growing. The contract does not say what that does to read-only pieces, so a program leaves it
+	// out while it has any.
+	growRange
+)
+
+// mostPieces is how many pieces the range of a placement program has room for.
+const mostPieces = 6
+
+// randomPlacement returns the steps of a random placement program.
+func randomPlacement(t *harness.Trial) (steps []placementStep) {
+	for pieces := 0; len(steps) < 12; {
+		step := harness.Pick(t, placeReadOnly, placeWritable)
+		if pieces == 0 || (pieces < mostPieces && t.Rand.IntN(3) > 0) {
+			pieces++
+		} else {
+			step += protectWritable
+		}
+		steps = append(steps, step)
+	}
+	return steps
+}
+
+// shortPlacements returns every placement program of four steps that does not grow, and a few that do. A backend that skips a
+// request which seems to change nothing is wrong in one of them.
+func shortPlacements() [][]placementStep {
+	all := [][]placementStep{
+		{placeWritable, growRange, placeWritable, growRange, protectReadOnly, protectWritable},
+		{placeReadOnly, protectWritable, growRange, growRange, placeReadOnly, protectWritable},
+	}
+	for i := range placementStep(128) {
+		n := i * 37 % 128 // A brief run takes the first few, so those differ in every step.
+		all = append(all, []placementStep{n % 2, n / 2 % 4, n / 8 % 4, n / 32})
+	}
+	return all
+}
+
+// placementProgram places pieces in one range and changes its protection. After each step it writes the pieces that the model
+// says are writable, and checks that the others are not. If alike is set, each change of protection names the same region.
+func placementProgram(t *harness.Trial, s sdk.Stream, steps []placementStep, alike bool, log *[]string) {
+	r := t.Reserve(mostPieces*2<<20).Slice(0, 0)
 	var pieces []harness.Arena
 	var protections []sdk.Protection
-	for range 12 {
-		p := harness.Pick(t, sdk.ReadOnly, sdk.ReadWrite)
-		if len(pieces) == 0 || (len(pieces) < most && t.Rand.IntN(3) > 0) {
+	for _, step := range steps {
+		switch p, data := sdk.Protection(step%2), t.Scramble(make([]byte, small)); step {
+		case placeWritable, placeReadOnly:
 			*log = append(*log, fmt.Sprintf("place piece %d with protection %d", len(pieces), p))
 			piece, shared := t.Piece(sdk.PlacementUnit)
-			data := t.Scramble(make([]byte, small))
 			t.Store(s, piece.Slice(0, small), data)
 			t.Place(r, r.Size, piece, p)
 			pieces, protections = append(pieces, harness.Arena{Region: r.Slice(r.Size, small), Mirror: data}), append(protections, p)
 			r.Size += shared.Size
-		} else {
+		case growRange:
+			*log = append(*log, fmt.Sprint("grow by piece ", len(pieces)))
+			size := r.Size / int64(len(pieces)) // The backend has rounded the other pieces to this, so it rounds no further.
+			t.Grow(r, r.Size+size)
+			grown := harness.Arena{Region: t.Store(s, r.Slice(r.Size, small), data), Mirror: data}
+			pieces, protections = append(pieces, grown), append(protections, sdk.ReadWrite)
+			r.Size += size
+		case protectWritable, protectReadOnly:
 			*log = append(*log, fmt.Sprint("protect all with ", p))
-			t.Protect(r, p)
+			t.Protect(r.Slice(0, map[bool]int64{true: 1, false: r.Size}[alike]), p)
 			protections = slices.Repeat([]sdk.Protection{p}, len(pieces))
 		}
 		for i, piece := range pieces {
@@ -185,12 +235,21 @@ var Memory = []harness.Case{
 			}
 		}),
 	harness.Rule("backend.placement.programs", sdk.CapDurableMemory,
-		"In random programs that place and protect, exactly those pieces can be written that a model says.", func(t *harness.Trial) {
+		"In short and random programs that place, grow and protect, exactly those pieces can be written that a model says.",
+		func(t *harness.Trial) {
 			s := t.Stream()
+			t.OpenWindow(small)
+			short := shortPlacements()
+			for number := range t.Rounds(2, len(short)) {
+				t.Apart("wrong protection", func(t *harness.Trial) {
+					var log []string
+					explain(t, number, &log, func() { placementProgram(t, s, short[number], true, &log) })
+				})
+			}
 			for number := range t.Rounds(2, 12) {
 				t.Apart("wrong protection", func(t *harness.Trial) {
 					var log []string
-					explain(t, number, &log, func() { placementProgram(t, s, &log) })
+					explain(t, len(short)+number, &log, func() { placementProgram(t, s, randomPlacement(t), false, &log) })
 				})
 			}
 		}).With(feature.PlacedMemory),
