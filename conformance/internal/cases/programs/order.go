@@ -19,17 +19,16 @@ import (
 // orderSteps keeps the gates and the marks of a program within the bits of a uint64.
 const orderSteps = 64
 
-// past is the model of a point in a stream: the gates and the marks that the point comes after, and whether failed work
-// does. A mark is a fill of one byte, which shows whether a stream has reached it. Gates and marks are sets with a bit
-// for the step that made each.
+// past is the model of a point in a stream: the gates, the marks and the failed work that the point comes after. A mark
+// is a fill of one byte, which shows whether a stream has reached it. Each field is a set, with a bit for the step that
+// made each member.
 type past struct {
-	gates, marks uint64
-	failed       bool
+	gates, marks, failures uint64
 }
 
 // join adds all that other comes after.
 func (p *past) join(other past) {
-	p.gates, p.marks, p.failed = p.gates|other.gates, p.marks|other.marks, p.failed || other.failed
+	p.gates, p.marks, p.failures = p.gates|other.gates, p.marks|other.marks, p.failures|other.failures
 }
 
 // orderStream is a stream, with the past of its end.
@@ -46,6 +45,9 @@ type orderEvent struct {
 	past
 	device *harness.Trial
 	handle sdk.Event
+	// stream has the latest record that was made outside a capture. captured is set if a record in a capture has followed.
+	stream   *orderStream
+	captured bool
 }
 
 // orderProgram is the state of one order program, on the device and in the model.
@@ -68,6 +70,12 @@ type orderProgram struct {
 	// callbacks is set in a program where some gates and marks are callbacks. called has the marks that those have made.
 	callbacks bool
 	called    atomic.Uint64
+	// mixed is set in a mixed program. graphs has the graphs that it has yet to launch, and unlaunched the marks that were only
+	// captured. failing, unless it is zero, is a kernel that fails, which the program launches with tickets.
+	mixed      bool
+	graphs     []orderGraph
+	unlaunched uint64
+	failing    sdk.Kernel
 	// choices are the numbers that step picks from. Each program leaves out some kinds of step and repeats others, so that a
 	// long pattern of a few kinds comes up often.
 	choices []int
@@ -105,22 +113,17 @@ func (p *orderProgram) step(n int) {
 			p.release(gates[0])
 		}
 	case choice < 14 && e.device == d:
-		p.logf("record e%d on s%d", j, i)
-		check.OK(d.RecordEvent(e.handle, s.handle))
-		e.past = s.past
+		p.record(j, i)
 	case choice < 20:
+		p.revive(j)
 		p.logf("s%d waits for e%d", i, j)
 		s.join(e.past)
-		if e.device == d {
-			check.OK(d.WaitEvent(s.handle, e.handle))
-		} else {
-			check.OK(d.WaitPeerEvent(s.handle, e.device.Ordinal, e.handle))
-		}
+		waitFor(d, s.handle, e.device, e.handle)
 	case choice < 21:
 		p.logf("replace e%d", j)
 		check.OK(e.device.DestroyEvent(e.handle))
 		p.Vary(p.chosen)
-		e.handle, e.past = check.Get(e.device.NewEvent(p.EventOptions)), past{}
+		e.handle, e.past, e.captured = check.Get(e.device.NewEvent(p.EventOptions)), past{}, false
 	case choice < 22 && !s.awaited && p.IndependentStreams(harness.Many) == harness.Many:
 		p.logf("replace s%d", i)
 		end := d.Recorded(s.handle)
@@ -129,8 +132,8 @@ func (p *orderProgram) step(n int) {
 		s.handle, s.past = check.Get(d.NewStream(p.StreamOptions)), past{}
 	case choice < 24 && p.fail != nil && d == p.Trial:
 		p.logf("fail on s%d", i)
-		p.fail(s.handle)
-		s.failed = true
+		p.queueFailure(s.handle, n)
+		s.failures |= bit
 	case choice < 23 && p.fail == nil:
 		p.logf("a goroutine waits for s%d", i)
 		handle := s.handle
@@ -142,12 +145,21 @@ func (p *orderProgram) step(n int) {
 	case choice < 31:
 		p.observeStream(i)
 	default:
+		p.revive(j)
 		// An event keeps its failure, so a second look must agree with the first.
 		for range 2 {
 			p.observe(fmt.Sprint("e", j), e.past, func() (bool, error) { return e.device.QueryEvent(e.handle) },
 				func(ctx context.Context) error { return e.device.SyncEvent(ctx, e.handle) })
 		}
 	}
+}
+
+// record records event j on stream i.
+func (p *orderProgram) record(j, i int) {
+	s, e := p.streams[i], p.events[j]
+	p.logf("record e%d on s%d", j, i)
+	check.OK(s.device.RecordEvent(e.handle, s.handle))
+	e.past, e.stream, e.captured = s.past, s, false
 }
 
 // byCallback reports whether the current step uses a callback, and logs that.
@@ -161,12 +173,12 @@ func (p *orderProgram) byCallback() bool {
 
 // hold holds s with a gate or with a callback that does not return, until its result is called.
 func (p *orderProgram) hold(s *orderStream) (open func()) {
-	if p.Info.Accelerator || !p.byCallback() { // A GPU's driver has one thread for all callbacks.
+	if s.device.Info.Accelerator || !s.device.Has(sdk.CapCallbacks) || !p.byCallback() { // A GPU's driver has one thread for all callbacks.
 		return s.device.Gate(s.handle)
 	}
 	opened := make(chan struct{})
 	open = p.AtEnd(harness.Unblock, func() { close(opened) })
-	check.OK(p.Callback(s.handle, func() { <-opened }))
+	check.OK(s.device.Callback(s.handle, func() { <-opened }))
 	return open
 }
 
@@ -208,9 +220,8 @@ func (p *orderProgram) release(g int) {
 // none left.
 func (p *orderProgram) observeStream(i int) {
 	s := p.streams[i]
-	if p.observe(fmt.Sprint("s", i), s.past, func() (bool, error) { return s.device.QueryStream(s.handle) },
-		func(ctx context.Context) error { return s.device.SyncStream(ctx, s.handle) }) {
-		s.failed = false
+	if p.observe(fmt.Sprint("s", i), s.past, func() (bool, error) { return s.device.QueryStream(s.handle) }, p.streamWait(s)) {
+		s.failures = 0
 	}
 }
 
@@ -220,7 +231,8 @@ func (p *orderProgram) observe(name string, at past, query func() (bool, error),
 	if at.gates&p.closed != 0 {
 		p.logf("find %s pending", name)
 		p.checkMarks(0) // This also gives it time to finish wrongly.
-		if p.Rand.IntN(8) == 0 {
+		// A plugin process may still be in a wait that was given up, and the stream must not capture meanwhile.
+		if p.Rand.IntN(8) == 0 && (!p.mixed || !p.IsIsolated()) {
 			ctx, cancel := context.WithTimeout(p.Ctx, 100*time.Microsecond)
 			defer cancel()
 			check.Refused("a wait for "+name+", which is behind a gate,", wait(ctx), context.DeadlineExceeded)
@@ -232,8 +244,9 @@ func (p *orderProgram) observe(name string, at past, query func() (bool, error),
 	ctx, cancel := context.WithTimeout(p.Ctx, p.Timeout/3)
 	defer cancel()
 	err := harness.Pick(p.Trial, wait, func(ctx context.Context) error { return check.Poll(ctx, query) })(ctx)
-	if at.failed {
+	if at.failures != 0 {
 		check.Refused("waiting for "+name+", which comes after failed work,", err, sdk.ErrWorkFailed)
+		p.checkBlame(err, at.failures)
 	} else {
 		check.That(err == nil, "waiting for %s, which nothing holds and where nothing failed, gave %v", name, err)
 	}
@@ -249,6 +262,7 @@ func (p *orderProgram) checkMarks(done uint64) {
 	for n, cell := range cells {
 		cell |= byte(p.called.Load() >> n & 1)
 		check.That(cell == 1 || done>>n&1 == 0, "mark %d is missing after a wait that covers it", n)
+		check.That(cell == 0 || p.unlaunched>>n&1 == 0, "mark %d was made although it was only captured", n)
 		check.That(cell == 0 || p.behind[n]&p.closed == 0, "mark %d was made although it is behind a gate", n)
 	}
 	for waiter, gates := range p.waiters {
@@ -267,75 +281,4 @@ func (p *orderProgram) finish() {
 		}
 		p.release(gates[0])
 	}
-}
-
-// populate gives the program streams and events on a device.
-func (p *orderProgram) populate(d *harness.Trial, streams, events int) {
-	for range streams {
-		p.Vary(p.chosen)
-		s := &orderStream{device: d, handle: check.Get(d.NewStream(p.StreamOptions))}
-		p.AtEnd(harness.Settle, func() { d.Sync(s.handle) })
-		p.AtEnd(harness.Release, func() { check.OK(d.DestroyStream(s.handle)) })
-		p.streams = append(p.streams, s)
-	}
-	for range events {
-		p.Vary(p.chosen)
-		e := &orderEvent{device: d, handle: check.Get(d.NewEvent(p.EventOptions))}
-		p.AtEnd(harness.Release, func() { check.OK(d.DestroyEvent(e.handle)) })
-		p.events = append(p.events, e)
-	}
-}
-
-// Extra is what order programs have besides gates, records, waits and fills. At most one field is set.
-type Extra struct {
-	// Fail queues work that fails.
-	Fail func(sdk.Stream)
-	// peers has the programs run on up to two other devices as well.
-	peers     bool
-	callbacks bool
-}
-
-// RunOrder runs order programs.
-func RunOrder(t *harness.Trial, extra Extra) {
-	fail := extra.Fail
-	t.OpenWindow(small)
-	for number := range t.Rounds(6, map[bool]int{true: 300, false: 200}[fail != nil]) {
-		t.Apart("wrong order", func(t *harness.Trial) {
-			p := &orderProgram{Trial: t, observer: t.Stream(), fail: fail, callbacks: extra.callbacks, waiters: map[*harness.Background]uint64{}}
-			p.chosen, p.choices = t.Variant, randomChoices(t)
-			p.cells = t.MemoryWith(p.observer, make([]byte, orderSteps))
-			if !extra.peers {
-				p.populate(t, harness.Pick(t, 2, 3), harness.Pick(t, 1, 2, 2, 4))
-			} else {
-				for _, d := range t.Peers()[:min(len(t.Peers()), 2+number%2)] {
-					p.populate(d, 2, 1)
-				}
-			}
-			explain(t, number, &p.log, func() {
-				for n := range orderSteps {
-					p.step(n)
-				}
-				p.finish()
-			})
-		})
-	}
-}
-
-// Order checks which streams and events can finish in random programs.
-var Order = []harness.Case{
-	harness.Rule("backend.program.order", harness.Core,
-		"In random programs of gates, records and waits, exactly those streams and events finish that a model says.", func(t *harness.Trial) {
-			RunOrder(t, Extra{})
-		}),
-	harness.Rule("backend.program.callbacks", sdk.CapCallbacks,
-		"In such programs, each callback runs after all that comes before it, and holds up only what comes after it.", func(t *harness.Trial) {
-			RunOrder(t, Extra{callbacks: true})
-		}),
-	harness.Rule("backend.program.waits", harness.Core,
-		"After any three waits for the records of one or two streams, a stream goes on exactly when all those records are complete.",
-		func(t *harness.Trial) { RunWaits(t, nil) }),
-	harness.Rule("backend.program.peers", sdk.CapPeer,
-		"In such programs across devices, exactly those streams and events finish that a model says.", func(t *harness.Trial) {
-			RunOrder(t, Extra{peers: true})
-		}),
 }

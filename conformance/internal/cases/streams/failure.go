@@ -146,6 +146,20 @@ var Failures = []harness.Case{
 					"on a marked stream, %s whose context had ended gave %v, and the next wait %v", name, first, next)
 			}
 
+			// A wait that is going on when the work fails may report the failure, and must not clear it otherwise.
+			for name, report := range clearers(t, s, r) {
+				var first error
+				open := t.Gate(s)
+				waiter := t.InBackground(func() { first = report() })
+				check.That(!waiter.ReturnsIn(check.Patience/5), "%s returned although the stream is held", name)
+				fail(s)
+				open()
+				waiter.Join()
+				next := t.SyncStream(t.Ctx, s)
+				check.That(errors.Is(first, sdk.ErrWorkFailed) != errors.Is(next, sdk.ErrWorkFailed),
+					"%s that began before failed work was queued gave %v, and the next wait %v", name, first, next)
+			}
+
 			doomed, e := check.Get(t.NewStream(t.StreamOptions)), check.Get(t.NewEvent(t.EventOptions))
 			fail(doomed)
 			check.OK(t.RecordEvent(e, doomed))
@@ -189,6 +203,7 @@ var Failures = []harness.Case{
 		"In random programs, failure passes through events to the streams that wait for them, and nowhere else.", func(t *harness.Trial) {
 			programs.RunOrder(t, programs.Extra{Fail: t.Failing()})
 			programs.RunWaits(t, t.Failing())
+			programs.RunMixed(t, t.Failing())
 		}).With(feature.FailingWork),
 	harness.Rule("backend.failure.graph", sdk.CapKernels|sdk.CapCapture,
 		"Failed work in a graph marks the stream of each launch, and the rest of the graph still runs.", func(t *harness.Trial) {
@@ -314,5 +329,6 @@ var Failures = []harness.Case{
 				check.Refused("a wait for the other device's stream", other.SyncStream(t.Ctx, theirs), sdk.ErrWorkFailed)
 				check.Refused("a wait for the stream that failed", t.SyncStream(t.Ctx, s), sdk.ErrWorkFailed)
 			}
+			programs.RunFailedPeerWaits(t, fail)
 		}).With(feature.FailingWork),
 }
