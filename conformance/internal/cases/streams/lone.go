@@ -3,6 +3,7 @@ package streams
 import (
 	"fmt"
 	"slices"
+	"sync"
 	"sync/atomic"
 
 	"github.com/backplane/backplane/conformance/internal/check"
@@ -38,6 +39,20 @@ func blockersOf(t *harness.Trial) []blocker {
 			check.OK(t.WaitPeerEvent(s, peer.Ordinal, peer.Recorded(theirs)))
 			return open
 		}})
+	}
+	return blockers
+}
+
+// queuedBlockersOf is blockersOf for a stream that may already be held, and so cannot reach a callback yet.
+func queuedBlockersOf(t *harness.Trial) []blocker {
+	blockers := blockersOf(t)
+	if i := slices.IndexFunc(blockers, func(b blocker) bool { return b.name == "a callback" }); i >= 0 {
+		blockers[i].block = func(t *harness.Trial, s, _ sdk.Stream) func() {
+			left := make(chan struct{})
+			leave := t.AtEnd(harness.Unblock, func() { close(left) })
+			check.OK(t.Callback(s, func() { <-left }))
+			return leave
+		}
 	}
 	return blockers
 }
@@ -101,8 +116,8 @@ var Lone = []harness.Case{
 			}
 		}),
 	harness.Rule("backend.order.after-lone-work", harness.Core,
-		"A read and a write wait for work of every kind that is all that their stream has.", func(t *harness.Trial) {
-			s := t.Stream()
+		"A read, a write and a callback wait for work of every kind that is all that their stream has.", func(t *harness.Trial) {
+			s, side := t.Stream(), t.Stream()
 			for _, j := range t.Jobs(s, small) {
 				written := sample.Repeat(j.Dst.Size, 8)
 				t.Store(s, j.Dst, written)
@@ -116,13 +131,20 @@ var Lone = []harness.Case{
 			}
 			// With no gate, only the work itself can tell the backend that the stream is busy.
 			const size = 4 << 20
-			for _, j := range t.Jobs(s, size) {
+			for i, j := range t.Jobs(s, size) {
 				end := j.Dst.Slice(size-64, 64)
 				t.Store(s, end, make([]byte, 64))
 				j.Queue(s)
 				t.Expect(s, "the end of "+j.Name, end, j.Want[size-64:])
 				j.Queue(s)
 				t.Expect(s, "a write after "+j.Name, t.Store(s, end, make([]byte, 64)), make([]byte, 64))
+				if t.Has(sdk.CapCallbacks) && (t.Work == nil || i == 1) { // An extension's jobs are slow, so its first stands for all.
+					called := make(chan struct{})
+					j.Queue(s)
+					check.OK(t.Callback(s, sync.OnceFunc(func() { close(called) })))
+					check.That(check.Within(t.Timeout/2, func() { <-called }), "the callback after %s never ran", j.Name)
+					t.Expect(side, "once a later callback has run, the end of "+j.Name, end, j.Want[size-64:])
+				}
 			}
 		}),
 	// A new stream may get what the destroyed one had, such as the place where it keeps its arguments.

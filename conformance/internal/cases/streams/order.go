@@ -115,18 +115,39 @@ var Order = []harness.Case{
 	// A backend may collect work and submit it only at a later call. So the case makes no further call on the stream, and
 	// watches for the result from another.
 	harness.Rule("backend.order.progress", harness.Core,
-		"Work of every kind finishes with no later call on its stream.", func(t *harness.Trial) {
-			s, side := t.Stream(), t.Stream()
-			for _, j := range t.Jobs(s, small) {
+		"Work of every kind finishes with no later call on its stream, and whatever stops the stream after it.", func(t *harness.Trial) {
+			s, side, other := t.Stream(), t.Stream(), t.Stream()
+			blockers := queuedBlockersOf(t)
+			for i, j := range t.Jobs(s, small) {
 				got := make([]byte, j.Dst.Size)
+				expectEnd := func(what string) {
+					check.Eventually(t.Ctx, "the end of "+what, func() bool {
+						check.OK(t.Read(t.Ctx, side, got, j.Dst))
+						return string(got) == string(j.Want)
+					})
+				}
 				t.Set(s, j.Dst, 9)
 				t.Sync(s)
 				j.Queue(s)
-				check.Eventually(t.Ctx, "the end of "+j.Name, func() bool {
-					check.OK(t.Read(t.Ctx, side, got, j.Dst))
-					return string(got) == string(j.Want)
-				})
+				expectEnd(j.Name)
 				t.Sync(s)
+				// A backend may also collect the work of a busy stream, and submit it together with what follows.
+				tried := blockers
+				if t.Work != nil { // An extension has many jobs, which take turns.
+					tried = blockers[i%len(blockers):][:1]
+				}
+				for _, b := range tried {
+					t.Set(s, j.Dst, 9)
+					t.Sync(s)
+					first := t.Gate(s)
+					j.Queue(s)
+					second := b.block(t, s, other)
+					t.Set(s, j.Dst, 8)
+					first()
+					expectEnd(j.Name + " that comes before " + b.name)
+					second()
+					t.Expect(s, "what followed "+j.Name+" and "+b.name, j.Dst, sample.Repeat(j.Dst.Size, 8))
+				}
 			}
 		}),
 	harness.Rule("backend.order.wait-so-far", harness.Core,
@@ -314,6 +335,16 @@ var Order = []harness.Case{
 						r := t.Zeroed(free)
 						t.Gate(held)
 						t.ExpectFillWorks(free, "the buffer", r, 1)
+					})
+				}
+				if !t.Info.Accelerator { // A GPU's queues may be divided among the priorities.
+					t.Apart(fmt.Sprint("with many held streams of priority ", a), func(t *harness.Trial) {
+						t.StreamOptions.Priority = a
+						r := t.Memory(4)
+						for i, s := range t.Streams(t.IndependentStreams(40)) {
+							t.ExpectFillWorks(s, fmt.Sprintf("with %d held, the buffer", i), r, byte(i))
+							t.Gate(s)
+						}
 					})
 				}
 			}

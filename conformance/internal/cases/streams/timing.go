@@ -115,6 +115,8 @@ var Timing = []harness.Case{
 				between("the time across "+b.name, check.Get(t.Elapsed(start, end)), least, most)
 			}
 		}),
+	harness.Rule("backend.timing.every-record", sdk.CapTiming,
+		"Each record has a time of its own, whatever came before it and whatever its event was used for.", checkStamps),
 	harness.Rule("backend.timing.either-pending", sdk.CapTiming,
 		"The time is not ready while the latest record of either event is pending.", func(t *harness.Trial) {
 			held, free := t.Stream(), t.Stream()
