@@ -20,6 +20,16 @@ type bystander struct {
 	prepare func(t *harness.Trial, s sdk.Stream) func()
 }
 
+// forkedRun returns a call that captures a graph with a fork on streams of its own, and checks a launch of the graph.
+func forkedRun(t *harness.Trial) func() {
+	s, fork := t.Stream(), t.Stream()
+	r := t.Zeroed(s)
+	return func() {
+		t.RunAsGraph(s, func() { t.Follow(fork, s); t.Set(fork, r, 1); t.Follow(s, fork) })
+		t.Expect(s, "what the other graph writes", r, sample.Repeat(small, 1))
+	}
+}
+
 // bystanders returns those that the device has.
 func bystanders(t *harness.Trial) (all []bystander) {
 	add := func(has bool, name string, prepare func(t *harness.Trial, s sdk.Stream) func()) {
@@ -72,6 +82,26 @@ func bystanders(t *harness.Trial) (all []bystander) {
 		t.Set(fork, r, 1)
 		check.Refused("ending with a fork outstanding", check.ErrOf(t.EndCapture(s)), sdk.ErrCapture)
 	})
+	add(t.Has(sdk.CapCapture), "another capture that forks, and its graph", func(t *harness.Trial, _ sdk.Stream) func() {
+		return forkedRun(t)
+	})
+	if t.Has(sdk.CapPeer) && t.Ordinal == 0 {
+		add(t.Peer().Has(sdk.CapCapture), "a capture on another device, and its graph", func(t *harness.Trial, _ sdk.Stream) func() {
+			return forkedRun(t.Peer())
+		})
+	}
+	add(t.Has(sdk.CapCapture), "destroying a stream that was in an earlier capture", func(t *harness.Trial, s sdk.Stream) func() {
+		fork, r := check.Get(t.NewStream(t.StreamOptions)), t.Memory(small)
+		destroy := t.AtEnd(harness.Release, func() { check.OK(t.DestroyStream(fork)) })
+		t.Capture(s, func() { t.Follow(fork, s); t.Set(fork, r, 1); t.Follow(s, fork) })
+		return destroy
+	})
+	plain(t.Has(sdk.CapCallbacks), "a callback on another stream", func(t *harness.Trial) { check.OK(t.Callback(t.Stream(), func() {})) })
+	plain(t.Has(sdk.CapForeignCapture), "allocating unobtrusively", func(t *harness.Trial) {
+		var err error
+		t.Unobtrusively(func() { err = t.TryAlloc(small) })
+		check.OK(err)
+	})
 	plain(t.Has(sdk.CapMemoryInfo), "asking for free memory", func(t *harness.Trial) { _, _, err := t.MemoryInfo(); check.OK(err) })
 	plain(t.Has(sdk.CapPriorities), "asking for priorities", func(t *harness.Trial) { _, _, err := t.PriorityRange(); check.OK(err) })
 	plain(t.Has(sdk.CapPinnedMemory), "pinning and unpinning", func(t *harness.Trial) { t.Pinned(small) })
@@ -112,7 +142,7 @@ func bystanders(t *harness.Trial) (all []bystander) {
 	return all
 }
 
-// Bystanders checks calls that are made while a stream captures, and that do not name it.
+// Bystanders checks calls that are made while a stream captures or is marked, and that do not name it.
 var Bystanders = []harness.Case{
 	harness.Rule("backend.graph.bystanders", sdk.CapCapture,
 		"A call that names no stream works during a capture, and leaves that capture as it is.", func(t *harness.Trial) {
@@ -137,6 +167,23 @@ var Bystanders = []harness.Case{
 				})
 			}
 		}),
+	// Many such calls wait for the whole device inside, and a driver reports a failure to whichever wait comes first.
+	harness.Rule("backend.failure.bystanders", sdk.CapKernels,
+		"A call that does not wait for a marked stream neither reports its failure nor clears it.", func(t *harness.Trial) {
+			s, fail := t.Stream(), t.Failing()
+			for _, b := range bystanders(t) {
+				t.Apart("with "+b.name+" after failed work", func(t *harness.Trial) {
+					call := b.prepare(t, s)
+					t.Sync(s)
+					fail(s)
+					failed := t.Recorded(s)
+					check.Refused("a wait for an event", t.SyncEvent(t.Ctx, failed), sdk.ErrWorkFailed)
+					call()
+					check.Refused("a query of that event", check.ErrOf(t.QueryEvent(failed)), sdk.ErrWorkFailed)
+					check.Refused("the next wait for the stream", t.SyncStream(t.Ctx, s), sdk.ErrWorkFailed)
+				})
+			}
+		}).With(feature.FailingWork),
 	harness.Rule("backend.graph.other-work", sdk.CapCapture,
 		"Work of every kind runs at once on a stream that is not capturing, while another stream is.", func(t *harness.Trial) {
 			s, other := t.Stream(), t.Stream()

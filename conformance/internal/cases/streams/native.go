@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"slices"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -21,6 +22,18 @@ var Native = []harness.Case{
 			var err error
 			t.Unobtrusively(func() { calls++; err = t.SyncStream(t.Ctx, s) })
 			check.That(calls == 1, "the function ran %d times", calls)
+			check.OK(err)
+			t.Unobtrusively(func() { t.Unobtrusively(func() { calls++ }) })
+			check.That(calls == 2, "a function inside another ran %d times", calls-1)
+
+			// One caller's function may wait for work, which must hold up no other caller.
+			open, entered := t.Gate(s), make(chan struct{})
+			waiter := t.InBackground(func() { t.Unobtrusively(sync.OnceFunc(func() { close(entered); err = t.SyncStream(t.Ctx, s) })) })
+			check.That(check.Within(t.Timeout/3, func() { <-entered }), "the function never ran")
+			second := t.InBackground(func() { t.Unobtrusively(func() {}) })
+			check.That(second.ReturnsIn(t.Timeout/3), "a function waited for that of another goroutine")
+			open()
+			waiter.Join()
 			check.OK(err)
 		}),
 	harness.Rule("backend.native.capture-ids", sdk.CapForeignCapture|sdk.CapCapture,
@@ -46,20 +59,37 @@ var Native = []harness.Case{
 			t.Set(fork, r, 1)
 			check.Refused("ending with a fork outstanding", check.ErrOf(t.EndCapture(s)), sdk.ErrCapture)
 			check.That(idOf(s) == 0 && idOf(fork) == 0, "after a capture that failed, its streams have the ids %d and %d", idOf(s), idOf(fork))
+
+			// The streams now change roles, and one is asked through a handle that is older than the capture.
+			wrapped := t.Own(check.Get(t.WrapStream(check.Get(t.NativeStream(other)))))
+			check.That(idOf(wrapped) == 0, "a wrapped stream has the id %d before a capture", idOf(wrapped))
+			t.Capture(fork, func() {
+				t.Follow(s, fork)
+				t.Follow(other, s)
+				t.Set(other, r, 1)
+				t.Follow(s, other)
+				t.Follow(fork, s)
+				ids := []uint64{idOf(fork), idOf(s), idOf(other), idOf(wrapped)}
+				check.That(ids[0] != 0 && slices.Min(ids) == slices.Max(ids), "a capture and its chain of forks have the ids %v", ids)
+			})
+			check.That(idOf(other) == 0 && idOf(wrapped) == 0, "a fork of a fork has the ids %d and %d afterwards", idOf(other), idOf(wrapped))
 		}),
 	harness.Rule("backend.native.graph-releases", sdk.CapForeignCapture|sdk.CapCapture,
 		"Each function that waits for a graph's release is called once, for that graph alone, also if it was given on a fork.",
 		func(t *harness.Trial) {
-			s, fork, r := t.Stream(), t.Stream(), t.Memory(small)
-			var calls [2][3]atomic.Int32
-			var destroy [2]func()
+			r := t.Memory(small)
+			var calls [3][3]atomic.Int32
+			var destroy [3]func()
 			var refusal error
-			for i := range calls {
+			capture := func(i int, s, fork sdk.Stream, meanwhile func()) {
 				check.OK(t.BeginCapture(s))
 				t.Follow(fork, s)
 				t.Set(fork, r, 1)
 				for j, on := range []sdk.Stream{s, fork, s} {
 					refusal = cmp.Or(refusal, t.OnGraphRelease(on, func() { calls[i][j].Add(1) }))
+					if j == 0 {
+						meanwhile()
+					}
 				}
 				t.Follow(s, fork)
 				g := check.Get(t.EndCapture(s))
@@ -69,6 +99,10 @@ var Native = []harness.Case{
 					t.Sync(s)
 				}
 			}
+			// The second capture has the streams of the first, and the third begins and ends inside the second.
+			streams := t.Streams(4)
+			capture(0, streams[0], streams[1], func() {})
+			capture(1, streams[0], streams[1], func() { capture(2, streams[2], streams[3], func() {}) })
 			if errors.Is(refusal, sdk.ErrUnsupported) {
 				return
 			}
@@ -80,7 +114,9 @@ var Native = []harness.Case{
 				check.Eventually(t.Ctx, "the call of each function", func() bool { return !slices.Contains(new(counts(i))[:], 0) })
 				time.Sleep(check.Patience)
 			}
-			check.That(counts(0) == [3]int32{1, 1, 1} && counts(1) == counts(0), "the functions were called %v and %v times", counts(0), counts(1))
+			for i := range calls {
+				check.That(counts(i) == [3]int32{1, 1, 1}, "the functions of graph number %d were called %v times", i, counts(i))
+			}
 		}),
 	harness.Rule("backend.native.one-queue", sdk.CapNative,
 		"A stream and each handle that wraps it cover one another's work, and no other stream's.", func(t *harness.Trial) {
@@ -91,7 +127,9 @@ var Native = []harness.Case{
 			check.OK(t.DestroyStream(first))
 			check.That(check.Get(t.NativeStream(wrapped)) == native, "a wrapped stream has another native handle")
 			for _, pair := range [][2]sdk.Stream{{s, wrapped}, {wrapped, s}} {
-				t.Sync(pair[1])
+				for _, w := range harness.Ways { // The handle has now seen its stream idle in every way.
+					check.OK(w.Wait(t.Ctx, t, pair[1], e))
+				}
 				r, open := t.HeldFill(pair[0], 1)
 				t.ExpectUnfinished(pair[1], e, "its other handle is held")
 				t.Expect(other, "memory that only held work writes", r, make([]byte, small))

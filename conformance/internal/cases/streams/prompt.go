@@ -2,6 +2,7 @@ package streams
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"time"
 
@@ -176,6 +177,7 @@ func checkPromptCalls(t *harness.Trial, hold func(sdk.Stream) func(), waiters fu
 	for _, c := range calls {
 		t.Promptly(c.Name, func() { c.Make(); issued() })
 	}
+	check.That(!check.Get(t.QueryEvent(at.pending)) && !check.Get(t.QueryStream(at.behind)), "one of the calls let the held stream go on")
 }
 
 // blockingOperations returns the calls of extensions that may wait for queued work, and must hold up nobody else meanwhile.
@@ -274,6 +276,9 @@ var Prompt = []harness.Case{
 					ctx, cancel = context.WithCancel(t.Ctx) // This one has a deadline too, but far off.
 					time.AfterFunc(time.Millisecond, cancel)
 					check.Refused("being canceled before the deadline", wait(ctx), context.Canceled)
+					ctx, cancelWith := context.WithCancelCause(t.Ctx) // The cause is not the context's error.
+					time.AfterFunc(time.Millisecond, func() { cancelWith(errors.New("on purpose")) })
+					check.Refused("being canceled with a cause", wait(ctx), context.Canceled)
 					for _, limit := range []time.Duration{-time.Second, 50 * time.Microsecond, 2 * time.Millisecond} {
 						ctx, cancel := context.WithTimeout(t.Ctx, limit)
 						check.Refused(fmt.Sprintf("a time limit of %v", limit), wait(ctx), context.DeadlineExceeded)
