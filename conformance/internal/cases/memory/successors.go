@@ -93,6 +93,8 @@ func (c *succession) kinds(outer *harness.Trial) []successor {
 	add(grows, "typed and growing", sdk.AllocOptions{DType: dlpack.Float32, Shape: shape, Growing: true})
 	add(grows && shares && outer.Info.DLPack.Type.IsHost(), "growing and shareable", sdk.AllocOptions{Growing: true, Shareable: true})
 	add(c.address != 0, "growing and addressed", sdk.AllocOptions{Growing: true, Address: c.address})
+	add(c.address != 0 && outer.Info.DLPack.Type.IsHost(), "growing, addressed and shareable",
+		sdk.AllocOptions{Growing: true, Shareable: true, Address: c.address})
 	if outer.Has(sdk.CapDurableMemory) {
 		all = append(all, c.filed(outer, "opened", func(t *harness.Trial, file sdk.SharedMemory) sdk.Region { return t.Opened(file, c.size) }))
 	}
