@@ -9,7 +9,7 @@ var (
 	// OpAddress returns the address at which the device's kernels see a region.
 	OpAddress = NewBlockingOp[struct{}, uint64](ExtMemory, "address", OperandIn)
 	// OpGrow makes a region usable, or returns [ErrOutOfMemory] and changes nothing. The region lies at the start of an
-	// allocation that was made with [AllocOptions.Growing]. The part that was usable before keeps its address and its
-	// contents.
+	// allocation that was made with [AllocOptions.Growing]. The part that was usable before keeps its address, its
+	// contents and its protection.
 	OpGrow = NewBlockingOp[struct{}, struct{}](ExtMemory, "grow", OperandIn)
 )

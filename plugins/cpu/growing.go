@@ -3,6 +3,7 @@ package cpu
 import (
 	"context"
 	"errors"
+	"os"
 	"slices"
 	"sync/atomic"
 
@@ -50,7 +51,8 @@ func (d *device) grow(_ context.Context, c *sdk.Call, none struct{}) (struct{}, 
 		if err := checkRoom(r.Size - before); err != nil {
 			return none, err
 		}
-		if err := shm.Protect(a.bytes[:r.Size], true); err != nil {
+		// The pages that were usable already keep their protection.
+		if err := shm.Protect(a.bytes[before&^int64(os.Getpagesize()-1):r.Size], true); err != nil {
 			return none, scarce.Error(err)
 		}
 		if a.grown.CompareAndSwap(before, r.Size) {

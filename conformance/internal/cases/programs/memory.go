@@ -134,8 +134,7 @@ const (
 	placeReadOnly
 	protectWritable
 	protectReadOnly
-	// growRange adds a piece by growing. The contract does not say what that does to read-only pieces, so a program leaves it
-	// out while it has any.
+	// growRange adds a piece by growing, which leaves the protection of the others as it is.
 	growRange
 )
 
@@ -161,7 +160,7 @@ func randomPlacement(t *harness.Trial) (steps []placementStep) {
 func shortPlacements() [][]placementStep {
 	all := [][]placementStep{
 		{placeWritable, growRange, placeWritable, growRange, protectReadOnly, protectWritable},
-		{placeReadOnly, protectWritable, growRange, growRange, placeReadOnly, protectWritable},
+		{placeReadOnly, growRange, protectReadOnly, growRange, placeReadOnly, protectWritable, growRange},
 	}
 	for i := range placementStep(128) {
 		n := i * 37 % 128 // A brief run takes the first few, so those differ in every step.
