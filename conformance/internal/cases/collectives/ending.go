@@ -1,177 +1,97 @@
 package collectives
 
 import (
-	"fmt"
+	"context"
 	"sync/atomic"
 	"time"
 
 	"github.com/backplane/backplane/conformance/internal/check"
 	"github.com/backplane/backplane/conformance/internal/feature"
 	"github.com/backplane/backplane/conformance/internal/harness"
-	"github.com/backplane/backplane/conformance/internal/sample"
 	"github.com/backplane/backplane/sdk"
 )
 
-// expectFailed checks that the rank's group has failed, that it takes no more work, and that its device still works.
-func (r *rank) expectFailed(c sdk.Collective) {
-	check.Refused("checking the group", r.ask(sdk.OpCheckGroup), sdk.ErrWorkFailed)
-	buffer := r.Memory(sample.Small)
-	check.Refused("a later all-reduce", r.Refusal(r.stream, r.queue(sdk.OpAllReduce, c, buffer, buffer)), sdk.ErrWorkFailed)
-	check.Refused("a later broadcast",
-		r.Refusal(r.stream, r.queue(sdk.OpBroadcast, sdk.Collective{DType: c.DType, Root: int32(r.number)}, buffer)),
-		sdk.ErrWorkFailed)
-	whole := buffer.Slice(1024, 64*int64(r.size))
-	check.Refused("a later all-gather", r.Refusal(r.stream, r.queue(sdk.OpAllGather, c, whole, buffer.Slice(0, 64))), sdk.ErrWorkFailed)
-	check.Refused("a later reduce-scatter", r.Refusal(r.stream, r.queue(sdk.OpReduceScatter, c, buffer.Slice(0, 64), whole)),
-		sdk.ErrWorkFailed)
-	self := []sdk.Route{{From: int32(r.number), To: int32(r.number)}}
-	check.Refused("a later exchange", r.Refusal(r.stream, r.exchange(self, buffer.Slice(0, 8), buffer.Slice(8, 8))), sdk.ErrWorkFailed)
-	check.Refused("checking the group again", r.ask(sdk.OpCheckGroup), sdk.ErrWorkFailed)
-	r.ExpectFillWorks(r.stream, "a later buffer", buffer, 1)
+// isRealAccelerator reports whether the vendor's library runs on hardware, where a join takes seconds.
+func isRealAccelerator(t *harness.Trial) bool { return t.Info.Accelerator && t.Emulation() == "" }
+
+// expectAwaited checks that end waits for the work that queue puts behind a gate on the rank's stream.
+func (r *rank) expectAwaited(queue func(), what string, end func() error) {
+	var opened atomic.Bool
+	open := r.Gate(r.stream)
+	queue()
+	harness.WhileHeld(func() { opened.Store(true); open() }, func() {
+		check.OK(end())
+		check.That(opened.Load(), "%s returned while the group's work was held", what)
+	})
 }
 
-// waitAlone has the rank queue an operation that needs a peer, of the kind with that number. The last kind is a graph.
-func (r *rank) waitAlone(c sdk.Collective, kind int) {
-	buffer, peer := r.Memory(sample.Small), int32((r.number+1)%r.size)
-	part, whole := buffer.Slice(0, 64), buffer.Slice(1024, 64*int64(r.size))
-	[lonelyKinds]func(){
-		func() { check.OK(r.queue(sdk.OpAllReduce, c, buffer, buffer)) },
-		func() { check.OK(r.exchange([]sdk.Route{{From: peer, To: peer}}, part, sdk.Region{})) },
-		func() { check.OK(r.queue(sdk.OpAllGather, c, whole, part)) },
-		func() { check.OK(r.queue(sdk.OpReduceScatter, c, part, whole)) },
-		func() { check.OK(r.queue(sdk.OpReceiveBroadcast, sdk.Collective{DType: c.DType, Root: peer}, part)) },
-		func() { r.RunAsGraph(r.stream, func() { check.OK(r.queue(sdk.OpAllReduce, c, buffer, buffer)) }) },
-	}[kind]()
-}
-
-// lonelyKinds is how many kinds waitAlone has.
-const lonelyKinds = 6
-
-// endings checks how a group fails, and how it ends.
-var endings = []harness.Case{
-	rule("abort", harness.Core, "A group that is aborted fails its later work and its graphs, and leaves the device's other groups alone.",
-		func(t *harness.Trial) {
-			doomed, kept, c := join(t, nil), join(t, nil), sum(t)
-			doomed.run(doomed.everyKind(t, 64)...)
-			graphs := make([]sdk.Graph, len(doomed))
-			doomed.each(func(r *rank) {
-				if buffer := r.Memory(sample.Small); r.Has(sdk.CapCapture) {
-					graphs[r.number] = r.Capture(r.stream, func() { check.OK(r.queue(sdk.OpAllReduce, c, buffer, buffer)) })
-				}
-			})
-			doomed.each(func(r *rank) {
-				check.OK(r.ask(sdk.OpAbortGroup))
-				r.expectFailed(c)
-				if graph := graphs[r.number]; graph != 0 {
-					check.Refused("a launch of the group's graph", r.Refusal(r.stream, r.LaunchGraph(r.stream, graph)), sdk.ErrWorkFailed)
-				}
-				_ = r.ask(sdk.OpLeaveGroup) // It may report the abort.
-			})
-			check.During("in a new group with the same handles", func() {
-				again := join(t, func(m *sdk.GroupMember) { m.Group = doomed[m.Rank].group })
-				again.run(again.everyKind(t, 64)...)
-			})
-			kept.each(func(r *rank) { check.OK(r.ask(sdk.OpCheckGroup)) })
-			kept.run(kept.everyKind(t, 64)...)
-		}),
-	rule("abandoned", harness.Core, "Work that waits for a peer ends as failed work when its group is aborted, or has run for its timeout.",
-		func(t *harness.Trial) {
-			c := sum(t)
-			for round := range t.Rounds(2, 2*lonelyKinds) {
-				kind, timeout := round/2, []time.Duration{time.Hour, 100 * time.Millisecond}[round%2]
-				if kind == lonelyKinds-1 && !t.Has(sdk.CapCapture) {
-					break
-				}
-				t.Apart(fmt.Sprintf("with work of kind %d and a timeout of %v", kind, timeout), func(t *harness.Trial) {
-					r, start := join(t, func(m *sdk.GroupMember) { m.Timeout = timeout })[0], time.Now()
-					r.waitAlone(c, kind)
-					e := r.Recorded(r.stream)
-					if timeout == time.Hour {
-						r.ExpectBlocked(r.stream, "no peer has made its call")
-						check.OK(r.ask(sdk.OpCheckGroup))
-						check.OK(r.ask(sdk.OpAbortGroup))
-					}
-					check.Refused("a wait for an event after the work", r.SyncEvent(t.Ctx, e), sdk.ErrWorkFailed)
-					check.That(timeout == time.Hour || time.Since(start) >= timeout, "the work failed after %v", time.Since(start))
-					check.Refused("a wait for the work", r.SyncStream(t.Ctx, r.stream), sdk.ErrWorkFailed)
-					r.expectFailed(c)
-				})
-			}
-		}).With(feature.SeveralDevices),
-	rule("failed-peer", harness.Core, "Work fails if one of its ranks has been aborted in place of taking part.", func(t *harness.Trial) {
-		g, c := join(t, func(m *sdk.GroupMember) { m.Timeout = 300 * time.Millisecond }), sum(t)
-		g[0].waitAlone(c, 0)
-		check.OK(g[1].ask(sdk.OpAbortGroup))
-		check.Refused("a wait for the other rank's work", g[0].SyncStream(t.Ctx, g[0].stream), sdk.ErrWorkFailed)
-	}).With(feature.SeveralDevices),
-	rule("close-all", harness.Core, "Closing a device's groups ends the work of each that waits for a peer, and gives its failure.",
-		func(t *harness.Trial) {
-			if !t.Offers(&sdk.OpCloseGroups.Operation) {
-				return
-			}
-			ranks, c := []*rank{join(t, nil)[0], join(t, nil)[0]}, sum(t)
-			for _, r := range ranks {
-				r.waitAlone(c, 0)
-			}
-			check.Refused("closing the groups", check.ErrOf(harness.Ask(ranks[0].Trial, sdk.OpCloseGroups, 100*time.Millisecond, 0)),
-				sdk.ErrWorkFailed)
-			for _, r := range ranks {
-				check.Refused("a wait for the work", r.SyncStream(t.Ctx, r.stream), sdk.ErrWorkFailed)
-			}
-		}).With(feature.SeveralDevices),
-	rule("timeout-start", harness.Core, "An operation's timeout counts from when it starts to run.", func(t *harness.Trial) {
-		var seen string
-		for timeout := 200 * time.Millisecond; timeout < 4*time.Second; timeout *= 4 { // On a busy machine the run itself may be too slow.
-			seen = t.Child().Run(func(t *harness.Trial) {
-				g := join(t, func(m *sdk.GroupMember) { m.Timeout = timeout })
-				g.run(g.everyKind(t, 64)...)
-				calls := g.everyKind(t, 64)
-				g.each(func(r *rank) {
-					open := r.Gate(r.stream)
-					for _, c := range calls {
-						c.parts[r.number].queue()
-					}
-					t.Pause(timeout + timeout/2)
-					open()
-					for _, c := range calls {
-						check.During(c.name, c.parts[r.number].expect)
-					}
-					check.OK(r.ask(sdk.OpCheckGroup))
-				})
-			})
-			if seen == "" {
-				return
-			}
+// checkAwaitedWork checks that leaving, and closing all groups, also wait for an exchange, for a replay, and for work that is
+// not on the group's latest stream.
+func checkAwaitedWork(t *harness.Trial) {
+	for _, kind := range []string{"an exchange", "a replay", "work on an earlier stream"} {
+		if kind == "a replay" && !t.Has(sdk.CapCapture) {
+			continue
 		}
-		check.Failf("after a stream was held for longer than the timeout, %s", seen)
-	}),
+		t.Apart("with "+kind, func(t *harness.Trial) {
+			g := joinAlone(t, nil)
+			r, side := g[0], g.on((*rank).newStream)
+			g.run(g.everyKind(t, 64)...)
+			held, later := g.gathering(elementOf(64), 64, 1, false), side.gathering(elementOf(64), 64, 2, false)
+			queue := func() { r.queueAll(held, later) }
+			switch kind {
+			case "an exchange":
+				held = g.exchanges(t, 2, 64)
+				queue = func() { r.queueAll(held) }
+			case "a replay":
+				graph := r.Capture(r.stream, func() { r.queueAll(held) })
+				queue = func() { check.OK(r.LaunchGraph(r.stream, graph)) }
+			}
+			if t.Offers(&sdk.OpCloseGroups.Operation) {
+				r.expectAwaited(queue, "closing the groups", func() error { return check.ErrOf(harness.Ask(t, sdk.OpCloseGroups, time.Hour, 0)) })
+			}
+			r.expectAwaited(queue, "leaving", func() error { return r.ask(sdk.OpLeaveGroup) })
+			r.expectAll(held)
+		})
+	}
+}
+
+// endings checks how a group begins and ends.
+var endings = []harness.Case{
 	rule("leave", harness.Core, "Leaving a group waits for its work, and gives a failure of that work which nothing has reported.",
 		func(t *harness.Trial) {
 			g := join(t, nil)
 			calls := g.everyKind(t, 64)
 			g.run(calls[0])
 			g.each(func(r *rank) {
-				var opened atomic.Bool
-				open := r.Gate(r.stream)
-				calls[1].parts[r.number].queue()
-				harness.WhileHeld(func() { opened.Store(true); open() }, func() {
-					check.OK(r.ask(sdk.OpLeaveGroup))
-					check.That(opened.Load(), "leaving returned while the group's work was held")
-				})
+				r.expectAwaited(calls[1].parts[r.number].queue, "leaving", func() error { return r.ask(sdk.OpLeaveGroup) })
 				calls[1].parts[r.number].expect()
 				check.That(r.ask(sdk.OpCheckGroup) != nil, "the handle of a group that was left still works")
 			})
+			checkAwaitedWork(t)
 			if len(g) > 1 {
-				r := join(t, func(m *sdk.GroupMember) { m.Timeout = 200 * time.Millisecond })[0]
+				r := joinPair(t, withTimeout(200*time.Millisecond))[0]
 				r.waitAlone(sum(t), 0)
 				check.Refused("leaving after work that no peer took part in", r.ask(sdk.OpLeaveGroup), sdk.ErrWorkFailed)
+				err := r.ask(sdk.OpCheckGroup)
+				check.That(err != nil, "the handle of a group that failed and was left still works")
+				joinAlone(r.Trial, func(m *sdk.GroupMember) { m.Group = r.group })
 			}
 		}),
 	rule("alone", harness.Core, "Each id is new, and a join that no peer answers gives the unavailable error.", func(t *harness.Trial) {
 		m := membership(t, 2)
 		check.That(m.ID != membership(t, 2).ID, "two ids are the same")
-		m.Group, m.JoinTimeout = sdk.Group(1<<40+lastHandle.Add(1)), 100*time.Millisecond
-		check.Refused("joining alone", check.ErrOf(harness.Ask(t, sdk.OpJoinGroup, m, 0)), sdk.ErrUnavailable)
+		m.Group, m.JoinTimeout, m.Timeout = newHandle(), 100*time.Millisecond, 50*time.Millisecond
+		start := time.Now()
+		check.Refused("joining alone", askToJoin(t.Ctx, t, m), sdk.ErrUnavailable)
+		check.That(time.Since(start) >= m.JoinTimeout, "a join that had %v gave up after %v", m.JoinTimeout, time.Since(start))
+		if !isRealAccelerator(t) { // A vendor's library may take long to give up each join.
+			patient := membership(t, 2)
+			patient.Group = newHandle()
+			ctx, cancel := context.WithTimeout(t.Ctx, check.Patience)
+			defer cancel()
+			check.That(askToJoin(ctx, t, patient) != nil, "a join that no peer answered succeeded when its context ended")
+			_, _ = harness.Ask(t, sdk.OpLeaveGroup, patient.Group, 0) // The backend may have ended the handle by itself.
+		}
 		g := join(t, func(again *sdk.GroupMember) { // The handle is free again.
 			if again.Rank == again.Size-1 {
 				again.Group = m.Group
@@ -179,11 +99,46 @@ var endings = []harness.Case{
 		})
 		g.run(g.everyKind(t, 64)...)
 	}).MayGrow(), // An id that no group has used may keep a socket open.
+	rule("join-timeout", harness.Core, "The timeout of a join counts only until the group has formed.", func(t *harness.Trial) {
+		if isRealAccelerator(t) {
+			return
+		}
+		withLongerTimeouts(t, "after the timeout of its join had passed", func(t *harness.Trial, timeout time.Duration) {
+			g := joinAlone(t, func(m *sdk.GroupMember) { m.JoinTimeout = timeout / 2 })
+			t.Pause(timeout / 2)
+			g.run(g.everyKind(t, 64)...)
+		})
+	}).MayGrow(), // A join that was too slow may keep a socket open.
+	rule("reopened", harness.Core, "A device that was opened again joins groups, and its closing leaves other devices' groups alone.",
+		func(t *harness.Trial) {
+			others := members(t)
+			if len(others) < 2 || isRealAccelerator(t) { // A vendor's library may not expect its device's context to go away.
+				return
+			}
+			kept := joinAlone(others[0], nil)
+			for range 2 {
+				t.Apart("on the device that is reopened", func(t *harness.Trial) {
+					g := joinAlone(t, nil)
+					g.run(g.everyKind(t, 64)...)
+				})
+				calls := kept.everyKind(others[0], 64)
+				t.Subject.Reopen(t.Ctx, t.Tracked, func() { check.During("while another device is closed", func() { kept.run(calls...) }) })
+			}
+		}).With(feature.SeveralDevices),
 	rule("leaks", harness.Core, "A group's finished work leaves nothing behind, and neither does a group that was left.",
 		func(t *harness.Trial) {
 			g := join(t, nil)
 			calls := g.everyKind(t, 64)
 			t.ChurnCostly(func() { g.run(calls...) })
+			if !isRealAccelerator(t) { // A vendor's library frees a group that a graph has kept in its own time.
+				t.ChurnCostly(func() {
+					t.Apart("with a group that has a graph, and is aborted", func(t *harness.Trial) {
+						g := joinAlone(t, nil)
+						g.replay(g.gathering(elementOf(64), 64, 1, false))
+						check.OK(g[0].ask(sdk.OpAbortGroup))
+					})
+				})
+			}
 			if t.IsDeep() {
 				t.ChurnCostly(func() { t.Apart("joining and leaving", func(t *harness.Trial) { join(t, nil) }) })
 			}

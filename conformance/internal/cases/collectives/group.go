@@ -1,6 +1,7 @@
 package collectives
 
 import (
+	"context"
 	"fmt"
 	"slices"
 	"sync/atomic"
@@ -9,11 +10,14 @@ import (
 	"github.com/backplane/backplane/conformance/internal/check"
 	"github.com/backplane/backplane/conformance/internal/harness"
 	"github.com/backplane/backplane/conformance/internal/sample"
+	"github.com/backplane/backplane/internal/base/plain"
 	"github.com/backplane/backplane/sdk"
 )
 
 // lastHandle makes the handles of groups, which the program chooses. They start high, as a pointer would.
 var lastHandle atomic.Uint64
+
+func newHandle() sdk.Group { return sdk.Group(1<<40 + lastHandle.Add(1)) }
 
 // rank is one member of a group, with a stream of its device.
 type rank struct {
@@ -21,7 +25,21 @@ type rank struct {
 	number, size int
 	group        sdk.Group
 	stream       sdk.Stream
+	// lanes is nil unless the rank's inputs and outputs are packed into one allocation.
+	lanes *[2]lane
 }
+
+// A lane is memory in which one call's input, or its output, starts where that of the call before ends.
+type lane struct {
+	sdk.Region
+	used int64
+}
+
+// These are the indexes of a rank's lanes.
+const (
+	inputLane = iota
+	outputLane
+)
 
 // group has the ranks in their order. The device under test is the last, so that no rank has its device's ordinal.
 type group []*rank
@@ -52,7 +70,7 @@ func joinOn(t *harness.Trial, devices []*harness.Trial, adjust func(*sdk.GroupMe
 	first, g := membership(t, len(devices)), make(group, len(devices))
 	for i, d := range devices {
 		check.Get(harness.Ask(d, sdk.OpPrepareCollectives, struct{}{}, 0))
-		r := &rank{d, i, len(devices), sdk.Group(1<<40 + lastHandle.Add(1)), check.Get(d.NewStream(sdk.StreamOptions{}))}
+		r := &rank{Trial: d, number: i, size: len(devices), group: newHandle(), stream: check.Get(d.NewStream(sdk.StreamOptions{}))}
 		t.AtEnd(harness.Release, func() { check.OK(r.DestroyStream(r.stream)) })
 		g[i] = r
 	}
@@ -71,9 +89,42 @@ func joinOn(t *harness.Trial, devices []*harness.Trial, adjust func(*sdk.GroupMe
 			adjust(&m)
 		}
 		r.group = m.Group
-		check.Get(harness.Ask(r.Trial, sdk.OpJoinGroup, m, 0))
+		ctx, cancel := context.WithCancel(t.Ctx) // The group must outlive the context of its join.
+		defer cancel()
+		check.OK(askToJoin(ctx, r.Trial, m))
 	})
 	return g
+}
+
+// joinPair is join for a group of at most two ranks, which forms sooner.
+func joinPair(t *harness.Trial, adjust func(*sdk.GroupMember)) group {
+	devices := members(t)
+	return joinOn(t, devices[:min(len(devices), 2)], adjust)
+}
+
+// joinAlone is join for a group whose only rank is the trial's device.
+func joinAlone(t *harness.Trial, adjust func(*sdk.GroupMember)) group {
+	return joinOn(t, []*harness.Trial{t}, adjust)
+}
+
+// withTimeout returns the adjustment of a join that sets the timeout of the group's work.
+func withTimeout(timeout time.Duration) func(*sdk.GroupMember) {
+	return func(m *sdk.GroupMember) { m.Timeout = timeout }
+}
+
+// askToJoin makes one rank's call to join, and returns the backend's error.
+func askToJoin(ctx context.Context, t *harness.Trial, m sdk.GroupMember) error {
+	defer t.Progress()
+	return t.Invoke(ctx, &sdk.Call{Op: &sdk.OpJoinGroup.Operation, Payload: plain.Bytes(&m)})
+}
+
+// on returns g with each rank's work on another stream of its device.
+func (g group) on(stream func(r *rank) sdk.Stream) group {
+	return sample.List(len(g), func(i int) *rank {
+		r := *g[i]
+		r.stream = stream(g[i])
+		return &r
+	})
 }
 
 // each calls fn for all ranks at once, since a rank's call may wait for its peers' calls.
@@ -92,15 +143,27 @@ func (r *rank) queue(op sdk.QueuedOp[sdk.Collective], c sdk.Collective, regions 
 	return harness.Enqueue(r.Trial, r.stream, op, c, 0, regions...)
 }
 
+// queueEmpty queues an operation of that kind whose tensors are empty, and returns the backend's error.
+func (r *rank) queueEmpty(kind sdk.CollectiveKind, c sdk.Collective) error {
+	c.Group = r.group
+	return harness.Enqueue(r.Trial, r.stream, sdk.OpEmptyCollective, sdk.EmptyCollective{Collective: c, Kind: kind}, 0)
+}
+
 // exchange queues an exchange on the rank's stream, and returns the backend's error.
 func (r *rank) exchange(routes []sdk.Route, regions ...sdk.Region) error {
 	return harness.Enqueue(r.Trial, r.stream, sdk.OpExchange, sdk.Exchange{Group: r.group, Routes: routes}.Encode(), 0, regions...)
 }
 
-// padded returns memory that holds data, between margins, and the part of it that has the data. Every type is aligned there,
-// and a vector of them only at times.
-func (r *rank) padded(data []byte) (whole, part harness.Arena) {
-	margin := harness.Pick[int64](r.Trial, 24, 256, 256)
+// padded returns memory that holds data, between margins, and the part of it that has the data. Elements of that width are
+// aligned there, and a vector of them only at times. A rank with lanes takes the next bytes of one instead, with no margins.
+func (r *rank) padded(side int, width int64, data []byte) (whole, part harness.Arena) {
+	if r.lanes != nil {
+		l, size := &r.lanes[side], int64(len(data))
+		l.used = (l.used+width-1)/width*width + size
+		part = harness.Arena{Region: r.Store(r.stream, l.Slice(l.used-size, size), data), Mirror: slices.Clone(data)}
+		return part, part
+	}
+	margin := harness.Pick(r.Trial, 3*max(width, 8), 5*width, 256, 256)
 	all := slices.Concat(sample.Noise(margin, 1), data, sample.Noise(margin, 2))
 	whole = harness.Arena{Region: r.MemoryWith(r.stream, all), Mirror: all}
 	return whole, whole.Part(margin, int64(len(data)))

@@ -37,14 +37,14 @@ func (g group) reduction(t *harness.Trial, op sdk.QueuedOp[sdk.Collective], c sd
 		if scatters {
 			own = int64(i) * size
 		}
-		source, in := r.padded(inputs[i])
-		whole, out := r.padded(sample.Noise(size, 3))
+		source, in := r.padded(inputLane, c.DType.Size(), inputs[i])
+		whole, out := r.padded(outputLane, c.DType.Size(), sample.Noise(size, 3))
 		if inPlace {
 			whole, out = harness.Arena{Region: source.Region, Mirror: slices.Clone(source.Mirror)}, in.Part(own, size)
 		}
 		copy(whole.Mirror[out.Offset-whole.Offset:], result[own:own+size])
 		made.parts = append(made.parts, part{in, func() { check.OK(r.queue(op, c, out.Region, in.Region)) }, func() {
-			r.expectReduced(c, whole, out.Region)
+			r.expectReduced(c, whole, out.Region, own/c.DType.Size())
 			if !inPlace {
 				r.Expect(r.stream, "the input", source.Region, source.Mirror)
 			}
@@ -53,14 +53,14 @@ func (g group) reduction(t *harness.Trial, op sdk.QueuedOp[sdk.Collective], c sd
 	return made
 }
 
-// gathering returns an all-gather of size bytes from each rank.
-func (g group) gathering(size int64, seed byte, inPlace bool) call {
+// gathering returns an all-gather of size bytes from each rank, as elements of the type d.
+func (g group) gathering(d dlpack.DType, size int64, seed byte, inPlace bool) call {
 	all := sample.Noise(size*int64(len(g)), seed)
-	made := call{name: fmt.Sprintf("all-gather of %d bytes, in place: %t", size, inPlace)}
+	made := call{name: fmt.Sprintf("all-gather of %d bytes of %v, in place: %t", size, d, inPlace)}
 	for i, r := range g {
 		own := all[int64(i)*size:][:size]
-		_, in := r.padded(own)
-		whole, out := r.padded(sample.Unlike(all))
+		_, in := r.padded(inputLane, d.Size(), own)
+		whole, out := r.padded(outputLane, d.Size(), sample.Unlike(all))
 		copy(out.Mirror, all)
 		if inPlace {
 			in = out.Part(int64(i)*size, size)
@@ -68,7 +68,7 @@ func (g group) gathering(size int64, seed byte, inPlace bool) call {
 		}
 		made.parts = append(made.parts, part{
 			in, func() {
-				check.OK(r.queue(sdk.OpAllGather, sdk.Collective{DType: elementOf(size)}, out.Region, in.Region))
+				check.OK(r.queue(sdk.OpAllGather, sdk.Collective{DType: d}, out.Region, in.Region))
 			},
 			func() { r.Expect(r.stream, "the output", whole.Region, whole.Mirror) },
 		})
@@ -89,16 +89,16 @@ func elementOf(size int64) dlpack.DType {
 	return map[bool]dlpack.DType{true: dlpack.Bool, false: dlpack.Uint8}[size > 1]
 }
 
-// broadcast returns a broadcast of size bytes from the root.
-func (g group) broadcast(size int64, seed byte, root int) call {
-	data, c := sample.Noise(size, seed), sdk.Collective{DType: elementOf(size), Root: int32(root)}
-	made := call{name: fmt.Sprintf("broadcast of %d bytes from rank %d", size, root)}
+// broadcast returns a broadcast of size bytes from the root, as elements of the type d.
+func (g group) broadcast(d dlpack.DType, size int64, seed byte, root int) call {
+	data, c := sample.Noise(size, seed), sdk.Collective{DType: d, Root: int32(root)}
+	made := call{name: fmt.Sprintf("broadcast of %d bytes of %v from rank %d", size, d, root)}
 	for i, r := range g {
 		op, before := sdk.OpReceiveBroadcast, sample.Unlike(data)
 		if i == root {
 			op, before = sdk.OpBroadcast, data
 		}
-		whole, buffer := r.padded(before)
+		whole, buffer := r.padded(outputLane, d.Size(), before)
 		copy(buffer.Mirror, data)
 		made.parts = append(made.parts, part{
 			map[bool]harness.Arena{true: buffer}[i == root], func() { check.OK(r.queue(op, c, buffer.Region)) },
@@ -120,8 +120,8 @@ func (g group) exchanges(t *harness.Trial, pairs int, most int64) call {
 	sent := sample.List(n, func(int) []byte { return sample.Noise(int64(pairs)*most, byte(t.Rand.Uint32())) })
 	made := call{name: fmt.Sprintf("exchange of %d pairs with up to %d bytes", pairs, most)}
 	for i, r := range g {
-		_, in := r.padded(sent[i])
-		whole, out := r.padded(make([]byte, in.Size))
+		_, in := r.padded(inputLane, 1, sent[i])
+		whole, out := r.padded(outputLane, 1, make([]byte, in.Size))
 		var routes []sdk.Route
 		var regions []sdk.Region
 		for pair, distance := range distances {
@@ -146,19 +146,75 @@ func (g group) everyKind(t *harness.Trial, size int64) []call {
 	count := max(size/c.DType.Size(), 1)
 	return []call{
 		g.reduction(t, sdk.OpAllReduce, c, count, false), g.reduction(t, sdk.OpReduceScatter, c, count, false),
-		g.gathering(size, seed, false), g.broadcast(size, seed, t.Rand.IntN(len(g))), g.exchanges(t, 3, size),
+		g.gathering(elementOf(size), size, seed, false), g.broadcast(elementOf(size), size, seed, t.Rand.IntN(len(g))),
+		g.exchanges(t, 3, size),
+	}
+}
+
+// scattering returns an exchange in which the root sends one region to every other rank, and those only receive. On a device
+// that has transfers of no bytes, one of those comes first.
+func (g group) scattering(size int64, seed byte, root int) call {
+	data := sample.Noise(size, seed)
+	made := call{name: fmt.Sprintf("exchange in which only rank %d sends", root)}
+	for i, r := range g {
+		var routes []sdk.Route
+		var regions []sdk.Region
+		add := func(route sdk.Route, received, sent sdk.Region) {
+			routes, regions = append(routes, route), append(regions, received, sent)
+		}
+		own := int32(i)
+		if r.Offers(&sdk.OpEmptyCollective.Operation) {
+			add(sdk.Route{From: ^int32((i + len(g) - 1) % len(g)), To: ^int32((i + 1) % len(g))}, sdk.Region{}, sdk.Region{})
+		}
+		whole, buffer := r.padded(outputLane, 1, map[bool][]byte{true: data, false: sample.Unlike(data)}[i == root])
+		copy(buffer.Mirror, data)
+		add(sdk.Route{From: own, To: own}, sdk.Region{}, sdk.Region{})
+		for peer := range len(g) {
+			if i == root && peer != root {
+				add(sdk.Route{From: own, To: int32(peer)}, sdk.Region{}, buffer.Region)
+			} else if i != root && peer == root {
+				add(sdk.Route{From: int32(peer), To: own}, buffer.Region, sdk.Region{})
+			}
+		}
+		made.parts = append(made.parts, part{
+			queue:  func() { check.OK(r.exchange(routes, regions...)) },
+			expect: func() { r.Expect(r.stream, "the buffer", whole.Region, whole.Mirror) },
+		})
+	}
+	return made
+}
+
+// queueAll queues the rank's part of each call.
+func (r *rank) queueAll(calls ...call) {
+	for _, c := range calls {
+		check.During(c.name, c.parts[r.number].queue)
+	}
+}
+
+// expectAll checks the rank's part of each call.
+func (r *rank) expectAll(calls ...call) {
+	for _, c := range calls {
+		check.During(c.name, c.parts[r.number].expect)
 	}
 }
 
 // run has every rank queue its part of the calls, and then checks them all.
 func (g group) run(calls ...call) {
 	g.each(func(r *rank) {
-		for _, c := range calls {
-			check.During(c.name, c.parts[r.number].queue)
+		r.queueAll(calls...)
+		r.expectAll(calls...)
+	})
+}
+
+// replay is run with the calls in a graph, on the ranks that can capture.
+func (g group) replay(calls ...call) {
+	g.each(func(r *rank) {
+		if r.Has(sdk.CapCapture) {
+			r.RunAsGraph(r.stream, func() { r.queueAll(calls...) })
+		} else {
+			r.queueAll(calls...)
 		}
-		for _, c := range calls {
-			check.During(c.name, c.parts[r.number].expect)
-		}
+		check.During("in a graph", func() { r.expectAll(calls...) })
 	})
 }
 
