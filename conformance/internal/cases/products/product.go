@@ -65,22 +65,35 @@ func checkProduct(t *harness.Trial, s sdk.Stream, g sdk.Gemm, ofA, ofB, ofC sour
 		if ofB == nil {
 			regions[2], data[2] = regions[1], data[1]
 		}
-		check.OK(harness.Enqueue(t, s, op, g, 0, regions[:]...))
-
-		after, want := t.Contents(s, wholes[0].Region), multiply(g, data[0], data[1], data[2])
-		got := after[regions[0].Offset-wholes[0].Offset:]
-		for n, at := range c.elements {
-			if v := sample.FloatAt(got[at:], c.DType); !isNearest(c.DType, v, want[n]) {
-				check.Failf("matrix %d has %v in row %d, column %d, not %v", n/int(g.N*g.M), v, n/int(g.N)%int(g.M), n%int(g.N), want[n])
+		queue := func() { check.OK(harness.Enqueue(t, s, op, g, 0, regions[:]...)) }
+		want := multiply(g, data[0], data[1], data[2])
+		expect := func() {
+			after := t.Contents(s, wholes[0].Region)
+			got := after[regions[0].Offset-wholes[0].Offset:]
+			for n, at := range c.elements {
+				if v := sample.FloatAt(got[at:], c.DType); !isNearest(c.DType, v, want[n]) {
+					check.Failf("matrix %d has %v in row %d, column %d, not %v", n/int(g.N*g.M), v, n/int(g.N)%int(g.M), n%int(g.N), want[n])
+				}
+				copy(got[at:], data[0][at:at+c.DType.Size()])
 			}
-			copy(got[at:], data[0][at:at+c.DType.Size()])
+			check.Same("the memory around the elements of C", after, wholes[0].Mirror)
+			for _, input := range wholes[1:] {
+				t.Expect(s, "the memory of an input", input.Region, input.Mirror)
+			}
 		}
-		check.Same("the memory around the elements of C", after, wholes[0].Mirror)
-		for _, input := range wholes[1:] {
-			t.Expect(s, "the memory of an input", input.Region, input.Mirror)
+		queue()
+		expect()
+		// A backend may compute in another way in a capture, where it cannot allocate scratch memory.
+		if t.Has(sdk.CapCapture) && g.Batch*g.M*g.N*max(g.K, 1) <= mostCapturedTerms {
+			t.Store(s, wholes[0].Region, wholes[0].Mirror)
+			t.RunAsGraph(s, queue)
+			check.During("in a graph", expect)
 		}
 	})
 }
+
+// mostCapturedTerms bounds the products that checkProduct runs a second time, in a graph.
+const mostCapturedTerms = 1 << 15
 
 // smallProduct returns a random product whose sides are at most 70.
 func smallProduct(t *harness.Trial, dtype dlpack.DType) sdk.Gemm {
@@ -98,6 +111,15 @@ func checkRounding(t *harness.Trial, s sdk.Stream) {
 		wide := integers(t, min(120, int(math.Sqrt(float64(1<<23/k)))), 1)
 		checkProduct(t, s, g, wide, wide, integers(t, 120, 1))
 	}
+	// A batch, a vector, a wide result and a result in float32 may each go to another kernel, which must not sum in 16 bits.
+	shapes := [][3]int64{{3, 6, 6}, {1, 1, 9}, {1, 9, 1}, {1, 1, 1}, {40, 1, 1}, {1, 64, 64}}
+	for i := range t.Rounds(2, 4*len(shapes)) {
+		shape, wide := shapes[i/4], integers(t, 120, 1)
+		g := randomLayout(t, inputTypes[1+i%2], shape[0], shape[1], shape[2], 40)
+		g.Alpha = 1.0 / 64
+		g.C.DType = []dlpack.DType{g.A.DType, dlpack.Float32}[i/2%2]
+		checkProduct(t, s, g, wide, wide, wide)
+	}
 	for _, dtype := range inputTypes[1:] {
 		g := dense(dtype, 4, 4, 4)
 		g.Alpha, g.Beta = 1+1.0/4096, -1 // Only what is left of alpha after the point shows in the result.
@@ -112,6 +134,24 @@ func checkRounding(t *harness.Trial, s sdk.Stream) {
 	g = dense(dlpack.Float32, 4, 4, 4)
 	g.Alpha, g.Beta = 0x1p-30, 0x1p-30
 	checkProduct(t, s, g, integers(t, 3, 1), integers(t, 3, 1), integers(t, 99, 1))
+}
+
+// checkOddFactors checks factors that are not finite, and a C that is not finite where the product adds nothing to it. The
+// inputs are positive, so the result is the same wherever a library applies alpha.
+func checkOddFactors(t *harness.Trial, s sdk.Stream) {
+	nan, infinity, few := float32(math.NaN()), float32(math.Inf(1)), positive(t, 3)
+	for _, dtype := range inputTypes {
+		for _, factors := range [][2]float32{{nan, 0}, {-infinity, 1}, {1, nan}, {1, infinity}, {0, nan}} {
+			g := dense(dtype, 8, 8, 8)
+			g.Alpha, g.Beta = factors[0], factors[1]
+			checkProduct(t, s, g, few, few, integers(t, 2, 1))
+		}
+		for _, k := range []int64{0, 8} {
+			g := dense(dtype, 8, 8, 8)
+			g.K, g.Alpha, g.Beta = k, float32(1-k/8), -2
+			checkProduct(t, s, g, few, few, func() float32 { return harness.Pick(t, nan, infinity, 1) })
+		}
+	}
 }
 
 // checkMantissas checks that every bit of an input counts. Each sum has one term that is not zero, so it is exact.
@@ -161,6 +201,8 @@ var Cases = []harness.Case{
 					g.Batch, g.A.BatchStride, g.B.BatchStride, g.C.BatchStride = 1, 1<<40, 0, harness.Pick[int64](t, 0, 1<<40)
 				case 2:
 					g.Beta = harness.Pick(t, float32(math.Copysign(0, -1)), -1, 2)
+				case 3: // Nor does it where there is no second row.
+					g.M, g.Batch, g.A.ColumnMajor, g.A.Stride, g.C.Stride = 1, 1, 0, 1<<32+1, harness.Pick(t, g.N, 1<<32+1)
 				}
 				checkProduct(t, s, g, values, values, values)
 			}
@@ -214,17 +256,21 @@ var Cases = []harness.Case{
 				dtype             dlpack.DType
 				a, b, alpha, oldC float32
 			}{
-				{dlpack.Float16, 0x1p10, 0x1p10, 0x1p-18, 1},      // The sums are beyond a float16, and the result is not.
-				{dlpack.Float16, 0x1p-22, 0x1p12, 1, 0x1p-10},     // A is subnormal.
-				{dlpack.Float16, 0x1p12, 0x1p-24, 1, 0x1p-10},     // B is subnormal.
-				{dlpack.Float16, 0x1p-12, 0x1p-12, 1, 0x1p-22},    // C is subnormal.
-				{dlpack.Float16, 0x1p6, 0x1p6, 1, 1},              // Some of the result is infinite.
-				{dlpack.Float16, 0x1p14, 0x1p-14, 0x1p6, 1},       // Alpha times A is beyond a float16.
-				{dlpack.Bfloat16, 0x1p60, 0x1p-100, 0x1p30, 0.25}, // The inputs are beyond a float16.
+				{dlpack.Float16, 0x1p10, 0x1p10, 0x1p-18, 1},         // The sums are beyond a float16, and the result is not.
+				{dlpack.Float16, 0x1p-22, 0x1p12, 1, 0x1p-10},        // A is subnormal.
+				{dlpack.Float16, 0x1p12, 0x1p-24, 1, 0x1p-10},        // B is subnormal.
+				{dlpack.Float16, 0x1p-12, 0x1p-12, 1, 0x1p-22},       // C is subnormal.
+				{dlpack.Float16, 0x1p6, 0x1p6, 1, 1},                 // Some of the result is infinite.
+				{dlpack.Float16, 0x1p14, 0x1p-14, 0x1p6, 1},          // Alpha times A is beyond a float16.
+				{dlpack.Bfloat16, 0x1p60, 0x1p-100, 0x1p30, 0.25},    // The inputs are beyond a float16.
+				{dlpack.Bfloat16, 0x1p-100, 0x1p60, 0x1p100, 0x1p60}, // So are alpha and C.
+				{dlpack.Float32, 0x1p60, 0x1p-100, 0x1p30, 0x1p-10},
 			} {
-				g := dense(c.dtype, 9, 16, 16)
-				g.Alpha, g.Beta = c.alpha, 1
-				checkProduct(t, s, g, integers(t, 3, c.a), integers(t, 3, c.b), integers(t, 3, c.oldC))
+				for _, result := range slices.Compact([]dlpack.DType{c.dtype, dlpack.Float32}) {
+					g := dense(c.dtype, 9, 16, 16)
+					g.Alpha, g.Beta, g.C.DType = c.alpha, 1, result
+					checkProduct(t, s, g, integers(t, 3, c.a), integers(t, 3, c.b), integers(t, 3, c.oldC))
+				}
 			}
 		}),
 	rule("not-finite", "NaN and infinity pass through a product as IEEE 754 says, also where they meet a zero.",
@@ -244,6 +290,7 @@ var Cases = []harness.Case{
 				}
 				checkProduct(t, s, g, sources[0], sources[1], sources[2])
 			}
+			checkOddFactors(t, s)
 		}),
 	rule("one-input", "A and B may be the same memory, read in the same order or in the other.", func(t *harness.Trial, s sdk.Stream) {
 		for i := range t.Rounds(4, 90) {
@@ -262,6 +309,8 @@ var Cases = []harness.Case{
 			checkProduct(t, s, g, integers(t, 3, 1), nil, integers(t, 3, 1))
 		}
 	}),
+	rule("sequences", "Products in a row are each right, when one repeats another, lies beside it, or has its result as an input.",
+		checkSequences),
 	rule("order", "A product keeps the order of its stream, and can be captured.", func(t *harness.Trial, s sdk.Stream) {
 		g := dense(dlpack.Float32, 32, 32, 32)
 		a, _, c := operands(g)
