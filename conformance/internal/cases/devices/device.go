@@ -22,7 +22,8 @@ var Basics = []harness.Case{
 			}
 		}),
 	harness.Rule("backend.device.stable", harness.Core,
-		"Describing a backend again gives the same answer.", func(t *harness.Trial) {
+		"Describing a backend again gives the same answer, also while a device is in use.", func(t *harness.Trial) {
+			t.ExpectFillWorks(t.Stream(), "the buffer", t.Memory(4<<20).Slice(0, small), 1)
 			again := check.Get(t.Subject.Backend.Describe(t.Ctx))
 			again.Devices = t.Subject.Arrange(again.Devices)
 			for i, d := range again.Devices { // The first answer has been through this too.

@@ -2,12 +2,14 @@ package devices
 
 import (
 	"fmt"
+	"math/rand/v2"
 	"reflect"
 	"sync/atomic"
 	"time"
 
 	"github.com/backplane/backplane/conformance/internal/cases/kernels"
 	"github.com/backplane/backplane/conformance/internal/cases/memory"
+	"github.com/backplane/backplane/conformance/internal/cases/products"
 	"github.com/backplane/backplane/conformance/internal/cases/programs"
 	"github.com/backplane/backplane/conformance/internal/cases/streams"
 	"github.com/backplane/backplane/conformance/internal/check"
@@ -45,6 +47,28 @@ func useAll(t *harness.Trial, n int) {
 	})
 }
 
+// readyExtensions prepares the extensions that load code of their own, and returns a function that checks their work without
+// preparing them again. A backend may share that code among its devices, and unload it when one of them closes.
+func readyExtensions(t *harness.Trial) (use func()) {
+	s, dst := t.Stream(), t.Memory(256)
+	var jobs []harness.Job
+	if t.Offers(&sdk.OpGemm.Operation) {
+		jobs = products.Work.Jobs(t, s, dst)
+	}
+	if t.Offers(&sdk.OpCopyStrided.Operation) {
+		jobs = append(jobs, memory.StridedWork.Jobs(t, s, dst)...)
+	}
+	use = func() {
+		for _, j := range jobs {
+			t.Set(s, j.Dst, 9)
+			j.Queue(s)
+			t.Expect(s, "the result of "+j.Name+" on "+t.Name(), j.Dst, j.Want)
+		}
+	}
+	use()
+	return use
+}
+
 // Every checks the backend's other devices, and that devices and instances of the backend do not disturb one another.
 var Every = []harness.Case{
 	onOthers("memory", "The rules of memory hold on every device.", memory.Basics, Limits, programs.Data),
@@ -63,7 +87,9 @@ var Every = []harness.Case{
 		"Devices share no memory, handles or gates, whichever a thread used last.", func(t *harness.Trial) {
 			var kits []*harness.Kit
 			var kept []sdk.Region
+			var extensions []func()
 			for i, d := range t.AllDevices() {
+				extensions = append(extensions, readyExtensions(d))
 				kits = append(kits, d.NewKit())
 				kept = append(kept, d.MemoryWith(kits[i].Main, sample.Noise(small, byte(i))))
 			}
@@ -82,6 +108,7 @@ var Every = []harness.Case{
 			check.Together(len(kits), func(i int) {
 				for round := range t.Rounds(2, 30) {
 					kits[i].Round(round*len(kits) + i)
+					extensions[i]()
 				}
 				kits[i].Expect(kits[i].Main, "the memory of "+kits[i].Name(), kept[i], sample.Noise(small, byte(i)))
 			})
@@ -112,8 +139,9 @@ var Every = []harness.Case{
 			for i, closed := range devices {
 				other := devices[(i+1)%len(devices)]
 				useAll(closed, i)
+				closed.Apart("before it is closed", func(closed *harness.Trial) { readyExtensions(closed) })
 				other.Apart(fmt.Sprintf("on %s, while %s is reopened", other.Name(), closed.Name()), func(other *harness.Trial) {
-					k := other.NewKit()
+					k, useExtensions := other.NewKit(), readyExtensions(other)
 					kept := other.MemoryWith(k.Main, sample.Noise(small, 1))
 					held, capturer := other.Stream(), other.Stream()
 					r, reopen := other.Zeroed(held), func() { t.Subject.Reopen(t.Ctx, closed.Tracked, func() { k.Round(0) }) }
@@ -129,7 +157,8 @@ var Every = []harness.Case{
 					other.ExpectBlocked(held, "its gate is closed")
 					open()
 					other.Expect(held, "what held work wrote", r, sample.Repeat(small, 1))
-					t.Subject.Reopen(t.Ctx, closed.Tracked, func() { useAll(other, 0) })
+					useExtensions()
+					t.Subject.Reopen(t.Ctx, closed.Tracked, func() { useExtensions(); useAll(other, 0) })
 					useAll(closed, i)
 					k.Round(1)
 					other.Expect(k.Main, "older memory", kept, sample.Noise(small, 1))
@@ -139,7 +168,7 @@ var Every = []harness.Case{
 	harness.Rule("backend.devices.second-backend", harness.Core,
 		"A second instance of the backend describes the same devices, or refuses to start, and leaves the first as it was.",
 		func(t *harness.Trial) {
-			k := t.NewKit()
+			k, useExtensions := t.NewKit(), readyExtensions(t)
 			kept := t.MemoryWith(k.Main, sample.Noise(small, 1))
 			t.Apart("in the second backend", func(t *harness.Trial) {
 				// A device may have room for one user only.
@@ -148,7 +177,9 @@ var Every = []harness.Case{
 					return
 				}
 				t.AtEnd(harness.Release, func() { check.OK(backend.Close()) })
-				identity := func(d sdk.DeviceInfo) []any { return []any{d.Model, d.UUID, d.Capabilities, d.DLPack} }
+				identity := func(d sdk.DeviceInfo) []any {
+					return []any{d.Type, d.Model, d.UUID, d.Capabilities, d.DLPack, d.MaxBlockThreads, len(d.Formats), len(d.Operations)}
+				}
 				check.That(len(info.Devices) == len(t.Subject.Devices),
 					"it has %d devices, and the first has %d", len(info.Devices), len(t.Subject.Devices))
 				for i, d := range t.Subject.Arrange(info.Devices) {
@@ -164,10 +195,13 @@ var Every = []harness.Case{
 					second := t.Child()
 					second.Tracked = &harness.Tracked{Device: d, Ordinal: i, Info: t.Subject.Info.Devices[i], RealOrdinal: t.RealOrdinal}
 					useAll(second, i)
+					second.Rand = rand.New(rand.NewPCG(t.Seed, uint64(i))) // Only one goroutine may use a generator.
+					second.Apart("with the extensions", func(second *harness.Trial) { readyExtensions(second) })
 				})
 				k.Round(0)
 			})
 			k.Round(1)
+			useExtensions()
 			useAll(t, 1)
 			t.Expect(k.Main, "the first backend's memory", kept, sample.Noise(small, 1))
 		}),

@@ -61,6 +61,24 @@ func checkOperations(number int, d sdk.DeviceInfo) {
 	}
 }
 
+// lookalikes returns operations that a backend takes for op if it compares only a part of the version or of a name.
+func lookalikes(op sdk.Operation) (all []sdk.Operation) {
+	for _, change := range []func(*sdk.Operation){
+		func(op *sdk.Operation) { op.Extension.Version += 1000 },
+		func(op *sdk.Operation) { op.Extension.Version++ },
+		func(op *sdk.Operation) { op.Extension.Version-- },
+		func(op *sdk.Operation) { op.Extension.Version += 1 << 16 },
+		func(op *sdk.Operation) { op.Extension.Name += "2" },
+		func(op *sdk.Operation) { op.Name += "2" },
+		func(op *sdk.Operation) { op.Name = op.Name[:len(op.Name)-1] },
+	} {
+		other := op
+		change(&other)
+		all = append(all, other)
+	}
+	return all
+}
+
 // Extensions checks how a backend declares its extensions, and what it does with a request that it does not know.
 var Extensions = []harness.Case{
 	harness.Rule("backend.extension.whole", harness.Core,
@@ -74,10 +92,12 @@ var Extensions = []harness.Case{
 			unknown := []sdk.Operation{sdk.NewBlockingOp[struct{}, struct{}](sdk.Extension{Name: "none.such", Version: 1}, "prepare").Operation}
 			for _, op := range t.Info.Operations {
 				if op.Mode == sdk.Blocking && len(op.Operands) == 0 && op.PayloadSize == 0 {
-					op.Extension.Version += 1000
-					unknown = append(unknown, op)
+					unknown = append(unknown, lookalikes(op)...)
 				}
 			}
+			unknown = slices.DeleteFunc(unknown, func(op sdk.Operation) bool {
+				return check.ErrOf(driver.Index(t.Info.Operations, op.Extension, op.Name)) == nil
+			})
 			for _, op := range unknown {
 				check.Refused(fmt.Sprintf("version %d of %v", op.Extension.Version, op), t.Invoke(t.Ctx, &sdk.Call{Op: &op}), sdk.ErrUnsupported)
 			}

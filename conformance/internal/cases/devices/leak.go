@@ -4,12 +4,14 @@ import (
 	"errors"
 	"slices"
 
+	"github.com/backplane/backplane/conformance/internal/cases/products"
 	"github.com/backplane/backplane/conformance/internal/check"
 	"github.com/backplane/backplane/conformance/internal/feature"
 	"github.com/backplane/backplane/conformance/internal/harness"
 	"github.com/backplane/backplane/conformance/internal/probes"
 	"github.com/backplane/backplane/conformance/internal/sample"
 	"github.com/backplane/backplane/dlpack"
+	"github.com/backplane/backplane/internal/load"
 	"github.com/backplane/backplane/internal/sys/shm"
 	"github.com/backplane/backplane/sdk"
 )
@@ -67,6 +69,14 @@ func useOptions(t *harness.Trial, s sdk.Stream, r sdk.Region) {
 	if t.Has(sdk.CapPeer) {
 		peer := t.Peer()
 		check.OK(t.WaitPeerEvent(s, peer.Ordinal, peer.Recorded(peer.Stream())))
+		check.OK(t.CopyPeer(s, r, peer.Ordinal, peer.Zeroed(peer.Stream()))) // A backend may map each new source.
+	}
+	if t.Offers(&sdk.OpPrepareBLAS.Operation) {
+		check.Get(harness.Ask(t, sdk.OpPrepareBLAS, struct{}{}, 0))
+	}
+	t.PrepareStrided()
+	if t.Offers(&sdk.OpAddress.Operation) {
+		t.AddressOf(t.Zeroed(s))
 	}
 	if t.Has(sdk.CapCallbacks) {
 		check.OK(t.Callback(other, func() {}))
@@ -162,6 +172,23 @@ var Leaks = []harness.Case{
 					check.OK(t.Read(t.Ctx, s, data[:r.Size], r))
 				}
 			}
+		}),
+	// A backend may give a stream scratch memory or a library's handle when the stream first meets a kind of work.
+	harness.Rule("backend.leak.stream-work", harness.Core,
+		"Destroying a stream gives back what work of every kind made it take.", func(t *harness.Trial) {
+			size := int64(small)
+			if t.Work == &products.Work { // The products for a small buffer include slow ones.
+				size = 256
+			}
+			jobs := t.Jobs(t.Stream(), size)
+			t.ChurnCostly(func() {
+				t.Apart("with a new stream", func(t *harness.Trial) {
+					s := t.Stream()
+					for _, j := range jobs {
+						j.Queue(s)
+					}
+				})
+			})
 		}),
 	harness.Rule("backend.leak.unwatched", harness.Core,
 		"Finished work leaves nothing behind, also if only queries or events ever look at its stream.", func(t *harness.Trial) {
@@ -271,6 +298,17 @@ var Leaks = []harness.Case{
 				check.OK(t.Free(check.Get(t.OpenMemory(shared))))
 			}
 		})),
+	harness.Rule("backend.leak.backends", harness.Core,
+		"Closing a backend gives back all that describing its devices took.", func(t *harness.Trial) {
+			if t.IsIsolated() || t.Info.Accelerator || t.Subject.Info.Library != "" {
+				return // A plugin's process ends with its backend, and a vendor's library may never give back what it took to start.
+			}
+			t.ChurnCostly(func() {
+				if backend, _, err := t.Subject.Source.Start(t.Ctx, load.Options{Start: t.Timeout}); err == nil { // It may allow only one.
+					check.OK(backend.Close())
+				}
+			})
+		}),
 	harness.Rule("backend.leak.devices", harness.Core,
 		"Closing a device gives back all that it had.", func(t *harness.Trial) {
 			large := make([]byte, 1<<17)

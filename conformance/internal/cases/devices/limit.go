@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"math"
 	"slices"
+	"strings"
 
 	"github.com/backplane/backplane/conformance/internal/check"
 	"github.com/backplane/backplane/conformance/internal/harness"
@@ -19,6 +20,9 @@ var integerProperties = []string{
 
 // flagProperties are the common properties whose values are 0 or 1.
 var flagProperties = []string{sdk.PropCooperativeLaunch, sdk.PropClusterLaunch, sdk.PropDependentLaunch, sdk.PropFaultStopsWork}
+
+// textProperties are the common properties whose values are strings.
+var textProperties = []string{sdk.PropArchitecture, sdk.PropPCIAddress, sdk.PropLibrary, sdk.PropDriver, sdk.PropEmulation}
 
 // checkFull allocates until the device refuses. It stops short if that would use up this machine's own memory.
 func checkFull(t *harness.Trial) {
@@ -67,9 +71,13 @@ var Limits = []harness.Case{
 					value := d.Properties[key]
 					check.That(value == nil || value == int64(0) || value == int64(1), "device %d has the %s %#v", number, key, value)
 				}
+				for key := range d.Properties {
+					isCommon := slices.Contains(slices.Concat(integerProperties, flagProperties, textProperties), key)
+					check.That(isCommon || strings.Contains(key, "."), "device %d has the key %q, which is neither common nor BACKEND.NAME", number, key)
+				}
 				parameters, _ := d.Properties.Int(sdk.PropMaxParams)
 				check.That(parameters <= sdk.MaxDeclaredParams, "device %d claims to take %d parameters", number, parameters)
-				for _, key := range []string{sdk.PropArchitecture, sdk.PropPCIAddress, sdk.PropLibrary, sdk.PropDriver, sdk.PropEmulation} {
+				for _, key := range textProperties {
 					_, isText := d.Properties.Text(key)
 					check.That(d.Properties[key] == nil || isText, "device %d has the %s %#v", number, key, d.Properties[key])
 				}

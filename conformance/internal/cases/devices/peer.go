@@ -82,6 +82,10 @@ var Peers = []harness.Case{
 			checkPairs(t.Peers())
 			gather(t.Peers())
 		}),
+	harness.Rule("backend.peer.waits", sdk.CapPeer,
+		"A stream that waits for two records goes on only when both are complete, on whichever devices and streams they are.", checkPeerWaits),
+	harness.Rule("backend.peer.runs", sdk.CapPeer,
+		"Peer copies in a row each have their own source, also where one starts at the end of another.", checkPeerRuns),
 	harness.Rule("backend.peer.sizes", sdk.CapPeer,
 		"A peer copy of any size and alignment changes exactly its destination.", func(t *harness.Trial) {
 			t.OpenWindow(harness.ArenaSize)

@@ -173,6 +173,24 @@ var Threads = []harness.Case{
 				})
 			}
 		}),
+	harness.Rule("backend.thread.answers", harness.Core,
+		"Each call of a blocking operation has its own result, which later calls and other threads leave alone.", func(t *harness.Trial) {
+			if !t.Offers(&sdk.OpAddress.Operation) {
+				return
+			}
+			s := t.Stream()
+			regions := sample.List(threads, func(int) sdk.Region { return t.Zeroed(s) })
+			ask := func(thread int) []byte {
+				c := &sdk.Call{Op: &sdk.OpAddress.Operation, Regions: []sdk.Region{regions[thread]}}
+				check.OK(t.Invoke(t.Ctx, c))
+				return c.Result
+			}
+			want, kept := sample.List(threads, func(thread int) []byte { return slices.Clone(ask(thread)) }), sample.List(threads, ask)
+			hammer(t, 200, func(thread, _ int) { check.Same("the address of a thread's memory", ask(thread), want[thread]) })
+			for thread := range threads {
+				check.Same("the result of an earlier call", kept[thread], want[thread])
+			}
+		}),
 	harness.Rule("backend.thread.graphs", sdk.CapCapture,
 		"Several threads can launch one graph at once, and capture and destroy their own meanwhile.", func(t *harness.Trial) {
 			streams := t.Streams(threads)

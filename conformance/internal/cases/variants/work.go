@@ -48,7 +48,7 @@ var methods = []method{
 		cases: harness.Only(streams.Failures, "backend.failure.later-work")},
 	{id: "programs", rule: "leave every byte as a model says, in random programs.", cases: programs.Data},
 	{id: "leaks", rule: "leave nothing behind, queued or in a graph.",
-		cases: harness.Only(devices.Leaks, "backend.leak.work", "backend.leak.captured-work")},
+		cases: harness.Only(devices.Leaks, "backend.leak.work", "backend.leak.stream-work", "backend.leak.captured-work")},
 }
 
 // Work returns a case for each method and each kind of work.
