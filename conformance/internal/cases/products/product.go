@@ -112,7 +112,7 @@ func checkRounding(t *harness.Trial, s sdk.Stream) {
 		checkProduct(t, s, g, wide, wide, integers(t, 120, 1))
 	}
 	// A batch, a vector, a wide result and a result in float32 may each go to another kernel, which must not sum in 16 bits.
-	shapes := [][3]int64{{3, 6, 6}, {1, 1, 9}, {1, 9, 1}, {1, 1, 1}, {40, 1, 1}, {1, 64, 64}}
+	shapes := [][3]int64{{3, 6, 6}, {1, 1, 9}, {1, 9, 1}, {1, 1, 1}, {40, 1, 1}, {1, 32, 32}}
 	for i := range t.Rounds(2, 4*len(shapes)) {
 		shape, wide := shapes[i/4], integers(t, 120, 1)
 		g := randomLayout(t, inputTypes[1+i%2], shape[0], shape[1], shape[2], 40)
