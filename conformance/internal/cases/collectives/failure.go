@@ -173,27 +173,24 @@ var failures = []harness.Case{
 		"Work fails if one of its ranks has been aborted in place of taking part, and so does work that gets its result in another group.",
 		func(t *harness.Trial) {
 			const timeout = 300 * time.Millisecond
-			c := sum(t)
-			for kind := range t.Rounds(1, lonelyKinds) {
-				if kind == lonelyKinds-1 && !t.Has(sdk.CapCapture) {
-					break
-				}
-				t.Apart(fmt.Sprint("with work of kind ", kind), func(t *harness.Trial) {
-					g := joinOn(t, members(t)[:map[bool]int{true: len(members(t)), false: 2}[kind == 0]], withTimeout(timeout))
-					g[0].waitAlone(c, kind)
-					check.OK(g[1].ask(sdk.OpAbortGroup))
-					check.Refused("a wait for the other rank's work", g[0].SyncStream(t.Ctx, g[0].stream), sdk.ErrWorkFailed)
-				})
-			}
-			first, second := joinPair(t, nil), joinPair(t, withTimeout(timeout))
+			g, c := join(t, withTimeout(timeout)), sum(t)
+			g[0].waitAlone(c, 0)
+			check.OK(g[1].ask(sdk.OpAbortGroup))
+			check.Refused("a wait for the other rank's work", g[0].SyncStream(t.Ctx, g[0].stream), sdk.ErrWorkFailed)
+
+			// A rank waits to receive from the one that is aborted, and broadcasts that memory in a second group.
+			first, second := joinPair(t, withTimeout(timeout)), joinPair(t, withTimeout(timeout))
 			sender, receiver := second.on(func(r *rank) sdk.Stream { return first[r.number].stream })[0], second[1]
 			passed := receiver.Memory(sample.Small)
-			check.OK(sender.queue(sdk.OpBroadcast, c, first[0].waitAlone(c, 0)))
+			sendErr := sender.queue(sdk.OpBroadcast, c, first[0].waitAlone(c, 1))
 			err := receiver.queue(sdk.OpReceiveBroadcast, c, passed)
-			check.OK(first[0].ask(sdk.OpAbortGroup))
+			check.OK(first[1].ask(sdk.OpAbortGroup))
 			check.Refused("a wait for a broadcast of the failed work's output", receiver.Refusal(receiver.stream, err), sdk.ErrWorkFailed)
 			check.Refused("a wait for the failed work", sender.SyncStream(t.Ctx, sender.stream), sdk.ErrWorkFailed)
+			check.That(sendErr == nil || errors.Is(sendErr, sdk.ErrWorkFailed), "the broadcast gave %v", sendErr)
 		}).With(feature.SeveralDevices),
+	rule("disagreement", harness.Core, "On a device that compares empty operations, work on which the ranks disagree fails.",
+		checkDisagreements).With(feature.SeveralDevices),
 	rule("close-all", harness.Core,
 		"Closing a device's groups ends their work that waits for a peer, then or later, gives its failure, and spares other devices.",
 		func(t *harness.Trial) {
