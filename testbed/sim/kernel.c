@@ -73,6 +73,8 @@ CUresult cuModuleGetGlobal(CUdeviceptr *address, size_t *size, CUmodule module, 
   snprintf(alias, sizeof alias, "sim_variable_%s", name);
   const struct { CUdeviceptr address; size_t size; } *named = module == EMPTY_MODULE ? NULL : dlsym(module, alias);
   if (named && named->address) return *address = named->address, *size = named->size, CUDA_SUCCESS;
+  snprintf(alias, sizeof alias, "sim_kernel_%s", name);
+  REQUIRE(module == EMPTY_MODULE || !dlsym(module, alias), CUDA_ERROR_INVALID_VALUE); /* As NVIDIA's driver does for a kernel's name. */
   void *variable = module == EMPTY_MODULE ? NULL : dlsym(module, name);
   Dl_info info;
   ElfW(Sym) * symbol;

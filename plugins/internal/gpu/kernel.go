@@ -17,7 +17,7 @@ func (d *device) Kernel(m sdk.Module, name string, params []sdk.Param) (k sdk.Ke
 		return d.hostFunc(m, name, params)
 	}
 	err = d.Call(&d.API.ModuleFunction, uintptr(unsafe.Pointer(&k)), uintptr(m), uintptr(unsafe.Pointer(d.symbol(m, name))))
-	if err != nil && sdk.AsError(err).Code == sdk.ErrNotFound {
+	if isAbsent(err) {
 		return 0, sdk.Errorf(sdk.ErrNotFound, `the module has no kernel %q; in CUDA C it must be extern "C", or among the source's names`, name)
 	}
 	if err == nil && driverapi.Have(&d.API.ParamInfo) {

@@ -3,6 +3,7 @@ package gpu
 import (
 	"cmp"
 	"context"
+	"errors"
 	"unsafe"
 
 	"github.com/backplane/backplane/internal/sys/ffi"
@@ -55,11 +56,17 @@ func (d *device) global(m sdk.Module, name string) (info sdk.GlobalInfo, err err
 	}
 	err = d.Call(&d.API.ModuleGlobal, uintptr(unsafe.Pointer(&info.Address)), uintptr(unsafe.Pointer(&info.Size)),
 		uintptr(m), uintptr(unsafe.Pointer(d.symbol(m, name))))
-	if err != nil && sdk.AsError(err).Code == sdk.ErrNotFound {
+	if isAbsent(err) {
 		err = sdk.Errorf(sdk.ErrNotFound,
 			`the module has no variable %q; one in a namespace must be among the source's names, as in "&ns::x"`, name)
 	}
 	return info, err
+}
+
+// isAbsent reports whether a lookup in a module has failed for want of such a symbol. NVIDIA's driver calls the name invalid if
+// it belongs to a symbol of another kind, as when a kernel is asked for as a variable.
+func isAbsent(err error) bool {
+	return errors.Is(err, sdk.ErrNotFound) || errors.Is(err, sdk.ErrInvalidArgument)
 }
 
 // findGlobal handles [sdk.OpFindGlobal].
