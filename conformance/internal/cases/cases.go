@@ -55,6 +55,6 @@ func All() []harness.Case {
 		devices.Extensions, kernels.Limits, kernels.Parameters, streams.Inputs, streams.Lone, streams.Bystanders, streams.Native,
 		memory.Processes,
 		programs.Data, programs.Order, programs.Captures, programs.Memory,
-		variants.Cases, variants.Work(), variants.Kinds, devices.Every, devices.Leaks, collectives.Cases,
+		variants.Cases, variants.Work(), variants.Kinds, devices.Every, devices.Leaks, collectives.Cases, collectives.Alone,
 	)
 }

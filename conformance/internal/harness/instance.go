@@ -32,3 +32,6 @@ func (t *Trial) Emulation() string {
 	_, _, emulation := driver.Origin(&t.Subject.Info, t.Ordinal)
 	return emulation
 }
+
+// IsRealAccelerator reports whether the device is an accelerator that nothing stands in for.
+func (t *Trial) IsRealAccelerator() bool { return t.Info.Accelerator && t.Emulation() == "" }

@@ -69,6 +69,8 @@ type Variant struct {
 	WrapStreams bool
 	// ExtendedLaunches sends each launch through the extension for launches.
 	ExtendedLaunches bool
+	// Alone has collectives run in groups whose only rank is the trial's device.
+	Alone bool
 	// Work, if set, takes the place of copies and launches in [Trial.Jobs], and joins random programs.
 	Work *Work
 	// brief cuts loops short, for a case that runs as one of many inside another.

@@ -169,3 +169,11 @@ var Cases = append([]harness.Case{
 	rule("malformed", harness.Core, "An operation that is malformed is refused, writes nothing, and leaves its group working.",
 		checkMalformed),
 }, slices.Concat(failures, endings)...)
+
+// Alone checks a group of one rank, for which a backend may do without its library. With one device, every group is such a one.
+var Alone = []harness.Case{
+	rule("group-of-one", harness.Core, "The rules of collectives hold in a group of one rank.", func(t *harness.Trial) {
+		t.Rerun("in a group of one", harness.Variant{Alone: true}, harness.Only(Cases,
+			"backend.collective.in-order", "backend.collective.captured", "backend.collective.malformed", "backend.collective.abort"))
+	}).With(feature.SeveralDevices),
+}

@@ -11,9 +11,6 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// isRealAccelerator reports whether the vendor's library runs on hardware, where a join takes seconds.
-func isRealAccelerator(t *harness.Trial) bool { return t.Info.Accelerator && t.Emulation() == "" }
-
 // expectAwaited checks that end waits for the work that queue puts behind a gate on the rank's stream.
 func (r *rank) expectAwaited(queue func(), what string, end func() error) {
 	var opened atomic.Bool
@@ -84,7 +81,7 @@ var endings = []harness.Case{
 		start := time.Now()
 		check.Refused("joining alone", askToJoin(t.Ctx, t, m), sdk.ErrUnavailable)
 		check.That(time.Since(start) >= m.JoinTimeout, "a join that had %v gave up after %v", m.JoinTimeout, time.Since(start))
-		if !isRealAccelerator(t) { // A vendor's library may take long to give up each join.
+		if !t.IsRealAccelerator() { // A vendor's library may take long to give up each join.
 			patient := membership(t, 2)
 			patient.Group = newHandle()
 			ctx, cancel := context.WithTimeout(t.Ctx, check.Patience)
@@ -100,7 +97,7 @@ var endings = []harness.Case{
 		g.run(g.everyKind(t, 64)...)
 	}).MayGrow(), // An id that no group has used may keep a socket open.
 	rule("join-timeout", harness.Core, "The timeout of a join counts only until the group has formed.", func(t *harness.Trial) {
-		if isRealAccelerator(t) {
+		if t.IsRealAccelerator() {
 			return
 		}
 		withLongerTimeouts(t, "after the timeout of its join had passed", func(t *harness.Trial, timeout time.Duration) {
@@ -112,7 +109,7 @@ var endings = []harness.Case{
 	rule("reopened", harness.Core, "A device that was opened again joins groups, and its closing leaves other devices' groups alone.",
 		func(t *harness.Trial) {
 			others := members(t)
-			if len(others) < 2 || isRealAccelerator(t) { // A vendor's library may not expect its device's context to go away.
+			if len(others) < 2 || t.IsRealAccelerator() { // A vendor's library may not expect its device's context to go away.
 				return
 			}
 			kept := joinAlone(others[0], nil)
@@ -130,7 +127,7 @@ var endings = []harness.Case{
 			g := join(t, nil)
 			calls := g.everyKind(t, 64)
 			t.ChurnCostly(func() { g.run(calls...) })
-			if !isRealAccelerator(t) { // A vendor's library frees a group that a graph has kept in its own time.
+			if !t.IsRealAccelerator() { // A vendor's library frees a group that a graph has kept in its own time.
 				t.ChurnCostly(func() {
 					t.Apart("with a group that has a graph, and is aborted", func(t *harness.Trial) {
 						g := joinAlone(t, nil)

@@ -46,6 +46,9 @@ type group []*rank
 
 // members returns the devices that a case's group has.
 func members(t *harness.Trial) []*harness.Trial {
+	if t.Alone {
+		return []*harness.Trial{t}
+	}
 	devices := slices.DeleteFunc(t.AllDevices(), func(d *harness.Trial) bool { return !d.Offers(&sdk.OpJoinGroup.Operation) })
 	devices = devices[:min(len(devices), 3)]
 	slices.Reverse(devices)

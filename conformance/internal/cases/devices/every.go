@@ -170,6 +170,12 @@ var Every = []harness.Case{
 		func(t *harness.Trial) {
 			k, useExtensions := t.NewKit(), readyExtensions(t)
 			kept := t.MemoryWith(k.Main, sample.Noise(small, 1))
+			held, open := t.Stream(), func() {}
+			if !t.Info.Accelerator { // Closing a GPU may wait for all its work.
+				open = t.Gate(held)
+			}
+			r := t.Zeroed(k.Main)
+			t.Set(held, r, 1)
 			t.Apart("in the second backend", func(t *harness.Trial) {
 				// A device may have room for one user only.
 				backend, info, err := t.Subject.Source.Start(t.Ctx, load.Options{Start: t.Timeout})
@@ -200,6 +206,11 @@ var Every = []harness.Case{
 				})
 				k.Round(0)
 			})
+			if !t.Info.Accelerator {
+				t.ExpectBlocked(held, "its gate is closed")
+			}
+			open()
+			t.Expect(held, "what held work wrote", r, sample.Repeat(small, 1))
 			k.Round(1)
 			useExtensions()
 			useAll(t, 1)

@@ -28,8 +28,9 @@ func freeMemory(t *harness.Trial) int64 {
 	if !t.Has(sdk.CapMemoryInfo) {
 		return 0
 	}
-	free, _, err := t.MemoryInfo()
+	free, total, err := t.MemoryInfo()
 	check.OK(err)
+	check.That(free >= 0 && free <= total, "%d of %d bytes are said to be free", free, total)
 	return free
 }
 

@@ -21,7 +21,7 @@ import (
 func checkLargeStrided(t *harness.Trial, s sdk.Stream, dst, src sdk.Region) {
 	const row = small / 2 // Every landmark starts at a multiple of it.
 	c := sdk.StridedCopy{Width: 16, Dims: 2}
-	if t.Info.Accelerator && t.Emulation() == "" {
+	if t.IsRealAccelerator() {
 		c.Width = 1
 	}
 	c.Shape[0], c.Shape[1], c.Dst.Step[0], c.Dst.Step[1], c.Src.Step[1] = dst.Size/row, row/c.Width, row, c.Width, c.Width
@@ -190,7 +190,7 @@ var Large = []harness.Case{
 	// The same file lies all along the range. Its size is no power of two, so that no two landmarks are the same bytes.
 	harness.Rule("backend.large.repeated-piece", sdk.CapDurableMemory,
 		"Every operation reaches offsets past 4 GiB in a range of pieces, however little memory the device has.", func(t *harness.Trial) {
-			if t.HasFeature(feature.LargeMemory) || (t.Info.Accelerator && t.Emulation() == "") {
+			if t.HasFeature(feature.LargeMemory) || t.IsRealAccelerator() {
 				return // Other cases have real memory of that size, and a GPU's memory may be short because others have it.
 			}
 			const pieces = 33

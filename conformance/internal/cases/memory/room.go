@@ -169,4 +169,24 @@ func checkAccounting(t *harness.Trial) {
 	if t.Offers(&sdk.OpGrow.Operation) {
 		expectAccounted(t, what("reserved"), 0, size/2, func(t *harness.Trial) { t.Reserve(size) })
 	}
+	if t.IsRealAccelerator() || !t.Has(sdk.CapStableAddresses) {
+		return // A GPU's driver takes memory for an open device, and memory that can move may not be counted until it is used.
+	}
+	// A backend may keep its counts in variables that all its devices or instances share, and clear them at an open or a close.
+	// Each try has memory of its own, since the first would clear the count of any older memory for good.
+	across := func(event string, disturb func(t *harness.Trial)) {
+		expectAccounted(t, what("plain")+" across "+event, size, size/2, func(t *harness.Trial) {
+			t.Set(s, t.Memory(size), 1)
+			t.Sync(s)
+			t.Apart(event, disturb)
+		})
+	}
+	for _, other := range t.AllDevices()[1:] {
+		across("the reopening of "+other.Name(), func(t *harness.Trial) { t.Subject.Reopen(t.Ctx, other.Tracked, func() {}) })
+	}
+	across("the life of a second instance", func(t *harness.Trial) {
+		if other := t.Elsewhere(); other != nil {
+			other.Memory(2 * size)
+		}
+	})
 }

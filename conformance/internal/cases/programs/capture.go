@@ -29,6 +29,8 @@ type captureProgram struct {
 	// cells has four bytes for each step, which only that step writes. work has the steps that do.
 	cells harness.Arena
 	work  uint64
+	// repeats is set in a program that goes on waiting for old records after it has joined its forks.
+	repeats bool
 	// live is for the streams that have not joined.
 	live sdk.Region
 	log  []string
@@ -79,6 +81,15 @@ func (p *captureProgram) runLive(i, j, n int) {
 	p.Expect(p.streams[i], "what a stream outside the capture wrote", p.live, sample.Repeat(p.live.Size, byte(n)))
 }
 
+// waitAgain has the first stream wait for each captured record that it already comes after. That must undo no join.
+func (p *captureProgram) waitAgain() {
+	for _, j := range p.Rand.Perm(len(p.events)) {
+		if p.eventPast[j] != 0 && p.eventPast[j]&^p.streamPast[0] == 0 {
+			p.wait(0, j, 63)
+		}
+	}
+}
+
 // run makes the capture. If it joins its forks, the graph must give the model's cells. If it leaves work unjoined, the capture
 // must fail.
 func (p *captureProgram) run(joins bool) {
@@ -103,6 +114,9 @@ func (p *captureProgram) run(joins bool) {
 				p.record(0, i)
 				p.wait(0, 0, 63)
 			}
+		}
+		if p.repeats {
+			p.waitAgain()
 		}
 	})
 	g, err := p.EndCapture(s)
@@ -131,12 +145,13 @@ var Captures = []harness.Case{
 			// The streams and the events go from one capture to the next, and must bring nothing along.
 			streams, chosen := t.Streams(4), t.Variant
 			events := sample.List(3, func(int) sdk.Event { t.Vary(chosen); return t.Event() })
-			for number := range t.Rounds(6, 300) {
+			for number := range t.Rounds(6, 400) {
 				t.Apart("a wrong capture", func(t *harness.Trial) {
 					t.Rand.Shuffle(len(streams), func(i, j int) { streams[i], streams[j] = streams[j], streams[i] })
 					p := &captureProgram{
 						Trial: t, streams: streams[:2+number%3], events: events[:1+number/3%3], cells: t.Arena(streams[0], 4*captureSteps, 1),
 						live: t.Memory(4), streamPast: make([]uint64, len(streams)), eventPast: make([]uint64, len(events)),
+						repeats: number >= 250,
 					}
 					explain(t, number, &p.log, func() { p.run(number%4 > 0) })
 				})

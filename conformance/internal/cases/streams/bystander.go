@@ -102,6 +102,9 @@ func bystanders(t *harness.Trial) (all []bystander) {
 		t.Unobtrusively(func() { err = t.TryAlloc(small) })
 		check.OK(err)
 	})
+	plain(!t.Info.Accelerator && !t.IsIsolated(), "opening and closing a second instance of the backend", func(t *harness.Trial) {
+		t.Elsewhere()
+	})
 	plain(t.Has(sdk.CapMemoryInfo), "asking for free memory", func(t *harness.Trial) { _, _, err := t.MemoryInfo(); check.OK(err) })
 	plain(t.Has(sdk.CapPriorities), "asking for priorities", func(t *harness.Trial) { _, _, err := t.PriorityRange(); check.OK(err) })
 	plain(t.Has(sdk.CapPinnedMemory), "pinning and unpinning", func(t *harness.Trial) { t.Pinned(small) })
