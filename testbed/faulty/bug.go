@@ -12,7 +12,7 @@ import (
 // Bugs lists every bug, by subject.
 var Bugs = slices.Concat(
 	allocationBugs, transferBugs, sharingBugs, streamBugs, syncBugs, callbackBugs, eventBugs,
-	moduleBugs, kernelBugs, launchBugs, graphBugs, orderBugs, failureBugs, deviceBugs, peerBugs,
+	moduleBugs, kernelBugs, launchBugs, graphBugs, orderBugs, failureBugs, deviceBugs, peerBugs, sizeBugs,
 	stridedBugs, productBugs, placementBugs, collectiveBugs, coreBugsInC, extensionBugsInC,
 )
 

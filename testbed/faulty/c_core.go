@@ -106,4 +106,62 @@ static bp_code close_one(bp_device *d, bp_error *error) {
 		edit{"strided.c", `c->shape[dim], dst_step =`, `c->shape[dim];
   int dst_step =`},
 	).withMandatoryProbes(),
+	inC("batched-callback-jumps-before-a-record",
+		"Consecutive callbacks are run as one task even if an event was recorded between them, so the event waits for the later one.", "backend.program.callbacks",
+		edit{"streams.c", "  q->fn(q->arg);\n", "  for (size_t i = 0; i <= t->size; i++) q[i].fn(q[i].arg); /* size counts those that were added. */\n"},
+		edit{"streams.c", "  return code == BP_OK ? enqueue_call(d, s, run_callback, &q, sizeof q, error) : code;\n", `  if (code != BP_OK) return code;
+  stream *on = POINTER(stream, s);
+  pthread_mutex_lock(&d->lock);
+  task *last = on->head && on->tail != on->head ? on->tail : NULL;
+  queued_callback *batch = last && last->call == run_callback ? realloc(last->data, (last->size + 2) * sizeof q) : NULL;
+  if (batch) {
+    last->data = batch;
+    batch[++last->size] = q;
+  }
+  pthread_mutex_unlock(&d->lock);
+  return batch ? BP_OK : enqueue_call(d, s, run_callback, &q, sizeof q, error);
+`}),
+	inC("describe-subtracts-the-asked-shared-bytes",
+		"A kernel's description gives the shared memory that is left beside the shape's, and not the most that a launch may add.", "backend.launch.occupancy",
+		edit{"launches.c", ".max_shared_bytes = MAX_SHARED_BYTES};\n", `.max_shared_bytes = MAX_SHARED_BYTES};
+  int64_t asked = BP_PAYLOAD(call, bp_block_shape)->shared_bytes;
+  if (asked > 0 && asked <= MAX_SHARED_BYTES) BP_RESULT(call, bp_kernel_info)->max_shared_bytes -= asked;
+`}),
+	inC("captured-wait-for-older-record-undoes-newer",
+		"In a capture, a wait for an older record of a stream replaces an earlier wait for a newer one, so a joined capture is refused.", "backend.program.forks",
+		edit{"events.c", `  return m && merge(&m->reached, &e->captured) ? BP_OK : no_host_memory(error);`,
+			`  if (!m || !merge(&m->reached, &e->captured)) return no_host_memory(error);
+  /* The stream now depends on this point of the recording stream. */
+  if (&c->members[e->recorder] != m) m->reached.counts[e->recorder] = e->captured.counts[e->recorder];
+  return BP_OK;`},
+		edit{"events.c", `  bool timing;`, `  bool timing;
+  size_t recorder; /* The member that made the latest captured record. */`},
+		edit{"events.c", `  e->captured = here;`, `  e->captured = here;
+  e->recorder = m - c->members;`},
+	).withMandatoryProbes(),
+	inC("second-open-resets-memory-count",
+		"The allocated bytes are counted by ordinal, and every open zeroes the count, also while another runtime has memory there.", "backend.size.accounting",
+		edit{"common.h", `  int64_t allocated; /* In bytes. */`, `  int ordinal;`},
+		edit{"memory.c", `/* Counts size more bytes`, `static int64_t allocated_on[2]; /* In bytes, for each ordinal. */
+static pthread_mutex_t counts_lock = PTHREAD_MUTEX_INITIALIZER;
+
+/* Counts size more bytes`},
+		edit{"memory.c", `  pthread_mutex_lock(&d->lock);
+  bool fits = size <= TOTAL_MEMORY - d->allocated;
+  if (fits) d->allocated += size;
+  pthread_mutex_unlock(&d->lock);`, `  pthread_mutex_lock(&counts_lock);
+  bool fits = size <= TOTAL_MEMORY - allocated_on[d->ordinal];
+  if (fits) allocated_on[d->ordinal] += size;
+  pthread_mutex_unlock(&counts_lock);`},
+		edit{"memory.c", `  pthread_mutex_lock(&d->lock);
+  *free_bytes = TOTAL_MEMORY - d->allocated; /* VENDOR: ask the device, and drop the accounting. */
+  pthread_mutex_unlock(&d->lock);`, `  pthread_mutex_lock(&counts_lock);
+  *free_bytes = TOTAL_MEMORY - allocated_on[d->ordinal];
+  pthread_mutex_unlock(&counts_lock);`},
+		edit{"devices.c", `  *device = &d->base;`, `  d->base.ordinal = ordinal;
+  pthread_mutex_lock(&counts_lock);
+  allocated_on[ordinal] = 0;
+  pthread_mutex_unlock(&counts_lock);
+  *device = &d->base;`},
+	),
 }

@@ -2,8 +2,10 @@ package faulty
 
 import (
 	"errors"
+	"slices"
 
 	"github.com/backplane/backplane/dlpack"
+	"github.com/backplane/backplane/internal/base/plain"
 	"github.com/backplane/backplane/sdk"
 )
 
@@ -30,4 +32,24 @@ var collectiveBugs = []Bug{
 			}
 			return run()
 		})).on(theSimulator),
+	blind("lone-rank-outlives-its-abort",
+		"In a group of one a collective is a plain copy, which goes on succeeding after the group has failed.",
+		"backend.collective.group-of-one", func(f *hooks, d device) {
+			var alone table[sdk.Group, bool]
+			copies := []string{sdk.OpAllReduce.Name, sdk.OpAllGather.Name, sdk.OpReduceScatter.Name}
+			onCall(sdk.ExtCollective, func(d device, call *sdk.Call, run func() error) error {
+				err := run() // While the group is sound, the library's work is the same as the copy.
+				if m, ok := plain.Decode[sdk.GroupMember](call.Payload); ok && err == nil && call.Op.Name == sdk.OpJoinGroup.Name {
+					alone.put(m.Group, m.Size == 1)
+				}
+				c, ok := plain.Decode[sdk.Collective](call.Payload)
+				if !ok || !slices.Contains(copies, call.Op.Name) || !alone.at(c.Group) || !errors.Is(err, sdk.ErrWorkFailed) {
+					return err
+				}
+				if call.Regions[0] == call.Regions[1] {
+					return nil
+				}
+				return d.Copy(call.Stream, call.Regions[0], call.Regions[1])
+			})(f, d)
+		}).on(theSimulator),
 }

@@ -100,6 +100,29 @@ var launchBugs = []Bug{
 				return d.Launch(s, &own)
 			}
 		}),
+	blind("cooperative-is-lost-beside-other-attributes",
+		"A launch that also has a cluster or is dependent takes a path that leaves out the cooperative attribute.",
+		"backend.launch.occupancy", onCall(sdk.ExtLaunch, func(_ device, call *sdk.Call, run func() error) error {
+			if call.Op.Name != sdk.OpLaunch.Name {
+				return run()
+			}
+			if l, err := sdk.DecodeLaunch(call); err == nil && (l.Dependent || l.Cluster != sdk.Dim{}) {
+				l.Cooperative = false
+				call.Payload = l.Encode().Payload
+			}
+			return run()
+		})).on(theSimulator),
+	blind("library-call-is-held-to-the-block-limit",
+		"A launch's block is checked against the device's limit before the backend sees that it is a library call.",
+		"backend.library.modules", func(f *hooks, d device) {
+			limit := must(f.backend.Backend.Describe(context.Background())).Devices[f.ordinal].MaxBlockThreads
+			f.launch = func(s sdk.Stream, l *sdk.Launch) error {
+				if l.Block.Count() > limit {
+					return sdk.Errorf(sdk.ErrInvalidArgument, "the block %v has more than %d threads", l.Block, limit)
+				}
+				return d.Launch(s, l)
+			}
+		}).on(theSimulator),
 }
 
 // afterLookup calls fn with each kernel that is found.

@@ -152,9 +152,42 @@ var moduleBugs = []Bug{
 			call.Result = page
 			return nil
 		})).on(theXLA),
+	blind("kernel-cache-skips-the-signature",
+		"A kernel that has been found once is found again under any signature with as many parameters.",
+		"backend.module.signatures", func(f *hooks, d device) {
+			type key struct {
+				module sdk.Module
+				name   string
+				params int
+			}
+			var found table[key, sdk.Kernel]
+			before(&f.unloadModule, func(m sdk.Module) { found.takeIf(func(k key, _ sdk.Kernel) bool { return k.module == m }) })
+			f.kernel = func(m sdk.Module, name string, params []sdk.Param) (sdk.Kernel, error) {
+				return found.cached(key{m, name, len(params)}, func() (sdk.Kernel, error) { return d.Kernel(m, name, params) })
+			}
+		}).on(theSimulator),
+	blind("signature-cache-omits-the-module",
+		"Parameters are cached by the function's name, so a function gets those of its namesake in another loaded module.",
+		"backend.signature.pages", func(f *hooks, d device) {
+			var known table[string, []byte]
+			before(&f.unloadModule, func(sdk.Module) { known.takeIf(func(string, []byte) bool { return true }) })
+			onCall(sdk.ExtSignature, func(_ device, call *sdk.Call, run func() error) error {
+				return answerFrom(&known, string(call.Payload), call, run)
+			})(f, d)
+		}).on(theXLA),
 }
 
 // sourceKey is the key of src in a cache of builds.
 func sourceKey(src sdk.Source) string {
 	return fmt.Sprintf("%q %q %q", src.Format, src.Options, src.Code)
+}
+
+// answerFrom gives a blocking call the result that is known under k, and runs the call only if there is none.
+func answerFrom[K comparable](known *table[K, []byte], k K, call *sdk.Call, run func() error) error {
+	result, err := known.cached(k, func() ([]byte, error) {
+		err := run()
+		return call.Result, err
+	})
+	call.Result = slices.Clone(result)
+	return err
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"sync"
 	"sync/atomic"
 
 	"github.com/backplane/backplane/sdk"
@@ -109,6 +110,48 @@ var orderBugs = []Bug{
 				reached := func(_ sdk.Gate, p place) bool { return p.stream == own.stream && p.number <= own.number }
 				for _, other := range closed.takeIf(reached) {
 					err = errors.Join(err, d.Release(other))
+				}
+				return err
+			}
+		}),
+	blind("callbacks-merge-across-a-wait",
+		"A callback joins the stream's previous one if that has not started, even if a wait for an event lies between them.",
+		"backend.program.callbacks", func(f *hooks, d device) {
+			type batch struct{ fns []func() }
+			var mu sync.Mutex
+			open := map[sdk.Stream]*batch{}
+			seal := func(s sdk.Stream) {
+				mu.Lock()
+				defer mu.Unlock()
+				delete(open, s)
+			}
+			watch(f, d, func(c command) error {
+				if c.kind != cmdWait {
+					seal(c.stream)
+				}
+				return c.queue()
+			})
+			before(&f.beginCapture, seal)
+			f.callback = func(s sdk.Stream, fn func()) error {
+				mu.Lock()
+				defer mu.Unlock()
+				if b := open[s]; b != nil {
+					b.fns = append(b.fns, fn)
+					return nil
+				}
+				b := &batch{fns: []func(){fn}}
+				err := d.Callback(s, func() {
+					mu.Lock()
+					if open[s] == b {
+						delete(open, s)
+					}
+					mu.Unlock()
+					for _, fn := range b.fns {
+						fn()
+					}
+				})
+				if err == nil {
+					open[s] = b
 				}
 				return err
 			}

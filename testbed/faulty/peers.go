@@ -3,6 +3,7 @@ package faulty
 import (
 	"context"
 	"sync"
+	"sync/atomic"
 
 	"github.com/backplane/backplane/sdk"
 )
@@ -128,6 +129,35 @@ var peerBugs = []Bug{
 					return err
 				}
 				return d.CopyPeer(s, dst.Slice(body, tail), peer, sdk.Region{Memory: src.Memory, Offset: body, Size: tail})
+			}
+		}),
+	blind("peer-is-taken-for-one-timeline",
+		"A stream that has waited for a peer's record skips the wait for any earlier one, also of another stream of that peer.",
+		"backend.peer.waits", func(f *hooks, d device) {
+			type event struct {
+				ordinal int
+				handle  sdk.Event
+			}
+			type wait struct {
+				stream sdk.Stream
+				peer   int
+			}
+			var clock atomic.Int64
+			records := shared(f.backend, new(table[event, int64]))
+			beforeRecord(f, func(e sdk.Event, _ sdk.Stream) { records.put(event{f.ordinal, e}, clock.Add(1)) })
+			before(&f.destroyEvent, func(e sdk.Event) { records.take(event{f.ordinal, e}) })
+			var waited table[wait, int64]
+			before(&f.destroyStream, func(s sdk.Stream) { waited.takeIf(func(w wait, _ int64) bool { return w.stream == s }) })
+			f.waitPeerEvent = func(s sdk.Stream, peer int, e sdk.Event) error {
+				at := records.at(event{peer, e})
+				if at != 0 && at < waited.at(wait{s, peer}) {
+					return nil
+				}
+				err := d.WaitPeerEvent(s, peer, e)
+				if err == nil {
+					waited.put(wait{s, peer}, at)
+				}
+				return err
 			}
 		}),
 }
