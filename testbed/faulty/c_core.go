@@ -107,9 +107,12 @@ static bp_code close_one(bp_device *d, bp_error *error) {
   int dst_step =`},
 	).withMandatoryProbes(),
 	inC("batched-callback-jumps-before-a-record",
-		"Consecutive callbacks are run as one task even if an event was recorded between them, so the event waits for the later one.", "backend.program.callbacks",
-		edit{"streams.c", "  q->fn(q->arg);\n", "  for (size_t i = 0; i <= t->size; i++) q[i].fn(q[i].arg); /* size counts those that were added. */\n"},
-		edit{"streams.c", "  return code == BP_OK ? enqueue_call(d, s, run_callback, &q, sizeof q, error) : code;\n", `  if (code != BP_OK) return code;
+		"Consecutive callbacks are run as one task even if an event was recorded between them, so the event waits for the later one.",
+		"backend.program.callbacks",
+		edit{"streams.c", "  q->fn(q->arg);\n",
+			"  for (size_t i = 0; i <= t->size; i++) q[i].fn(q[i].arg); /* size counts those that were added. */\n"},
+		edit{"streams.c", "  return code == BP_OK ? enqueue_call(d, s, run_callback, &q, sizeof q, error) : code;\n",
+			`  if (code != BP_OK) return code;
   stream *on = POINTER(stream, s);
   pthread_mutex_lock(&d->lock);
   task *last = on->head && on->tail != on->head ? on->tail : NULL;
@@ -122,13 +125,15 @@ static bp_code close_one(bp_device *d, bp_error *error) {
   return batch ? BP_OK : enqueue_call(d, s, run_callback, &q, sizeof q, error);
 `}),
 	inC("describe-subtracts-the-asked-shared-bytes",
-		"A kernel's description gives the shared memory that is left beside the shape's, and not the most that a launch may add.", "backend.launch.occupancy",
+		"A kernel's description gives the shared memory that is left beside the shape's, and not the most that a launch may add.",
+		"backend.launch.occupancy",
 		edit{"launches.c", ".max_shared_bytes = MAX_SHARED_BYTES};\n", `.max_shared_bytes = MAX_SHARED_BYTES};
   int64_t asked = BP_PAYLOAD(call, bp_block_shape)->shared_bytes;
   if (asked > 0 && asked <= MAX_SHARED_BYTES) BP_RESULT(call, bp_kernel_info)->max_shared_bytes -= asked;
 `}),
 	inC("captured-wait-for-older-record-undoes-newer",
-		"In a capture, a wait for an older record of a stream replaces an earlier wait for a newer one, so a joined capture is refused.", "backend.program.forks",
+		"In a capture, a wait for an older record of a stream replaces an earlier wait for a newer one, so a joined capture is refused.",
+		"backend.program.forks",
 		edit{"events.c", `  return m && merge(&m->reached, &e->captured) ? BP_OK : no_host_memory(error);`,
 			`  if (!m || !merge(&m->reached, &e->captured)) return no_host_memory(error);
   /* The stream now depends on this point of the recording stream. */
@@ -140,7 +145,8 @@ static bp_code close_one(bp_device *d, bp_error *error) {
   e->recorder = m - c->members;`},
 	).withMandatoryProbes(),
 	inC("second-open-resets-memory-count",
-		"The allocated bytes are counted by ordinal, and every open zeroes the count, also while another runtime has memory there.", "backend.size.accounting",
+		"The allocated bytes are counted by ordinal, and every open zeroes the count, also while another runtime has memory there.",
+		"backend.size.accounting",
 		edit{"common.h", `  int64_t allocated; /* In bytes. */`, `  int ordinal;`},
 		edit{"memory.c", `/* Counts size more bytes`, `static int64_t allocated_on[2]; /* In bytes, for each ordinal. */
 static pthread_mutex_t counts_lock = PTHREAD_MUTEX_INITIALIZER;

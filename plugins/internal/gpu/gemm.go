@@ -136,7 +136,9 @@ func (d *device) gemm(call *sdk.Call, g sdk.Gemm) error {
 		if err != nil {
 			return err
 		}
-		return d.WithCurrent(func() error { return p.library.Gemm(native(call.Stream), workspace, &g, address(c), address(a), address(b)) })
+		return d.WithCurrent(func() error {
+			return p.library.Gemm(native(call.Stream), workspace, &g, address(c), address(a), address(b))
+		})
 	}
 	if err := d.loadTiledLocked(); err != nil {
 		return err
