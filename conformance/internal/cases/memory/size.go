@@ -10,6 +10,29 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
+// checkLargeShortcuts makes the large operations for which a backend may drop, share or remap whole pages instead of writing
+// them. Whether that is right depends on the kind of memory, so package variants runs it on each kind.
+func checkLargeShortcuts(t *harness.Trial) {
+	const size = 2<<20 + 3*small
+	t.OpenWindow(size)
+	s := t.Stream()
+	r, other, noise := t.Memory(size), t.Memory(size), sample.Noise(size, 1)
+	for i, value := range []byte{0, 0, 0xFF} {
+		at := int64(i%2) * 4
+		part, even := r.Slice(at, size-2*at), sample.Repeat(size-2*at, value)
+		want := sample.Spliced(noise, at, even)
+		t.Store(s, r, noise)
+		check.OK(t.Fill(s, part, uint32(value)*0x01010101, 1<<i))
+		t.Expect(s, fmt.Sprintf("the memory after a large fill with %#x", value), r, want)
+		t.Store(s, other, noise)
+		check.OK(t.Copy(s, other, r))
+		t.Store(s, r, noise)
+		t.Expect(s, "a large copy, after its source was overwritten,", other, want)
+		t.Store(s, part, even)
+		t.Expect(s, fmt.Sprintf("the memory after a large write of %#x", value), r, want)
+	}
+}
+
 // Sizes checks each way of moving bytes at many sizes and alignments; see [harness.Trial.Sweep].
 var Sizes = []harness.Case{
 	harness.Rule("backend.size.write", harness.Core,
@@ -48,6 +71,8 @@ var Sizes = []harness.Case{
 				})
 			}
 		}),
+	harness.Rule("backend.size.whole-pages", harness.Core,
+		"A large fill, write or copy of equal bytes replaces what the memory held.", checkLargeShortcuts),
 	harness.Rule("backend.size.read", harness.Core,
 		"A read of any size and alignment returns exactly its range.", func(t *harness.Trial) {
 			s, got, want := t.Stream(), sample.Noise(harness.ArenaSize, 1), make([]byte, harness.ArenaSize)

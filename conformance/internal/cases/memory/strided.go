@@ -53,6 +53,35 @@ func randomStridedCopy(t *harness.Trial) (c sdk.StridedCopy, dstSize, srcSize in
 	return c, dstSize, srcSize
 }
 
+// checkLongDimensions makes each dimension in turn the long one. A GPU's grid has less room in its outer dimensions. One side is
+// a transpose of the other, so that no two dimensions can be merged.
+func checkLongDimensions(t *harness.Trial) {
+	s := t.Stream()
+	t.PrepareStrided()
+	var places [][2]int64
+	for _, dims := range []int64{3, 2, 4, sdk.MaxCopyDims} {
+		for long := range dims {
+			places = append(places, [2]int64{dims, long})
+		}
+	}
+	for round := range t.Rounds(1, len(places)) {
+		c, long := sdk.StridedCopy{Width: 1 << (round % 3), Dims: places[round][0]}, places[round][1]
+		for i := range c.Dims {
+			c.Shape[i] = 1
+		}
+		c.Shape[(long+1)%c.Dims], c.Shape[(long+c.Dims-1)%c.Dims], c.Shape[long] = 2, 2, 1<<16+3
+		dstSize, srcSize := c.Width, c.Width
+		for i := range c.Dims {
+			c.Src.Step[i], srcSize = srcSize, srcSize*c.Shape[i]
+			c.Dst.Step[c.Dims-1-i], dstSize = dstSize, dstSize*c.Shape[c.Dims-1-i]
+		}
+		if round%2 == 1 {
+			c.Dst, c.Src = c.Src, c.Dst
+		}
+		checkStrided(t, s, c, dstSize, srcSize)
+	}
+}
+
 // applyStrided does on the host what c does on the device.
 func applyStrided(c *sdk.StridedCopy, dst, src []byte) {
 	var walk func(dim, to, from int64)
@@ -255,6 +284,9 @@ var Strided = []harness.Case{
 				checkStrided(t, s, c, c.Count(), 3*4099)
 			}
 		}).With(feature.StridedCopies),
+	harness.Rule("backend.strided.long-dimension", harness.Core,
+		"Any one dimension of a strided copy may be longer than 16 bits can count, whatever the others are.",
+		checkLongDimensions).With(feature.StridedCopies),
 	harness.Rule("backend.strided.malformed", harness.Core,
 		"A strided copy that is malformed or leaves its regions is refused with the error for that, and writes nothing.",
 		checkMalformedStrided).With(feature.StridedCopies),

@@ -19,6 +19,9 @@ import (
 var quickMemoryCases = harness.Except(memory.Basics, "backend.memory.write-releases-source", "backend.memory.write-in-order",
 	"backend.memory.read-in-order")
 
+// memoryCases are the cases that are run again on each kind of memory.
+var memoryCases = slices.Concat(quickMemoryCases, harness.Only(memory.Sizes, "backend.size.whole-pages"), programs.Data)
+
 // typed describes an allocation as an array of floats, where its size allows.
 func typed(size int64) sdk.AllocOptions {
 	switch {
@@ -34,7 +37,7 @@ func typed(size int64) sdk.AllocOptions {
 var Cases = []harness.Case{
 	harness.Rule("backend.variant.typed-memory", harness.Core,
 		"The rules of memory hold for memory that was allocated with a type and a shape.", func(t *harness.Trial) {
-			t.Rerun("with typed memory", harness.Variant{AllocOptions: typed}, quickMemoryCases, programs.Data)
+			t.Rerun("with typed memory", harness.Variant{AllocOptions: typed}, memoryCases)
 		}),
 	harness.Rule("backend.variant.types", harness.Core,
 		"Memory has all its bytes whatever its type and shape, and keeps neither slice.", func(t *harness.Trial) {
@@ -61,7 +64,7 @@ var Cases = []harness.Case{
 	harness.Rule("backend.variant.shareable-memory", sdk.CapSharedMemory,
 		"The rules of memory and kernels hold for shareable memory.", func(t *harness.Trial) {
 			shareable := func(int64) sdk.AllocOptions { return sdk.AllocOptions{Shareable: true} }
-			t.Rerun("with shareable memory", harness.Variant{AllocOptions: shareable}, quickMemoryCases, programs.Data)
+			t.Rerun("with shareable memory", harness.Variant{AllocOptions: shareable}, memoryCases)
 		}),
 	harness.Rule("backend.variant.timing-events", sdk.CapTiming,
 		"The rules of events hold for events with timing.", func(t *harness.Trial) {

@@ -86,7 +86,7 @@ func rerunWork(t *harness.Trial, what string, v harness.Variant) {
 func memoryRule(id string, needs sdk.Capabilities, noun string, allocate func(*harness.Trial, int64) sdk.Region) harness.Case {
 	return harness.Rule("backend.variant."+id, needs, "The rules of memory and of all work hold for "+noun+".", func(t *harness.Trial) {
 		v := harness.Variant{Allocate: allocate}
-		t.Rerun("with "+noun, v, quickMemoryCases, programs.Data, harness.Only(streams.Order, "backend.order.pinned"))
+		t.Rerun("with "+noun, v, memoryCases, harness.Only(streams.Order, "backend.order.pinned"))
 		rerunWork(t, "with "+noun, v)
 	})
 }
