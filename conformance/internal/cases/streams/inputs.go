@@ -2,6 +2,7 @@ package streams
 
 import (
 	"bytes"
+	"fmt"
 	"slices"
 
 	"github.com/backplane/backplane/conformance/internal/check"
@@ -66,6 +67,35 @@ func checkEveryWriter(t *harness.Trial, s sdk.Stream, j harness.Job, input sdk.R
 	restore()
 }
 
+// checkReadBetween puts j between two operations that each overwrite all of its input. A backend that drops the first of them
+// as useless has overlooked that j reads it.
+func checkReadBetween(t *harness.Trial, s sdk.Stream, j harness.Job, input sdk.Region, spoil, restore func()) {
+	zero, result := func() { t.Set(s, input, 0) }, t.Memory(j.Dst.Size)
+	zero()
+	t.Sync(s)
+	j.Queue(s)
+	fromZeros := t.Contents(s, j.Dst)
+	for _, c := range []struct {
+		name                string
+		before, first, last func()
+		want                []byte
+	}{{"fills", restore, zero, func() { t.Set(s, input, 0x3C) }, fromZeros}, {"copies", zero, restore, spoil, j.Want}} {
+		queue := func() { c.first(); j.Queue(s); check.OK(t.Copy(s, result, j.Dst)); c.last() }
+		for _, captured := range slices.Compact([]bool{false, t.Has(sdk.CapCapture) && !j.Direct}) {
+			c.before()
+			t.Sync(s)
+			if captured {
+				t.RunAsGraph(s, queue)
+			} else {
+				open := t.Gate(s)
+				queue()
+				open()
+			}
+			t.Expect(s, fmt.Sprintf("the result between two %s of its input, captured: %t,", c.name, captured), result, c.want)
+		}
+	}
+}
+
 // checkGrowingScratch has small work wait, in a graph and behind a gate, while the first large work runs. A backend that
 // then replaces its scratch memory leaves the small work with memory that is gone.
 func checkGrowingScratch(t *harness.Trial) {
@@ -116,6 +146,8 @@ var Inputs = []harness.Case{
 			forEveryInput(t, s, "with an input that changes", func(t *harness.Trial, j harness.Job, input sdk.Region, spoil, restore func()) {
 				if j.Dst.Size == small {
 					checkEveryWriter(t, s, j, input, restore)
+					checkReadBetween(t, s, j, input, spoil, restore)
+					restore()
 				}
 				j.Queue(s)
 				spoil()
