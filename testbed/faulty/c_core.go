@@ -170,4 +170,37 @@ static pthread_mutex_t counts_lock = PTHREAD_MUTEX_INITIALIZER;
   pthread_mutex_unlock(&counts_lock);
   *device = &d->base;`},
 	),
+	inC("graph-drops-fill-that-a-kernel-reads",
+		"end_capture removes a fill that is filled over later, and overlooks that a kernel in between has it as an input.",
+		"backend.order.inputs",
+		edit{"capture.c", `static bp_code end_capture(`, `static bool touches(const task *fill, const char *start, size_t size) {
+  return start && start < fill->dst + fill->size && fill->dst < start + size;
+}
+
+/* A fill is dead if one of the next jobs fills the same bytes, and none has used them before that. */
+static bool is_dead_fill(const job *j) {
+  if (j->replayed || j->work.kind != FILL) return false;
+  int window = 16;
+  for (const job *next = j->next; next && !next->replayed && window-- > 0; next = next->next) {
+    if (next->work.kind == FILL && next->work.dst == j->work.dst && next->work.size == j->work.size) return true;
+    if (touches(&j->work, next->work.src, next->work.size) || touches(&j->work, ADDRESS(&next->written), next->written.size)) break;
+  }
+  return false;
+}
+
+static graph *optimized(graph *g) {
+  for (job **link = &g->first, *j; (j = *link);) {
+    if (is_dead_fill(j)) {
+      *link = j->next;
+      free(j);
+    } else {
+      link = &j->next;
+    }
+  }
+  return g;
+}
+
+static bp_code end_capture(`},
+		edit{"capture.c", `HANDLE(dissolve_locked(d, c));`, `HANDLE(optimized(dissolve_locked(d, c)));`},
+	).withMandatoryProbes(),
 }

@@ -111,4 +111,19 @@ var extensionBugsInC = []Bug{
 		"backend.placement.accounting",
 		edit{"placement.c", `b->charged += more;`, `b->charged = b->usable;`},
 	),
+	inC("large-zero-fill-discards-pages",
+		"A large fill with zeros discards whole pages instead of writing them, which leaves shareable memory as it was.",
+		"backend.variant.shareable-memory",
+		edit{"common.h", "#include <time.h>\n", "#include <sys/mman.h>\n#include <time.h>\n#include <unistd.h>\n"},
+		edit{"queues.c", "  const size_t largest_piece = 32768;\n", `  const size_t largest_piece = 32768;
+  if (pattern == 0 && size >= 256 << 10) { /* Discarded pages come back as zeros. */
+    size_t page = (size_t)sysconf(_SC_PAGESIZE), head = -(uintptr_t)dst % page, body = (size - head) / page * page;
+    if (madvise(dst + head, body, MADV_DONTNEED) == 0) {
+      memset(dst, 0, head);
+      memset(dst + head + body, 0, size - head - body);
+      return;
+    }
+  }
+`},
+	),
 }

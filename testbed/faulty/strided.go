@@ -121,6 +121,13 @@ var stridedBugs = []Bug{
 				return run()
 			})(f, d)
 		}),
+	blind("outer-copy-dimension-is-a-short-grid",
+		"A strided copy of three or more dimensions puts the outermost on a grid's z, which ends at 65,535.",
+		"backend.strided.long-dimension", changeValidCopy(func(c *sdk.StridedCopy, _, _ sdk.Region) {
+			if c.Dims >= 3 {
+				c.Shape[0] = min(c.Shape[0], 65535)
+			}
+		})),
 }
 
 // plan is a strided copy with its operands.
@@ -203,5 +210,16 @@ func onValidCopy(replace func(d device, call *sdk.Call, c *sdk.StridedCopy, run 
 			return run()
 		}
 		return replace(d, call, c, run)
+	})
+}
+
+// changeValidCopy changes each strided copy that passes its check.
+func changeValidCopy(change func(c *sdk.StridedCopy, dst, src sdk.Region)) plant {
+	return onCall(sdk.ExtCopy, func(_ device, call *sdk.Call, run func() error) error {
+		if c, ok := plain.Decode[sdk.StridedCopy](call.Payload); ok && c.Check(call.Regions[0], call.Regions[1]) == nil {
+			change(&c, call.Regions[0], call.Regions[1])
+			call.Payload = plain.Bytes(&c)
+		}
+		return run()
 	})
 }
