@@ -97,6 +97,9 @@ func (m *Durable) Attach(d *Device) (*Buffer, error) {
 // upload that is under way either finishes or gives that error. A write that Backplane does not know of faults, and
 // changes nothing, even if it goes through the mapping of a device that was lost.
 //
+// Other goroutines may go on reading the memory, and their calls wait while its protection changes. A read that Backplane
+// does not know of, such as one through an address, must not run during the call: on an NVIDIA GPU it would fault.
+//
 // If Seal fails, it can be called again. Writes stay refused meanwhile, even across a loss. There is one exception:
 // Seal refuses memory that is torn or that failed work should have written, and then allows writes again so that the
 // program can repair the memory.

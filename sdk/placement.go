@@ -38,6 +38,7 @@ var (
 	// That Free waits for no work, and leaves the memory in its new place.
 	OpPlace = NewBlockingOp[Protection, struct{}](ExtPlacement, "place", OperandIn, OperandIn)
 	// OpProtect changes the protection of all that is usable in its region's allocation. That allocation either has
-	// placed pieces, or was opened from a file. Work may be reading the memory meanwhile.
+	// placed pieces, or was opened from a file. Work may be reading the memory meanwhile, unless the device is
+	// an accelerator: a GPU's driver faults such a read, so the host waits for its work on the memory first.
 	OpProtect = NewBlockingOp[Protection, struct{}](ExtPlacement, "protect", OperandIn)
 )

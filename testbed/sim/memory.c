@@ -302,6 +302,9 @@ static CUresult set_access(range *r, const CUmemAccessDesc *access, size_t count
   REQUIRE(count == 1 && (writable || access->flags == CU_MEM_ACCESS_FLAGS_PROT_READ), CUDA_ERROR_INVALID_VALUE);
   REQUIRE(access->location.type == CU_MEM_LOCATION_TYPE_DEVICE, CUDA_ERROR_INVALID_VALUE);
   REQUIRE(access->location.id == r->context->device || sim.peers, CUDA_ERROR_INVALID_DEVICE);
+  /* NVIDIA's driver takes the pages away while it changes a device's protection, so work that uses them faults. */
+  bool changes = (r->granted >> access->location.id & 1) && (r->writers >> access->location.id & 1) != writable;
+  if (changes && sim_queued_use(r->start, r->size)) return sim_fail(CUDA_ERROR_ILLEGAL_ADDRESS);
   r->granted |= 1u << access->location.id;
   r->writers = (r->writers & ~(1u << access->location.id)) | (unsigned)writable << access->location.id;
   /* All devices share these pages. A write that none of them may make kills the process. */

@@ -68,10 +68,15 @@ func (m *Memory) finishSeal(ctx context.Context, st *memory.Storage) error {
 	if err := (memory.Span{Storage: st, Size: m.Size()}).Verify(ctx); err != nil {
 		return err
 	}
+	return d.WhileUnused(ctx, &st.Resource, func() error { return m.protectForGood(ctx, st) })
+}
+
+// protectForGood makes every mapping read-only, if st still owns the memory. No work is using st.
+func (m *Memory) protectForGood(ctx context.Context, st *memory.Storage) error {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if m.owner != st {
-		return cmp.Or(d.Instance.Err(), errClosed)
+		return cmp.Or(st.Device().Instance.Err(), errClosed)
 	}
 	if !m.sealing {
 		return sdk.Errorf(sdk.ErrWorkFailed, "another Seal has found the memory damaged, and has allowed writes again")

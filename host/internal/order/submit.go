@@ -38,8 +38,8 @@ type Operation struct {
 // If the stream is capturing, the capture keeps the accesses, or refuses the operation if op says that it cannot be
 // captured.
 //
-// Submit blocks while the driver's queue for the stream is full. In a foreign capture, it also blocks until the
-// previous users of the accesses' memory have finished.
+// Submit blocks while the driver's queue for the stream is full, and while [Device.WhileUnused] has paused the
+// accesses' memory. In a foreign capture, it also blocks until the previous users of that memory have finished.
 func (s *Stream) Submit(ctx context.Context, op Operation, accesses []Access, call func() error) error {
 	c, err := s.begin(ctx, &op, accesses)
 	if err != nil {
@@ -58,6 +58,17 @@ func (s *Stream) begin(ctx context.Context, op *Operation, accesses []Access) (*
 		}
 	}
 	c, err := s.lock(ctx)
+	for err == nil && c == nil {
+		pause := pauseOf(accesses)
+		if pause == nil {
+			break
+		}
+		s.mu.Unlock()
+		if err := awaitResumption(ctx, pause); err != nil {
+			return nil, err
+		}
+		c, err = s.lock(ctx)
+	}
 	if err != nil {
 		return nil, err
 	}

@@ -71,7 +71,7 @@ const SliceCopy = "a copy of a Go slice"
 // caller has entered the device.
 func (s *Stream) Write(ctx context.Context, a Access, dst sdk.Region, src []byte) error {
 	d := s.Device
-	if err := s.beforeBlockingCopy(ctx, a); err != nil {
+	if err := s.beforeBlockingCopy(ctx, a, func() {}); err != nil {
 		return err
 	}
 	t, err := d.addUnfinished(&s.lane, a.uses(damage.Overwrites)...)
@@ -88,16 +88,18 @@ func (s *Stream) Write(ctx context.Context, a Access, dst sdk.Region, src []byte
 // Read has the backend copy src, whose bytes are those of a, to dst. It blocks, and reports a failure as a wait for the
 // stream does. The caller has entered the device.
 func (s *Stream) Read(ctx context.Context, a Access, dst []byte, src sdk.Region) error {
-	if err := s.beforeBlockingCopy(ctx, a); err != nil {
+	var counted int32
+	defer func() { a.Resource.reading.Add(-counted) }()
+	if err := s.beforeBlockingCopy(ctx, a, func() { counted = 1; a.Resource.reading.Add(1) }); err != nil {
 		return err
 	}
 	return s.report(s.claim(ctx, func() error { return s.Device.Driver.Read(ctx, s.Handle, dst, src) }))
 }
 
 // beforeBlockingCopy puts the access of a blocking copy through Submit's checks. If the driver's queue is bounded, it
-// also waits for the stream's earlier work.
-func (s *Stream) beforeBlockingCopy(ctx context.Context, a Access) error {
-	err := s.Submit(ctx, Operation{Uncapturable: SliceCopy}, []Access{a}, func() error { return nil })
+// also waits for the stream's earlier work. It calls admitted under the stream's lock, once the checks have passed.
+func (s *Stream) beforeBlockingCopy(ctx context.Context, a Access, admitted func()) error {
+	err := s.Submit(ctx, Operation{Uncapturable: SliceCopy}, []Access{a}, func() error { admitted(); return nil })
 	if err != nil || s.Device.queueDepth == 0 {
 		return err
 	}

@@ -2,6 +2,7 @@ package order
 
 import (
 	"context"
+	"sync/atomic"
 	"time"
 
 	"github.com/backplane/backplane/sdk"
@@ -83,9 +84,14 @@ func (w Write) End() {
 // WaitForWriters blocks until all work on r has finished, and with it every write that was allowed before the caller
 // began to refuse writes. The caller has entered the device.
 func (d *Device) WaitForWriters(ctx context.Context, r *Resource) error {
+	return d.waitForAll(ctx, r, &r.writing)
+}
+
+// waitForAll blocks until the transfers that uncounted counts have ended, and all queued work on r has finished.
+func (d *Device) waitForAll(ctx context.Context, r *Resource, uncounted *atomic.Int32) error {
 	d.flushLaunches() // This takes each stream's lock, so an operation that passed the check is among the uses afterwards.
-	// Polling saves every upload a signal, for the sake of a seal, which is rare.
-	for r.writing.Load() > 0 {
+	// Polling saves every transfer a signal, for the sake of a seal, which is rare.
+	for uncounted.Load() > 0 {
 		select {
 		case <-time.After(time.Millisecond):
 		case <-d.Instance.Context().Done():

@@ -159,14 +159,18 @@ var Placement = []harness.Case{
 			t.Sync(s)
 
 			reader, copied := placeAgain(t, files, sdk.ReadWrite), t.Memory(r.Size)
-			check.Together(2, func(thread int) {
+			change := func(i int) { t.Protect(reader, sdk.Protection(1-i%2)) }
+			read := func(int) {
+				check.OK(t.Copy(s, copied, reader))
+				t.Expect(s, "a copy that was made while the protection changed", copied.Slice(r.Size-small, small), sample.Repeat(small, 2))
+			}
+			threads := []func(int){change, read}
+			if t.Info.Accelerator { // There the host keeps the two apart.
+				threads = []func(int){func(i int) { change(i); read(i) }}
+			}
+			check.Together(len(threads), func(thread int) {
 				for i := range t.Rounds(4, 40) {
-					if thread == 0 {
-						t.Protect(reader, sdk.Protection(1-i%2))
-					} else {
-						check.OK(t.Copy(s, copied, reader))
-						t.Expect(s, "a copy that was made while the protection changed", copied.Slice(r.Size-small, small), sample.Repeat(small, 2))
-					}
+					threads[thread](i)
 				}
 			})
 		}).With(feature.PlacedMemory),
