@@ -160,7 +160,7 @@ static CUresult launch(const CUlaunchConfig *c, CUfunction f, void **args, void 
   CUstream s = c->hStream;
   ENTER_STREAM(s);
   unsigned gx = c->gridDimX, gy = c->gridDimY, gz = c->gridDimZ, bx = c->blockDimX, by = c->blockDimY, bz = c->blockDimZ;
-  REQUIRE(gx && gy && gz && gy <= 65535 && gz <= 65535 && bx && by && bz && bx * by * bz <= 1024 && !extra, CUDA_ERROR_INVALID_VALUE);
+  REQUIRE(gx && gy && gz && gy <= 65535 && gz <= 65535 && bx && by && bz && (double)bx * by * bz <= 1024 && !extra, CUDA_ERROR_INVALID_VALUE);
   REQUIRE(c->sharedMemBytes <= (unsigned)dynamic_shared_limit(f), CUDA_ERROR_INVALID_VALUE);
   REQUIRE(bx * by * bz <= (unsigned)f->max_threads, sim.rules.above_launch_bounds);
   sim.cooperative = sim.dependent = sim.cluster_blocks = 0;

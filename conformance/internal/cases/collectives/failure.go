@@ -154,6 +154,7 @@ var failures = []harness.Case{
 				slices.Reverse(devices) // A device has its old handle again, with another rank.
 				again := joinOn(t, devices, func(m *sdk.GroupMember) { m.Group = doomed[m.Size-1-m.Rank].group })
 				again.run(again.everyKind(t, 64)...)
+				again.each(func(r *rank) { check.OK(r.ask(sdk.OpCheckGroup)) })
 			})
 			kept.each(func(r *rank) { check.OK(r.ask(sdk.OpCheckGroup)) })
 			kept.run(kept.everyKind(t, 64)...)

@@ -118,6 +118,8 @@ func (g group) exchanges(t *harness.Trial, pairs int, most int64) call {
 	})
 	split := sample.List(pairs, func(int) bool { return 2*pairs <= sdk.MaxRepeated/2 && t.Rand.IntN(3) == 0 })
 	sent := sample.List(n, func(int) []byte { return sample.Noise(int64(pairs)*most, byte(t.Rand.Uint32())) })
+	// Transfers match in the order of the call, which is not that of their addresses on either side.
+	sentFrom, receivedAt := t.Rand.Perm(pairs), t.Rand.Perm(pairs)
 	made := call{name: fmt.Sprintf("exchange of %d pairs with up to %d bytes", pairs, most)}
 	for i, r := range g {
 		_, in := r.padded(inputLane, 1, sent[i])
@@ -125,13 +127,14 @@ func (g group) exchanges(t *harness.Trial, pairs int, most int64) call {
 		var routes []sdk.Route
 		var regions []sdk.Region
 		for pair, distance := range distances {
-			at, route := int64(pair)*most, sdk.Route{From: int32((i + n - distance) % n), To: int32((i + distance) % n)}
-			copy(out.Mirror[at:], sent[route.From][at:at+sizes[route.From][pair]])
+			from, at := int64(sentFrom[pair])*most, int64(receivedAt[pair])*most
+			route := sdk.Route{From: int32((i + n - distance) % n), To: int32((i + distance) % n)}
+			copy(out.Mirror[at:], sent[route.From][from:from+sizes[route.From][pair]])
 			routes, regions = append(routes, route), append(regions, out.Slice(at, sizes[route.From][pair]))
 			if split[pair] {
 				routes, regions = append(routes, route), append(regions, sdk.Region{}, sdk.Region{})
 			}
-			regions = append(regions, in.Slice(at, sizes[i][pair]))
+			regions = append(regions, in.Slice(from, sizes[i][pair]))
 		}
 		made.parts = append(made.parts, part{
 			in, func() { check.OK(r.exchange(routes, regions...)) }, func() { r.Expect(r.stream, "what was received", whole.Region, whole.Mirror) },

@@ -94,6 +94,11 @@ var Limits = []harness.Case{
 				for _, block := range []sdk.Dim{probes.Line(limit + 1), {X: limit, Y: 2, Z: 1}, {X: limit/4 + 1, Y: 2, Z: 2}} {
 					checkGrid(t, s, k, one, block, true)
 				}
+				// Counted in 32 or 64 bits, these blocks have one thread or none. No device could run them, so each must be refused.
+				for _, block := range []sdk.Dim{{X: 641, Y: 6_700_417, Z: 1}, {X: 1, Y: 1 << 16, Z: 1 << 16}, {X: 1 << 22, Y: 1 << 21, Z: 1 << 21}} {
+					err := t.Refusal(s, t.Launch(s, &sdk.Launch{Kernel: t.ProbeOf(m, "bp_empty"), Grid: one, Block: block}))
+					check.That(err != nil, "a block of %v threads was accepted, and the limit is %d", block, limit)
+				}
 			}
 			for dimension := range gridKeys {
 				limit := gridLimit(t, dimension)

@@ -116,6 +116,25 @@ func checkStrided(t *harness.Trial, s sdk.Stream, c sdk.StridedCopy, dstSize, sr
 	})
 }
 
+// checkWindows copies dense rows that overlap in the source, as a sliding window does. A driver's copy of rows may refuse those.
+func checkWindows(t *harness.Trial, s sdk.Stream) {
+	for round := range t.Rounds(2, 20) {
+		c, length := sdk.StridedCopy{Width: 1 << (round % 5), Dims: 2 + int64(round/10)}, []int64{4, 64}[round/5%2]
+		last := c.Dims - 1
+		c.Shape[0], c.Shape[1], c.Shape[last] = 5, 3, length
+		dstSize, srcSize := c.Width, c.Width
+		for i := last; i >= 0; i-- {
+			c.Dst.Step[i], dstSize = dstSize, dstSize*c.Shape[i]
+			c.Src.Step[i] = c.Width
+			if i < last {
+				c.Src.Step[i] *= harness.Pick(t, 1, length/2, length-1)
+			}
+			srcSize += c.Src.Step[i] * (c.Shape[i] - 1)
+		}
+		checkStrided(t, s, c, dstSize, srcSize)
+	}
+}
+
 // nearlyRegular returns a layout of c's shape in which most dimensions follow on from the next. A backend merges such
 // dimensions, and must notice the one that does not: its step is reversed, doubled, larger by an element, or that of
 // its neighbour.
@@ -219,6 +238,7 @@ var Strided = []harness.Case{
 				}
 				checkStrided(t, s, c, dstSize, srcSize)
 			}
+			checkWindows(t, s)
 		}).With(feature.StridedCopies),
 	harness.Rule("backend.strided.tiles", harness.Core,
 		"A strided copy is right where it transposes sides of about a tile, alone or in a batch, with gaps or without.", func(t *harness.Trial) {

@@ -74,6 +74,11 @@ func stridedMistakes(dim int64) []stridedMistake {
 		add("with the lowest step", outside, func(_ *request, side *sdk.Strides) { side.Step[dim] = math.MinInt64 })
 		add("whose start is misaligned", invalid, func(r *request, side *sdk.Strides) { side.First += r.Width / 2; r.regions[i].Size += 16 })
 		add("whose region is misaligned", invalid, func(r *request, _ *sdk.Strides) { r.regions[i].Offset += r.Width / 2 })
+		add("whose region and start are misaligned, and add up to an aligned address", invalid, func(r *request, side *sdk.Strides) {
+			r.regions[i].Offset -= r.Width / 2
+			r.regions[i].Size += 16
+			side.First += r.Width / 2
+		})
 		add("whose step is misaligned", invalid, func(r *request, side *sdk.Strides) {
 			side.Step[dim] -= side.Step[dim] / max(side.Step[dim], -side.Step[dim]) * r.Width / 2
 		})

@@ -22,6 +22,9 @@ type succession struct {
 	outliving []func()
 }
 
+// unusedTail is how much longer a range with an address is than its usable part.
+const unusedTail = 4 << 20
+
 // A successor is a kind of memory. Its use makes such memory, checks what is special about it, and leaves it to the trial to free.
 type successor struct {
 	name string
@@ -44,7 +47,11 @@ func (c *succession) write(t *harness.Trial, r sdk.Region) (expect func(t *harne
 // allocated returns the kind that is allocated with opts. It is grown, shared and opened as far as opts allow.
 func (c *succession) allocated(name string, opts sdk.AllocOptions) successor {
 	return successor{name, func(t *harness.Trial) {
-		r := t.MemoryOf(c.size, opts)
+		capacity := c.size
+		if opts.Address != 0 { // Freeing must also give back the addresses that were never used.
+			capacity += unusedTail
+		}
+		r := t.MemoryOf(capacity, opts).Slice(0, c.size)
 		var shared sdk.SharedMemory
 		if opts.Shareable { // A range is shared before any of it has grown.
 			shared = t.Share(r)
@@ -100,7 +107,7 @@ func (c *succession) kinds(outer *harness.Trial) []successor {
 	}
 	if outer.Offers(&sdk.OpPlace.Operation) {
 		all = append(all, c.filed(outer, "placed", func(t *harness.Trial, file sdk.SharedMemory) sdk.Region {
-			r := t.MemoryOf(file.Size, sdk.AllocOptions{Growing: true, Address: c.address})
+			r := t.MemoryOf(file.Size+unusedTail, sdk.AllocOptions{Growing: true, Address: c.address})
 			return placeMore(t, r.Slice(0, 0), []sdk.SharedMemory{file}, sdk.ReadWrite)
 		}))
 	}

@@ -105,6 +105,10 @@ func bystanders(t *harness.Trial) (all []bystander) {
 	plain(!t.Info.Accelerator && !t.IsIsolated(), "opening and closing a second instance of the backend", func(t *harness.Trial) {
 		t.Elsewhere()
 	})
+	last := len(t.Subject.Devices) - 1
+	plain(!t.Info.Accelerator && t.Ordinal == 0 && last > 0, "closing and opening another device", func(t *harness.Trial) {
+		t.Subject.Reopen(t.Ctx, t.On(last).Tracked, func() {})
+	})
 	plain(t.Has(sdk.CapMemoryInfo), "asking for free memory", func(t *harness.Trial) { _, _, err := t.MemoryInfo(); check.OK(err) })
 	plain(t.Has(sdk.CapPriorities), "asking for priorities", func(t *harness.Trial) { _, _, err := t.PriorityRange(); check.OK(err) })
 	plain(t.Has(sdk.CapPinnedMemory), "pinning and unpinning", func(t *harness.Trial) { t.Pinned(small) })

@@ -7,6 +7,7 @@ import (
 	"math"
 	"slices"
 	"sync/atomic"
+	"time"
 
 	"github.com/backplane/backplane/conformance/internal/cases/programs"
 	"github.com/backplane/backplane/conformance/internal/check"
@@ -146,6 +147,19 @@ var Failures = []harness.Case{
 					"on a marked stream, %s whose context had ended gave %v, and the next wait %v", name, first, next)
 			}
 
+			// A call that was given up must leave no wait behind, which would take the failure once the gate opens.
+			for name, call := range calls {
+				fail(s)
+				open := t.Gate(s)
+				first := check.Briefly(t.Ctx, call)
+				open()
+				check.Refused("a wait for an event", t.SyncEvent(t.Ctx, t.Recorded(s)), sdk.ErrWorkFailed)
+				time.Sleep(check.Patience / 5)
+				next := t.SyncStream(t.Ctx, s)
+				check.That(errors.Is(first, sdk.ErrWorkFailed) != errors.Is(next, sdk.ErrWorkFailed),
+					"behind failed work and a gate, %s gave %v, and the next wait %v", name, first, next)
+			}
+
 			// A wait that is going on when the work fails may report the failure, and must not clear it otherwise.
 			for name, report := range clearers(t, s, r) {
 				var first error
@@ -217,6 +231,11 @@ var Failures = []harness.Case{
 				check.Refused("a wait for the graph", t.SyncStream(t.Ctx, on), sdk.ErrWorkFailed)
 				t.Expect(on, "what the graph wrote after its failure", r, sample.Repeat(small, 1))
 			}
+			open := t.Gate(s) // The earlier launch runs after the later one was queued.
+			check.OK(errors.Join(t.LaunchGraph(s, g), t.LaunchGraph(other, g)))
+			open()
+			check.Refused("a wait for the first of two launches", t.SyncStream(t.Ctx, s), sdk.ErrWorkFailed)
+			check.Refused("a wait for the second of two launches", t.SyncStream(t.Ctx, other), sdk.ErrWorkFailed)
 			fail(s)
 			check.Refused("a wait for an event", t.SyncEvent(t.Ctx, t.Recorded(s)), sdk.ErrWorkFailed)
 			sound := t.Capture(s, func() { t.Follow(other, s); t.Set(other, r, 2); t.Follow(s, other) })

@@ -67,6 +67,25 @@ func checkEveryWriter(t *harness.Trial, s sdk.Stream, j harness.Job, input sdk.R
 	restore()
 }
 
+// checkFirstWriter tries each way of writing on a new job, whose last input nothing has overwritten yet. A backend may keep a
+// converted copy only until it first sees the input change, and then the earlier writers of checkEveryWriter would hide a later one.
+func checkFirstWriter(t *harness.Trial, s sdk.Stream) {
+	for i, count := 0, 1; i < count; i++ {
+		t.Apart("with a new input", func(t *harness.Trial) {
+			j := t.Work.Jobs(t, s, t.Memory(256))[0]
+			input := j.Inputs[len(j.Inputs)-1]
+			writers, before := t.Writers(s, input), t.Contents(s, input)
+			count = len(writers)
+			j.Queue(s)
+			check.OK(writers[i].Queue(s))
+			j.Queue(s)
+			if !bytes.Equal(t.Contents(s, input), before) && writers[i].Name != "a product that adds" {
+				check.During(j.Name+" after "+writers[i].Name, func() { expectChanged(t, s, j) })
+			}
+		})
+	}
+}
+
 // checkReadBetween puts j between two operations that each overwrite all of its input. A backend that drops the first of them
 // as useless has overlooked that j reads it.
 func checkReadBetween(t *harness.Trial, s sdk.Stream, j harness.Job, input sdk.Region, spoil, restore func()) {
@@ -143,6 +162,9 @@ var Inputs = []harness.Case{
 	harness.Rule("backend.order.inputs", harness.Core,
 		"Work of every kind reads its inputs when its stream reaches it, and reads them anew each time.", func(t *harness.Trial) {
 			s := t.Stream()
+			if t.Work != nil && t.Work.LoadsLazily && t.IsDeep() { // Only a library is likely to convert its inputs.
+				checkFirstWriter(t, s)
+			}
 			forEveryInput(t, s, "with an input that changes", func(t *harness.Trial, j harness.Job, input sdk.Region, spoil, restore func()) {
 				if j.Dst.Size == small {
 					checkEveryWriter(t, s, j, input, restore)

@@ -13,6 +13,20 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
+// checkRepeatedUnseen queues a, b and a again before any of them can run: behind a gate, and in a graph.
+func checkRepeatedUnseen(t *harness.Trial, s sdk.Stream, a, b harness.Job) {
+	t.Apart(fmt.Sprintf("with %s, repeated right after %s", a.Name, b.Name), func(t *harness.Trial) {
+		queue, open := func() { a.Queue(s); b.Queue(s); a.Queue(s) }, t.Gate(s)
+		queue()
+		open()
+		t.Expect(s, "the result behind a gate", a.Dst, a.Want)
+		if t.Has(sdk.CapCapture) {
+			t.RunAsGraph(s, queue)
+			t.Expect(s, "the result in a graph", a.Dst, a.Want)
+		}
+	})
+}
+
 // forEveryJob calls try with each job of the device at each of [sample.PathSizes]. It also gives
 // try memory of the job's size, for a copy of the job's result. The message of a failure is prefixed with what.
 func forEveryJob(t *harness.Trial, s sdk.Stream, what string, try func(t *harness.Trial, j harness.Job, later sdk.Region)) {
@@ -241,6 +255,9 @@ var Order = []harness.Case{
 					}
 					a.Queue(s)
 					t.Expect(s, fmt.Sprintf("the result of %s, repeated after %s", a.Name, b.Name), dst, a.Want)
+					if size == small && !a.Direct && !b.Direct {
+						checkRepeatedUnseen(t, s, a, b)
+					}
 				}
 			}
 		}),
