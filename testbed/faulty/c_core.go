@@ -203,4 +203,40 @@ static graph *optimized(graph *g) {
 static bp_code end_capture(`},
 		edit{"capture.c", `HANDLE(dissolve_locked(d, c));`, `HANDLE(optimized(dissolve_locked(d, c)));`},
 	).withMandatoryProbes(),
+	inC("replay-fails-on-stream-of-latest-launch",
+		"A graph remembers one stream, so the failure of a replay marks the stream that the graph was launched on last.", "backend.failure.graph",
+		edit{"capture.c", "  job *first, *last;\n", "  job *first, *last;\n  stream *_Atomic running_on;\n"},
+		edit{"capture.c", "run_job(inner, owner);", "run_job(inner, j->replayed->running_on);"},
+		edit{"capture.c", "  return submit(d, s, (job){.replayed",
+			"  POINTER(graph, handle)->running_on = POINTER(stream, s);\n  return submit(d, s, (job){.replayed"},
+	),
+	inC("threads-of-a-block-wrap-at-32-bits",
+		"The threads of a block are counted in 32 bits, so a block whose count wraps to a small number is accepted and cut down.",
+		"backend.launch.grid-limits",
+		edit{"launch.c", `  uint64_t plane = (uint64_t)l->block[0] * l->block[1];
+  if (plane > MAX_BLOCK_THREADS || plane * l->block[2] > MAX_BLOCK_THREADS) {`,
+			`  if (l->block[0] * l->block[1] * l->block[2] > MAX_BLOCK_THREADS) {`},
+		edit{"launch.c", `  do {
+    const char *failure = l->function(&c);
+    if (failure) {
+      fail_task(t, BP_WORK_FAILED, failure);
+      return;
+    }
+    c.index++;
+  } while (step(c.thread, l->block) || step(c.block, l->grid));`, `  uint32_t threads = l->block[0] * l->block[1] * l->block[2];
+  do {
+    for (uint32_t i = 0; i < threads; i++, c.index++, step(c.thread, l->block)) {
+      const char *failure = l->function(&c);
+      if (failure) {
+        fail_task(t, BP_WORK_FAILED, failure);
+        return;
+      }
+    }
+  } while (step(c.block, l->grid));`}).withMandatoryProbes(),
+	inC("free-of-placed-range-keeps-its-tail",
+		"Freeing a range with placed pieces unmaps only the pieces, so the addresses after them stay taken.", "backend.size.successors",
+		edit{"buffers.c", "  seal *seals;\n", "  seal *seals;\n  bool has_pieces;\n"},
+		edit{"placement.c", "  range->usable += size;\n", "  range->usable += size;\n  range->has_pieces = true;\n"},
+		edit{"buffers.c", "  if (b->kind != PINNED) munmap(b->base.bytes, b->base.size);",
+			"  if (b->kind != PINNED) munmap(b->base.bytes, b->has_pieces ? b->usable : b->base.size);"}),
 }

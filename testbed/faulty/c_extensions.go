@@ -126,4 +126,8 @@ var extensionBugsInC = []Bug{
   }
 `},
 	),
+	inC("strided-alignment-checks-the-sum",
+		"A strided copy checks the alignment of first plus the region's offset, and so accepts two misaligned values that add up.",
+		"backend.strided.malformed",
+		edit{"strided.c", "side->first | r->offset;", "(int64_t)((uint64_t)side->first + r->offset);"}),
 }

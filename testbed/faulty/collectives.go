@@ -52,4 +52,41 @@ var collectiveBugs = []Bug{
 				return d.Copy(call.Stream, call.Regions[0], call.Regions[1])
 			})(f, d)
 		}).on(theSimulator),
+	blind("group-failure-outlives-handle",
+		"The reason why a group failed is kept under its handle after the group is left, so a new group with that handle counts as failed.",
+		"backend.collective.abort",
+		func(f *hooks, d device) {
+			var reasons table[sdk.Group, error]
+			onCall(sdk.ExtCollective, func(_ device, c *sdk.Call, run func() error) error {
+				g, _ := plain.Decode[sdk.Group](c.Payload)
+				err := run()
+				switch {
+				case err == nil && c.Op.Name == sdk.OpAbortGroup.Name:
+					reasons.put(g, sdk.Errorf(sdk.ErrWorkFailed, "the group has failed: it was aborted"))
+				case err == nil && c.Op.Name == sdk.OpCheckGroup.Name:
+					return reasons.at(g)
+				}
+				return err
+			})(f, d)
+		}).on(theSimulator),
+	blind("exchange-sorts-sends-by-address",
+		"An exchange issues its sends in the order of their offsets, so two messages from one buffer to one peer can change places.",
+		"backend.collective.exchanges",
+		func(f *hooks, d device) {
+			onCall(sdk.ExtCollective, func(_ device, c *sdk.Call, run func() error) error {
+				if c.Op.Name != sdk.OpExchange.Name {
+					return run()
+				}
+				e, err := sdk.DecodeExchange(c)
+				for i := 0; err == nil && i < len(e.Routes); i++ {
+					for j := i + 1; j < len(e.Routes); j++ {
+						a, b := &c.Regions[2*i+1], &c.Regions[2*j+1]
+						if e.Routes[i].To == e.Routes[j].To && a.Memory == b.Memory && b.Offset < a.Offset {
+							*a, *b = *b, *a
+						}
+					}
+				}
+				return run()
+			})(f, d)
+		}).on(theSimulator),
 }

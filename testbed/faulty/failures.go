@@ -82,4 +82,33 @@ var failureBugs = []Bug{
 				return d.Launch(s, &own)
 			}
 		}),
+	blind("close-clears-marks-of-peers",
+		"Closing a device polls the streams of the other devices for peer copies, and so swallows their failures.", "backend.failure.bystanders",
+		func(f *hooks, d device) {
+			type owned struct {
+				device device
+				stream sdk.Stream
+			}
+			streams := shared(f.backend, new(table[sdk.Stream, owned]))
+			after(&f.newStream, func(_ sdk.StreamOptions, s sdk.Stream) { streams.put(s, owned{d, s}) })
+			before(&f.destroyStream, func(s sdk.Stream) { streams.take(s) })
+			f.close = func() error {
+				for _, o := range streams.values() {
+					_, _ = o.device.QueryStream(o.stream)
+				}
+				return d.Close()
+			}
+		}),
+	blind("abandoned-write-takes-failure",
+		"A Write whose context ends leaves its wait running, and that wait takes the stream's failure with it.", "backend.failure.kept",
+		func(f *hooks, d device) {
+			f.write = func(ctx context.Context, s sdk.Stream, dst sdk.Region, src []byte) error {
+				waits := ctx.Err() == nil
+				err := d.Write(ctx, s, dst, src)
+				if waits && err != nil && errors.Is(err, ctx.Err()) {
+					go func() { _ = d.Read(context.Background(), s, make([]byte, 0), dst.Slice(0, 0)) }()
+				}
+				return err
+			}
+		}),
 }

@@ -156,4 +156,43 @@ var orderBugs = []Bug{
 				return err
 			}
 		}),
+	blind("graph-drops-repeated-fill",
+		"A capture leaves out a fill that repeats an earlier one, overlooking a kernel that wrote the memory in between.",
+		"backend.order.overwritten",
+		func(f *hooks, d device) {
+			type fill struct {
+				dst     sdk.Region
+				pattern uint32
+				width   int
+			}
+			captures := tableUntil[*table[sdk.Memory, fill]](&f.destroyStream)
+			watch(f, d, func(c command) error {
+				if filled := captures.at(c.stream); filled != nil && c.kind != cmdLaunch {
+					filled.takeIf(func(m sdk.Memory, _ fill) bool {
+						return len(c.regions) == 0 || c.regions[0].Memory == m || c.kind == cmdInvoke
+					})
+				}
+				return c.queue()
+			})
+			f.beginCapture = func(s sdk.Stream) error {
+				err := d.BeginCapture(s)
+				if err == nil {
+					captures.put(s, new(table[sdk.Memory, fill]))
+				}
+				return err
+			}
+			f.endCapture = func(s sdk.Stream) (sdk.Graph, error) {
+				captures.take(s)
+				return d.EndCapture(s)
+			}
+			f.fill = func(s sdk.Stream, dst sdk.Region, pattern uint32, width int) error {
+				if filled, now := captures.at(s), (fill{dst, pattern, width}); filled != nil {
+					if filled.at(dst.Memory) == now {
+						return nil
+					}
+					filled.put(dst.Memory, now)
+				}
+				return d.Fill(s, dst, pattern, width)
+			}
+		}),
 }

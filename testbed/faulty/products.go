@@ -2,6 +2,7 @@ package faulty
 
 import (
 	"context"
+	"sync"
 
 	"github.com/backplane/backplane/internal/base/plain"
 	"github.com/backplane/backplane/sdk"
@@ -70,6 +71,68 @@ var productBugs = []Bug{
 					return d.Invoke(context.Background(), &replay)
 				})
 			})(f, d)
+		}),
+	blind("packed-weights-miss-strided-copy", "The packed copy of a product's B is reused although a strided copy has written B since.",
+		"backend.blas.in-order",
+		func(f *hooks, d device) {
+			type packing struct {
+				stream sdk.Stream
+				of     sdk.Region
+			}
+			var packed table[sdk.Memory, sdk.Region]
+			valid, private := tableUntil[packing](&f.free), tableUntil[bool](&f.free)
+			afterAlloc(f, func(r sdk.Region, o sdk.AllocOptions) {
+				private.put(r.Memory, !o.Shareable && !o.Growing && r.Size <= 1<<20)
+			})
+			before(&f.free, func(m sdk.Memory) {
+				if r, ok := packed.take(m); ok {
+					_ = d.Free(r.Memory)
+				}
+			})
+			watch(f, d, func(c command) error {
+				if c.kind == cmdGraph {
+					valid.takeIf(func(sdk.Memory, packing) bool { return true })
+				}
+				for _, r := range c.regions {
+					valid.take(r.Memory)
+				}
+				return c.queue()
+			})
+			watched := f.invoke
+			var mu sync.Mutex
+			onCall(sdk.ExtBLAS, func(_ device, c *sdk.Call, run func() error) error {
+				if len(c.Regions) != 3 {
+					return run()
+				}
+				mu.Lock()
+				defer mu.Unlock()
+				valid.take(c.Regions[0].Memory)
+				b := c.Regions[2]
+				if !private.at(b.Memory) || capturing(d, c.Stream) {
+					return run()
+				}
+				if valid.at(b.Memory) == (packing{c.Stream, b}) {
+					c.Regions[2] = packed.at(b.Memory)
+					return run()
+				}
+				if _, ok := packed.get(b.Memory); !ok { // Each allocation is packed once.
+					if m, err := d.Alloc(b.Size, sdk.AllocOptions{}); err == nil {
+						pack := sdk.Region{Memory: m, Size: b.Size}
+						packed.put(b.Memory, pack)
+						if d.Copy(c.Stream, pack, b) == nil {
+							valid.put(b.Memory, packing{c.Stream, b})
+						}
+					}
+				}
+				return run()
+			})(f, d)
+			unwatched := f.invoke
+			f.invoke = func(ctx context.Context, c *sdk.Call) error {
+				if c.Op.Extension == sdk.ExtCopy || c.Op.Extension == sdk.ExtBLAS {
+					return unwatched(ctx, c)
+				}
+				return watched(ctx, c)
+			}
 		}),
 }
 

@@ -128,6 +128,17 @@ var stridedBugs = []Bug{
 				c.Shape[0] = min(c.Shape[0], 65535)
 			}
 		})),
+	blind("sliding-window-refused", "A copy of dense rows goes to the driver's pitched copy, which refuses source rows that overlap.",
+		"backend.strided.regular",
+		func(f *hooks, d device) {
+			onOperation(sdk.OpCopyStrided.Operation, func(_ device, c *sdk.Call, l *sdk.StridedCopy, run func() error) error {
+				if l.Check(c.Regions[0], c.Regions[1]) == nil && l.Dims == 2 && l.Shape[0] > 1 &&
+					l.Src.Step[1] == l.Width && l.Dst.Step[1] == l.Width && l.Dst.Step[0] > 0 && l.Src.Step[0] > 0 && l.Src.Step[0] < l.Shape[1]*l.Width {
+					return sdk.Errorf(sdk.ErrInvalidArgument, "invalid pitch")
+				}
+				return run()
+			})(f, d)
+		}),
 }
 
 // plan is a strided copy with its operands.
