@@ -59,8 +59,13 @@ func abilities(report *conformance.Report) (all []string) {
 
 // knownBugs has the cases that the release's own plugins fail. Its suite did not find those bugs, and today's plugins lack them.
 var knownBugs = map[string][]string{
-	"backplane-cpu":  {"backend.blas.not-finite"},
-	"backplane-cuda": {"backend.library.modules", "backend.placement.capture"},
+	"backplane-cpu": {"backend.blas.not-finite"},
+	"backplane-cuda": {
+		"backend.library.modules",
+		"backend.placement.capture", "backend.placement.read-only", // It cannot capture a fill of read-only memory.
+		"backend.compiler.globals", // It gives the wrong error for a kernel's name as a variable's.
+		"backend.blas.products",    // It refuses a stride of 2^31 or more, even one that is never used.
+	},
 }
 
 // checkMix expects that the mix understands each call. The whole suite on every mix would not fit into CI's time, so
