@@ -11,6 +11,7 @@ import (
 
 	"github.com/backplane/backplane/host"
 	. "github.com/backplane/backplane/internal/testenv"
+	"github.com/backplane/backplane/sdk"
 )
 
 // weightsOf returns durable memory that is full of sevens, and its buffer.
@@ -82,4 +83,25 @@ func TestSealingLetsTheHolderOfAGateGoOn(t *testing.T) {
 		}
 		OK(t, gate.Release(), <-sealed, s.Synchronize(t.Context()))
 	})
+}
+
+func TestSealingDisturbsNoPeer(t *testing.T) {
+	s := open(t, "cuda")
+	ctx, d := t.Context(), s.Device()
+	if !d.Has(sdk.CapPeer) {
+		t.Skip("needs two GPUs")
+	}
+	const size = 2 << 20
+	theirs := Must(d.Runtime().Device(ctx, "cuda:1")).DefaultStream()
+	copied := Must(theirs.Alloc(size))
+	for range 20 {
+		m, b := weightsOf(t, s, size)
+		sealed := make(chan error, 1)
+		go func() { sealed <- m.Seal(ctx) }()
+		for len(sealed) == 0 {
+			OK(t, theirs.CopyPeer(ctx, copied, b))
+		}
+		OK(t, <-sealed, theirs.Synchronize(ctx), b.Close(), m.Close())
+	}
+	holds(t, theirs, Must(copied.Slice(0, 2)), uint8(7), 7)
 }

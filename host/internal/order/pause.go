@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"time"
+
+	"github.com/backplane/backplane/host/internal/damage"
 )
 
 // WhileUnused calls fn at a moment when no work that the host knows of is using r, and has new work on r wait until fn has
@@ -39,6 +41,33 @@ func (d *Device) tryWhileUnused(ctx context.Context, r *Resource, limit time.Dur
 		return false, ctx.Err()
 	}
 	return false, err
+}
+
+// admitUnlessPausedLocked is admitLocked, unless the operation must first wait for the pause that it returns.
+func (s *Stream) admitUnlessPausedLocked(c *Capture, op *Operation, accesses []Access) (pause *chan struct{}, err error) {
+	op.countPeerReads(accesses, 1)
+	if c == nil {
+		pause = pauseOf(accesses)
+	}
+	if pause == nil {
+		err = s.admitLocked(c, op, accesses)
+	}
+	if pause != nil || err != nil {
+		op.countPeerReads(accesses, -1)
+	}
+	return pause, err
+}
+
+// countPeerReads adds n to the reads that are under way on the accesses' resources, if op is a peer copy.
+//
+// A pause takes the locks of its own device's streams, and so waits for each operation that is past the check and not yet
+// in its stream's count. It does not know a peer's streams, so a peer copy counts as a read for that time.
+func (op *Operation) countPeerReads(accesses []Access, n int32) {
+	if op.Kind == damage.Peer {
+		for i := range accesses {
+			accesses[i].Resource.reading.Add(n)
+		}
+	}
 }
 
 // pauseOf returns the pause of one of the accesses' resources, or nil if none has one or if a write will be refused anyway.

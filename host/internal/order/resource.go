@@ -33,7 +33,7 @@ type Resource struct {
 	// writeState is a [WriteState], and writing counts the writes that have begun and that no stream's count covers.
 	writeState atomic.Uint32
 	writing    atomic.Int32
-	// reading counts the backend's blocking reads that are under way, which no stream's count covers either.
+	// reading counts the reads that no stream's count covers either: blocking ones, and peer copies that are being queued.
 	reading atomic.Int32
 	// pause is set while new work must wait for [Device.WhileUnused], which closes the channel afterwards.
 	pause atomic.Pointer[chan struct{}]

@@ -57,26 +57,20 @@ func (s *Stream) begin(ctx context.Context, op *Operation, accesses []Access) (*
 			return nil, err
 		}
 	}
-	c, err := s.lock(ctx)
-	for err == nil && c == nil {
-		pause := pauseOf(accesses)
-		if pause == nil {
-			break
-		}
-		s.mu.Unlock()
-		if err := awaitResumption(ctx, pause); err != nil {
+	for {
+		c, err := s.lock(ctx)
+		if err != nil {
 			return nil, err
 		}
-		c, err = s.lock(ctx)
-	}
-	if err != nil {
-		return nil, err
-	}
-	if err := s.admitLocked(c, op, accesses); err != nil {
+		pause, err := s.admitUnlessPausedLocked(c, op, accesses)
+		if pause == nil && err == nil {
+			return c, nil
+		}
 		s.mu.Unlock()
-		return nil, err
+		if err := cmp.Or(err, awaitResumption(ctx, pause)); err != nil {
+			return nil, err
+		}
 	}
-	return c, nil
 }
 
 // prepareAccesses does the part of begin that may take other streams' locks, and so must come before this stream's
@@ -248,6 +242,7 @@ func (s *Stream) endLocked(c *Capture, op *Operation, accesses []Access, err err
 			s.window.extra += uint64(driver.Slots(op.call) - 1)
 		}
 		s.countLocked()
+		op.countPeerReads(accesses, -1)
 	case err == nil:
 		c.keep(s, accesses)
 		c.Script.Add(s.ticket, op.Kind, s.uses)
