@@ -1,6 +1,7 @@
 package gpu
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"unsafe"
@@ -116,9 +117,9 @@ func PollStream(ctx context.Context, d sdk.Device, s sdk.Stream) error {
 	}
 	err = d.SyncEvent(ctx, e)
 	if errors.Is(err, sdk.ErrWorkFailed) {
-		// A stream reports a failure only once, but forgets it only when the stream itself is queried. The result of
-		// that query is dropped, because err already has the failure.
-		_ = driverapi.Poll(ctx, func() (bool, error) { return d.QueryStream(s) })
+		// A stream forgets a failure only when the stream itself is queried. That query's result comes first, since it
+		// also has the failures of later work, which nothing else would report.
+		return cmp.Or(driverapi.Poll(ctx, func() (bool, error) { return d.QueryStream(s) }), err)
 	}
 	return err
 }
