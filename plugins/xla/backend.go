@@ -76,7 +76,9 @@ func (b *backend) Configure(options map[string]string) error {
 func (b *backend) load() (_ sdk.Info, err error) {
 	b.client, err = b.connect()
 	if err == nil && b.client.OnHost() {
-		err = checkHostOptions(b.options)
+		if err := checkHostOptions(b.options); err != nil {
+			return sdk.Info{}, err
+		}
 	}
 	if err == nil {
 		b.cache, err = program.NewCache(b.client, b.cacheFolder, b.cacheMiB)
