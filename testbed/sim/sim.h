@@ -25,7 +25,7 @@
 #include <stdint.h>
 
 #define MAX_DEVICES 8
-#define MAX_MEMBERS 32
+#define MAX_MEMBERS 80
 #define MAX_PARAMS 64
 #define DEVICE_MEMORY (1ull << 30)
 /* How many operations a stream holds before the next one blocks. An H200 takes about 1,020. */

@@ -6,6 +6,10 @@
 
 #include "sim.h"
 
+/* The worker for host functions sleeps apart while none is queued. Waking it for all other work would slow every test. */
+static long host_functions;
+static pthread_cond_t host_function_queued = PTHREAD_COND_INITIALIZER;
+
 CUstream sim_new_stream(CUcontext context) {
   CUstream s = calloc(1, sizeof *s);
   s->context = context;
@@ -37,6 +41,7 @@ CUresult sim_enqueue(CUstream s, op work) {
   *(s->head ? &s->tail->next : &s->head) = o;
   s->tail = o;
   s->queued++;
+  if (o->kind == OP_HOST && host_functions++ == 0) pthread_cond_signal(&host_function_queued);
   pthread_cond_broadcast(&sim.changed);
   return CUDA_SUCCESS;
 }
@@ -132,6 +137,7 @@ static void finish(CUstream s, op *o) {
   if (o->graph) sim_drop_graph(o->graph);
   s->head = o->next;
   s->finished++;
+  host_functions -= o->kind == OP_HOST;
   sim_free_op(o);
   pthread_cond_broadcast(&sim.changed);
 }
@@ -174,6 +180,7 @@ static void pause_unlocked(unsigned microseconds) {
 static void *worker(void *host) {
   LOCK();
   for (;;) {
+    while (host && host_functions == 0) pthread_cond_wait(&host_function_queued, &sim.lock);
     bool polling = false;
     CUstream s = sim.fault ? NULL : pick(host != NULL, &polling);
     if (!s && polling) {
