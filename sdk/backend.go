@@ -71,7 +71,8 @@ type DeviceInfo struct {
 	Capabilities Capabilities
 	// Formats lists the kinds of code that [Launcher.LoadModule] accepts, the best first.
 	Formats []Format
-	// MaxBlockThreads is the most threads that one block of a [Launch] may have. Zero means no bound.
+	// MaxBlockThreads is the most threads that one block of a [Launch] may have. Zero means no bound. The block may have any
+	// shape, but an accelerator may refuse one with more than 128 threads in Y, or more than 64 in Z.
 	MaxBlockThreads int
 	// DLPack is the type and number by which other libraries know the device. It is the device's true identity, also if
 	// the device poses as another Type. A device with [CapDLPack] or [CapSharedMemory] sets it.

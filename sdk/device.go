@@ -83,7 +83,8 @@ type Device interface {
 	NewStream(opts StreamOptions) (Stream, error)
 	// DestroyStream ends the handle, and returns at once. Work that is already queued on s still runs.
 	DestroyStream(s Stream) error
-	// QueryStream reports, without waiting, whether all work queued on s has finished.
+	// QueryStream reports, without waiting, whether all work queued on s has finished. Work that failed has finished
+	// too, so done is true where err is a failure of that work.
 	QueryStream(s Stream) (done bool, err error)
 	// SyncStream blocks until the work queued on s so far has finished. If ctx ends first, it returns the context's
 	// error.
@@ -100,7 +101,7 @@ type Device interface {
 	// WaitEvent makes later work on s wait for the latest record of e. The caller does not wait. Recording e again does
 	// not change this wait.
 	WaitEvent(s Stream, e Event) error
-	// QueryEvent reports, without waiting, whether the latest record of e is complete.
+	// QueryEvent reports, without waiting, whether the latest record of e is complete, with a failure or without.
 	QueryEvent(e Event) (done bool, err error)
 	// SyncEvent blocks until the latest record of e is complete. If ctx ends first, it returns the context's error.
 	SyncEvent(ctx context.Context, e Event) error
