@@ -2,9 +2,12 @@ package check
 
 import (
 	"context"
+	"errors"
 	"runtime"
 	"sync"
 	"time"
+
+	"github.com/backplane/backplane/sdk"
 )
 
 // Patience is how long a case waits for something that must not happen, such as the end of work behind a gate. A
@@ -80,6 +83,7 @@ func Eventually(ctx context.Context, what string, happened func() bool) {
 func Poll(ctx context.Context, query func() (done bool, err error)) error {
 	for tries := 0; ; tries++ {
 		if done, err := query(); done || err != nil {
+			That(done || !errors.Is(err, sdk.ErrWorkFailed), "a query gave the failure of work, and said that the work has not finished")
 			return err
 		}
 		if err := ctx.Err(); err != nil {

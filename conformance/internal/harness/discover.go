@@ -118,7 +118,7 @@ func (t *Trial) tryFeatures(found chan<- string) {
 			}
 		}
 	}
-	if hasFail || t.survivesFaults() {
+	if hasFail || t.SurvivesFaults() {
 		found <- feature.FailingWork
 	}
 	if slices.Contains(t.Info.Formats, probes.Library.Format) {

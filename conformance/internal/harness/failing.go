@@ -2,6 +2,7 @@ package harness
 
 import (
 	"errors"
+	"sync/atomic"
 
 	"github.com/backplane/backplane/conformance/internal/check"
 	"github.com/backplane/backplane/conformance/internal/feature"
@@ -14,8 +15,9 @@ import (
 // of bp_fail or, if the backend has left that probe out, a fill of read-only memory.
 func (t *Trial) Failing() func(s sdk.Stream) {
 	if t.HasFeature(feature.FailKernel) {
-		l := probes.OverArray(t.Probe("bp_fail"))
-		return func(s sdk.Stream) { check.OK(t.Launch(s, l)) }
+		k, calls := t.Probe("bp_fail"), new(atomic.Uint32)
+		shapes := []*sdk.Launch{probes.OverArray(k), probes.Alone(k), probes.OverArray(k)} // One thread may have a path of its own.
+		return func(s sdk.Stream) { check.OK(t.Launch(s, shapes[calls.Add(1)%3])) }
 	}
 	r := t.readOnly()
 	return func(s sdk.Stream) { t.Set(s, r, 1) }
@@ -29,9 +31,9 @@ func (t *Trial) readOnly() sdk.Region {
 	return r.Slice(0, 4)
 }
 
-// survivesFaults reports whether a write to read-only memory is failed work that leaves the device usable. It makes no such
-// write where that could end this process.
-func (t *Trial) survivesFaults() (survives bool) {
+// SurvivesFaults reports whether a write to read-only memory is failed work that leaves the device usable. It makes no such
+// write where that could end this process. It takes any report of the failure, and leaves it to the cases to judge which.
+func (t *Trial) SurvivesFaults() (survives bool) {
 	if t.Info.Accelerator || !t.Offers(&sdk.OpPlace.Operation) {
 		return false
 	}
@@ -43,9 +45,10 @@ func (t *Trial) survivesFaults() (survives bool) {
 	}
 	t.Child().Run(func(t *Trial) {
 		s, r := t.Stream(), t.readOnly()
-		if t.IsIsolated() || !footprint.IsReadOnly(uintptr(t.AddressOf(r))) {
-			survives = t.Fill(s, r, 1, 1) == nil && errors.Is(t.SyncEvent(t.Ctx, t.Recorded(s)), sdk.ErrWorkFailed) &&
-				errors.Is(t.SyncStream(t.Ctx, s), sdk.ErrWorkFailed)
+		if (t.IsIsolated() || !footprint.IsReadOnly(uintptr(t.AddressOf(r)))) && t.Fill(s, r, 1, 1) == nil {
+			byEvent, byStream := t.SyncEvent(t.Ctx, t.Recorded(s)), t.SyncStream(t.Ctx, s)
+			// A plugin process reports a call that it refused at once to the next wait, and that is no failed work.
+			survives = errors.Is(errors.Join(byEvent, byStream), sdk.ErrWorkFailed) && (byEvent != nil || !t.IsIsolated())
 		}
 	})
 	return survives

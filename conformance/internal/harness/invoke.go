@@ -1,9 +1,6 @@
 package harness
 
 import (
-	"cmp"
-	"errors"
-
 	"github.com/backplane/backplane/conformance/internal/check"
 	"github.com/backplane/backplane/conformance/internal/sample"
 	"github.com/backplane/backplane/internal/base/plain"
@@ -52,25 +49,6 @@ func Ask[In, Out any](t *Trial, op sdk.BlockingOp[In, Out], in In, handle uint64
 	t.Progress()
 	out, _ = plain.Decode[Out](c.Result)
 	return out, nil
-}
-
-// Refusal returns the error of a queued call on s, which returned err. A plugin process can report that only at the
-// stream's next wait, so Refusal waits.
-func (t *Trial) Refusal(s sdk.Stream, err error) error { return cmp.Or(err, t.SyncStream(t.Ctx, s)) }
-
-// ExpectMalformed checks that a queued call on s, which returned err, is refused as invalid or out of range.
-func (t *Trial) ExpectMalformed(s sdk.Stream, what string, err error) {
-	err = t.Refusal(s, err)
-	check.That(errors.Is(err, sdk.ErrInvalidArgument) || errors.Is(err, sdk.ErrOutOfRange), "%s gave %v", what, err)
-}
-
-// ExpectRefused is [Trial.ExpectMalformed] for a call that must give that very code, unless the code is zero.
-func (t *Trial) ExpectRefused(s sdk.Stream, what string, err error, code sdk.Code) {
-	if code == 0 {
-		t.ExpectMalformed(s, what, err)
-	} else {
-		check.Refused(what, t.Refusal(s, err), code)
-	}
 }
 
 // HeldOrCaptured runs the work that queue puts on s, in such a way that none of it can start before queue has returned.

@@ -3,6 +3,7 @@ package harness
 import (
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/backplane/backplane/conformance/internal/check"
 	"github.com/backplane/backplane/conformance/internal/probes"
@@ -58,7 +59,15 @@ const GraphJob = "a graph's copy"
 // Jobs returns a job for each way in which the device can write size bytes: fills first, then copies, and launches and
 // graphs if the device has them. A variant with [Work] has that after the first fill instead. Jobs prepares the jobs'
 // memory through s, which must not be held.
-func (t *Trial) Jobs(s sdk.Stream, size int64) (jobs []Job) {
+func (t *Trial) Jobs(s sdk.Stream, size int64) []Job { return t.jobs(s, size, true) }
+
+// CapturableJobs returns those of [Trial.Jobs] that a backend must be able to capture. They use no other device.
+func (t *Trial) CapturableJobs(s sdk.Stream, size int64) []Job {
+	return slices.DeleteFunc(t.jobs(s, size, false), func(j Job) bool { return j.Direct })
+}
+
+// jobs is [Trial.Jobs], and leaves out the peer copy unless withPeer is set.
+func (t *Trial) jobs(s sdk.Stream, size int64, withPeer bool) (jobs []Job) {
 	// The jobs write different bytes, which also change from one call of Jobs to the next. So what one job has left
 	// in the destination is not taken for the result of another.
 	pattern := t.Rand.Uint32() | 0x10101010
@@ -90,7 +99,7 @@ func (t *Trial) Jobs(s sdk.Stream, size int64) (jobs []Job) {
 		copy(bytes, data[1:])
 		add("a copy from pinned memory", dst, bytes, false, func(s sdk.Stream) error { return t.Copy(s, dst, pinned) })
 	}
-	if t.Has(sdk.CapPeer) && t.Ordinal == 0 {
+	if withPeer && t.Has(sdk.CapPeer) && t.Ordinal == 0 {
 		other, want := t.Peer(), data[2:2+size]
 		theirs := other.MemoryWith(other.Stream(), want)
 		add("a peer copy", dst, want, true, func(s sdk.Stream) error { return t.CopyPeer(s, dst, other.Ordinal, theirs) })

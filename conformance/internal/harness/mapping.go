@@ -4,12 +4,61 @@ import (
 	"errors"
 
 	"github.com/backplane/backplane/conformance/internal/check"
+	"github.com/backplane/backplane/internal/sys/shm"
 	"github.com/backplane/backplane/sdk"
 )
 
 // Reserve returns a new range of addresses. None of it can be used before it is grown, or pieces are placed in it.
 func (t *Trial) Reserve(capacity int64) sdk.Region {
 	return t.MemoryOf(capacity, sdk.AllocOptions{Growing: true})
+}
+
+// FreeAddress returns an address such as the host asks for, or zero if the device or the machine lacks it. Where the suite can
+// see for itself that the address is free, the device must not refuse it.
+func (t *Trial) FreeAddress() uint64 {
+	if !t.Offers(&sdk.OpPlace.Operation) {
+		return 0
+	}
+	address := 0x4280_0000_0000 + uint64(t.Rand.IntN(1<<14))*sdk.AddressUnit
+	m, err := t.Alloc(sdk.AddressUnit, sdk.AllocOptions{Growing: true, Address: address})
+	if !errors.Is(err, sdk.ErrOutOfRange) {
+		check.OK(t.Free(check.Get(m, err)))
+		return address
+	}
+	if t.SharesAddresses() {
+		if own, err := shm.SparseAt(uintptr(address), sdk.AddressUnit); err == nil {
+			check.OK(own.Close())
+			check.Failf("the address %#x is free, and was refused as out of range", address)
+		}
+	}
+	return 0
+}
+
+// SharesAddresses reports whether the device's kernels have the addresses of this process.
+func (t *Trial) SharesAddresses() bool {
+	return !t.Info.Accelerator && !t.IsIsolated() && t.Info.DLPack.Type.IsHost()
+}
+
+// RangeOptions returns each set of options with which the device can make a range of addresses. Those that have an address all
+// have the same, so only one such range can exist at a time.
+func (t *Trial) RangeOptions() []sdk.AllocOptions {
+	return append(t.rangeOptionsAt(0), t.PlacedRangeOptions()...)
+}
+
+// PlacedRangeOptions returns those of [Trial.RangeOptions] that have an address.
+func (t *Trial) PlacedRangeOptions() []sdk.AllocOptions {
+	if address := t.FreeAddress(); address != 0 {
+		return t.rangeOptionsAt(address)
+	}
+	return nil
+}
+
+func (t *Trial) rangeOptionsAt(address uint64) []sdk.AllocOptions {
+	options := []sdk.AllocOptions{{Growing: true, Address: address}}
+	if t.Has(sdk.CapSharedMemory) && t.Info.DLPack.Type.IsHost() {
+		options = append(options, sdk.AllocOptions{Growing: true, Address: address, Shareable: true})
+	}
+	return options
 }
 
 // Grow makes the first size bytes of r usable.

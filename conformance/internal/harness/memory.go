@@ -2,6 +2,7 @@ package harness
 
 import (
 	"os"
+	"sync"
 
 	"github.com/backplane/backplane/conformance/internal/check"
 	"github.com/backplane/backplane/conformance/internal/sample"
@@ -119,10 +120,15 @@ func (t *Trial) Set(s sdk.Stream, r sdk.Region, value byte) {
 
 // Expect waits for the work on s, and checks that r then holds want. The message of a failure calls the memory what.
 func (t *Trial) Expect(s sdk.Stream, what string, r sdk.Region, want []byte) {
-	got := sample.Unlike(want)
-	t.Look(s, got, r)
-	check.Same(what, got, want)
+	got := scratch.Get().(*[]byte)
+	*got = sample.UnlikeIn(*got, want)
+	t.Look(s, *got, r)
+	check.Same(what, *got, want)
+	scratch.Put(got)
 }
+
+// scratch has the slices that Expect reads into. Touching new memory for each read would take a tenth of the suite's time.
+var scratch = sync.Pool{New: func() any { return new([]byte) }}
 
 // Contents waits for the work on s, and returns what r then holds.
 func (t *Trial) Contents(s sdk.Stream, r sdk.Region) []byte {

@@ -69,6 +69,8 @@ type Variant struct {
 	WrapStreams bool
 	// ExtendedLaunches sends each launch through the extension for launches.
 	ExtendedLaunches bool
+	// Patient gives waits, reads and writes a context that cannot end, in place of the trial's own.
+	Patient bool
 	// Alone has collectives run in groups whose only rank is the trial's device.
 	Alone bool
 	// Work, if set, takes the place of copies and launches in [Trial.Jobs], and joins random programs.

@@ -42,6 +42,9 @@ func (t *Trial) Writers(s sdk.Stream, dst sdk.Region) (writers []Writer) {
 		backward.Dst.First, backward.Dst.Step[0] = dst.Size-1, -1
 		add(true, "a strided copy", func(s sdk.Stream) error { return t.CopyStrided(s, dst, src, Dense(dst.Size)) })
 		add(true, "a strided copy that runs backward", func(s sdk.Stream) error { return t.CopyStrided(s, dst, src, backward) })
+		rows := sdk.StridedCopy{Width: 1, Dims: 2, Shape: [sdk.MaxCopyDims]int64{2, dst.Size / 2}}
+		rows.Dst.Step[0], rows.Dst.Step[1], rows.Src.Step[0], rows.Src.Step[1] = dst.Size/2, 1, 1, 2
+		add(words, "a strided copy of two rows", func(s sdk.Stream) error { return t.CopyStrided(s, dst, src, rows) })
 	}
 	if t.Offers(&sdk.OpGemm.Operation) && words {
 		check.Get(Ask(t, sdk.OpPrepareBLAS, struct{}{}, 0))
@@ -51,6 +54,12 @@ func (t *Trial) Writers(s sdk.Stream, dst sdk.Region) (writers []Writer) {
 		added.Beta, empty.K = 1, 0
 		add(true, "a product", func(s sdk.Stream) error { return Enqueue(t, s, sdk.OpGemmInto, g, 0, dst, whole.Slice(0, 4), src) })
 		add(true, "a product that adds", func(s sdk.Stream) error { return Enqueue(t, s, sdk.OpGemm, added, 0, dst, whole.Slice(0, 4), src) })
+		if n := dst.Size / 16; dst.Size%16 == 0 { // A backend may take what it writes for just the first row, or the first matrix.
+			split := sdk.Gemm{Batch: 2, M: 2, N: n, K: 1, A: one, B: sdk.Matrix{DType: dlpack.Float32, Stride: n}, Alpha: 1}
+			split.C = sdk.Matrix{DType: dlpack.Float32, Stride: n, BatchStride: 2 * n}
+			add(true, "a batch of products",
+				func(s sdk.Stream) error { return Enqueue(t, s, sdk.OpGemmInto, split, 0, dst, whole.Slice(0, 8), src) })
+		}
 		add(true, "a product of no terms",
 			func(s sdk.Stream) error { return Enqueue(t, s, sdk.OpGemm, empty, 0, dst, sdk.Region{}, sdk.Region{}) })
 	}

@@ -26,18 +26,28 @@ var PathSizes = []int64{1, 4, 64, Small, 1<<16 + 3, 1 << 20, 5 << 20}
 // Noise returns n bytes that look random, and are the same for the same seed. Unlike a repeated value, they show a byte
 // that has landed at the wrong offset.
 func Noise(n int64, seed byte) []byte {
-	b := make([]byte, n)
-	_, _ = rand.NewChaCha8([32]byte{seed}).Read(b) // It cannot fail.
-	return b
+	b, source := make([]byte, n+7), rand.NewPCG(uint64(seed), 0)
+	for at := int64(0); at < n; at += 8 {
+		binary.LittleEndian.PutUint64(b[at:], source.Uint64())
+	}
+	return b[:n:n]
 }
 
 // Unlike returns bytes that each differ from those of want. A case reads into them, so that a byte which the read
 // leaves out cannot be right by chance.
-func Unlike(want []byte) []byte {
-	b := bytes.Repeat([]byte{0xFF}, len(want))
-	subtle.XORBytes(b, b, want)
+func Unlike(want []byte) []byte { return UnlikeIn(nil, want) }
+
+// UnlikeIn is [Unlike], and uses the memory of room if that is large enough.
+func UnlikeIn(room, want []byte) []byte {
+	b := slices.Grow(room[:0], len(want))[:len(want)]
+	for done := 0; done < len(want); {
+		done += subtle.XORBytes(b[done:], want[done:], ones)
+	}
 	return b
 }
+
+// ones has every bit set.
+var ones = Repeat(Small, 0xFF)
 
 // Repeat returns n bytes that repeat the pattern. n should be a multiple of the pattern's length.
 func Repeat(n int64, pattern ...byte) []byte { return bytes.Repeat(pattern, int(n)/len(pattern)) }

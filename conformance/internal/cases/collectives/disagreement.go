@@ -22,6 +22,13 @@ var disagreements = []struct {
 	{"the type of an all-gather", func(r *rank, _ sdk.Collective, out, in sdk.Region) error {
 		return r.queue(sdk.OpAllGather, sdk.Collective{DType: []dlpack.DType{dlpack.Int32, dlpack.Float32}[r.number]}, out, in.Slice(0, 64))
 	}},
+	{"the reduction of an all-reduce", func(r *rank, c sdk.Collective, out, in sdk.Region) error {
+		c.Reduction = reductions[r.number]
+		return r.queue(sdk.OpAllReduce, c, out, in)
+	}},
+	{"the kind of an empty operation", func(r *rank, c sdk.Collective, _, _ sdk.Region) error {
+		return r.queueEmpty(sdk.KindAllReduce+sdk.CollectiveKind(r.number), c)
+	}},
 }
 
 // checkDisagreements checks that work on which two ranks differ fails. The contract only advises that, but the operation for

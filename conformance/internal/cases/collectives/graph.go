@@ -60,6 +60,20 @@ func checkGraphGroups(t *harness.Trial) {
 		check.OK(t.LaunchGraph(r.stream, graph))
 		r.expectAll(calls...)
 	})
+	t.Apart("with work on a fork", func(t *harness.Trial) {
+		g, s := joinAlone(t, nil), t.Stream()
+		r, gather := g[0], g.gathering(elementOf(64), 64, 1, false)
+		graph := t.Capture(s, func() {
+			t.Follow(r.stream, s)
+			r.queueAll(gather)
+			check.OK(r.ask(sdk.OpCheckGroup))
+			t.Follow(s, r.stream)
+		})
+		check.That(check.Catch(func() { r.expectAll(gather) }) != "", "an all-gather ran when it was captured")
+		check.OK(r.ask(sdk.OpLeaveGroup))
+		check.OK(t.LaunchGraph(r.stream, graph))
+		r.expectAll(gather)
+	})
 	for i := range 2 {
 		t.Apart(fmt.Sprintf("after group %d of two was aborted", i+1), func(t *harness.Trial) {
 			ranks, calls, graph := twoGroups(t)

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"time"
 
 	"github.com/backplane/backplane/conformance/internal/check"
 	"github.com/backplane/backplane/conformance/internal/harness"
@@ -25,6 +26,7 @@ func (r *rank) mistakes(library sdk.CollectiveLibrary, a, b sdk.Region) (names [
 		queued("an all-gather"+with, sdk.OpAllGather, c, a, b.Slice(0, wrong))
 		queued("a reduce-scatter"+with, sdk.OpReduceScatter, c, a.Slice(0, wrong), b)
 	}
+	queued("an all-gather with a byte too many", sdk.OpAllGather, c, a.Slice(0, a.Size+1), partOfB)
 	for _, how := range []sdk.Reduction{5, 1 << 16} {
 		queued("an all-reduce by an unknown reduction", sdk.OpAllReduce, sdk.Collective{DType: d, Reduction: how}, a, b)
 		queued("a reduce-scatter by an unknown reduction", sdk.OpReduceScatter, sdk.Collective{DType: d, Reduction: how}, partOfA, b)
@@ -36,11 +38,16 @@ func (r *rank) mistakes(library sdk.CollectiveLibrary, a, b sdk.Region) (names [
 			queued(fmt.Sprint("a reduce-scatter of the unlisted ", d), sdk.OpReduceScatter, c, partOfA, b)
 		} else if d.Size() > 1 {
 			queued(fmt.Sprint("an all-reduce of 63 bytes of ", d), sdk.OpAllReduce, c, a.Slice(0, 63), b.Slice(0, 63))
+			queued(fmt.Sprint("a reduce-scatter to 63 bytes of ", d), sdk.OpReduceScatter, c, a.Slice(0, 63), b.Slice(0, 63*int64(size)))
 		}
 	}
 	for _, stranger := range []int32{size, -1 - size, own + 1<<16} {
 		queued(fmt.Sprint("a broadcast from rank ", stranger), sdk.OpReceiveBroadcast, sdk.Collective{DType: d, Root: stranger}, a)
 		add(fmt.Sprint("an exchange with rank ", stranger), func() error { return r.exchange([]sdk.Route{{From: stranger, To: stranger}}, a, b) })
+		queued(fmt.Sprint("a broadcast as rank ", stranger), sdk.OpBroadcast, sdk.Collective{DType: d, Root: stranger}, a)
+		add(fmt.Sprint("a receive from rank ", stranger), func() error {
+			return r.exchange([]sdk.Route{{From: stranger, To: own}}, a, sdk.Region{})
+		})
 		// The transfers before the wrong one must not run, now or with the next exchange.
 		add(fmt.Sprint("an exchange whose last transfer is to rank ", stranger), func() error {
 			return r.exchange([]sdk.Route{{From: own, To: own}, {From: own, To: stranger}}, partOfA, partOfB, sdk.Region{}, partOfB)
@@ -70,6 +77,13 @@ func checkMalformed(t *harness.Trial) {
 			check.That(!errors.Is(sdk.AsError(err), sdk.ErrInternal), "%s gave an error with no fitting code: %v", names[i], err)
 		}
 		buffers[r.number] = buffer
+	})
+	joinAlone(t, func(m *sdk.GroupMember) { // The right join follows, since a library may keep a socket for an id until then.
+		for _, number := range []int32{1, -1} {
+			wrong := *m
+			wrong.Rank, wrong.JoinTimeout = number, time.Second
+			check.That(askToJoin(t.Ctx, t, wrong) != nil, "joining a group of one as rank %d succeeded", number)
+		}
 	})
 	check.During("after the mistakes", func() { g.run(g.everyKind(t, 64)...) })
 	g.each(func(r *rank) { r.Expect(r.stream, "the memory", buffers[r.number].Region, buffers[r.number].Mirror) })

@@ -15,10 +15,15 @@ import (
 // Basics checks a backend's description, and that its calls work on any thread.
 var Basics = []harness.Case{
 	harness.Rule("backend.device.described", harness.Core,
-		"Every device has a model, and no size or limit of it is negative.", func(t *harness.Trial) {
+		"Every device has a model, no size or limit of it is negative, and one with shared memory says what memory that is.",
+		func(t *harness.Trial) {
 			for i, d := range t.Subject.Info.Devices {
 				check.That(d.Model != "", "device %d has no model", i)
 				check.That(d.TotalMemory >= 0 && d.MaxBlockThreads >= 0 && d.ImportAlignment >= 0, "device %d has a negative size: %+v", i, d)
+				if d.Capabilities.Has(sdk.CapSharedMemory) {
+					check.That(d.DLPack.Validate() == nil && (d.Accelerator || d.DLPack.Type.IsHost()),
+						"device %d has shared memory, and its DLPack device is %v; it is an accelerator: %t", i, d.DLPack, d.Accelerator)
+				}
 			}
 		}),
 	harness.Rule("backend.device.stable", harness.Core,

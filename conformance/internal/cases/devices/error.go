@@ -14,6 +14,7 @@ import (
 	"github.com/backplane/backplane/conformance/internal/harness"
 	"github.com/backplane/backplane/conformance/internal/probes"
 	"github.com/backplane/backplane/conformance/internal/sample"
+	"github.com/backplane/backplane/dlpack"
 	"github.com/backplane/backplane/sdk"
 )
 
@@ -50,6 +51,16 @@ func mistakesOf(t *harness.Trial, s, side sdk.Stream) (calls []harness.Call) {
 			check.Refused("an unknown kernel", check.ErrOf(t.Kernel(m, "bp_absent", nil)), sdk.ErrNotFound)
 		}})
 	}
+	if t.Has(sdk.CapKernels|sdk.CapGrids) && t.Info.MaxBlockThreads > 0 {
+		l := probes.Iota(t.Probe("bp_iota"), r, 0)
+		l.Block = sdk.Dim{X: 1 << 16, Y: 1 << 15, Z: 1}
+		calls = append(calls, harness.Call{Name: "a launch beyond the limits", Make: func() {
+			check.That(t.Refusal(s, t.Launch(s, l)) != nil, "a block of %v threads was accepted", l.Block)
+		}})
+	}
+	calls = append(calls, harness.Call{Name: "opening a device that does not exist", Make: func() {
+		check.Refused("that", check.ErrOf(t.Subject.Backend.Open(t.Ctx, len(t.Subject.Devices))), sdk.ErrNotFound)
+	}})
 	if t.Has(sdk.CapCapture) {
 		calls = append(calls, harness.Call{Name: "a capture that fails", Make: func() {
 			check.OK(t.BeginCapture(s))
@@ -80,6 +91,9 @@ func mistakesOf(t *harness.Trial, s, side sdk.Stream) (calls []harness.Call) {
 		check.Get(harness.Ask(t, sdk.OpPrepareBLAS, struct{}{}, 0))
 		calls = append(calls, harness.Call{Name: "a product that is refused", Make: func() {
 			t.ExpectMalformed(s, "an empty product", harness.Enqueue(t, s, sdk.OpGemm, sdk.Gemm{}, 0, r.Slice(0, 8), r.Slice(8, 8), r.Slice(8, 8)))
+			one := sdk.Matrix{DType: dlpack.Float32, Stride: 1}
+			g := sdk.Gemm{Batch: 1, M: 1, N: 1, K: 1, A: one, B: one, C: one}
+			t.ExpectMalformed(s, "a C that lacks a byte", harness.Enqueue(t, s, sdk.OpGemm, g, 0, r.Slice(0, 3), r.Slice(8, 4), r.Slice(8, 4)))
 		}})
 	}
 	if t.Offers(&sdk.OpLaunch.Operation) {
@@ -113,14 +127,18 @@ func mappingMistakes(t *harness.Trial) (calls []harness.Call) {
 			}
 		}})
 	}
-	if t.Offers(&sdk.OpPlace.Operation) {
-		opts := sdk.AllocOptions{Growing: true, Address: 0x4400_0000_0000}
-		if m, err := t.Alloc(sdk.AddressUnit, opts); err == nil {
-			t.Keep(m, 1)
-			calls = append(calls, harness.Call{Name: "addresses that are taken", Make: func() {
+	if options := t.PlacedRangeOptions(); len(options) > 0 {
+		taken := t.MemoryOf(sdk.PlacementUnit, options[0])
+		calls = append(calls, harness.Call{Name: "addresses that are taken", Make: func() {
+			for _, opts := range options {
 				check.Refused("asking for them again", check.ErrOf(t.Alloc(sdk.AddressUnit, opts)), sdk.ErrOutOfRange)
-			}})
-		}
+			}
+		}}, harness.Call{Name: "a piece that does not fit", Make: func() {
+			piece := sdk.Region{Memory: check.Get(t.Alloc(sdk.AddressUnit+sdk.PlacementUnit, sdk.AllocOptions{Shareable: true})), Size: 1}
+			_, err := harness.Ask(t, sdk.OpPlace, sdk.ReadOnly, 0, taken.Slice(0, 1), piece)
+			check.OK(t.Free(piece.Memory))
+			check.That(err != nil, "a piece was placed past the end of its range")
+		}})
 	}
 	return calls
 }
@@ -199,6 +217,9 @@ var Errors = []harness.Case{
 				check.Same(fmt.Sprintf("the slice of a read of %d bytes that was given up", size), got, make([]byte, size))
 			}
 		}),
+	harness.Rule("backend.error.canceled-midway", harness.Core,
+		"A read or a write whose context ends while it runs is done whole or gives the error, and then leaves its slice alone.",
+		checkCanceledMidway),
 	// A backend may give up a write whose copy from a staging buffer is still queued, and then use that buffer again.
 	harness.Rule("backend.error.canceled-staging", harness.Core,
 		"A transfer that was given up disturbs no later one, and brings no bytes but its own.", func(t *harness.Trial) {
@@ -239,6 +260,7 @@ var Errors = []harness.Case{
 					check.OK(t.UnloadModule(m))
 				}
 			}
+			checkOperationsWith(t, ended, done)
 			k := t.NewKit()
 			for _, size := range sample.PathSizes {
 				r, got := t.MemoryWith(k.Main, sample.Repeat(size, 1)), make([]byte, size)

@@ -77,7 +77,8 @@ var Every = []harness.Case{
 		harness.Except(streams.Timing, "backend.timing.long")),
 	onOthers("kernels", "The rules of kernels and graphs hold on every device that has them.", kernels.Basics,
 		harness.Except(kernels.Launches, "backend.launch.large-grids"), streams.Captures,
-		harness.Only(streams.Failures, "backend.failure.programs")),
+		harness.Only(streams.Failures, "backend.failure.programs"), harness.Only(kernels.Parameters, "backend.signature.probes"),
+		harness.Only(kernels.ExtendedLaunches, "backend.launch.occupancy", "backend.launch.structs")),
 	onOthers("exchange", "The rules of lending and sharing hold on every device that has them.", memory.Interop, memory.Exchange,
 		memory.Strided),
 	// Each device in turn is held by a gate, while one thread makes every common call on all the others. A backend whose
@@ -195,6 +196,8 @@ var Every = []harness.Case{
 				check.Together(min(len(info.Devices), 3), func(i int) {
 					d, err := driver.Open(t.Ctx, backend, t.RealOrdinal(i), sdk.DeviceInfo{})
 					if err != nil {
+						check.That(t.Info.Accelerator || t.Subject.Info.Library != "",
+							"it started, and opening a device that needs neither hardware nor a vendor's library gave %v", err)
 						return
 					}
 					t.AtEnd(harness.Release, func() { check.OK(d.Close()) })

@@ -1,6 +1,7 @@
 package devices
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 
@@ -105,13 +106,15 @@ var Extensions = []harness.Case{
 	harness.Rule("backend.option.unknown", harness.Core,
 		"An option that the backend does not know is refused.", func(t *harness.Trial) {
 			source := t.Subject.Source
-			for _, value := range []string{"1", ""} {
-				source.Options = map[string]string{"none-such": value}
+			for _, option := range [][2]string{{"none-such", "1"}, {"none-such", ""}, {source.Name + ".none-such", "1"}} {
+				source.Options = map[string]string{option[0]: option[1]}
 				backend, _, err := source.Start(t.Ctx, load.Options{Start: t.Timeout})
 				if err == nil {
 					check.OK(backend.Close())
 				}
-				check.That(err != nil, "the backend started with the option none-such=%q", value)
+				// The unsupported error is the host's, for a backend that takes no options at all.
+				check.That(errors.Is(err, sdk.ErrInvalidArgument) || errors.Is(err, sdk.ErrUnsupported),
+					"starting with the option %s=%q gave %v, not the error %q", option[0], option[1], err, sdk.ErrInvalidArgument)
 			}
 			t.NewKit().Round(0)
 		}),

@@ -2,6 +2,7 @@ package devices
 
 import (
 	"errors"
+	"maps"
 	"slices"
 
 	"github.com/backplane/backplane/conformance/internal/cases/products"
@@ -190,6 +191,19 @@ var Leaks = []harness.Case{
 				})
 			})
 		}),
+	// A backend may keep a plan, or a converted copy, for each operand that it has seen.
+	harness.Rule("backend.leak.operands", harness.Core,
+		"Freeing memory gives back what work of every kind has kept about it.", func(t *harness.Trial) {
+			s := t.Stream()
+			t.ChurnCostly(func() {
+				t.Apart("with new operands", func(t *harness.Trial) {
+					for _, j := range t.Jobs(s, 256) {
+						j.Queue(s)
+					}
+					t.Sync(s)
+				})
+			})
+		}),
 	harness.Rule("backend.leak.unwatched", harness.Core,
 		"Finished work leaves nothing behind, also if only queries or events ever look at its stream.", func(t *harness.Trial) {
 			for _, w := range harness.Ways[1:] {
@@ -208,15 +222,18 @@ var Leaks = []harness.Case{
 	leakRule("options", harness.Core, "Handles that have options, and calls that are rarely made, leave nothing behind.",
 		apart("with options", useOptions)),
 	leakRule("captured-work", sdk.CapCapture,
-		"A graph of work of every kind leaves nothing behind, whether or not it ran.", func(t *harness.Trial, s sdk.Stream, _ sdk.Region) func() {
-			jobs := slices.DeleteFunc(t.Jobs(s, small), func(j harness.Job) bool { return j.Direct })
+		"A graph of work of every kind leaves nothing behind, whether or not it ran.", func(t *harness.Trial, s sdk.Stream, r sdk.Region) func() {
+			jobs := t.CapturableJobs(s, small)
 			queue := func() {
 				for _, j := range jobs {
 					j.Queue(s)
 				}
 			}
+			fork := t.Stream()
 			return func() {
 				t.Apart("capturing", func(t *harness.Trial) {
+					unjoined := t.TryAsGraph(s, func() error { t.Follow(fork, s); queue(); return t.Fill(fork, r, 1, 1) })
+					check.Refused("ending with a fork outstanding", unjoined, sdk.ErrCapture)
 					t.Capture(s, queue)
 					t.RunAsGraph(s, queue)
 					t.Sync(s)
@@ -240,6 +257,7 @@ var Leaks = []harness.Case{
 		"Freeing memory that can grow gives back its addresses and all that it grew by.",
 		apart("growing", func(t *harness.Trial, s sdk.Stream, _ sdk.Region) {
 			t.Reserve(1 << 20)
+			t.Grow(t.MemoryOf(1<<20, harness.Pick(t, t.RangeOptions()...)), small+1)
 			t.Set(s, harness.GrownMemory(t, small), 1)
 			t.Sync(s)
 		})).With(feature.GrowingMemory),
@@ -248,7 +266,14 @@ var Leaks = []harness.Case{
 			r := harness.PlacedMemory(t, small)
 			t.Set(s, r, 1)
 			t.Sync(s)
-			t.Protect(r, sdk.ReadOnly)
+			piece, file := t.Piece(sdk.PlacementUnit)
+			mixed := t.Reserve(2 * file.Size)
+			t.Place(mixed, 0, piece, sdk.ReadOnly)
+			t.Place(mixed, file.Size, sdk.Region{Memory: check.Get(t.OpenMemory(file)), Size: file.Size}, sdk.ReadWrite)
+			for _, p := range []sdk.Protection{sdk.ReadOnly, sdk.ReadOnly, sdk.ReadWrite, sdk.ReadOnly} {
+				t.Protect(r, p)
+			}
+			t.Protect(t.Opened(file, file.Size), sdk.ReadOnly)
 		})).With(feature.PlacedMemory),
 	harness.Rule("backend.leak.errors", harness.Core,
 		"Calls that fail and waits that are given up leave nothing behind.", func(t *harness.Trial) {
@@ -318,6 +343,11 @@ var Leaks = []harness.Case{
 					s := t.Stream()
 					for _, w := range t.Writers(s, t.Memory(small)) {
 						check.OK(w.Queue(s))
+					}
+					for _, name := range slices.Sorted(maps.Keys(t.MemoryKinds())) {
+						if allocate := t.MemoryKinds()[name]; allocate != nil {
+							allocate(t, small)
+						}
 					}
 					t.Expect(s, "a large buffer", t.MemoryWith(s, large), large)
 				})

@@ -116,6 +116,8 @@ var Limits = []harness.Case{
 			for _, size := range []int64{1, unit, unit + 1, 3*unit - 1, 1<<20 + 1, 2<<20 + 1, 32<<20 + 1, 129 << 20} {
 				named, rounded := t.Share(t.MemoryOf(size, sdk.AllocOptions{Shareable: true})).Size, (size+unit-1)/unit*unit
 				check.That(named >= size && named <= rounded, "with a unit of %d bytes, memory of %d is named as %d", unit, size, named)
+				check.That(named == rounded || !declared || !t.Has(sdk.CapDurableMemory),
+					"the device says that it rounds up to %d bytes, and memory of %d is named as %d", unit, size, named)
 			}
 		}),
 	harness.Rule("backend.limit.full", sdk.CapMemoryInfo,

@@ -140,5 +140,6 @@ var Peers = []harness.Case{
 				check.During("after "+closed.Name()+" was reopened", func() { gather(devices) })
 			}
 			checkPairs(devices[:2])
+			checkWaitsAcrossReopening(t)
 		}),
 }

@@ -133,3 +133,28 @@ func checkPeerRuns(t *harness.Trial) {
 		})
 	}
 }
+
+// checkWaitsAcrossReopening has one stream wait for the first record of a peer, which is then closed and opened again. The wait
+// that is queued must outlast the closing, and the next one must not be taken for it.
+func checkWaitsAcrossReopening(t *harness.Trial) {
+	s := t.Stream()
+	waitForPeer := func(t *harness.Trial) {
+		peer := t.Peer()
+		theirs := peer.Stream()
+		peer.Gate(theirs)
+		check.OK(t.WaitPeerEvent(s, peer.Ordinal, peer.Recorded(theirs)))
+		t.ExpectBlocked(s, "it waits for a peer that is held")
+	}
+	for range t.CostlyRounds(2, 3) {
+		t.Apart("after the peer was opened", waitForPeer)
+		t.Sync(s)
+		open := func() {}
+		if !t.Info.Accelerator { // Closing a GPU may wait for its peers' work.
+			open = t.Gate(s)
+			t.Apart("before the peer is closed", waitForPeer)
+		}
+		t.Subject.Reopen(t.Ctx, t.Peer().Tracked, func() {})
+		open()
+		t.Sync(s)
+	}
+}

@@ -49,9 +49,10 @@ func lowBytes(bits uint64, size int64) []byte {
 func checkChangingArguments(t *harness.Trial) {
 	s := t.Stream()
 	a, b := t.Arena(s, t.Aligned(64)+small, 1), t.Arena(s, small, 2)
+	step, _ := t.Info.Properties.Int(sdk.PropArgumentAlignment)
 	var buffers []argument
 	for _, part := range []harness.Arena{a.Part(0, 64), {}, a.Part(0, 64), a.Part(0, 3), a.Part(0, 65), a.Part(t.Aligned(4), 65),
-		a.Part(t.Aligned(64), 65), b.Part(0, 64), a.Part(0, 64), b.Part(0, small), b.Part(0, 1), {}} {
+		a.Part(max(step, 1), 65), a.Part(t.Aligned(64), 65), b.Part(0, 64), a.Part(0, 64), b.Part(0, small), b.Part(0, 1), {}} {
 		buffers = append(buffers, argument{sdk.Arg{Region: part.Region}, part.Mirror})
 	}
 	var params []sdk.Param

@@ -31,6 +31,20 @@ template <class T, int N> __global__ void store(T *out) { *out = BASE + N * STEP
 	return src
 }
 
+// checkManyInputs compiles a source that needs twenty headers and options, and has no names. No header ends where a C string
+// would.
+func checkManyInputs(t *harness.Trial, s sdk.Stream) {
+	src, sum := sdk.Source{Format: sdk.FormatCUDA, Headers: map[string][]byte{}}, "0"
+	for i := range 20 {
+		text := fmt.Sprintf("#define HEADER%d %[1]d\n", i)
+		src.Headers[fmt.Sprint("h", i, ".h")] = []byte(text + "#error past the end")[:len(text)]
+		src.Options = append(src.Options, fmt.Sprintf("-DOPTION%d=%[1]d", i))
+		src.Code, sum = fmt.Appendf(src.Code, "#include \"h%d.h\"\n", i), sum+fmt.Sprintf(" + HEADER%d + OPTION%[1]d", i)
+	}
+	src.Code = fmt.Appendf(src.Code, `extern "C" __global__ void store(unsigned *out) { *out = %s; }`, sum)
+	checkStores(t, s, t.Load(src), "store", 380)
+}
+
 // checkStores launches the kernel of that name, whose only parameter is its output, and checks that it stores want.
 func checkStores(t *harness.Trial, s sdk.Stream, m sdk.Module, name string, want uint32) {
 	out := t.Memory(4)
@@ -94,13 +108,17 @@ var Compiler = []harness.Case{
 			checkStores(t, s, second, names[0], 21)
 			check.Refused("asking for an instance that was not named", check.ErrOf(t.Kernel(first, "ns::store<unsigned, 3>", nil)), sdk.ErrNotFound)
 			other := templated("10")
-			other.Names = []string{"ns::store<unsigned, 3>", names[0]}
+			other.Names = append(sample.List(10, func(i int) string { return fmt.Sprintf("ns::store<unsigned int, %d>", i+3) }), names[0])
 			third := t.Load(other)
 			checkStores(t, s, third, other.Names[0], 13)
 			checkStores(t, s, third, names[0], 11)
 			other.Headers["base2.h"] = other.Headers["base.h"]
 			delete(other.Headers, "base.h")
 			check.Refused("code whose header has another name", check.ErrOf(t.LoadModule(t.Ctx, other)), sdk.ErrCompile)
+			checkManyInputs(t, s)
+			other = templated("10")
+			other.Names = append(other.Names, "ns::absent<1>")
+			check.Refused("a name that the code lacks", check.ErrOf(t.LoadModule(t.Ctx, other)), sdk.ErrCompile)
 			check.Refused("a header that does not compile", check.ErrOf(t.LoadModule(t.Ctx, templated("missing_name"))), sdk.ErrCompile,
 				"missing_name")
 		}).With(feature.Format(sdk.FormatCUDA)).With(feature.Compiler),
@@ -225,6 +243,11 @@ extern "C" __global__ void store(unsigned *out) { *out = pair[0] * pair[1]; }`)
 				check.OK(harness.Enqueue(t, s, sdk.OpReadGlobal, "pair", uint64(m), out))
 			})
 			t.ExpectMalformed(s, "writing more than the variable holds", harness.Enqueue(t, s, sdk.OpWriteGlobal, "pair", uint64(m), in))
+			t.ExpectHarmless(s, "a write of more than the variable holds",
+				func() error { return harness.Enqueue(t, s, sdk.OpWriteGlobal, "pair", uint64(m), in) })
+			for _, op := range []sdk.QueuedOp[string]{sdk.OpReadGlobal, sdk.OpWriteGlobal} {
+				check.During(op.Name+" of no bytes", func() { check.OK(t.Refusal(s, harness.Enqueue(t, s, op, "pair", uint64(m), sdk.Region{}))) })
+			}
 			checkStores(t, s, m, "store", 20)
 			checkStores(t, s, twin, "store", 12)
 			checkCounter(t, s, longer)

@@ -22,6 +22,11 @@ var Basics = []harness.Case{
 		"A kernel writes every element of its output.", func(t *harness.Trial) {
 			s, out := t.Stream(), t.Memory(small)
 			t.ExpectLaunch(s, "the output", probes.Iota(t.Probe("bp_iota"), out, 5), probes.Counting(5))
+			if !t.Has(sdk.CapGrids) {
+				l := probes.Iota(t.Probe("bp_iota"), out, 6)
+				l.Grid, l.Block = sdk.Dim{X: 3, Y: 70_001, Z: 2}, probes.Line(uint32(blockLimit(t)))
+				t.ExpectLaunch(s, "the output with a geometry that a device without grids ignores", l, probes.Counting(6))
+			}
 		}),
 	harness.Rule("backend.kernel.updates", sdk.CapKernels,
 		"Each launch updates its in-out buffer once, and leaves its input alone.", func(t *harness.Trial) {

@@ -171,6 +171,17 @@ var Launches = []harness.Case{
 				l.SharedBytes = uint32(bytes)
 				t.ExpectLaunch(s, fmt.Sprintf("the output with %d bytes of shared memory", bytes), l, probes.Counting(uint32(i)))
 			}
+			if limit == 0 {
+				return
+			}
+			l := probes.Iota(k, out, 0)
+			l.SharedBytes = 1 << 31
+			t.ExpectHarmless(s, "a launch with 2 GiB of shared memory", func() error { return t.Launch(s, l) })
+			if t.HasFeature(feature.KernelInfo) {
+				info := describeKernel(t, k, 256)
+				check.That(cmp.Or(info.MaxSharedBytes, limit) >= limit && cmp.Or(info.MaxBlockThreads, 256) >= 256,
+					"the kernel has run with %d shared bytes and 256 threads, and its description is %+v", limit, info)
+			}
 		}),
 	// The sizes lie just past the points at which a count of blocks outgrows 8, 10, 15 and 16 bits. The kernel adds to
 	// its output, so a thread that runs twice shows as well as one that does not run.
@@ -204,7 +215,8 @@ var Launches = []harness.Case{
 			s, k := t.Stream(), t.Probe("bp_wide")
 			var inputs [sdk.MaxParams]sdk.Region
 			for i := 2; i < sdk.MaxParams; i += 2 {
-				inputs[i] = t.MemoryWith(s, sample.Filled(4, uint32(1000+i), 4))
+				at := t.Aligned(4) * int64(i%4)
+				inputs[i] = t.Store(s, t.Memory(at+4).Slice(at, 4), sample.Filled(4, uint32(1000+i), 4))
 			}
 			checkInFlight(t, s, 4*(sdk.MaxParams-1), harness.ExpectValues[uint32], func(out sdk.Region, round int) (l *sdk.Launch, want []byte) {
 				l = probes.Alone(k, sdk.Arg{Region: out})

@@ -13,6 +13,7 @@ import (
 	"github.com/backplane/backplane/conformance/internal/harness"
 	"github.com/backplane/backplane/conformance/internal/probes"
 	"github.com/backplane/backplane/conformance/internal/sample"
+	"github.com/backplane/backplane/dlpack"
 	"github.com/backplane/backplane/sdk"
 )
 
@@ -28,7 +29,7 @@ func describeKernel(t *harness.Trial, k sdk.Kernel, threads int64) sdk.KernelInf
 
 // everyAttribute returns each combination of attributes, with clusters along each dimension. They suit a grid of 4×3×2.
 func everyAttribute() (all []sdk.LaunchAttributes) {
-	for _, cluster := range []sdk.Dim{{}, probes.Line(1), along(0, 4), along(1, 3), along(2, 2), {X: 2, Y: 1, Z: 2}} {
+	for _, cluster := range []sdk.Dim{{}, probes.Line(1), along(0, 4), along(1, 3), along(2, 2), {X: 2, Y: 3, Z: 1}, {X: 4, Y: 1, Z: 2}} {
 		for flags := range 4 {
 			all = append(all, sdk.LaunchAttributes{Cooperative: flags&1 != 0, Dependent: flags&2 != 0, Cluster: cluster})
 		}
@@ -87,6 +88,12 @@ func checkAccepted(t *harness.Trial, s sdk.Stream, l *sdk.Launch, want []byte, a
 		out, other, side := l.Args[0].Region, t.Stream(), t.Stream()
 		if !a.Dependent { // Such a launch may overtake a fill, which may be a kernel.
 			t.CheckQueued(s, out, want, func() { check.OK(launchWith(t, s, l, a)) })
+		} else if t.Has(sdk.CapCapture) {
+			t.Store(s, out, make([]byte, out.Size))
+			g := t.Capture(s, func() { check.OK(launchWith(t, s, l, a)) })
+			t.Expect(s, "the output, before a replay,", out, make([]byte, out.Size))
+			check.OK(t.LaunchGraph(s, g))
+			t.Expect(s, "the output of a replay", out, want)
 		}
 		for _, gated := range []sdk.Stream{s, other} {
 			t.Store(s, out, make([]byte, out.Size))
@@ -116,8 +123,10 @@ func checkAccepted(t *harness.Trial, s sdk.Stream, l *sdk.Launch, want []byte, a
 			sum.SharedBytes = 4000
 			check.OK(launchWith(t, s, sum, a))
 			harness.ExpectValues[uint32](t, s, "the sum in shared memory", out.Slice(0, 4), sample.Filled(4, 500_500, 4))
-			sum.SharedBytes = 1 << 31
-			check.That(t.Refusal(s, launchWith(t, s, sum, a)) != nil, "a launch with %d bytes of shared memory succeeded", sum.SharedBytes)
+		}
+		if greedy := *l; declares(t, sdk.PropMaxSharedBytes) {
+			greedy.SharedBytes = 1 << 31
+			check.That(t.Refusal(s, launchWith(t, s, &greedy, a)) != nil, "a launch with %d bytes of shared memory succeeded", greedy.SharedBytes)
 		}
 		if t.HasFeature(feature.StructKernel) {
 			data := sample.Noise(structSize, 1)
@@ -197,6 +206,11 @@ var ExtendedLaunches = []harness.Case{
 				t.ExpectMalformed(s, fmt.Sprintf("a launch with the payload %x", payload), t.QueueCall(s, c))
 				t.Expect(s, "the output", out, sample.Repeat(small, 0))
 			}
+			t.ExpectHarmless(s, "a launch whose payload is cut short", func() error {
+				c := whole()
+				c.Payload = c.Payload[:len(c.Payload)-1]
+				return t.QueueCall(s, c)
+			})
 		}).With(feature.ExtendedLaunches),
 	harness.Rule("backend.launch.occupancy", sdk.CapKernels|sdk.CapGrids,
 		"A kernel's limits fit the device's, and its occupancy is what bounds a cooperative grid.", func(t *harness.Trial) {
@@ -300,6 +314,12 @@ var ExtendedLaunches = []harness.Case{
 				check.Refused("a captured call that fails", errors.Join(launchErr, endErr, t.SyncStream(t.Ctx, s)), sdk.ErrWorkFailed)
 			}
 			out := t.Zeroed(s)
+			// A library call has no signature that the backend could see. Its failure shows that it was made.
+			if k, err := t.Kernel(m, "bp_fail", []sdk.Param{sdk.In(dlpack.Uint8), sdk.Out(dlpack.Uint8)}); err == nil {
+				for _, args := range [][]sdk.Arg{{{}, {}}, {{}, {Region: out}}, {{Region: out}, {}}} {
+					check.Refused("such a call with an empty buffer", t.Refusal(s, t.Launch(s, probes.Alone(k, args...))), sdk.ErrWorkFailed)
+				}
+			}
 			check.OK(t.Launch(s, probes.Alone(t.ProbeOf(m, "bp_fill"), sdk.Arg{Region: out}, sdk.Arg{Bits: 9})))
 			t.Expect(s, "the output of the next call", out, sample.Filled(small, 9, 4))
 			// The module's functions take turns, and that must not pass the failure of one to the stream of the next.

@@ -54,7 +54,7 @@ func checkGridOnce(t *harness.Trial, s sdk.Stream, k sdk.Kernel, grid, block sdk
 		} else {
 			err = t.Refusal(s, launch())
 		}
-		if mayRefuse && err != nil && !errors.Is(err, sdk.ErrDeviceLost) {
+		if mayRefuse && err != nil && !errors.Is(err, sdk.ErrDeviceLost) && !errors.Is(err, sdk.ErrWorkFailed) {
 			t.Expect(s, "the output of a launch that was refused", out.Slice(0, 64), sample.Repeat(64, 0xFF))
 			return
 		}
@@ -96,8 +96,10 @@ var Limits = []harness.Case{
 				}
 				// Counted in 32 or 64 bits, these blocks have one thread or none. No device could run them, so each must be refused.
 				for _, block := range []sdk.Dim{{X: 641, Y: 6_700_417, Z: 1}, {X: 1, Y: 1 << 16, Z: 1 << 16}, {X: 1 << 22, Y: 1 << 21, Z: 1 << 21}} {
-					err := t.Refusal(s, t.Launch(s, &sdk.Launch{Kernel: t.ProbeOf(m, "bp_empty"), Grid: one, Block: block}))
-					check.That(err != nil, "a block of %v threads was accepted, and the limit is %d", block, limit)
+					l := &sdk.Launch{Kernel: t.ProbeOf(m, "bp_empty"), Grid: one, Block: block}
+					err := t.Refusal(s, t.Launch(s, l))
+					check.That(err != nil && !errors.Is(err, sdk.ErrWorkFailed), "a block of %v threads gave %v, and the limit is %d", block, err, limit)
+					t.ExpectHarmless(s, fmt.Sprint("a block of ", block), func() error { return t.Launch(s, l) })
 				}
 			}
 			for dimension := range gridKeys {
@@ -111,8 +113,9 @@ var Limits = []harness.Case{
 					l := &sdk.Launch{Kernel: t.ProbeOf(m, "bp_empty"), Grid: along(dimension, uint32(limit)), Block: one}
 					check.During(fmt.Sprint("a grid of ", l.Grid), func() { check.OK(t.Refusal(s, t.Launch(s, l))) })
 				}
-				if dimension > 0 { // A GPU has a lower limit for these dimensions of a block, which no property gives.
-					checkGrid(t, s, k, one, along(dimension, threads), true)
+				if dimension > 0 { // The contract lets an accelerator have lower limits for these dimensions of a block.
+					checkGrid(t, s, k, one, along(dimension, min(threads, 256>>dimension)), false)
+					checkGrid(t, s, k, one, along(dimension, threads), t.Info.Accelerator)
 				}
 			}
 		}).Slowly(),

@@ -39,6 +39,10 @@ func wrongClaims(name string) []claim {
 		case p.IsBuffer():
 			with(i, sdk.Value(dlpack.Uint16))
 			with(i, sdk.Param{DType: dlpack.Int32, Access: p.Access})
+			with(i, sdk.Param{DType: dlpack.DType{Code: p.DType.Code, Bits: 16, Lanes: 1}, Access: p.Access})
+			if name == "bp_iota" || name == "bp_axpy" { // A scalar may stand for the arrays of one element that other probes have.
+				with(i, sdk.Value(p.DType))
+			}
 		default:
 			for _, dtype := range []dlpack.DType{dlpack.Int8, dlpack.Int32, dlpack.Int64} {
 				if dtype != p.DType {

@@ -1,8 +1,10 @@
 package kernels
 
 import (
+	"context"
 	"errors"
 	"fmt"
+	"io"
 	"math"
 	"slices"
 	"strings"
@@ -71,6 +73,9 @@ func checkManyNames(t *harness.Trial) {
 		stem := strings.Repeat("k", length)
 		names = append(names, stem, stem+"a", stem+"b")
 	}
+	if !slices.Contains(t.Info.Formats, sdk.FormatCUDA) { // JAX gives every function this name, which C reserves.
+		names = append(names, "main")
+	}
 	for i := range t.CostlyRounds(1, 260) {
 		names = append(names, fmt.Sprint("store", i))
 	}
@@ -84,6 +89,21 @@ func checkManyNames(t *harness.Trial) {
 	for i, k := range kernels {
 		t.ExpectLaunch(s, fmt.Sprintf("the output of the kernel %.20q with %d letters", names[i], len(names[i])),
 			probes.Alone(k, sdk.Arg{Region: out}), sample.Filled(4, uint32(i), 4))
+	}
+}
+
+// askAbout makes each call on the probes' module m that its work may be running during.
+func askAbout(t *harness.Trial, m sdk.Module) {
+	for _, name := range []string{"bp_iota", "bp_axpy", "bp_empty"} {
+		if k := t.ProbeOf(m, name); t.HasFeature(feature.KernelInfo) {
+			describeKernel(t, k, 1)
+		}
+		if t.HasFeature(feature.Signatures) {
+			readParameters(t, m, name, 0)
+		}
+	}
+	if t.HasFeature(feature.Compiler) {
+		readModule(t, m, sdk.PartImage)
 	}
 }
 
@@ -120,6 +140,10 @@ var Modules = []harness.Case{
 				check.OK(t.Launch(s, probes.Iota(harness.Pick(t, first, t.ProbeOf(m, "bp_iota")), out, uint32(i))))
 				t.Expect(s, "the output", out, probes.Counting(uint32(i)))
 			}
+			open := t.Gate(s)
+			check.OK(t.Launch(s, probes.Iota(first, out, 1)))
+			harness.WhileHeld(open, func() { askAbout(t, m) })
+			t.Expect(s, "the output of a launch that was queued while its module was asked about", out, probes.Counting(1))
 		}),
 	harness.Rule("backend.module.signatures", sdk.CapKernels,
 		"A wrong signature that the backend can see is refused each time, and none changes a kernel that was found.", checkSignatures),
@@ -262,12 +286,16 @@ var Modules = []harness.Case{
 		"A device that declares Go keeps its own map of the functions, and takes an error or a panic in one for failed work.",
 		func(t *harness.Trial) {
 			var blocks atomic.Int64
+			// A backend may take the first two errors for no failure, or for the end of a wait.
+			failures := []func() error{
+				func() error { return io.EOF }, func() error { return context.Canceled }, func() error { panic("on purpose") },
+			}
 			funcs := map[string]sdk.KernelFunc{
 				"fails":  func(*sdk.Work) error { return errors.New("on purpose") },
 				"panics": func(*sdk.Work) error { panic("on purpose") },
 				"fails in one block": func(w *sdk.Work) error {
 					if block := int(w.Scalars[0]); w.First <= block && block < w.End {
-						return errors.New("on purpose")
+						return failures[w.Scalars[1]]()
 					}
 					return nil
 				},
@@ -286,10 +314,14 @@ var Modules = []harness.Case{
 			if !t.Has(sdk.CapGrids) {
 				return
 			}
-			partly := check.Get(t.Kernel(m, "fails in one block", []sdk.Param{sdk.Value(dlpack.Uint64)}))
-			for _, block := range []uint64{0, 500, 999} {
-				check.OK(t.Launch(s, &sdk.Launch{Kernel: partly, Grid: probes.Line(1000), Block: probes.Line(256), Args: []sdk.Arg{{Bits: block}}}))
-				check.Refused(fmt.Sprint("a kernel that fails in block ", block), t.SyncStream(t.Ctx, s), sdk.ErrWorkFailed)
+			partly := check.Get(t.Kernel(m, "fails in one block", []sdk.Param{sdk.Value(dlpack.Uint64), sdk.Value(dlpack.Uint64)}))
+			for round := range t.Rounds(15, 150) {
+				c, how := [][2]uint32{{1, 0}, {2, 1}, {1000, 0}, {1000, 500}, {1000, 999}}[round%5], round%len(failures)
+				l := probes.OverArray(partly, sdk.Arg{Bits: uint64(c[1])}, sdk.Arg{Bits: uint64(how)})
+				l.Grid.X = c[0]
+				check.OK(t.Launch(s, l))
+				check.Refused(fmt.Sprintf("a kernel that fails in block %d of %d, in way number %d,", c[1], c[0], how), t.SyncStream(t.Ctx, s),
+					sdk.ErrWorkFailed)
 			}
 			grid := sdk.Dim{X: 1<<15 + 1, Y: 1 << 15, Z: 4}
 			err := t.Refusal(s, t.Launch(s, &sdk.Launch{Kernel: check.Get(t.Kernel(m, "counts", nil)), Grid: grid, Block: probes.Line(2)}))

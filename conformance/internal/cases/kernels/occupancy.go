@@ -49,12 +49,15 @@ func checkCooperative(t *harness.Trial, s sdk.Stream, k sdk.Kernel, block sdk.Di
 func expectNotRun(t *harness.Trial, s sdk.Stream, what string, l *sdk.ExtendedLaunch) {
 	queue := func() error { return t.QueueCall(s, l.Encode()) }
 	judge := func(how string, err error) {
-		check.That(err != nil && !errors.Is(err, sdk.ErrDeviceLost), "%s %s, of %v blocks with %+v, gave %v",
-			how, what, l.Grid, l.LaunchAttributes, err)
+		check.That(err != nil && !errors.Is(err, sdk.ErrDeviceLost) && !errors.Is(err, sdk.ErrWorkFailed),
+			"%s %s, of %v blocks with %+v, gave %v", how, what, l.Grid, l.LaunchAttributes, err)
 	}
 	judge("queueing", t.Refusal(s, queue()))
 	if t.Has(sdk.CapCapture) {
 		judge("capturing", t.TryAsGraph(s, queue))
+	}
+	if t.Rand.IntN(4) == 0 {
+		t.ExpectHarmless(s, what, queue)
 	}
 }
 

@@ -19,11 +19,13 @@ import (
 
 // readParameters returns the parameters of a function from the one with the index first on. It reads page after page.
 func readParameters(t *harness.Trial, m sdk.Module, name string, first int) (all []sdk.Parameter) {
-	for {
+	for room := 0; ; {
 		page := check.Get(askParameters(t, m, name, first+len(all)))
 		if len(page) == 0 {
 			return all
 		}
+		check.That(len(page) < 40 || room < 40+8*int(binary.LittleEndian.Uint64(page[32:])), "a page had room for the next parameter")
+		room = sdk.MaxPayload - len(page)
 		check.That(len(page)%8 == 0 && len(all) <= sdk.MaxDeclaredParams, "after %d parameters came a page of %d bytes", len(all), len(page))
 		words := sample.List(len(page)/8, func(i int) int64 { return int64(binary.LittleEndian.Uint64(page[8*i:])) })
 		for len(words) > 0 {
@@ -58,6 +60,31 @@ func expectParameters(got, want []sdk.Parameter, first int) {
 	}
 }
 
+// checkSeveralResults describes and runs a function that returns its three arguments, which differ in type and shape.
+func checkSeveralResults(t *harness.Trial) {
+	const types = "tensor<2x3xf32>, tensor<5xi8>, tensor<4x1x2xbf16>"
+	m := t.Load(probes.Source(sdk.FormatStableHLO, `module {
+func.func @main(%a: tensor<2x3xf32>, %b: tensor<5xi8>, %c: tensor<4x1x2xbf16>) -> (`+types+`) {
+return %a, %b, %c : `+types+"\n}\n}"))
+	want := slices.Repeat([]sdk.Parameter{
+		{Param: sdk.In(dlpack.Float32), Shape: []int64{2, 3}}, {Param: sdk.In(dlpack.Int8), Shape: []int64{5}},
+		{Param: sdk.In(dlpack.Bfloat16), Shape: []int64{4, 1, 2}},
+	}, 2)
+	for i := 3; i < len(want); i++ {
+		want[i].Access = sdk.Writes
+	}
+	expectParameters(readParameters(t, m, "main", 0), want, 0)
+	s, k := t.Stream(), check.Get(t.Kernel(m, "main", sample.List(len(want), func(i int) sdk.Param { return want[i].Param })))
+	data := func(i int) []byte {
+		return sample.List(int(want[i].Layout().Len()*want[i].DType.Size()), func(at int) byte { return byte(0x30 + at + i) })
+	}
+	args := sample.List(len(want), func(i int) sdk.Arg { return sdk.Arg{Region: t.MemoryWith(s, data(i))} })
+	check.OK(t.Launch(s, probes.Alone(k, slices.Clone(args)...)))
+	for i, result := range args[3:] {
+		t.Expect(s, fmt.Sprint("result number ", i), result.Region, data(i))
+	}
+}
+
 // parameterBytes returns the most bytes that the parameters of one of the device's kernels may have.
 func parameterBytes(t *harness.Trial) int {
 	declared, _ := t.Info.Properties.Int(sdk.PropMaxParameterBytes)
@@ -79,6 +106,7 @@ var Parameters = []harness.Case{
 						}),
 							"no parameter is a %v with access %d", want, want.Access)
 					}
+					t.ProbeOf(m, name) // That must not change the answers.
 					for first := range len(all) + 1 {
 						expectParameters(readParameters(t, m, name, first), all, first)
 					}
@@ -100,6 +128,7 @@ var Parameters = []harness.Case{
 				"2xcomplex<f32>":        {Param: sdk.In(dlpack.Complex64), Shape: []int64{2}},
 				"70000xui16":            {Param: sdk.In(dlpack.Uint16), Shape: []int64{70000}},
 				"3x0xi64":               {Param: sdk.In(dlpack.Int64), Shape: []int64{3, 0}},
+				"f32":                   {Param: sdk.In(dlpack.Float32)},
 				"1x7xf16":               {Param: sdk.In(dlpack.Float16), Shape: []int64{1, 7}},
 			}
 			declared, _ := t.Info.Properties.Int(sdk.PropMaxParams)
@@ -114,6 +143,7 @@ var Parameters = []harness.Case{
 					}
 				})
 			}
+			checkSeveralResults(t)
 			// These modules are loaded together, and their functions have one name.
 			types := map[string]dlpack.DType{
 				"ui8": dlpack.Uint8, "i16": dlpack.Int16, "i32": dlpack.Int32, "ui64": dlpack.Uint64, "complex<f64>": dlpack.Complex128,
@@ -212,6 +242,7 @@ extern "C" __global__ void store_small(unsigned char *out, Few<3> three, Few<8> 
 					if what := fmt.Sprintf("struct number %d among the sizes %v", i, sizes); size > 8 {
 						check.Same(what, got.Structs[i], l.Structs[i])
 					} else {
+						check.That(i >= len(got.Structs) || got.Structs[i] == nil, "%s is small, and has an entry in Structs", what)
 						check.That(got.Scalars[i] == l.Args[i].Bits, "%s is %#x, not %#x", what, got.Scalars[i], l.Args[i].Bits)
 					}
 				}

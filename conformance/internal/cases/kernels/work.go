@@ -55,6 +55,13 @@ func extendedJobs(t *harness.Trial, _ sdk.Stream, dst sdk.Region) []harness.Job 
 		Name: "an extended launch", Dst: dst, Want: probes.Counting(start),
 		Queue: func(s sdk.Stream) { check.OK(launchWith(t, s, probes.Iota(iota, dst, start), sdk.LaunchAttributes{})) },
 	}}
+	if declares(t, sdk.PropClusterLaunch) {
+		jobs = append(jobs, harness.Job{
+			Name: "a launch in clusters", Dst: dst, Want: probes.Counting(start + 1), Queue: func(s sdk.Stream) {
+				check.OK(launchWith(t, s, probes.Iota(iota, dst, start+1), sdk.LaunchAttributes{Cluster: probes.Line(2)}))
+			},
+		})
+	}
 	if t.HasFeature(feature.StructKernel) {
 		k, out, data := t.ProbeOf(m, "bp_struct"), dst.Slice(0, structSize), t.Scramble(sample.Noise(structSize, 1))
 		jobs = append(jobs, harness.Job{

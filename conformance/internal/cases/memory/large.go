@@ -46,6 +46,10 @@ func largest(t *harness.Trial) sdk.Region {
 		most = 1<<26 + 1<<20 // Each write to such memory may make a new copy of it all.
 	}
 	limit, declared := t.Info.Properties.Int(sdk.PropMaxAllocation)
+	if declared && limit <= min(room, most) && limit > room*3/4 && t.Has(sdk.CapMemoryInfo) && !t.Info.Accelerator {
+		err := t.TryAlloc(limit) // The rest of the case needs some room too, so this is not kept.
+		check.That(err == nil, "the device declares that %d bytes can be allocated, and with %d free that gave %v", limit, room, err)
+	}
 	if declared && limit <= min(room*3/4, most) {
 		m, err := t.Alloc(limit, sdk.AllocOptions{})
 		check.That(err == nil, "the device declares that %d bytes can be allocated, and with %d free that gave %v", limit, room, err)

@@ -13,6 +13,7 @@ import (
 	"github.com/backplane/backplane/conformance/internal/harness"
 	"github.com/backplane/backplane/conformance/internal/probes"
 	"github.com/backplane/backplane/conformance/internal/sample"
+	"github.com/backplane/backplane/dlpack"
 	"github.com/backplane/backplane/sdk"
 )
 
@@ -83,6 +84,19 @@ func checkFarSources(t *harness.Trial, s sdk.Stream, r sdk.Region) {
 	if t.Has(sdk.CapKernels) && t.Aligned(small/2) == small/2 && worthEveryWay(t, r) {
 		k := t.Probe("bp_axpy")
 		readers["a launch"] = func(dst, src sdk.Region) { check.OK(t.Launch(s, probes.Axpy(k, dst, src, 1))) }
+	}
+	if t.Offers(&sdk.OpGemm.Operation) && r.Size > 1<<31 { // A smaller r may be all that the device has, and leave a graph no scratch memory.
+		check.Get(harness.Ask(t, sdk.OpPrepareBLAS, struct{}{}, 0))
+		unit := t.MemoryWith(s, sample.Series(1, func(int) float32 { return 1 }))
+		column, row := sdk.Matrix{DType: dlpack.Float32, Stride: 1}, sdk.Matrix{DType: dlpack.Float32, Stride: probes.Elements}
+		readers["a product, as its A,"] = func(dst, src sdk.Region) {
+			g := sdk.Gemm{Batch: 1, M: probes.Elements, N: 1, K: 1, A: column, B: column, C: column, Alpha: 1}
+			check.OK(harness.Enqueue(t, s, sdk.OpGemmInto, g, 0, dst, src, unit))
+		}
+		readers["a product, as its B,"] = func(dst, src sdk.Region) {
+			g := sdk.Gemm{Batch: 1, M: 1, N: probes.Elements, K: 1, A: column, B: row, C: row, Alpha: 1}
+			check.OK(harness.Enqueue(t, s, sdk.OpGemmInto, g, 0, dst, unit, src))
+		}
 	}
 	results := t.Memory(int64(len(offsets)) * small)
 	for _, name := range slices.Sorted(maps.Keys(readers)) {
@@ -188,6 +202,11 @@ func checkOffsets(t *harness.Trial, s sdk.Stream, r sdk.Region) {
 		}
 	}
 
+	for size := int64(1 << 31); size <= r.Size && t.Has(sdk.CapKernels|sdk.CapGrids|sdk.CapStableAddresses); size *= 2 {
+		check.OK(t.Launch(s, probes.Iota(t.Probe("bp_iota"), r.Slice(0, size), uint32(size>>31))))
+		t.Expect(s, fmt.Sprintf("the output of a kernel whose argument has %#x bytes", size), r.Slice(0, small),
+			probes.Counting(uint32(size>>31)))
+	}
 	if t.Has(sdk.CapPeer) {
 		other := t.Peer()
 		theirs := other.Arena(other.Stream(), small, 9)

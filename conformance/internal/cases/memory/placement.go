@@ -35,7 +35,11 @@ func placeAgain(t *harness.Trial, files []sdk.SharedMemory, p sdk.Protection) sd
 // as it is afterwards.
 func placeMore(t *harness.Trial, r sdk.Region, files []sdk.SharedMemory, p sdk.Protection) sdk.Region {
 	for _, shared := range files {
-		t.Place(r, r.Size, sdk.Region{Memory: check.Get(t.OpenMemory(shared)), Size: shared.Size}, p)
+		piece := sdk.Region{Memory: check.Get(t.OpenMemory(shared)), Size: shared.Size}
+		if t.Rand.IntN(4) == 0 { // The piece must not bring its protection along.
+			t.Protect(piece, sdk.ReadOnly)
+		}
+		t.Place(r, r.Size, piece, p)
 		r.Size += shared.Size
 	}
 	return r
@@ -82,7 +86,7 @@ var Placement = []harness.Case{
 				data := sample.Noise(shared.Size, byte(i))
 				t.Store(s, t.Opened(shared, shared.Size), data)
 				// A region names its whole allocation, however little of that it covers.
-				pieces = append(pieces, harness.Pick(t, piece, piece, piece.Slice(0, 1)))
+				pieces = append(pieces, []sdk.Region{piece, piece.Slice(0, 1), piece.Slice(piece.Size-1, 1)}[i%3])
 				files, want = append(files, shared), append(want, data...)
 			}
 			t.Apart("with all the pieces placed", func(t *harness.Trial) {
@@ -243,6 +247,12 @@ var Placement = []harness.Case{
 				check.During("next to the addresses that are taken", func() { t.MemoryOf(unit, sdk.AllocOptions{Growing: true, Address: free}) })
 			}
 		}).With(feature.PlacedMemory),
+	harness.Rule("backend.placement.taken", sdk.CapDurableMemory,
+		"An address that anyone has taken is refused with any options, and one that cannot be had is never replaced by another.",
+		checkTakenAddresses).With(feature.PlacedMemory),
+	harness.Rule("backend.placement.hundreds", sdk.CapDurableMemory,
+		"A range takes hundreds of pieces, and a device hundreds of ranges and of handles for one file.",
+		checkHundredsOfMappings).With(feature.PlacedMemory),
 	harness.Rule("backend.placement.large", sdk.CapDurableMemory,
 		"A piece may have more than 4 GiB, and another can be placed after it.", func(t *harness.Trial) {
 			s := t.Stream()

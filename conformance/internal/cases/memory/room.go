@@ -77,10 +77,17 @@ func tryRefusal(t *harness.Trial, holder, asker taker, unit int64, askForLess bo
 				return
 			}
 		}
+		isStrict := !t.Info.Accelerator && t.TryAlloc(8*unit) != nil // A device may promise more than it has.
 		before, err := freeMemory(t), ask()
 		refused = err != nil
 		if !refused {
-			return // A device may promise more than it has.
+			if isStrict {
+				wrong = fmt.Sprintf("%d bytes were given out, where as much plain memory is refused", 8*unit)
+			}
+			return
+		}
+		if t.Offers(&sdk.OpGrow.Operation) {
+			check.During("reserving more addresses than there is room for", func() { t.Reserve(8 * unit) })
 		}
 		check.Refused("a request with no room", err, sdk.ErrOutOfMemory)
 		if taken := before - freeMemory(t); taken > 2*unit {
@@ -167,7 +174,24 @@ func checkAccounting(t *harness.Trial) {
 		expectAccounted(t, what("pinned"), 0, size/2, func(t *harness.Trial) { t.Pinned(size) })
 	}
 	if t.Offers(&sdk.OpGrow.Operation) {
-		expectAccounted(t, what("reserved"), 0, size/2, func(t *harness.Trial) { t.Reserve(size) })
+		for _, opts := range t.RangeOptions() {
+			expectAccounted(t, what("reserved"), 0, size/2, func(t *harness.Trial) { t.MemoryOf(size, opts) })
+			expectAccounted(t, fmt.Sprintf("%s with %+v", what("grown"), opts), size, size/2, func(t *harness.Trial) {
+				r := t.MemoryOf(4*size, opts).Slice(0, size)
+				t.Grow(r, size)
+				t.Set(s, r, 1)
+				t.Sync(s)
+			})
+		}
+	}
+	if t.Offers(&sdk.OpPlace.Operation) {
+		expectAccounted(t, what("placed"), size, size/2, func(t *harness.Trial) {
+			piece, file := t.Piece(size)
+			r := t.Reserve(4*file.Size).Slice(0, size)
+			t.Place(r, 0, piece, sdk.ReadWrite)
+			t.Set(s, r, 1)
+			t.Sync(s)
+		})
 	}
 	if t.IsRealAccelerator() || !t.Has(sdk.CapStableAddresses) {
 		return // A GPU's driver takes memory for an open device, and memory that can move may not be counted until it is used.

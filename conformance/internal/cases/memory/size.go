@@ -1,6 +1,7 @@
 package memory
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 
@@ -30,6 +31,29 @@ func checkLargeShortcuts(t *harness.Trial) {
 		t.Expect(s, "a large copy, after its source was overwritten,", other, want)
 		t.Store(s, part, even)
 		t.Expect(s, fmt.Sprintf("the memory after a large write of %#x", value), r, want)
+	}
+}
+
+// checkLargeTails makes the rarer operations on all of src and dst, which have one even size. It compares only their landmarks.
+func checkLargeTails(t *harness.Trial, s sdk.Stream, src, dst sdk.Region) {
+	setLandmarks(t, s, src, 1)
+	fill := func() { check.OK(t.Fill(s, dst, 0x0807, 2)) }
+	expectFilled := func(what string) {
+		checkLandmarks(t, s, what, dst, func(int) []byte { return sample.Repeat(small, 7, 8) })
+	}
+	expectCopied := func(what string) { checkLandmarks(t, s, what, dst, func(i int) []byte { return landmark(i, 1) }) }
+	fill()
+	expectFilled("a fill of pairs")
+	if t.Has(sdk.CapCapture) {
+		t.RunAsGraph(s, func() { check.OK(t.Copy(s, dst, src)) })
+		expectCopied("a graph's copy")
+		t.RunAsGraph(s, fill)
+		expectFilled("a graph's fill")
+	}
+	if t.Has(sdk.CapPinnedMemory) {
+		pinned, _ := t.Pinned(src.Size)
+		check.OK(errors.Join(t.Copy(s, pinned, src), t.Copy(s, dst, pinned)))
+		expectCopied("copies to pinned memory and back")
 	}
 }
 
@@ -126,6 +150,13 @@ var Sizes = []harness.Case{
 					fill(int64(i*4+width)*small, 64, pattern, width)
 				}
 			}
+			large := t.Memory(8<<20 + 4) // A shortcut for a pattern may be taken only at such a size.
+			for i := range t.Rounds(2, 2*len(harness.Patterns)) {
+				pattern, width, end := harness.Patterns[i/2], 2<<(i%2), large.Slice(large.Size-64, 64)
+				t.Set(s, end, 9)
+				check.OK(t.Fill(s, large, pattern, width))
+				t.Expect(s, fmt.Sprintf("the end of a large fill with %d bytes of %#x", width, pattern), end, sample.Filled(64, pattern, width))
+			}
 			t.Sweep(func(p harness.Span) {
 				for _, width := range []int64{1, 2, 4} {
 					if p.Size < 1<<19 || t.Rand.IntN(2) == 0 {
@@ -162,6 +193,9 @@ var Sizes = []harness.Case{
 			check.OK(t.Fill(s, a.Slice(4, size-5), 0x04030201, 4))
 			copy(a.Mirror[4:], sample.Repeat(size-5, 1, 2, 3, 4))
 			t.Expect(s, "the fill", a.Region, a.Mirror)
+			if t.IsDeep() {
+				checkLargeTails(t, s, a.Slice(0, size+1), b)
+			}
 		}),
 	// Allocations of random sizes come and go, and each is checked just before it is freed. A pool that gives out a block
 	// which is too small, or still in use, lets one allocation overwrite another.

@@ -239,6 +239,11 @@ var Strided = []harness.Case{
 				checkStrided(t, s, c, dstSize, srcSize)
 			}
 			checkWindows(t, s)
+			for width := int64(1); width <= 16; width *= 2 { // These elements interleave, and no two are the same.
+				c := sdk.StridedCopy{Width: width, Dims: 2, Shape: [sdk.MaxCopyDims]int64{3, 2}}
+				c.Dst.Step[0], c.Dst.Step[1], c.Src.Step[0], c.Src.Step[1] = 2*width, 3*width, 2*width, width
+				checkStrided(t, s, c, 8*width, 6*width)
+			}
 		}).With(feature.StridedCopies),
 	harness.Rule("backend.strided.tiles", harness.Core,
 		"A strided copy is right where it transposes sides of about a tile, alone or in a batch, with gaps or without.", func(t *harness.Trial) {

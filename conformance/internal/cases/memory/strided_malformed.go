@@ -108,7 +108,7 @@ func checkMalformedStrided(t *harness.Trial) {
 			}
 			valid.regions[i] = whole.Slice(start, size)
 		}
-		for _, m := range stridedMistakes(dim) {
+		for i, m := range stridedMistakes(dim) {
 			// The valid copy comes first, since a backend may skip its checks for a copy like the last.
 			check.OK(t.CopyStrided(s, valid.regions[0], valid.regions[1], valid.StridedCopy))
 			t.Store(s, valid.regions[0], dst.Mirror[start:][:valid.regions[0].Size])
@@ -116,6 +116,22 @@ func checkMalformedStrided(t *harness.Trial) {
 			m.make(&r)
 			what := fmt.Sprintf("a copy with %s, made from %s,", m.name, describe(valid.StridedCopy))
 			t.ExpectRefused(s, what, t.CopyStrided(s, r.regions[0], r.regions[1], r.StridedCopy), m.code)
+			if (i+round)%12 == 0 {
+				t.ExpectHarmless(s, what, func() error { return t.CopyStrided(s, r.regions[0], r.regions[1], r.StridedCopy) })
+			}
+			// A backend may take a shortcut for a repeated or a transposed source before it has checked the copy.
+			r = valid
+			if other := (dim + 1) % valid.Dims; round%2 == 0 {
+				r.Src.Step[other] = 0
+			} else {
+				r.Src.Step[other], r.Src.Step[dim] = r.Src.Step[dim], r.Src.Step[other]
+			}
+			if r.Src.Step[dim] != 0 {
+				m.make(&r)
+			}
+			if r.Check(r.regions[0], r.regions[1]) != nil {
+				t.ExpectMalformed(s, what+" with other steps of the source,", t.CopyStrided(s, r.regions[0], r.regions[1], r.StridedCopy))
+			}
 			t.Expect(s, "the destination of "+what, dst.Region, dst.Mirror)
 		}
 		check.OK(t.CopyStrided(s, valid.regions[0], valid.regions[1], valid.StridedCopy))

@@ -21,19 +21,24 @@ func stridedJobs(t *harness.Trial, s sdk.Stream, dst sdk.Region) (jobs []harness
 	count := dst.Size / width
 	columns := min(count&-count, 32)
 	rows, src := count/columns, t.Arena(s, 2*dst.Size, byte(t.Rand.Uint32()))
-	names := []string{"reversal", "transposition", "packing of rows", "repetition of an element", "repetition of a row"}
+	names := []string{"reversal", "transposition", "packing of rows", "repetition of an element", "repetition of a row", "permutation"}
 	for i, from := range []sdk.Strides{
 		{First: dst.Size - width, Step: [sdk.MaxCopyDims]int64{-columns * width, -width}},
 		{First: dst.Size, Step: [sdk.MaxCopyDims]int64{width, rows * width}},
 		{Step: [sdk.MaxCopyDims]int64{2 * columns * width, width}},
 		{First: width},
 		{Step: [sdk.MaxCopyDims]int64{0, width}},
+		{Step: [sdk.MaxCopyDims]int64{width, 2 * rows * width, rows * width}},
 	} {
 		if i > 2 && dst.Size != small {
 			break
 		}
 		c := sdk.StridedCopy{Width: width, Dims: 2, Shape: [sdk.MaxCopyDims]int64{rows, columns}, Src: from}
 		c.Dst.Step[0], c.Dst.Step[1] = columns*width, width
+		if from.Step[2] != 0 { // This one has three dimensions, and its destination runs backward in the last.
+			c.Dims, c.Shape[1], c.Shape[2] = 3, columns/2, 2
+			c.Dst.First, c.Dst.Step[1], c.Dst.Step[2] = width, 2*width, -width
+		}
 		want := make([]byte, dst.Size)
 		applyStrided(&c, want, src.Mirror)
 		jobs = append(jobs, harness.Job{

@@ -1,7 +1,6 @@
 package memory
 
 import (
-	"errors"
 	"fmt"
 
 	"github.com/backplane/backplane/conformance/internal/check"
@@ -124,26 +123,12 @@ func (c *succession) kinds(outer *harness.Trial) []successor {
 	return all
 }
 
-// freeAddress returns an address such as the host asks for, or zero if the device or the machine lacks it.
-func freeAddress(t *harness.Trial) uint64 {
-	if !t.Offers(&sdk.OpPlace.Operation) {
-		return 0
-	}
-	address := 0x4280_0000_0000 + uint64(t.Rand.IntN(1<<14))*sdk.AddressUnit
-	m, err := t.Alloc(sdk.AddressUnit, sdk.AllocOptions{Growing: true, Address: address})
-	if errors.Is(err, sdk.ErrOutOfRange) {
-		return 0
-	}
-	check.OK(t.Free(check.Get(m, err)))
-	return address
-}
-
 // checkSuccessors runs a succession at a size that a pool is likely to serve, and at the size of a GPU's pages.
 func checkSuccessors(t *harness.Trial) {
 	s := t.Stream()
 	t.OpenWindow(small)
 	for round := range t.Rounds(1, 2) {
-		c := &succession{stream: s, size: []int64{sdk.PlacementUnit, 2 << 20}[round], address: freeAddress(t)}
+		c := &succession{stream: s, size: []int64{sdk.PlacementUnit, 2 << 20}[round], address: t.FreeAddress()}
 		kinds := c.kinds(t)
 		for i, first := range kinds {
 			// The kinds alternate, so each pair comes in both orders.

@@ -39,6 +39,12 @@ var wholeMistakes = []mistake{
 		r.A.DType.Code, r.B.DType.Code, r.C.DType.Code = dlpack.CodeInt, dlpack.CodeInt, dlpack.CodeInt
 	}},
 	{"two types of input", sdk.ErrInvalidArgument, func(r *request) { r.B.DType = otherHalf(r.A.DType) }},
+	{"a B in float32 and an A that is not", sdk.ErrInvalidArgument, func(r *request) {
+		r.Batch, r.A.DType, r.B.DType, r.C.DType = 1, dlpack.Float16, dlpack.Float32, dlpack.Float32
+	}},
+	{"float64", sdk.ErrInvalidArgument, func(r *request) {
+		r.Batch, r.A.DType, r.B.DType, r.C.DType = 1, dlpack.Float64, dlpack.Float64, dlpack.Float64
+	}},
 	{"a C of another type", sdk.ErrInvalidArgument, func(r *request) { r.C.DType = otherHalf(r.A.DType) }},
 	{"elements with two lanes", 0, func(r *request) { r.A.DType.Lanes, r.B.DType.Lanes, r.C.DType.Lanes = 2, 2, 2 }},
 	{"a column-major C", sdk.ErrInvalidArgument, func(r *request) { r.C.ColumnMajor, r.C.Stride = 1, r.M }},
@@ -58,6 +64,8 @@ func operandMistakes(i int) []mistake {
 	matrix := func(r *request) *sdk.Matrix { return []*sdk.Matrix{&r.C, &r.A, &r.B}[i] }
 	mistakes := []mistake{
 		{"lines of " + name + " that overlap", sdk.ErrInvalidArgument, func(r *request) { matrix(r).Stride-- }},
+		{"no stride of " + name, sdk.ErrInvalidArgument, func(r *request) { matrix(r).Stride = 0 }},
+		{"two lanes in " + name, 0, func(r *request) { r.Batch, matrix(r).DType.Lanes = 1, 2 }},
 		{"a negative stride of " + name, sdk.ErrInvalidArgument, func(r *request) { matrix(r).Stride *= -1 }},
 		{"a negative batch stride of " + name, sdk.ErrInvalidArgument, func(r *request) { matrix(r).BatchStride *= -1 }},
 		{"an unknown order of " + name, sdk.ErrInvalidArgument, func(r *request) { matrix(r).ColumnMajor += 2 }},
@@ -79,12 +87,28 @@ func operandMistakes(i int) []mistake {
 	if i > 0 {
 		mistakes = append(mistakes,
 			mistake{"a C that is " + name, sdk.ErrInvalidArgument, func(r *request) { r.regions[0].Offset = r.regions[i].Offset }},
+			mistake{"a C that has " + name + " inside", sdk.ErrInvalidArgument,
+				func(r *request) { r.regions[0] = r.regions[i].Slice(-4, r.regions[i].Size+r.regions[0].Size) }},
 			mistake{"a C that starts in " + name, sdk.ErrInvalidArgument,
 				func(r *request) { r.regions[0].Offset = (r.regions[i].Offset + r.regions[i].Size - 1) &^ 3 }},
 			mistake{"a C that ends in " + name, sdk.ErrInvalidArgument,
 				func(r *request) { r.regions[0].Offset = r.regions[i].Offset - (r.regions[0].Size-1)&^3 }})
 	}
 	return mistakes
+}
+
+// tightLayouts turn a dense batch into one that only just keeps the rules in another way.
+var tightLayouts = []func(g *sdk.Gemm){
+	func(g *sdk.Gemm) { g.C.DType = dlpack.Float32 },
+	func(g *sdk.Gemm) { g.C.Stride, g.C.BatchStride = g.N+3, (g.M-1)*(g.N+3)+g.N },
+	func(g *sdk.Gemm) { g.C.BatchStride, g.C.Stride = g.N+1, (g.Batch-1)*(g.N+1)+g.N },
+	func(g *sdk.Gemm) { g.A.BatchStride, g.B.BatchStride = 0, 0 },
+}
+
+// fitted returns the request for g whose regions, which lie in all, have no byte to spare.
+func fitted(g sdk.Gemm, all sdk.Region) request {
+	a, b, c := operands(g)
+	return request{g, [3]sdk.Region{all.Slice(0, c.size()), all.Slice(sample.Small, a.size()), all.Slice(2*sample.Small, b.size())}}
 }
 
 // checkMalformed makes each mistake in products of each type and order.
@@ -97,14 +121,13 @@ func checkMalformed(t *harness.Trial, s sdk.Stream) {
 			valid.A.ColumnMajor, valid.A.Stride, valid.B.ColumnMajor, valid.B.Stride = 1, valid.M, 1, valid.K
 		}
 		valid.Batch, valid.A.BatchStride, valid.B.BatchStride, valid.C.BatchStride = 5, 5*13, 13*9, 5*9
-		a, b, c := operands(valid.Gemm)
-		valid.regions = [3]sdk.Region{all.Slice(0, c.size()), all.Slice(sample.Small, a.size()), all.Slice(2*sample.Small, b.size())}
+		valid = fitted(valid.Gemm, all.Region)
 		// A backend may take a shortcut for one of these before it has checked the product.
 		special := []func(*sdk.Gemm){
 			func(g *sdk.Gemm) { g.Batch = 1 }, func(g *sdk.Gemm) { g.M = 1 }, func(g *sdk.Gemm) { g.N = 1 }, func(g *sdk.Gemm) { g.K = 0 },
 			func(g *sdk.Gemm) { g.Alpha, g.Beta = 0, 1 }, func(g *sdk.Gemm) { g.Alpha = 0 },
 		}[i]
-		for _, m := range slices.Concat(wholeMistakes, operandMistakes(0), operandMistakes(1), operandMistakes(2)) {
+		for n, m := range slices.Concat(wholeMistakes, operandMistakes(0), operandMistakes(1), operandMistakes(2)) {
 			r, op := valid, []sdk.QueuedOp[sdk.Gemm]{sdk.OpGemm, sdk.OpGemmInto}[i/2%2]
 			// The valid product comes first, since a backend may skip its checks for a product like the last.
 			check.OK(harness.Enqueue(t, s, op, r.Gemm, 0, r.regions[:]...))
@@ -112,11 +135,21 @@ func checkMalformed(t *harness.Trial, s sdk.Stream) {
 			m.make(&r)
 			what := fmt.Sprintf("%v of %v with %s", op.Operation, valid.A.DType, m.name)
 			t.ExpectRefused(s, what, harness.Enqueue(t, s, op, r.Gemm, 0, r.regions[:]...), m.code)
-			r = valid
-			special(&r.Gemm)
-			m.make(&r)
-			if r.Check(r.regions[0], r.regions[1], r.regions[2]) != nil {
-				t.ExpectMalformed(s, fmt.Sprintf("%s, as %+v,", what, r.Gemm), harness.Enqueue(t, s, sdk.OpGemm, r.Gemm, 0, r.regions[:]...))
+			if (n+i)%12 == 0 {
+				t.ExpectHarmless(s, what, func() error { return harness.Enqueue(t, s, op, r.Gemm, 0, r.regions[:]...) })
+			}
+			others := []request{valid}
+			special(&others[0].Gemm)
+			for _, tighten := range tightLayouts {
+				g := valid.Gemm
+				tighten(&g)
+				others = append(others, fitted(g, all.Region))
+			}
+			for _, r := range others {
+				m.make(&r)
+				if r.Check(r.regions[0], r.regions[1], r.regions[2]) != nil {
+					t.ExpectMalformed(s, fmt.Sprintf("%s, as %+v,", what, r.Gemm), harness.Enqueue(t, s, sdk.OpGemm, r.Gemm, 0, r.regions[:]...))
+				}
 			}
 			t.Expect(s, "the memory after "+what, all.Region, all.Mirror)
 		}

@@ -141,9 +141,9 @@ func randomMatrix(t *harness.Trial, dtype dlpack.DType, lines, length int64, inp
 		m.ColumnMajor, lines, length = 1, length, lines
 	}
 	m.Stride = max(length, 1) + harness.Pick[int64](t, 0, 0, 1, 8)
-	m.BatchStride = lines*m.Stride + harness.Pick[int64](t, 0, 0, 3)
+	m.BatchStride = harness.Pick(t, lines*m.Stride, lines*m.Stride, lines*m.Stride+3, max((lines-1)*m.Stride+length, 0))
 	if input {
-		m.BatchStride = harness.Pick(t, m.BatchStride, m.BatchStride, m.BatchStride, m.BatchStride, 0, 0, m.Stride)
+		m.BatchStride = harness.Pick(t, m.BatchStride, m.BatchStride, m.BatchStride, m.BatchStride, 0, 0, m.Stride, max(m.Stride/2, 1))
 	}
 	return m
 }
@@ -156,7 +156,7 @@ func randomLayout(t *harness.Trial, dtype dlpack.DType, count, m, n, k int64) sd
 	g.C = randomMatrix(t, harness.Pick(t, dtype, dlpack.Float32), m, n, false)
 	if t.Rand.IntN(5) == 0 { // Side by side, as the heads of attention are.
 		g.C.BatchStride = n + harness.Pick[int64](t, 0, 0, 1)
-		g.C.Stride = (count-1)*g.C.BatchStride + n
+		g.C.Stride = (count-1)*g.C.BatchStride + n + harness.Pick[int64](t, 0, 0, 3)
 	}
 	return g
 }
@@ -167,4 +167,15 @@ func dense(dtype dlpack.DType, m, n, k int64) sdk.Gemm {
 		Batch: 1, M: m, N: n, K: k, Alpha: 1,
 		A: sdk.Matrix{DType: dtype, Stride: k}, B: sdk.Matrix{DType: dtype, Stride: n}, C: sdk.Matrix{DType: dtype, Stride: n},
 	}
+}
+
+// pathShapes has the batch, M and N of products for each of which a backend is likely to have separate code: a matrix, a row,
+// a column and a batch.
+var pathShapes = [][3]int64{{1, 9, 16}, {1, 1, 16}, {1, 9, 1}, {3, 4, 4}}
+
+// denseBatch is [dense] for one of [pathShapes], whose matrices follow one another without gaps.
+func denseBatch(dtype dlpack.DType, shape [3]int64, k int64) sdk.Gemm {
+	g := dense(dtype, shape[1], shape[2], k)
+	g.Batch, g.A.BatchStride, g.B.BatchStride, g.C.BatchStride = shape[0], g.M*k, k*g.N, g.M*g.N
+	return g
 }

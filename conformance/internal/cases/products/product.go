@@ -121,11 +121,18 @@ func checkRounding(t *harness.Trial, s sdk.Stream) {
 		checkProduct(t, s, g, wide, wide, wide)
 	}
 	for _, dtype := range inputTypes[1:] {
-		g := dense(dtype, 4, 4, 4)
-		g.Alpha, g.Beta = 1+1.0/4096, -1 // Only what is left of alpha after the point shows in the result.
-		checkProduct(t, s, g, constant(8), constant(2), constant(64))
-		g.Alpha, g.Beta = -1, 1+1.0/4096
-		checkProduct(t, s, g, constant(8), constant(2), constant(64))
+		for i := range t.Rounds(1, len(pathShapes)) {
+			g := denseBatch(dtype, pathShapes[i], 4)
+			g.Alpha, g.Beta = 1+1.0/4096, -1 // Only what is left of alpha after the point shows in the result.
+			checkProduct(t, s, g, constant(8), constant(2), constant(64))
+			g.Alpha, g.Beta = -1, 1+1.0/4096
+			checkProduct(t, s, g, constant(8), constant(2), constant(64))
+		}
+		for _, k := range []int64{0, 8} { // With no terms, or no alpha, the product only scales C. That rounds too.
+			g := dense(dtype, 8, 8, 8)
+			g.K, g.Alpha, g.Beta = k, float32(1-k/8), 1+2731.0/8192
+			checkProduct(t, s, g, constant(1), constant(1), integers(t, 120, 1))
+		}
 	}
 	g := dense(dlpack.Float16, 1, 4, 1)
 	g.Beta = 1 // These lie on both sides of the largest sum that is still finite.
@@ -260,6 +267,8 @@ var Cases = []harness.Case{
 				{dlpack.Float16, 0x1p-22, 0x1p12, 1, 0x1p-10},        // A is subnormal.
 				{dlpack.Float16, 0x1p12, 0x1p-24, 1, 0x1p-10},        // B is subnormal.
 				{dlpack.Float16, 0x1p-12, 0x1p-12, 1, 0x1p-22},       // C is subnormal.
+				{dlpack.Float16, 0x1p-12, 0x1p-12, 0.375, 0x1p-22},   // A subnormal result needs rounding.
+				{dlpack.Float16, 0x1p-12, 0x1p-12, 0x1p-24, 0},       // The result is far below the least float16.
 				{dlpack.Float16, 0x1p6, 0x1p6, 1, 1},                 // Some of the result is infinite.
 				{dlpack.Float16, 0x1p14, 0x1p-14, 0x1p6, 1},          // Alpha times A is beyond a float16.
 				{dlpack.Bfloat16, 0x1p60, 0x1p-100, 0x1p30, 0.25},    // The inputs are beyond a float16.
@@ -267,9 +276,11 @@ var Cases = []harness.Case{
 				{dlpack.Float32, 0x1p60, 0x1p-100, 0x1p30, 0x1p-10},
 			} {
 				for _, result := range slices.Compact([]dlpack.DType{c.dtype, dlpack.Float32}) {
-					g := dense(c.dtype, 9, 16, 16)
-					g.Alpha, g.Beta, g.C.DType = c.alpha, 1, result
-					checkProduct(t, s, g, integers(t, 3, c.a), integers(t, 3, c.b), integers(t, 3, c.oldC))
+					for i := range t.Rounds(1, len(pathShapes)) {
+						g := denseBatch(c.dtype, pathShapes[i], 16)
+						g.Alpha, g.Beta, g.C.DType = c.alpha, 1, result
+						checkProduct(t, s, g, integers(t, 3, c.a), integers(t, 3, c.b), integers(t, 3, c.oldC))
+					}
 				}
 			}
 		}),
@@ -277,6 +288,9 @@ var Cases = []harness.Case{
 		func(t *harness.Trial, s sdk.Stream) {
 			for i := range t.Rounds(6, 60) {
 				g, sources := smallProduct(t, inputTypes[i%3]), [3]source{integers(t, 1, 1), integers(t, 1, 1), integers(t, 1, 1)}
+				if i%20 == 19 { // A large product may have code of its own.
+					g = dense(inputTypes[i%3], 130, 130, 130)
+				}
 				if i%5 == 4 {
 					sources[i/5%2] = constant(0)
 				}

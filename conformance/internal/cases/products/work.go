@@ -25,6 +25,7 @@ func shapesFor(t *harness.Trial, size int64) []sdk.Gemm {
 	n := min(elements&-elements, 64)
 	converted := dense(half, elements/n, n, 4)
 	converted.C.DType, converted.B.ColumnMajor, converted.B.Stride = dlpack.Float32, 1, 4
+	converted.A.ColumnMajor, converted.A.Stride, converted.Alpha = 1, converted.M+1, 2
 	shapes := []sdk.Gemm{dense(dlpack.Float32, elements/n, n, 4), converted}
 	if size != sample.Small {
 		return shapes
@@ -32,6 +33,7 @@ func shapesFor(t *harness.Trial, size int64) []sdk.Gemm {
 	batched, long, added, empty := dense(dlpack.Float32, 8, 16, 8), dense(dlpack.Float32, 32, 32, 288), dense(half, 32, 64, 2),
 		dense(half, 32, 64, 0)
 	batched.Batch, batched.A.BatchStride, batched.B.BatchStride, batched.C.BatchStride = 8, 64, 128, 128
+	batched.A.DType, batched.B.DType, long.Alpha = half, half, 2
 	added.Beta, empty.Beta, empty.A.Stride = 1, 2, 1
 	return append(shapes, batched, long, added, empty)
 }

@@ -261,6 +261,12 @@ func (p *dataProgram) run(graphs bool) {
 		p.log = append(p.log, "borrow b0 as b1")
 		p.aliased, p.buffers[1] = true, harness.Arena{Region: p.Borrowed(p.Loan(p.buffers[0].Region), dataSize), Mirror: p.buffers[0].Mirror}
 	}
+	// A GPU need not keep two mappings of one memory in order within a batch of work.
+	if p.Has(sdk.CapDurableMemory) && !p.Info.Accelerator && !p.aliased && p.Work == nil && p.Allocate == nil && p.Rand.IntN(4) == 0 {
+		p.log = append(p.log, "open the file of b0 as b1")
+		p.buffers[0].Region = p.Shareable(p.streams[0], p.buffers[0].Mirror)
+		p.aliased, p.buffers[1] = true, harness.Arena{Region: p.Opened(p.Share(p.buffers[0].Region), dataSize), Mirror: p.buffers[0].Mirror}
+	}
 	if p.Has(sdk.CapPinnedMemory) {
 		var r sdk.Region
 		r, pinned = p.Pinned(dataSize)

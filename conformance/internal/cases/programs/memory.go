@@ -114,7 +114,9 @@ func (p *memoryProgram) step() {
 		p.log = append(p.log, fmt.Sprintf("make %s read-only: %t", v.name, v.readOnly))
 		p.Protect(v.Region, map[bool]sdk.Protection{true: sdk.ReadOnly}[v.readOnly])
 	case !v.readOnly:
-		part, value := harness.Arena{Region: v.Region, Mirror: v.mirror[v.start:]}.Part(0, 1+p.Rand.Int64N(v.Size)), byte(len(p.log))
+		// A backend may skip a fill that it believes to change nothing, so many fills are alike.
+		part := harness.Arena{Region: v.Region, Mirror: v.mirror[v.start:]}.Part(0, harness.Pick(p.Trial, v.Size, 1+p.Rand.Int64N(v.Size)))
+		value := harness.Pick[byte](p.Trial, 0, 0, 1, byte(len(p.log)))
 		p.log = append(p.log, fmt.Sprintf("fill %d bytes of %s with %#x", part.Size, v.name, value))
 		p.Set(p.stream, part.Region, value)
 		copy(part.Mirror, sample.Repeat(part.Size, value))

@@ -2,7 +2,6 @@ package streams
 
 import (
 	"errors"
-	"slices"
 
 	"github.com/backplane/backplane/conformance/internal/check"
 	"github.com/backplane/backplane/conformance/internal/feature"
@@ -149,18 +148,19 @@ func bystanders(t *harness.Trial) (all []bystander) {
 	return all
 }
 
-// Bystanders checks calls that are made while a stream captures or is marked, and that do not name it.
+// Bystanders checks calls that are made while a stream has work, captures or is marked, and that do not name it.
 var Bystanders = []harness.Case{
 	harness.Rule("backend.graph.bystanders", sdk.CapCapture,
 		"A call that names no stream works during a capture, and leaves that capture as it is.", func(t *harness.Trial) {
 			s, fork := t.Stream(), t.Stream()
-			r := t.Zeroed(s).Slice(0, 3)
+			r, w := t.Zeroed(s).Slice(0, 3), newWitness(t, s)
 			for _, b := range bystanders(t) {
 				t.Apart("with "+b.name+" in a capture", func(t *harness.Trial) {
 					call := b.prepare(t, s)
 					t.Sync(s)
 					g := t.Capture(s, func() {
 						t.Set(s, r.Slice(0, 1), 1)
+						w.queue(s)
 						t.Follow(fork, s)
 						call()
 						t.Set(fork, r.Slice(1, 1), 2)
@@ -170,7 +170,30 @@ var Bystanders = []harness.Case{
 					t.Expect(s, "what the graph writes, before its launch,", r, []byte{0, 0, 0})
 					check.OK(t.LaunchGraph(s, g))
 					t.Expect(s, "what the graph writes", r, []byte{1, 2, 3})
+					w.expect(s, "in the graph")
 					t.Store(s, r, []byte{0, 0, 0})
+				})
+			}
+		}),
+	harness.Rule("backend.order.bystanders", harness.Core,
+		"A call that names no stream leaves the work that is queued, and the graphs that were captured, as they are.", func(t *harness.Trial) {
+			s := t.Stream()
+			w, graph := newWitness(t, s), sdk.Graph(0)
+			if t.Has(sdk.CapCapture) {
+				graph = t.Capture(s, func() { w.queue(s) })
+			}
+			for _, b := range bystanders(t) {
+				t.Apart("with "+b.name, func(t *harness.Trial) {
+					call := b.prepare(t, s)
+					t.Sync(s)
+					open := t.Gate(s)
+					w.queue(s)
+					harness.WhileBrieflyHeld(open, call)
+					w.expect(s, "that was queued before")
+					if graph != 0 {
+						check.OK(t.LaunchGraph(s, graph))
+						w.expect(s, "that was captured before")
+					}
 				})
 			}
 		}),
@@ -212,7 +235,7 @@ var Bystanders = []harness.Case{
 	harness.Rule("backend.graph.any-thread", sdk.CapCapture,
 		"Each call of a capture may come from another thread, and several threads can each capture a fork at once.", func(t *harness.Trial) {
 			s, forks := t.Stream(), t.Streams(4)
-			jobs := slices.DeleteFunc(t.Jobs(s, small), func(j harness.Job) bool { return j.Direct })
+			jobs := t.CapturableJobs(s, small)
 			results, c := sample.List(len(jobs), func(i int) sdk.Region { return t.MemoryWith(s, make([]byte, jobs[i].Dst.Size)) }),
 				newTally(t, s, 400)
 			g := t.Capture(s, func() {

@@ -123,6 +123,8 @@ var Counts = []harness.Case{
 			}
 			c.shows(consumer, "at the end", n)
 		}),
+	harness.Rule("backend.count.wraps", harness.Core,
+		"A record or an operation is not taken for one that came a power of two before it.", checkWraps).Slowly(),
 	// All the events but one are completed, and that one is the first, a random one or the last. A backend that keeps
 	// only some of a stream's waits lets the stream go on.
 	harness.Rule("backend.count.waits", harness.Core,
@@ -273,7 +275,7 @@ var Counts = []harness.Case{
 		}),
 	harness.Rule("backend.count.waiters", harness.Core,
 		"Dozens of threads can wait for one stream or event; all wake, and one that gives up disturbs no other.", func(t *harness.Trial) {
-			s, r := t.Stream(), t.Memory(small)
+			s, r, other, theirs := t.Stream(), t.Memory(small), t.Stream(), t.Memory(small)
 			open := t.Gate(s)
 			waits := t.Waits(s, t.Recorded(s), r)
 			quit, cancel := context.WithCancel(t.Ctx)
@@ -294,6 +296,9 @@ var Counts = []harness.Case{
 				b.Join()
 			}
 			t.ExpectBlocked(s, "it is held")
+			if !t.IsIsolated() { // A server may have fewer threads than there are waiters.
+				t.Expect(other, "what another stream wrote meanwhile", t.Store(other, theirs, sample.Noise(small, 1)), sample.Noise(small, 1))
+			}
 			check.That(!slices.ContainsFunc(stayers, (*harness.Background).Returned), "a wait returned although its stream is held")
 			open()
 		}),

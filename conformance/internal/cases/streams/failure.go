@@ -89,7 +89,14 @@ var Failures = []harness.Case{
 			marked("a gate", func() { open := t.Gate(s); t.ExpectBlocked(s, "it is held"); open() })
 			marked("a wait for an event that is complete", func() { t.Follow(s, side); passed() })
 			if t.Has(sdk.CapTiming) {
-				marked("a record with timing", func() { check.Refused("a wait for it", t.SyncEvent(t.Ctx, t.Timed(s)), sdk.ErrWorkFailed) })
+				began, start := time.Now(), t.Timed(s)
+				marked("a record with timing", func() {
+					end := t.Timed(s)
+					check.Refused("a wait for it", t.SyncEvent(t.Ctx, end), sdk.ErrWorkFailed)
+					if elapsed, err := t.Elapsed(start, end); !errors.Is(err, sdk.ErrWorkFailed) {
+						between("the time across failed work", check.Get(elapsed, err), 0, time.Since(began))
+					}
+				})
 			}
 			marked("a wait", func() {
 				open := t.Gate(side)
@@ -182,6 +189,11 @@ var Failures = []harness.Case{
 			check.OK(t.DestroyEvent(e))
 			check.During("with a new stream and event", func() { check.OK(t.SyncEvent(t.Ctx, t.Event())); t.Sync(t.Stream()) })
 		}).With(feature.FailingWork),
+	harness.Rule("backend.failure.waiters", sdk.CapKernels,
+		"Of several threads that wait for a stream, one gets its failure, and none that gives up takes it away.",
+		checkFailureAmongWaiters).With(feature.FailingWork),
+	harness.Rule("backend.failure.passing", sdk.CapKernels,
+		"Work that has failed succeeds once the cause is gone, also in a graph.", checkPassingFailures).With(feature.FailingWork),
 	harness.Rule("backend.failure.lost", sdk.CapKernels,
 		"Once a stream has reported that the device is lost, it always does.", func(t *harness.Trial) {
 			loses := func(*sdk.Work) error { return sdk.Errorf(sdk.ErrDeviceLost, "on purpose") }
@@ -197,13 +209,18 @@ var Failures = []harness.Case{
 				check.Get(d.NewEvent(t.EventOptions))
 			gate := check.Get(d.Hold(second))
 			check.OK(errors.Join(d.Launch(second, probes.OverArray(check.Get(d.Kernel(m, "fails", nil)))), d.Launch(second, lose)))
-			check.OK(errors.Join(d.RecordEvent(e, second), d.WaitEvent(third, e), d.Launch(s, lose), d.Release(gate)))
-			if err := d.SyncStream(t.Ctx, s); !errors.Is(err, sdk.ErrWorkFailed) { // A backend may take it for any other failure.
+			check.OK(errors.Join(d.RecordEvent(e, second), d.WaitEvent(third, e), d.Launch(s, lose)))
+			check.OK(errors.Join(d.Launch(s, probes.OverArray(check.Get(d.Kernel(m, "fails", nil)))), d.Release(gate)))
+			check.That(d.SyncEvent(t.Ctx, e) != nil, "a wait for a record after the loss succeeded")
+			isLoss := errors.Is(check.ErrOf(d.QueryEvent(e)), sdk.ErrDeviceLost)
+			if err := d.SyncStream(t.Ctx, s); isLoss || !errors.Is(err, sdk.ErrWorkFailed) { // A backend may take it for any other failure.
 				check.Refused("the first wait", err, sdk.ErrDeviceLost)
 				for range 2 {
 					check.Refused("a wait for a stream whose work failed before the loss", d.SyncStream(t.Ctx, second), sdk.ErrDeviceLost)
 					check.Refused("a wait for a stream that waited for that one", d.SyncStream(t.Ctx, third), sdk.ErrDeviceLost)
 				}
+				check.That(isLoss, "a record after the loss does not complete with it")
+				_ = d.Write(t.Ctx, s, r, make([]byte, small)) // It may report the loss, and must not clear it.
 				for name, report := range clearers(t, s, r) {
 					check.Refused(name+" after that", report(), sdk.ErrDeviceLost)
 				}
@@ -278,9 +295,17 @@ var Failures = []harness.Case{
 			expect("the failure of a stream that waited for another", t.SyncStream(t.Ctx, other), 2, 4, 9, 70_000)
 			expect("the failure of a stream", t.SyncStream(t.Ctx, s), 2, 4)
 			for _, tickets := range [][2]sdk.Ticket{{10, 0}, {0, 10}} {
-				launch(s, fail, tickets[0])
-				launch(s, fail, tickets[1])
+				both := func(second sdk.Stream) { launch(s, fail, tickets[0]); launch(second, fail, tickets[1]) }
+				both(s)
 				expect("a failure that includes work with no ticket", t.SyncStream(t.Ctx, s), 0)
+				both(other)
+				t.Follow(s, other)
+				expect("such a failure, of which a part came through an event,", t.SyncStream(t.Ctx, s), 0)
+				expect("the failure of the other stream", t.SyncStream(t.Ctx, other), uint32(tickets[1]))
+				if t.Has(sdk.CapCapture) {
+					t.RunAsGraph(s, func() { both(s) })
+					expect("such a failure of a graph", t.SyncStream(t.Ctx, s), 0)
+				}
 			}
 			highest := map[bool]uint32{true: blame.MaxTicket, false: math.MaxUint32 - 1}[t.IsIsolated()] // The ring has no room for more.
 			many := sample.List(harness.Many, func(i int) uint32 { return highest - uint32(7*i) })

@@ -145,6 +145,7 @@ var Graphs = []harness.Case{
 			open()
 			t.Expect(s, "what was queued before the capture", before, sample.Repeat(small, 1))
 
+			t.Apart("with a record from before the capture", checkEarlierRecords)
 			for _, joined := range []bool{true, false} {
 				t.Apart("with a fork that is held, and a first stream that waits for it", func(t *harness.Trial) {
 					fork := t.Stream()
@@ -222,6 +223,8 @@ var Graphs = []harness.Case{
 				k.Round(round)
 			}
 		}),
+	harness.Rule("backend.graph.crowded", sdk.CapCapture,
+		"Dozens of captures can be in progress at once, and one can have dozens of forks.", checkCrowdedCaptures),
 	harness.Rule("backend.graph.unjoined", sdk.CapCapture,
 		"A capture fails if any work of any fork was not waited for, and the next one has nothing of it.", func(t *harness.Trial) {
 			s, a, b := t.Stream(), t.Stream(), t.Stream()

@@ -74,7 +74,8 @@ func checkFirstWriter(t *harness.Trial, s sdk.Stream) {
 		t.Apart("with a new input", func(t *harness.Trial) {
 			j := t.Work.Jobs(t, s, t.Memory(256))[0]
 			input := j.Inputs[len(j.Inputs)-1]
-			writers, before := t.Writers(s, input), t.Contents(s, input)
+			writers := slices.Concat(t.Writers(s, input), t.Writers(s, input.Slice(input.Size-16, 16)))
+			before := t.Contents(s, input)
 			count = len(writers)
 			j.Queue(s)
 			check.OK(writers[i].Queue(s))
@@ -120,9 +121,8 @@ func checkReadBetween(t *harness.Trial, s sdk.Stream, j harness.Job, input sdk.R
 func checkGrowingScratch(t *harness.Trial) {
 	t.Subject.Reopen(t.Ctx, t.Tracked, func() {}) // No earlier case has enlarged the scratch memory of this device.
 	s, held := t.Stream(), t.Stream()
-	jobs, open := t.Jobs(s, small), func() {}
+	jobs, open := t.CapturableJobs(s, small), func() {}
 	var graphs []sdk.Graph
-	jobs = slices.DeleteFunc(jobs, func(j harness.Job) bool { return j.Direct })
 	results := sample.List(len(jobs), func(i int) sdk.Region { return t.Memory(jobs[i].Dst.Size) })
 	for _, j := range jobs {
 		if t.Has(sdk.CapCapture) { // This is the device's first such work, for which a backend may set things up.
@@ -154,6 +154,36 @@ func checkGrowingScratch(t *harness.Trial) {
 		t.Set(held, jobs[i].Dst, 9)
 		check.OK(t.LaunchGraph(held, g))
 		t.Expect(held, "the result of "+jobs[i].Name+" that was captured before larger work", jobs[i].Dst, jobs[i].Want)
+	}
+}
+
+// replayInstead makes each job that can be captured launch a graph of its work. One stream captures them all and is then
+// destroyed, which shows a graph that uses the scratch memory of that stream.
+func replayInstead(t *harness.Trial, jobs []harness.Job) {
+	capturer := check.Get(t.NewStream(t.StreamOptions))
+	defer func() { check.OK(t.DestroyStream(capturer)) }()
+	for i, j := range jobs {
+		if t.Has(sdk.CapCapture) && !j.Direct {
+			g := t.Capture(capturer, func() { j.Queue(capturer) })
+			jobs[i].Name, jobs[i].Queue = "a graph of "+j.Name, func(s sdk.Stream) { check.OK(t.LaunchGraph(s, g)) }
+		}
+	}
+}
+
+// runSideBySide queues each job so many times on its stream, behind a gate on first, and checks the results.
+func runSideBySide(t *harness.Trial, first sdk.Stream, streams []sdk.Stream, jobs []harness.Job, times int) {
+	open, gate := t.Gate(first), t.Recorded(first)
+	for n, s := range streams {
+		t.AtEnd(harness.Settle, func() { t.Sync(s) })
+		t.Set(s, jobs[n].Dst, 9)
+		check.OK(t.WaitEvent(s, gate))
+		for range times {
+			jobs[n].Queue(s)
+		}
+	}
+	open()
+	for n, s := range streams {
+		t.Expect(s, "the result of "+jobs[n].Name, jobs[n].Dst, jobs[n].Want)
 	}
 }
 
@@ -207,24 +237,21 @@ var Inputs = []harness.Case{
 	// that has one scratch buffer for the device mixes them up.
 	harness.Rule("backend.order.side-by-side", harness.Core,
 		"Work of every kind runs on several streams at once, each with its own arguments.", func(t *harness.Trial) {
-			first, streams, gate := t.Stream(), t.Streams(3), t.Event()
+			first, streams := t.Stream(), t.Streams(3)
 			sizes := []int64{small, 1<<16 + 3, 1 << 16, 1 << 20, 1<<20 + 1}
 			for i := range t.Rounds(1, len(sizes)) {
 				t.Apart("on three streams", func(t *harness.Trial) {
 					jobs := sample.List(len(streams), func(n int) []harness.Job { return t.Jobs(streams[n], sizes[i]) })
-					for round := range t.Rounds(len(jobs[0]), 6*len(jobs[0])) {
-						open, kind := t.Gate(first), round%len(jobs[0])
-						for n, s := range streams {
-							t.Set(s, jobs[n][kind].Dst, 9)
-							t.FollowThrough(s, first, gate)
-							for range 1 + round/len(jobs[0])%3 {
-								jobs[n][kind].Queue(s)
+					kinds := len(jobs[0])
+					for round := range t.Rounds(kinds, 6*kinds) {
+						pass := round / kinds // In the last two passes the streams have different kinds.
+						chosen := sample.List(len(streams), func(n int) harness.Job { return jobs[n][(round+n*(pass/4))%kinds] })
+						t.Apart(fmt.Sprint("in pass ", pass), func(t *harness.Trial) {
+							if pass%2 == 1 {
+								replayInstead(t, chosen)
 							}
-						}
-						open()
-						for n, s := range streams {
-							t.Expect(s, "the result of "+jobs[n][kind].Name, jobs[n][kind].Dst, jobs[n][kind].Want)
-						}
+							runSideBySide(t, first, streams, chosen, 1+pass%3)
+						})
 					}
 				})
 			}
@@ -239,9 +266,15 @@ var Inputs = []harness.Case{
 				if j.Direct {
 					continue
 				}
-				g := t.Capture(s, func() { t.Follow(fork, s); j.Queue(fork); t.Follow(s, fork) })
-				t.RunAsGraph(s, func() { later[kind].Queue(s) })
-				t.Sync(s)
+				var inner sdk.Graph
+				g := t.Capture(s, func() {
+					t.Follow(fork, s)
+					inner = t.Capture(other, func() { j.Queue(fork); later[kind].Queue(other) })
+					t.Follow(s, fork)
+				})
+				t.Set(s, later[kind].Dst, 9)
+				check.OK(t.LaunchGraph(s, inner))
+				t.Expect(s, "the result of "+j.Name+" in a capture that began later", later[kind].Dst, later[kind].Want)
 				later[kind].Queue(fork)
 				t.Set(fork, j.Dst, 9)
 				t.Sync(fork)

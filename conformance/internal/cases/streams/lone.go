@@ -1,6 +1,7 @@
 package streams
 
 import (
+	"context"
 	"fmt"
 	"slices"
 	"sync"
@@ -55,6 +56,23 @@ func queuedBlockersOf(t *harness.Trial) []blocker {
 		}
 	}
 	return blockers
+}
+
+// checkDestroyedWaits stops a stream with the blockers of those two indexes, and destroys it. It then ends the first or the
+// second of them, as early says, and checks that the other still holds a record.
+func checkDestroyedWaits(t *harness.Trial, first, second, early int) {
+	blockers, s, others := queuedBlockersOf(t), check.Get(t.NewStream(t.StreamOptions)), t.Streams(2)
+	destroy := t.AtEnd(harness.Release, func() { check.OK(t.DestroyStream(s)) })
+	opens := []func(){blockers[first].block(t, s, others[0]), blockers[second].block(t, s, others[1])}
+	end := t.Recorded(s)
+	t.AtEnd(harness.Settle, func() { check.OK(t.SyncEvent(t.Ctx, end)) })
+	destroy()
+	t.Issued()()
+	opens[early]()
+	ctx, cancel := context.WithTimeout(t.Ctx, check.Patience/10)
+	defer cancel()
+	check.Refused(fmt.Sprintf("a wait for a record behind %s and %s, of which only number %d has ended,",
+		blockers[first].name, blockers[second].name, early+1), t.SyncEvent(ctx, end), context.DeadlineExceeded)
 }
 
 // Lone checks one operation on a stream that has nothing else. Backends have shortcuts for an idle stream, and each kind
@@ -145,6 +163,14 @@ var Lone = []harness.Case{
 					check.That(check.Within(t.Timeout/2, func() { <-called }), "the callback after %s never ran", j.Name)
 					t.Expect(side, "once a later callback has run, the end of "+j.Name, end, j.Want[size-64:])
 				}
+			}
+		}),
+	harness.Rule("backend.order.destroyed-waits", harness.Core,
+		"A stream that has been destroyed still waits for each of its gates, events and callbacks, also if no work follows.",
+		func(t *harness.Trial) {
+			kinds := len(blockersOf(t))
+			for n := range t.Rounds(2, 2*kinds*kinds) {
+				t.Apart("on a destroyed stream", func(t *harness.Trial) { checkDestroyedWaits(t, n/2/kinds, n/2%kinds, n%2) })
 			}
 		}),
 	// A new stream may get what the destroyed one had, such as the place where it keeps its arguments.

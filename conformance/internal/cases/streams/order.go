@@ -58,6 +58,33 @@ func checkFreshAfterCapture(t *harness.Trial) {
 	t.Expect(s, "what a new stream wrote", r, sample.Repeat(small, 2))
 }
 
+// checkTransfers writes and reads behind a gate, with slices from newSlice. Each size has a stream of its own, and all wait for
+// one gate.
+func checkTransfers(t *harness.Trial, newSlice func(size int64) []byte) {
+	first, streams := t.Stream(), t.Streams(2*len(sample.PathSizes))
+	buffers := sample.List(len(streams), func(i int) sdk.Region { return t.MemoryWith(streams[i], make([]byte, sample.PathSizes[i/2])) })
+	data := sample.List(len(streams), func(i int) []byte { return newSlice(buffers[i].Size) })
+	open, gate := t.Gate(first), t.Recorded(first)
+	for i, s := range streams {
+		check.OK(t.WaitEvent(s, gate))
+		t.Set(s, buffers[i], 1)
+	}
+	harness.WhileHeld(open, func() {
+		check.Together(len(streams), func(i int) {
+			s, r := streams[i], buffers[i]
+			want := sample.Repeat(r.Size, 1)
+			if i%2 == 0 {
+				want = sample.Noise(r.Size, 2)
+				copy(data[i], want)
+				check.OK(t.Write(t.Ctx, s, r, data[i]))
+				clear(data[i])
+			}
+			check.OK(t.Read(t.Ctx, s, data[i], r))
+			check.Same(fmt.Sprintf("a buffer of %d bytes", r.Size), data[i], want)
+		})
+	})
+}
+
 // Order checks the order of a stream for every kind and size of operation, and for every way of waiting.
 var Order = []harness.Case{
 	// Each job is queued behind a gate, between a fill of its destination and a copy from there. A job that starts early
@@ -85,27 +112,12 @@ var Order = []harness.Case{
 		}),
 	harness.Rule("backend.order.transfers", harness.Core,
 		"Writes and reads of every size keep their stream's order, and a write is done with its source on return.", func(t *harness.Trial) {
-			// Each size has a stream of its own, and all wait for one gate.
-			first, streams := t.Stream(), t.Streams(2*len(sample.PathSizes))
-			buffers := sample.List(len(streams), func(i int) sdk.Region { return t.MemoryWith(streams[i], make([]byte, sample.PathSizes[i/2])) })
-			open, gate := t.Gate(first), t.Recorded(first)
-			for i, s := range streams {
-				check.OK(t.WaitEvent(s, gate))
-				t.Set(s, buffers[i], 1)
-			}
-			harness.WhileHeld(open, func() {
-				check.Together(len(streams), func(i int) {
-					s, r := streams[i], buffers[i]
-					want := sample.Repeat(r.Size, 1)
-					if i%2 == 0 {
-						data := sample.Noise(r.Size, 2)
-						copy(want, data)
-						check.OK(t.Write(t.Ctx, s, r, data))
-						clear(data)
-					}
-					t.Expect(s, fmt.Sprintf("a buffer of %d bytes", r.Size), r, want)
+			t.Apart("with ordinary slices", func(t *harness.Trial) { checkTransfers(t, func(size int64) []byte { return make([]byte, size) }) })
+			if t.Has(sdk.CapPinnedMemory) { // A driver sees that a slice is pinned, and its copy then returns before it is done.
+				t.Apart("with slices of pinned memory", func(t *harness.Trial) {
+					checkTransfers(t, func(size int64) []byte { _, pages := t.Pinned(size); return pages })
 				})
-			})
+			}
 		}),
 	// A backend may run some operations on a queue of their own, which a wait forgets. So the job is the stream's only
 	// work, and the case looks at its last bytes from another stream as soon as the wait returns.
@@ -131,7 +143,7 @@ var Order = []harness.Case{
 	harness.Rule("backend.order.progress", harness.Core,
 		"Work of every kind finishes with no later call on its stream, and whatever stops the stream after it.", func(t *harness.Trial) {
 			s, side, other := t.Stream(), t.Stream(), t.Stream()
-			blockers := queuedBlockersOf(t)
+			blockers, large, bytes := queuedBlockersOf(t), t.Memory(4<<20), make([]byte, 4<<20)
 			for i, j := range t.Jobs(s, small) {
 				got := make([]byte, j.Dst.Size)
 				expectEnd := func(what string) {
@@ -145,6 +157,15 @@ var Order = []harness.Case{
 				j.Queue(s)
 				expectEnd(j.Name)
 				t.Sync(s)
+				if t.Work == nil { // A backend may let a reader run the stream's work, and start nothing that arrives meanwhile.
+					t.ExpectFillWorks(s, "the buffer", j.Dst, 9)
+					reader := t.InBackground(func() { check.OK(t.Read(t.Ctx, s, bytes, large)) })
+					reader.ReturnsIn(100 * time.Microsecond)
+					j.Queue(s)
+					reader.Join()
+					expectEnd(j.Name + " that was queued during a read")
+					t.Sync(s)
+				}
 				// A backend may also collect the work of a busy stream, and submit it together with what follows.
 				tried := blockers
 				if t.Work != nil { // An extension has many jobs, which take turns.

@@ -4,9 +4,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync"
 	"time"
 
 	"github.com/backplane/backplane/conformance/internal/check"
+	"github.com/backplane/backplane/conformance/internal/feature"
 	"github.com/backplane/backplane/conformance/internal/harness"
 	"github.com/backplane/backplane/conformance/internal/probes"
 	"github.com/backplane/backplane/conformance/internal/sample"
@@ -180,6 +182,22 @@ func checkPromptCalls(t *harness.Trial, hold func(sdk.Stream) func(), waiters fu
 	check.That(!check.Get(t.QueryEvent(at.pending)) && !check.Get(t.QueryStream(at.behind)), "one of the calls let the held stream go on")
 }
 
+// blockingKernel is blockingCallback for a kernel in Go. It also finds and launches that kernel again while it is running.
+func blockingKernel(t *harness.Trial, s sdk.Stream) (leave func()) {
+	entered, left := make(chan struct{}), make(chan struct{})
+	leave, enter := t.AtEnd(harness.Unblock, func() { close(left) }), sync.OnceFunc(func() { close(entered) })
+	m := t.Load(sdk.Source{Format: sdk.FormatGo, Funcs: map[string]sdk.KernelFunc{"waits": func(*sdk.Work) error {
+		enter()
+		<-left
+		return nil
+	}}})
+	launch := func() { check.OK(t.Launch(s, probes.Alone(check.Get(t.Kernel(m, "waits", nil))))) }
+	launch()
+	check.That(check.Within(t.Timeout/2, func() { <-entered }), "the kernel never ran")
+	t.Promptly("finding and launching the kernel that is running", launch)
+	return leave
+}
+
 // blockingOperations returns the calls of extensions that may wait for queued work, and must hold up nobody else meanwhile.
 func blockingOperations(t *harness.Trial) (calls []harness.Call) {
 	if t.Offers(&sdk.OpGrow.Operation) {
@@ -207,7 +225,12 @@ var Prompt = []harness.Case{
 			checkPromptCalls(t, t.Gate, func(*standstill) []harness.Call { return nil })
 		}),
 	harness.Rule("backend.prompt.running", sdk.CapCallbacks,
-		"No call that takes no context waits for a callback that is running.", func(t *harness.Trial) {
+		"No call that takes no context waits for a callback or a kernel that is running.", func(t *harness.Trial) {
+			if t.HasFeature(feature.Format(sdk.FormatGo)) {
+				t.Apart("with a kernel", func(t *harness.Trial) {
+					checkPromptCalls(t, func(s sdk.Stream) func() { return blockingKernel(t, s) }, func(*standstill) []harness.Call { return nil })
+				})
+			}
 			if !t.Info.Accelerator { // A GPU's driver has one thread for all callbacks.
 				checkPromptCalls(t, func(s sdk.Stream) func() { return blockingCallback(t, s) }, func(*standstill) []harness.Call { return nil })
 			}

@@ -1,7 +1,9 @@
 package streams
 
 import (
+	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/backplane/backplane/conformance/internal/check"
@@ -17,11 +19,33 @@ type stamp struct {
 	earliest, latest time.Time
 }
 
+// checkSuperseded has a pending record complete after a later record of its event, or after its event has been replaced.
+// The time must stay that of the latest record.
+func checkSuperseded(t *harness.Trial) {
+	held, free := t.Stream(), t.Stream()
+	open := t.Gate(held)
+	again, doomed := t.Timed(held), check.Get(t.NewEvent(sdk.EventOptions{Timing: true}))
+	check.OK(errors.Join(t.RecordEvent(doomed, held), t.DestroyEvent(doomed), t.RecordEvent(again, free)))
+	starts, end := []sdk.Event{again, t.Timed(free)}, t.Timed(free)
+	t.Sync(free)
+	times := func() []time.Duration {
+		return sample.List(len(starts), func(i int) time.Duration { return check.Get(t.Elapsed(starts[i], end)) })
+	}
+	before := times()
+	time.Sleep(check.Patience / 10)
+	open()
+	t.Sync(held)
+	check.That(slices.Equal(times(), before), "the times were %v, and are %v once older records are complete", before, times())
+}
+
 // checkStamps records a few events again and again, and after each round checks the time between every two of them. A
 // backend may share a reading of its clock between records that have no work between them, or keep a time that it has
 // worked out for longer than the records last.
 func checkStamps(t *harness.Trial) {
 	const pause = time.Millisecond
+	if !t.Info.Accelerator { // A GPU may have one place for an event's time, which each record writes when it is reached.
+		t.Apart("with records that were superseded", checkSuperseded)
+	}
 	timed, chosen := sdk.EventOptions{Timing: true}, t.Variant
 	streams := sample.List(2, func(int) sdk.Stream { t.Vary(chosen); return t.Stream() })
 	blockers, r := queuedBlockersOf(t), t.Memory(4)

@@ -77,13 +77,23 @@ var Cases = []harness.Case{
 			t.Rerun("with shareable events", harness.Variant{EventOptions: sdk.EventOptions{Shareable: true}},
 				harness.Only(devices.Repeats, "backend.repeat.calls"), harness.Only(streams.Failures, "backend.failure.reported-once"))
 		}),
+	harness.Rule("backend.variant.no-deadline", harness.Core,
+		"The rules of waits, reads and writes hold for a context that cannot end.", func(t *harness.Trial) {
+			cases := slices.Concat(quickMemoryCases, harness.Only(streams.Order, "backend.order.progress"),
+				harness.Only(programs.Order, "backend.program.order"), harness.Only(streams.Lone, "backend.order.lone-call"),
+				harness.Only(streams.Failures, "backend.failure.reported-once", "backend.failure.later-work", "backend.failure.tickets"))
+			if !t.Info.Accelerator { // A GPU's driver does not say what its own wait covers.
+				cases = append(cases, harness.Only(streams.Order, "backend.order.wait-so-far", "backend.order.later-waiter")...)
+			}
+			t.Rerun("with a context that cannot end", harness.Variant{Patient: true}, cases)
+		}),
 	harness.Rule("backend.variant.priorities", sdk.CapPriorities,
 		"The rules of streams hold at both ends of the range of priorities.", func(t *harness.Trial) {
 			lowest, highest, err := t.PriorityRange()
 			check.OK(err)
 			for _, priority := range []int{lowest, highest} {
 				t.Rerun(fmt.Sprint("with priority ", priority), harness.Variant{StreamOptions: sdk.StreamOptions{Priority: priority}}, streams.Quick,
-					programs.Order)
+					programs.Order, harness.Only(streams.Failures, "backend.failure.reported-once"))
 			}
 		}),
 }

@@ -34,7 +34,8 @@ var methods = []method{
 		harness.Only(streams.Order,
 			"backend.order.every-operation", "backend.order.waits-cover-all", "backend.order.progress", "backend.order.overwritten"),
 		harness.Only(streams.Inputs, "backend.order.inputs", "backend.order.small-then-large"),
-		harness.Except(streams.Lone, "backend.order.lone-call"))},
+		harness.Only(streams.Bystanders, "backend.order.bystanders"),
+		harness.Except(streams.Lone, "backend.order.lone-call", "backend.order.destroyed-waits"))},
 	{id: "held", rule: "are queued at once on a held stream, up to its depth, and whoever else is waiting.", cases: slices.Concat(
 		harness.Only(streams.Prompt, "backend.prompt.waiters"), harness.Only(streams.Counts, "backend.count.every-operation"))},
 	{id: "at-once", rule: "do not mix on several streams and threads at once.", cases: slices.Concat(
@@ -43,12 +44,13 @@ var methods = []method{
 	{id: "captured", rule: "are captured with their arguments, and read their inputs at each launch of the graph.", needs: sdk.CapCapture,
 		cases: slices.Concat(harness.Only(streams.Graphs, "backend.graph.every-operation"),
 			harness.Only(streams.Inputs, "backend.graph.inputs", "backend.graph.forked-work"),
-			harness.Only(streams.Bystanders, "backend.graph.other-work"))},
+			harness.Only(streams.Bystanders, "backend.graph.other-work", "backend.graph.bystanders"))},
 	{id: "after-failure", rule: "still run after failed work, and leave its mark.", needs: sdk.CapKernels, feature: feature.FailingWork,
 		cases: harness.Only(streams.Failures, "backend.failure.later-work")},
 	{id: "programs", rule: "leave every byte as a model says, in random programs.", cases: programs.Data},
 	{id: "leaks", rule: "leave nothing behind, queued or in a graph.",
-		cases: harness.Only(devices.Leaks, "backend.leak.work", "backend.leak.stream-work", "backend.leak.captured-work")},
+		cases: harness.Only(devices.Leaks, "backend.leak.work", "backend.leak.stream-work", "backend.leak.operands",
+			"backend.leak.captured-work")},
 }
 
 // Work returns a case for each method and each kind of work.
