@@ -239,4 +239,35 @@ static bp_code end_capture(`},
 		edit{"placement.c", "  range->usable += size;\n", "  range->usable += size;\n  range->has_pieces = true;\n"},
 		edit{"buffers.c", "  if (b->kind != PINNED) munmap(b->base.bytes, b->base.size);",
 			"  if (b->kind != PINNED) munmap(b->base.bytes, b->has_pieces ? b->usable : b->base.size);"}),
+	inC("destroyed-stream-skips-last-wait",
+		"A destroyed stream skips a wait that has no work behind it, so an event that was recorded after the wait completes early.",
+		"backend.order.destroyed-waits",
+		edit{"queues.c", "    wait_locked(s->device, t->awaited, -1);\n",
+			"    if (t->next || !s->destroyed) wait_locked(s->device, t->awaited, -1);\n"}).withMandatoryProbes(),
+	inC("block-depth-has-undeclared-limit",
+		"A block that is over 64 threads deep in z is refused, as CUDA would, on a device that is no accelerator.",
+		"backend.launch.grid-limits",
+		edit{"launch.c", "  MAX_GRID_X = 1 << 24,\n", "  MAX_BLOCK_Z = 64,\n  MAX_GRID_X = 1 << 24,\n"},
+		edit{"launch.c", "if (plane > MAX_BLOCK_THREADS || ",
+			"if (plane > MAX_BLOCK_THREADS || l->block[2] > MAX_BLOCK_Z || "}).withMandatoryProbes(),
+	inC("unload-spoils-open-captures",
+		"Unloading a module spoils every open capture that has recorded a launch, even of another module's kernel.",
+		"backend.graph.bystanders",
+		edit{"capture.c", "  uint64_t id;\n", "  uint64_t id;\n  bool has_launches, spoiled;\n"},
+		edit{"capture.c", "  g->last = kept;\n", "  g->last = kept;\n  if (kept->work.call == run_launch) c->has_launches = true;\n"},
+		edit{"capture.c", "  } else if (all_waited_for(c)) {\n", `  } else if (c->spoiled) {
+    drop_graph_locked(dissolve_locked(d, c));
+    code = fail(error, BP_CAPTURE, "a module was unloaded during the capture");
+  } else if (all_waited_for(c)) {
+`},
+		edit{"capture.c", "static bp_code launch_graph(", `/* A graph must not keep a kernel that is gone. */
+static bp_code unload_captured_module(bp_device *d, bp_module module, bp_error *error) {
+  pthread_mutex_lock(&d->lock);
+  for (capture *c = FULL(d)->captures; c; c = c->next) c->spoiled |= c->has_launches;
+  pthread_mutex_unlock(&d->lock);
+  return unload_module(d, module, error);
+}
+
+static bp_code launch_graph(`},
+		edit{"whole.c", "  p->kernel = find_probe;\n", "  p->unload_module = unload_captured_module;\n  p->kernel = find_probe;\n"}),
 }

@@ -112,6 +112,32 @@ var streamWaitBugs = []Bug{
 			done, err := d.QueryEvent(e)
 			return !done && err == nil
 		})),
+	blind("record-generation-has-eight-bits",
+		"A stream skips a wait for a record that it has waited for already, and tells an event's records apart by an 8-bit count that wraps.",
+		"backend.count.wraps", func(f *hooks, d device) {
+			type pair struct {
+				s sdk.Stream
+				e sdk.Event
+			}
+			records := tableUntil[int](&f.destroyEvent)
+			var waited table[pair, uint8]
+			before(&f.destroyEvent, func(e sdk.Event) { waited.takeIf(func(p pair, _ uint8) bool { return p.e == e }) })
+			beforeRecord(f, func(e sdk.Event, _ sdk.Stream) { records.update(e, increment) })
+			f.waitEvent = func(s sdk.Stream, e sdk.Event) error {
+				if _, err := d.QueryEvent(e); err != nil || capturing(d, s) {
+					return d.WaitEvent(s, e)
+				}
+				generation := uint8(records.at(e))
+				if old, ok := waited.get(pair{s, e}); ok && old == generation {
+					return nil
+				}
+				err := d.WaitEvent(s, e)
+				if err == nil {
+					waited.put(pair{s, e}, generation)
+				}
+				return err
+			}
+		}),
 }
 
 var hostWaitBugs = []Bug{

@@ -123,6 +123,34 @@ var launchBugs = []Bug{
 				return d.Launch(s, l)
 			}
 		}).on(theSimulator),
+	blind("library-call-with-an-empty-buffer-is-skipped",
+		"A library call is dropped as having no work if any of its buffers is empty or null.",
+		"backend.library.failure", func(f *hooks, d device) {
+			hosted := tableUntil[bool](&f.unloadModule)
+			var signatures table[sdk.Kernel, []sdk.Param]
+			f.loadModule = func(ctx context.Context, src sdk.Source) (sdk.Module, error) {
+				m, err := d.LoadModule(ctx, src)
+				if err == nil {
+					hosted.put(m, src.Format == sdk.FormatHostBuiltin || src.Format == sdk.FormatHostLibrary)
+				}
+				return m, err
+			}
+			f.kernel = func(m sdk.Module, name string, params []sdk.Param) (sdk.Kernel, error) {
+				k, err := d.Kernel(m, name, params)
+				if err == nil && hosted.at(m) {
+					signatures.put(k, slices.Clone(params))
+				}
+				return k, err
+			}
+			f.launch = func(s sdk.Stream, l *sdk.Launch) error {
+				for i, p := range signatures.at(l.Kernel) {
+					if p.IsBuffer() && l.Args[i].Region.Size == 0 {
+						return nil
+					}
+				}
+				return d.Launch(s, l)
+			}
+		}),
 }
 
 // afterLookup calls fn with each kernel that is found.
