@@ -213,6 +213,18 @@ func Started(b sdk.Backend) sdk.Backend {
 	return b
 }
 
+// IsolatedCopyOf returns a source that loads the same shared library as b in a plugin process. It reports false unless b
+// comes from [Source.Provider], and has loaded a library into this process.
+func IsolatedCopyOf(b sdk.Backend) (Source, bool) {
+	l, ok := b.(*lazy)
+	if !ok || l.source.Mode != ModeLibrary {
+		return Source{}, false
+	}
+	isolated := l.source
+	isolated.Mode = ModeProcess
+	return isolated, true
+}
+
 // ProcessOf returns the process that runs a started backend, or nil if that is this one.
 func ProcessOf(b sdk.Backend) driver.Process {
 	process, _ := Started(b).(driver.Process)

@@ -2,6 +2,7 @@ package faulty
 
 import (
 	"context"
+	"os"
 	"regexp"
 	"slices"
 	"strings"
@@ -14,7 +15,14 @@ import (
 	"github.com/backplane/backplane/internal/load"
 	. "github.com/backplane/backplane/internal/testenv"
 	"github.com/backplane/backplane/sdk"
+	"github.com/backplane/backplane/sdk/plugin"
 )
+
+// The suite tries a fault in a plugin process before it makes one in a library.
+func TestMain(m *testing.M) {
+	plugin.ServeIfRequested()
+	os.Exit(m.Run())
+}
 
 // check runs only the cases with those ids on the bug's backend.
 func check(t *testing.T, b Bug, opts conformance.Options, ids ...string) []conformance.Result {

@@ -1,6 +1,7 @@
 package harness
 
 import (
+	"cmp"
 	"errors"
 	"sync/atomic"
 
@@ -37,18 +38,16 @@ func (t *Trial) SurvivesFaults() (survives bool) {
 	if t.Info.Accelerator || !t.Offers(&sdk.OpPlace.Operation) {
 		return false
 	}
-	if t.IsIsolated() {
-		t = t.Elsewhere()
-		if t == nil {
-			return false
-		}
+	apart := t.inAnotherProcess()
+	if apart == nil && t.IsIsolated() {
+		return false
 	}
-	t.Child().Run(func(t *Trial) {
+	cmp.Or(apart, t).Child().Run(func(t *Trial) {
 		s, r := t.Stream(), t.readOnly()
-		if (t.IsIsolated() || !footprint.IsReadOnly(uintptr(t.AddressOf(r)))) && t.Fill(s, r, 1, 1) == nil {
+		if (apart != nil || !footprint.IsReadOnly(uintptr(t.AddressOf(r)))) && t.Fill(s, r, 1, 1) == nil {
 			byEvent, byStream := t.SyncEvent(t.Ctx, t.Recorded(s)), t.SyncStream(t.Ctx, s)
 			// A plugin process reports a call that it refused at once to the next wait, and that is no failed work.
-			survives = errors.Is(errors.Join(byEvent, byStream), sdk.ErrWorkFailed) && (byEvent != nil || !t.IsIsolated())
+			survives = errors.Is(errors.Join(byEvent, byStream), sdk.ErrWorkFailed) && (byEvent != nil || apart == nil)
 		}
 	})
 	return survives

@@ -12,8 +12,23 @@ func (t *Trial) IsIsolated() bool { return load.ProcessOf(t.Subject.Backend) != 
 // Elsewhere starts a second instance of the backend, and returns a trial of the same device there, which ends when t
 // does. If the backend is isolated, that instance is another process. Elsewhere returns nil if the instance does not
 // start, since a device may have room for one user only.
-func (t *Trial) Elsewhere() *Trial {
-	backend, _, err := t.Subject.Source.Start(t.Ctx, load.Options{Start: t.Timeout})
+func (t *Trial) Elsewhere() *Trial { return t.elsewhereFrom(t.Subject.Source) }
+
+// inAnotherProcess is [Trial.Elsewhere] for an instance whose crash leaves this process alive. It returns nil for a backend that
+// is linked into this program.
+func (t *Trial) inAnotherProcess() *Trial {
+	if source, isLibrary := load.IsolatedCopyOf(t.Subject.Backend); isLibrary {
+		return t.elsewhereFrom(source)
+	}
+	if t.IsIsolated() {
+		return t.Elsewhere()
+	}
+	return nil
+}
+
+// elsewhereFrom is [Trial.Elsewhere] for an instance that source starts.
+func (t *Trial) elsewhereFrom(source load.Source) *Trial {
+	backend, _, err := source.Start(t.Ctx, load.Options{Start: t.Timeout})
 	if err != nil {
 		return nil
 	}
