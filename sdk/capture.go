@@ -9,7 +9,7 @@ type Graph uint64
 // Between BeginCapture and EndCapture, copies, fills and launches on the stream are recorded and do not run. Another
 // stream joins the capture by waiting for an event that was recorded in the capture. The stream on which the capture
 // began must wait for each stream that joined, before the capture ends. BeginCapture and EndCapture may come from
-// different threads.
+// different threads. A capture has room for at least 16 streams that join, and a wait beyond its room gives [ErrCapture].
 type Capturer interface {
 	// BeginCapture starts recording on s.
 	BeginCapture(s Stream) error

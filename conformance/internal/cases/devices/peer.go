@@ -142,4 +142,6 @@ var Peers = []harness.Case{
 			checkPairs(devices[:2])
 			checkWaitsAcrossReopening(t)
 		}),
+	harness.Rule("backend.peer.lockstep", sdk.CapPeer,
+		"Devices that have made the same calls, and so may have the same numbers for everything, are not taken for each other.", checkLockstep),
 }

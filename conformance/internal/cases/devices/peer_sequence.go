@@ -2,6 +2,7 @@ package devices
 
 import (
 	"context"
+	"errors"
 	"fmt"
 
 	"github.com/backplane/backplane/conformance/internal/check"
@@ -156,5 +157,45 @@ func checkWaitsAcrossReopening(t *harness.Trial) {
 		t.Subject.Reopen(t.Ctx, t.Peer().Tracked, func() {})
 		open()
 		t.Sync(s)
+	}
+}
+
+// checkLockstep opens the devices afresh and makes the same calls on each, so that their handles and their counts agree. The
+// first device then waits for each, and copies from each, right after it has done so with another.
+func checkLockstep(t *harness.Trial) {
+	devices := t.Peers()[:min(len(t.Peers()), 3)]
+	for _, d := range devices {
+		t.Subject.Reopen(t.Ctx, d.Tracked, func() {})
+	}
+	count := len(devices)
+	producers := sample.List(count, func(i int) sdk.Stream { return devices[i].Stream() })
+	events := sample.List(count, func(i int) sdk.Event { return devices[i].Event() })
+	sources := sample.List(count, func(i int) sdk.Region { return devices[i].MemoryWith(producers[i], sample.Noise(small, byte(i))) })
+	s, copied := t.Stream(), t.Memory(small)
+	follow := func(i int) {
+		if i == 0 {
+			check.OK(errors.Join(t.WaitEvent(s, events[i]), t.Copy(s, copied, sources[i])))
+		} else {
+			check.OK(errors.Join(t.WaitPeerEvent(s, devices[i].Ordinal, events[i]), t.CopyPeer(s, copied, devices[i].Ordinal, sources[i])))
+		}
+	}
+	for pair := range count * count {
+		first, last := pair/count, pair%count
+		if first == last {
+			continue
+		}
+		opens := sample.List(count, func(i int) func() {
+			open := devices[i].Gate(producers[i])
+			check.OK(devices[i].RecordEvent(events[i], producers[i]))
+			return open
+		})
+		follow(first)
+		follow(last)
+		opens[first]()
+		t.ExpectBlocked(s, fmt.Sprintf("it waits for %s, which is held, after %s", devices[last].Name(), devices[first].Name()))
+		for _, open := range opens {
+			open()
+		}
+		t.Expect(s, "the copy from "+devices[last].Name(), copied, sample.Noise(small, byte(last)))
 	}
 }

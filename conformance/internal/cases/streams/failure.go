@@ -192,6 +192,9 @@ var Failures = []harness.Case{
 	harness.Rule("backend.failure.waiters", sdk.CapKernels,
 		"Of several threads that wait for a stream, one gets its failure, and none that gives up takes it away.",
 		checkFailureAmongWaiters).With(feature.FailingWork),
+	harness.Rule("backend.failure.marks-again", sdk.CapKernels,
+		"Each wait for a failed record marks its stream, also if that stream made the record or has waited for it before.",
+		checkMarksAgain).With(feature.FailingWork),
 	harness.Rule("backend.failure.passing", sdk.CapKernels,
 		"Work that has failed succeeds once the cause is gone, also in a graph.", checkPassingFailures).With(feature.FailingWork),
 	harness.Rule("backend.failure.lost", sdk.CapKernels,
@@ -333,10 +336,10 @@ var Failures = []harness.Case{
 			}
 			if t.HasFeature(feature.LibraryCalls) {
 				l := probes.Alone(t.ProbeOf(t.Load(probes.Library), "bp_fail"))
-				l.Ticket = 15
+				l.Ticket = sdk.Ticket(highest)
 				launch(s, fail, 14)
 				if t.Launch(s, l) == nil && !t.IsIsolated() { // A library call may also fail at once.
-					expect("the failure of a kernel and a library call", t.SyncStream(t.Ctx, s), 14, 15)
+					expect("the failure of a kernel and a library call", t.SyncStream(t.Ctx, s), 14, highest)
 				}
 				_ = t.SyncStream(t.Ctx, s)
 			}
@@ -344,14 +347,14 @@ var Failures = []harness.Case{
 				g := t.Capture(s, func() {
 					launch(s, fail, 11)
 					launch(s, empty, 12)
-					launch(s, fail, 16)
+					launch(s, fail, sdk.Ticket(highest))
 					t.Follow(other, s)
 					launch(other, fail, 13)
 					t.Follow(s, other)
 				})
 				for range 2 {
 					check.OK(t.LaunchGraph(s, g))
-					expect("the failure of a graph", t.SyncStream(t.Ctx, s), 11, 13, 16)
+					expect("the failure of a graph", t.SyncStream(t.Ctx, s), 11, 13, highest)
 				}
 			}
 		}).With(feature.FailKernel),

@@ -3,6 +3,7 @@ package streams
 import (
 	"context"
 	"errors"
+	"fmt"
 	"maps"
 	"slices"
 	"sync/atomic"
@@ -14,7 +15,7 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
-// The checks here are about a failure that a backend keeps for too long, or gives to too many.
+// The checks here are about a failure that a backend keeps for too long, forgets, or gives to too many.
 
 // checkFailureAmongWaiters starts every call that reports a failure, and one more that gives up, before the work fails.
 func checkFailureAmongWaiters(t *harness.Trial) {
@@ -43,8 +44,35 @@ func checkFailureAmongWaiters(t *harness.Trial) {
 	}
 }
 
+// checkMarksAgain has streams wait for a failed record that they already come after. Such a wait adds no order, so a backend
+// may drop it, but it still brings the failure.
+func checkMarksAgain(t *harness.Trial) {
+	own, other, fail, chosen := t.Stream(), t.Stream(), t.Failing(), t.Variant
+	for round := range t.Rounds(2, 8) {
+		t.Vary(chosen)
+		fail(own)
+		failed := t.Recorded(own)
+		check.Refused("a wait for the failed work", t.SyncStream(t.Ctx, own), sdk.ErrWorkFailed)
+		if round/2%2 == 1 { // The other stream comes after a later record, which has no failure.
+			t.Follow(other, own)
+		}
+		for i, s := range []sdk.Stream{own, other, own, other} {
+			open := func() {}
+			if round%2 == 1 {
+				open = t.Gate(s)
+			}
+			check.OK(t.WaitEvent(s, failed))
+			after := t.Recorded(s)
+			open()
+			what := fmt.Sprintf("after wait number %d for a failed record, which the stream itself has made: %t,", i+1, s == own)
+			check.Refused(what+" a wait for an event", t.SyncEvent(t.Ctx, after), sdk.ErrWorkFailed)
+			check.Refused(what+" a wait for the stream", t.SyncStream(t.Ctx, s), sdk.ErrWorkFailed)
+		}
+	}
+}
+
 // checkPassingFailures runs the same work while it must fail and while it must not. The work is a kernel in Go that looks at
-// a flag, and each way of writing memory that is at times read-only.
+// a flag, and a fill of memory that is at times read-only.
 func checkPassingFailures(t *harness.Trial) {
 	s := t.Stream()
 	if t.HasFeature(feature.Format(sdk.FormatGo)) {
@@ -53,28 +81,27 @@ func checkPassingFailures(t *harness.Trial) {
 			return map[bool]error{true: errors.New("on purpose")}[fails.Load()]
 		}}})
 		l := probes.OverArray(check.Get(t.Kernel(m, "moody", nil)))
-		checkPassing(t, s, harness.Writer{Name: "a kernel", Queue: func(s sdk.Stream) error { return t.Launch(s, l) }}, fails.Store)
+		checkPassing(t, s, "a kernel", func() error { return t.Launch(s, l) }, fails.Store)
 	}
 	if !t.IsIsolated() && t.SurvivesFaults() {
 		r := harness.PlacedMemory(t, small)
-		for _, w := range t.Writers(s, r) {
-			checkPassing(t, s, w, func(fails bool) { t.Protect(r, map[bool]sdk.Protection{true: sdk.ReadOnly}[fails]) })
-		}
+		checkPassing(t, s, "a fill", func() error { return t.Fill(s, r, 1, 1) },
+			func(fails bool) { t.Protect(r, map[bool]sdk.Protection{true: sdk.ReadOnly}[fails]) })
 	}
 }
 
-// checkPassing runs w and a graph of it in turn, and lets setFailing make them fail every other time.
-func checkPassing(t *harness.Trial, s sdk.Stream, w harness.Writer, setFailing func(bool)) {
-	runs := []func(sdk.Stream) error{w.Queue}
-	if t.Has(sdk.CapCapture) && !w.Direct {
-		g := t.Capture(s, func() { check.OK(w.Queue(s)) })
-		runs = append(runs, func(s sdk.Stream) error { return t.LaunchGraph(s, g) })
+// checkPassing runs the work that queue puts on s, and a graph of that work. It lets setFailing make them fail every other time.
+func checkPassing(t *harness.Trial, s sdk.Stream, what string, queue func() error, setFailing func(bool)) {
+	runs := []func() error{queue}
+	if t.Has(sdk.CapCapture) {
+		g := t.Capture(s, func() { check.OK(queue()) })
+		runs = append(runs, func() error { return t.LaunchGraph(s, g) })
 	}
 	for round, fails := range []bool{false, true, false, true, false} {
 		setFailing(fails)
 		for i, run := range runs {
-			err := t.Refusal(s, run(s))
-			check.That((err != nil) == fails, "in round %d, %s gave %v; it had cause to fail: %t; captured: %t", round, w.Name, err, fails, i > 0)
+			err := t.Refusal(s, run())
+			check.That((err != nil) == fails, "in round %d, %s gave %v; it had cause to fail: %t; captured: %t", round, what, err, fails, i > 0)
 		}
 	}
 }

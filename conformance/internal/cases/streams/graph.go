@@ -224,7 +224,7 @@ var Graphs = []harness.Case{
 			}
 		}),
 	harness.Rule("backend.graph.crowded", sdk.CapCapture,
-		"Dozens of captures can be in progress at once, and one can have dozens of forks.", checkCrowdedCaptures),
+		"Dozens of captures can be in progress at once, and each of dozens of forks either joins one or is refused.", checkCrowdedCaptures),
 	harness.Rule("backend.graph.unjoined", sdk.CapCapture,
 		"A capture fails if any work of any fork was not waited for, and the next one has nothing of it.", func(t *harness.Trial) {
 			s, a, b := t.Stream(), t.Stream(), t.Stream()

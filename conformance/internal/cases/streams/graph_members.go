@@ -43,6 +43,9 @@ func checkEarlierRecords(t *harness.Trial) {
 // crowd is more streams than a mask of 64 bits has room for.
 const crowd = 70
 
+// leastForks is how many streams the contract lets join any capture.
+const leastForks = 16
+
 // checkCrowdedCaptures has a crowd of streams each in a capture of its own, and then all in one.
 func checkCrowdedCaptures(t *harness.Trial) {
 	s, streams := t.Stream(), t.Streams(crowd)
@@ -58,21 +61,31 @@ func checkCrowdedCaptures(t *harness.Trial) {
 		check.OK(t.LaunchGraph(s, g))
 		c.shows(s, "after the graph of one of many captures", i+1)
 	}
+	if t.IsIsolated() { // A refusal would come only at a later call.
+		streams = streams[:leastForks]
+	}
 	c, e := newTally(t, s, crowd), t.Event()
 	forkAll := func() {
 		for i, fork := range streams {
-			t.FollowThrough(fork, s, e)
+			check.OK(t.RecordEvent(e, s))
+			// A backend may have a limit, if it says so and the capture goes on.
+			err := t.WaitEvent(fork, e)
+			if errors.Is(err, sdk.ErrCapture) && i >= leastForks {
+				streams = streams[:i]
+				return
+			}
+			check.OK(err)
 			c.mark(fork, i)
 			t.FollowThrough(s, fork, e)
 		}
 	}
 	t.RunAsGraph(s, forkAll)
-	c.shows(s, "after a graph with many forks", crowd)
+	c.shows(s, "after a graph with many forks", len(streams))
 	for _, unjoined := range []int{1, 255, 256} {
 		err := t.TryAsGraph(s, func() error {
 			forkAll()
 			for range unjoined {
-				c.mark(streams[crowd-1], 0)
+				c.mark(streams[len(streams)-1], 0)
 			}
 			return nil
 		})
