@@ -270,4 +270,15 @@ static bp_code unload_captured_module(bp_device *d, bp_module module, bp_error *
 
 static bp_code launch_graph(`},
 		edit{"whole.c", "  p->kernel = find_probe;\n", "  p->unload_module = unload_captured_module;\n  p->kernel = find_probe;\n"}),
+	inC("wait-for-own-record-is-dropped",
+		"A stream's wait for an event that was recorded on that stream is dropped, so a failed record does not mark the stream again.",
+		"backend.failure.marks-again",
+		edit{"queues.c", "  fence *latest;\n", "  fence *latest;\n  uint64_t recorded_on; /* The serial number of that stream. */\n"},
+		edit{"queues.c", "  bool destroyed;\n", "  bool destroyed;\n  uint64_t serial;\n"},
+		edit{"queues.c", "  s->device = d;\n",
+			"  s->device = d;\n  static uint64_t serials;\n  s->serial = __atomic_add_fetch(&serials, 1, __ATOMIC_RELAXED);\n"},
+		edit{"queues.c", "    e->latest = end;\n", "    e->latest = end;\n    e->recorded_on = POINTER(stream, on)->serial;\n"},
+		edit{"queues.c", "  /* A record that has failed is complete,",
+			`  if (POINTER(event, handle)->recorded_on == POINTER(stream, on)->serial) f = NULL;
+  /* A record that has failed is complete,`}).withMandatoryProbes(),
 }

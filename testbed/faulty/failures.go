@@ -111,4 +111,15 @@ var failureBugs = []Bug{
 				return err
 			}
 		}),
+	blind("captured-ticket-kept-in-sixteen-bits",
+		"A graph's node keeps only sixteen bits of its launch's ticket, so a failure in a replay is blamed on another operation.",
+		"backend.failure.tickets", func(f *hooks, d device) {
+			f.launch = func(s sdk.Stream, l *sdk.Launch) error {
+				own := *l
+				if l.Ticket > 0xffff && capturing(d, s) {
+					own.Ticket = sdk.Ticket(uint16(l.Ticket))
+				}
+				return d.Launch(s, &own)
+			}
+		}),
 }

@@ -160,6 +160,28 @@ var peerBugs = []Bug{
 				return err
 			}
 		}),
+	blind("peer-wait-dedup-ignores-ordinal",
+		"A stream skips a wait for a peer's record that has the number of its previous one, although that was another peer's.",
+		"backend.peer.lockstep", func(f *hooks, d device) {
+			type key struct {
+				ordinal int
+				e       sdk.Event
+			}
+			type wait struct{ peer, nth int64 }
+			var count atomic.Int64
+			records := shared(f.backend, new(table[key, int64]))
+			beforeRecord(f, func(e sdk.Event, _ sdk.Stream) { records.put(key{f.ordinal, e}, count.Add(1)) })
+			before(&f.destroyEvent, func(e sdk.Event) { records.take(key{f.ordinal, e}) })
+			previous := tableUntil[wait](&f.destroyStream)
+			f.waitPeerEvent = func(s sdk.Stream, peer int, e sdk.Event) error {
+				now := wait{int64(peer), records.at(key{peer, e})}
+				if p, ok := previous.get(s); ok && p.nth == now.nth && p.peer != now.peer {
+					return nil
+				}
+				previous.put(s, now)
+				return d.WaitPeerEvent(s, peer, e)
+			}
+		}),
 }
 
 // refusePeers makes CopyPeer fail whenever refuses says so of the peer's ordinal.
