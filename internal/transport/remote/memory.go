@@ -67,6 +67,13 @@ func (d *device) Write(ctx context.Context, s sdk.Stream, dst sdk.Region, src []
 }
 
 func (d *device) Read(ctx context.Context, s sdk.Stream, dst []byte, src sdk.Region) error {
+	// An answer to a read that has just been given up is lost, and with it any failure of earlier work. The ring's wait hands
+	// such a failure back to the stream, so it comes first.
+	if ctx.Done() != nil {
+		if err := d.SyncStream(ctx, s); err != nil {
+			return err
+		}
+	}
 	return d.inPieces(ctx, src, dst, func(region sdk.Region, piece []byte, window *shm.Mapping) (err error) {
 		req := &proto.ReadRequest{Stream: uint64(s), Src: wire.RegionProto(region)}
 		if window != nil {

@@ -6,9 +6,9 @@ import (
 	"sync"
 )
 
-// streamWaits are the waits for one stream that can be given up. One that was may still be in the
-// backend, and take the stream's failure from there. It puts that back a moment later, and no other
-// call may report success in between. It may also query the stream, so no capture may begin.
+// streamWaits are the waits for one stream that can be given up. One that was may still be in the backend, and take the
+// stream's failure from there. It puts that back a moment later, and no other call may report success or record an event in
+// between. It may also query the stream, so no capture may begin.
 type streamWaits struct {
 	// mu guards all.
 	mu  sync.Mutex

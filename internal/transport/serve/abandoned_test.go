@@ -20,6 +20,9 @@ type lateDevice struct {
 
 func (*lateDevice) QueryStream(sdk.Stream) (bool, error) { return true, nil }
 
+func (*lateDevice) QueryEvent(sdk.Event) (bool, error)      { return true, nil }
+func (*lateDevice) RecordEvent(sdk.Event, sdk.Stream) error { return nil }
+
 func (d *lateDevice) SyncStream(context.Context, sdk.Stream) error {
 	select {
 	case d.entered <- struct{}{}:
@@ -68,6 +71,14 @@ func TestAWaitThatWasGivenUpHidesNoFailureFromTheNext(t *testing.T) {
 			testenv.OK(t, next(s))
 		})
 	}
+}
+
+func TestAWaitThatWasGivenUpHidesNoFailureFromAnEvent(t *testing.T) {
+	const event = id + 1
+	s, _, _ := giveUpAWait(t)
+	stream := testenv.Must(s.get(id, streamKind))
+	testenv.OK(t, s.add(event, &object{kind: eventKind, device: stream.device}), s.record(stream, event))
+	testenv.Fails(t, testenv.ErrOf(s.QueryEvent(t.Context(), &proto.Handle{Handle: event})), sdk.ErrWorkFailed)
 }
 
 func TestAWaitThatWasGivenUpRuinsNoCapture(t *testing.T) {

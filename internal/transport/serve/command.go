@@ -1,6 +1,7 @@
 package serve
 
 import (
+	"context"
 	"errors"
 	"io"
 
@@ -180,6 +181,9 @@ func (s *server) copy(stream *object, dst, src sdk.Region) error {
 func (s *server) record(stream *object, id uint64) error {
 	e, err := s.getOn(stream.device, id, eventKind)
 	if err != nil {
+		return err
+	}
+	if err := stream.waits.awaitAbandoned(context.Background()); err != nil {
 		return err
 	}
 	if kept := stream.failure.Load(); kept != e.failure.Load() {
