@@ -47,7 +47,7 @@ var extensionBugsInC = []Bug{
     for (int j = 0; j < columns; j++) line[j] = element(&q->b, batch, p, left + j);
 `}),
 	inC("batch-with-one-b-is-folded-over-gaps-in-c",
-		"A batch with one B and a dense A is run as one tall product, which ignores a gap between the matrices of C.", "backend.blas.products",
+		"A batch with one B and a dense A is run as one tall product, which ignores a gap between the matrices of C.", "backend.blas.batches",
 		edit{"blas.c", "  return submit_call(d, call->stream, run_gemm,",
 			`  if (g->batch > 1 && g->b.batch_stride == 0 && !g->a.column_major && g->a.batch_stride == g->m * g->a.stride &&
       g->c.batch_stride >= g->m * g->c.stride) {

@@ -49,7 +49,7 @@ var productBugs = []Bug{
 			return run()
 		})),
 	blind("folded-batch-ignores-gaps-in-c", "A batch with one B and a dense A is folded into one product, which ignores the gaps in C.",
-		"backend.blas.products", onValidGemm(func(_ device, _ *sdk.Call, g *sdk.Gemm, run func() error) error {
+		"backend.blas.batches", onValidGemm(func(_ device, _ *sdk.Call, g *sdk.Gemm, run func() error) error {
 			if g.B.BatchStride == 0 && g.A.ColumnMajor == 0 && g.A.BatchStride == g.M*g.A.Stride && g.C.BatchStride > g.M*g.C.Stride {
 				g.M, g.Batch = g.M*g.Batch, 1
 			}

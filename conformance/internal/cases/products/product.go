@@ -214,6 +214,8 @@ var Cases = []harness.Case{
 				checkProduct(t, s, g, values, values, values)
 			}
 		}),
+	rule("batches", "A batch is right in every combination of layouts, of which only a few can be taken for one large product.",
+		checkBatchLayouts),
 	rule("sizes", "A product is right at sides around each power of two, and with a long batch or one long side.",
 		func(t *harness.Trial, s sdk.Stream) {
 			const most = 1 << 21
