@@ -2,6 +2,7 @@ package hostcode
 
 import (
 	"errors"
+	"fmt"
 	"maps"
 
 	"github.com/backplane/backplane/sdk"
@@ -12,7 +13,12 @@ import (
 func WithProbes(modules map[string]sdk.HostModule, fill sdk.HostFunc) map[string]sdk.HostModule {
 	fail := func(*sdk.HostCall) error { return errors.New("it fails on purpose") }
 	all := map[string]sdk.HostModule{"backplane-probes": func(int) (sdk.HostFuncs, error) {
-		return sdk.HostFuncs{Funcs: map[string]sdk.HostFunc{"bp_fill": fill, "bp_fail": fail}}, nil
+		calls := 0
+		count := func(*sdk.HostCall) error {
+			calls++
+			return fmt.Errorf("this is call %d of bp_count", calls)
+		}
+		return sdk.HostFuncs{Funcs: map[string]sdk.HostFunc{"bp_fill": fill, "bp_fail": fail, "bp_count": count}}, nil
 	}}
 	maps.Copy(all, modules)
 	return all

@@ -127,6 +127,15 @@ func mappingMistakes(t *harness.Trial) (calls []harness.Call) {
 			}
 		}})
 	}
+	// A GPU's driver may first take all the memory that there is.
+	if t.Offers(&sdk.OpGrow.Operation) && !t.Info.Accelerator && t.Info.TotalMemory > 0 {
+		if m, err := t.Alloc(2*t.Info.TotalMemory, sdk.AllocOptions{Growing: true}); err == nil { // A device may have few addresses.
+			r := t.Keep(m, 2*t.Info.TotalMemory)
+			calls = append(calls, harness.Call{Name: "growth that fails", Make: func() {
+				check.Refused("growing beyond the device", check.ErrOf(harness.Ask(t, sdk.OpGrow, struct{}{}, 0, r)), sdk.ErrOutOfMemory)
+			}})
+		}
+	}
 	if options := t.PlacedRangeOptions(); len(options) > 0 {
 		taken := t.MemoryOf(sdk.PlacementUnit, options[0])
 		calls = append(calls, harness.Call{Name: "addresses that are taken", Make: func() {

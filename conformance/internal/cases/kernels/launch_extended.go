@@ -138,31 +138,6 @@ func checkAccepted(t *harness.Trial, s sdk.Stream, l *sdk.Launch, want []byte, a
 	})
 }
 
-// checkLibraryLaunches calls bp_fill with geometries that no kernel could have, and with attributes that must be refused.
-func checkLibraryLaunches(t *harness.Trial, s sdk.Stream, fill sdk.Kernel) {
-	out := t.Memory(small)
-	l := probes.Alone(fill, sdk.Arg{Region: out}, sdk.Arg{})
-	launches := []func() error{func() error { return t.Launch(s, l) }}
-	if t.HasFeature(feature.ExtendedLaunches) {
-		launches = append(launches, func() error { return launchWith(t, s, l, sdk.LaunchAttributes{}) })
-		for _, a := range everyAttribute() {
-			if a.Check(t.Info.Properties, l.Grid) != nil {
-				expectNotRun(t, s, "a library call", &sdk.ExtendedLaunch{Launch: *l, LaunchAttributes: a})
-			}
-		}
-	}
-	for _, launch := range launches {
-		for _, shape := range [][2]sdk.Dim{{probes.Line(3), probes.Line(8192)}, {along(2, 70_001), probes.Line(1)}} {
-			l.Grid, l.Block = shape[0], shape[1]
-			l.Args[1].Bits++
-			check.During(fmt.Sprintf("a call with %v blocks of %v threads", l.Grid, l.Block), func() {
-				check.OK(launch())
-				harness.ExpectValues[uint32](t, s, "the output", out, sample.Filled(small, uint32(l.Args[1].Bits), 4))
-			})
-		}
-	}
-}
-
 // ExtendedLaunches checks the extension for structs, attributes and occupancy, and calls of library functions.
 var ExtendedLaunches = []harness.Case{
 	harness.Rule("backend.launch.structs", sdk.CapKernels,
@@ -284,6 +259,7 @@ var ExtendedLaunches = []harness.Case{
 				t.ExpectLaunch(s, fmt.Sprint("the output with a grid and a block of ", geometry), l, sample.Filled(small, uint32(i+2), 4))
 			}
 			checkLibraryLaunches(t, s, k)
+			checkCallCounts(t, s, m, t.Load(probes.Library))
 			for _, name := range []string{"bp_fil", "bp_fill2", "BP_FILL"} {
 				check.Refused("asking for "+name, check.ErrOf(t.Kernel(m, name, probes.Signatures["bp_fill"])), sdk.ErrNotFound)
 			}

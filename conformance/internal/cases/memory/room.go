@@ -90,7 +90,9 @@ func tryRefusal(t *harness.Trial, holder, asker taker, unit int64, askForLess bo
 			check.During("reserving more addresses than there is room for", func() { t.Reserve(8 * unit) })
 		}
 		check.Refused("a request with no room", err, sdk.ErrOutOfMemory)
-		if taken := before - freeMemory(t); taken > 2*unit {
+		if !t.Info.Accelerator && ask() == nil { // On a GPU another program may have made room.
+			wrong = fmt.Sprintf("%d bytes were refused, and given out when asked for again, with %d free", 8*unit, before)
+		} else if taken := before - freeMemory(t); taken > 2*unit {
 			wrong = fmt.Sprintf("a request that failed has taken %d bytes", taken)
 		} else if askForLess && asker.prepare(t, unit)() != nil {
 			wrong = fmt.Sprintf("after a larger request failed, %d bytes were refused with %d free", unit, freeMemory(t))

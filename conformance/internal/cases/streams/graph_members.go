@@ -81,6 +81,15 @@ func checkCrowdedCaptures(t *harness.Trial) {
 	}
 	t.RunAsGraph(s, forkAll)
 	c.shows(s, "after a graph with many forks", len(streams))
+	c = newTally(t, s, harness.Many)
+	t.RunAsGraph(s, func() { // A stream takes no more room for joining again.
+		for i := range harness.Many {
+			t.FollowThrough(streams[i%2], s, e)
+			c.mark(streams[i%2], i)
+			t.FollowThrough(s, streams[i%2], e)
+		}
+	})
+	c.shows(s, "after a graph with many waits", harness.Many)
 	for _, unjoined := range []int{1, 255, 256} {
 		err := t.TryAsGraph(s, func() error {
 			forkAll()
