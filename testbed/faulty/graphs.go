@@ -151,6 +151,39 @@ var captureBugs = []Bug{
 				return later(d, s, func(side sdk.Stream) error { return d.Launch(side, latest.at(kernel)) })
 			}
 		}),
+	blind("capture-room-counts-waits",
+		"A capture's table of 32 joined streams gets an entry at each wait, so one stream that waits often is refused.",
+		"backend.graph.crowded", func(f *hooks, d device) {
+			type capture struct {
+				origin sdk.Stream
+				used   atomic.Int64
+			}
+			var members table[sdk.Stream, *capture]
+			records := tableUntil[*capture](&f.destroyEvent)
+			f.beginCapture = func(s sdk.Stream) error {
+				err := d.BeginCapture(s)
+				if err == nil {
+					members.put(s, &capture{origin: s})
+				}
+				return err
+			}
+			f.endCapture = func(s sdk.Stream) (sdk.Graph, error) {
+				members.takeIf(func(_ sdk.Stream, c *capture) bool { return c.origin == s })
+				return d.EndCapture(s)
+			}
+			beforeRecord(f, func(e sdk.Event, s sdk.Stream) { records.put(e, members.at(s)) })
+			f.waitEvent = func(s sdk.Stream, e sdk.Event) error {
+				c := records.at(e)
+				if c != nil && c.origin != s && c.used.Add(1) > 32 {
+					return sdk.Errorf(sdk.ErrCapture, "too many streams have joined the capture")
+				}
+				err := d.WaitEvent(s, e)
+				if err == nil && c != nil {
+					members.put(s, c)
+				}
+				return err
+			}
+		}),
 }
 
 var replayBugs = []Bug{

@@ -126,26 +126,27 @@ var launchBugs = []Bug{
 	blind("library-call-with-an-empty-buffer-is-skipped",
 		"A library call is dropped as having no work if any of its buffers is empty or null.",
 		"backend.library.failure", func(f *hooks, d device) {
-			hosted := tableUntil[bool](&f.unloadModule)
-			var signatures table[sdk.Kernel, []sdk.Param]
-			f.loadModule = func(ctx context.Context, src sdk.Source) (sdk.Module, error) {
-				m, err := d.LoadModule(ctx, src)
-				if err == nil {
-					hosted.put(m, src.Format == sdk.FormatHostBuiltin || src.Format == sdk.FormatHostLibrary)
-				}
-				return m, err
-			}
-			f.kernel = func(m sdk.Module, name string, params []sdk.Param) (sdk.Kernel, error) {
-				k, err := d.Kernel(m, name, params)
-				if err == nil && hosted.at(m) {
-					signatures.put(k, slices.Clone(params))
-				}
-				return k, err
-			}
+			signatures := libraryCalls(f, d)
 			f.launch = func(s sdk.Stream, l *sdk.Launch) error {
 				for i, p := range signatures.at(l.Kernel) {
 					if p.IsBuffer() && l.Args[i].Region.Size == 0 {
 						return nil
+					}
+				}
+				return d.Launch(s, l)
+			}
+		}),
+	blind("library-call-runs-for-each-block",
+		"A library call goes through the loop over blocks that kernels use, so it runs once for each block of a grid that it should ignore.",
+		"backend.library.modules", func(f *hooks, d device) {
+			calls := libraryCalls(f, d)
+			f.launch = func(s sdk.Stream, l *sdk.Launch) error {
+				if _, isCall := calls.get(l.Kernel); isCall {
+					// The bound only keeps a huge grid from using up the machine.
+					for range min(l.Grid.Count(), 1024) - 1 {
+						if err := d.Launch(s, l); err != nil {
+							return err
+						}
 					}
 				}
 				return d.Launch(s, l)
@@ -163,4 +164,24 @@ func afterLookup(f *hooks, fn func(m sdk.Module, k sdk.Kernel, params []sdk.Para
 		}
 		return k, err
 	}
+}
+
+// libraryCalls returns a table that has the signature of each kernel which is a library call.
+func libraryCalls(f *hooks, d device) *table[sdk.Kernel, []sdk.Param] {
+	hosted, signatures := tableUntil[bool](&f.unloadModule), new(table[sdk.Kernel, []sdk.Param])
+	f.loadModule = func(ctx context.Context, src sdk.Source) (sdk.Module, error) {
+		m, err := d.LoadModule(ctx, src)
+		if err == nil {
+			hosted.put(m, src.Format == sdk.FormatHostBuiltin || src.Format == sdk.FormatHostLibrary)
+		}
+		return m, err
+	}
+	f.kernel = func(m sdk.Module, name string, params []sdk.Param) (sdk.Kernel, error) {
+		k, err := d.Kernel(m, name, params)
+		if err == nil && hosted.at(m) {
+			signatures.put(k, slices.Clone(params))
+		}
+		return k, err
+	}
+	return signatures
 }

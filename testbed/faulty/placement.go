@@ -123,4 +123,20 @@ var placementBugs = []Bug{
 				return m, err
 			}
 		}),
+	blind("failed-grow-succeeds-on-retry",
+		"OpGrow notes the size before it has the memory, so a second try of a growth that failed reports success.",
+		"backend.error.leaves-nothing", func(f *hooks, d device) {
+			asked := tableUntil[sdk.Region](&f.free)
+			onOperation(sdk.OpGrow.Operation, func(_ device, call *sdk.Call, _ *struct{}, run func() error) error {
+				r := call.Regions[0]
+				if old, ok := asked.take(r.Memory); ok && old == r {
+					return nil
+				}
+				err := run()
+				if errors.Is(err, sdk.ErrOutOfMemory) {
+					asked.put(r.Memory, r)
+				}
+				return err
+			})(f, d)
+		}),
 }
