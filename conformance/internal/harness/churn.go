@@ -64,6 +64,9 @@ const enoughCycles = 100
 // fewCycles is how many cycles a round has otherwise. That shows leaks of threads, descriptors and megabytes.
 const fewCycles = 3
 
+// cachedStacks is how many bytes of the stacks of ended threads glibc keeps mapped, for later threads.
+const cachedStacks = 40 << 20
+
 // Churn repeats a cycle of calls that should leave nothing behind, and fails the case if the backend leaks.
 //
 // Pools and caches grow for a while and then stop, and a leak never stops. So Churn runs the cycle in rounds, and reads
@@ -81,7 +84,8 @@ func (t *Trial) churn(length int, cycle func()) {
 	cycle()
 	first := t.gauges(0)
 	last, quiet, total := first, make([]int, len(first)), int64(0)
-	threads := slices.IndexFunc(first, func(g gauge) bool { return g.what == "threads" })
+	index := func(what string) int { return slices.IndexFunc(first, func(g gauge) bool { return g.what == what }) }
+	threads, mapped := index("threads"), index("mapped bytes")
 	for round, suspects := 0, len(first); suspects > 0; round++ {
 		for range cycles {
 			cycle()
@@ -105,6 +109,8 @@ func (t *Trial) churn(length int, cycle func()) {
 		if process := load.ProcessOf(t.Subject.Backend); process != nil && round >= quietRounds && mayBePool {
 			t.crowd(process.PID())
 			last = t.gauges(cycles)
+			// The crowd's threads took the stacks that were cached, and the next round's threads may map them anew.
+			last[mapped].value += cachedStacks
 		}
 	}
 }
