@@ -1,6 +1,7 @@
 package faulty
 
 import (
+	"sync"
 	"sync/atomic"
 
 	"github.com/backplane/backplane/sdk"
@@ -86,6 +87,23 @@ var allocationBugs = []Bug{
 		"backend.sharing.names-memory", poolBlocks(1<<20, isPrivate, always)).needsFirst("backend.memory.copy"),
 	blind("pool-recycles-exported-memory", "Freed shareable memory is handed out again while an importer still has it mapped.",
 		"backend.exchange.opened-memory", poolBlocks(1<<20, isShareable, isShareable)),
+	blind("pin-waits-for-an-unpin", "Freeing pinned memory waits for the device, as it may, but holds the lock that Pin needs meanwhile.",
+		"backend.prompt.waiters", func(f *hooks, d device) {
+			var registry sync.Mutex
+			var pinned table[sdk.Memory, bool]
+			streams := tableUntil[sdk.Stream](&f.destroyStream)
+			after(&f.newStream, func(_ sdk.StreamOptions, s sdk.Stream) { streams.put(s, s) })
+			after(&f.pin, func(_ []byte, m sdk.Memory) { _ = holding(&registry, func() error { pinned.put(m, true); return nil }) })
+			before(&f.free, func(m sdk.Memory) {
+				if _, ok := pinned.take(m); ok {
+					registry.Lock()
+					defer registry.Unlock()
+					for _, s := range streams.values() {
+						drain(d, s)
+					}
+				}
+			})
+		}),
 }
 
 const granule = 256

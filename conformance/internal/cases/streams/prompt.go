@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
+	"slices"
 	"sync"
 	"time"
 
@@ -217,6 +219,38 @@ func blockingOperations(t *harness.Trial) (calls []harness.Call) {
 	return calls
 }
 
+// releases returns a call for each kind of memory and of module, which releases one that no work uses. Such a call may wait
+// for queued work, and must hold up nobody else meanwhile. A backend may have a lock for each kind.
+func releases(t *harness.Trial) (calls []harness.Call) {
+	add := func(name string, create func(t *harness.Trial)) {
+		made, due := make(chan struct{}), make(chan struct{})
+		release := t.AtEnd(harness.Unblock, func() { close(due) })
+		// A trial releases what it has made when it ends, so this one is kept from ending until the call.
+		owner := t.InBackground(func() {
+			t.Apart(name, func(t *harness.Trial) {
+				func() { defer close(made); create(t) }()
+				<-due
+			})
+		})
+		<-made
+		calls = append(calls, harness.Call{Name: "a release", Make: func() { release(); owner.Join() }})
+	}
+	kinds := t.MemoryKinds()
+	for _, kind := range slices.Sorted(maps.Keys(kinds)) {
+		add("freeing "+kind+" memory", func(t *harness.Trial) { t.Allocate = kinds[kind]; t.Memory(small) })
+	}
+	if t.Has(sdk.CapPinnedMemory) {
+		add("freeing pinned memory", func(t *harness.Trial) { t.Pinned(small) })
+	}
+	if t.Has(sdk.CapKernels) {
+		add("unloading a module", func(t *harness.Trial) { t.ProbeModule() })
+	}
+	if t.HasFeature(feature.LibraryCalls) {
+		add("unloading a library", func(t *harness.Trial) { t.Load(probes.Library) })
+	}
+	return calls
+}
+
 // Prompt checks that calls return at once while a stream is held. It finds calls that wait for the whole device, and
 // locks that are held during a wait.
 var Prompt = []harness.Case{
@@ -238,17 +272,9 @@ var Prompt = []harness.Case{
 	harness.Rule("backend.prompt.waiters", harness.Core,
 		"No call that takes no context waits for other threads' waits, reads and writes.", func(t *harness.Trial) {
 			big := t.Memory(1 << 20)
-			var releases []harness.Call
+			var mayWait []harness.Call
 			if !t.Info.Accelerator { // A GPU's driver locks its driver context while a free or an unload waits.
-				unused := check.Get(t.Alloc(small, sdk.AllocOptions{}))
-				releases = append(releases, harness.Call{Name: "freeing", Make: func() { check.OK(t.Free(unused)) }})
-				if t.Has(sdk.CapKernels) {
-					m := check.Get(t.LoadModule(t.Ctx, check.Get(t.Probes())))
-					releases = append(releases, harness.Call{Name: "unloading", Make: func() { check.OK(t.UnloadModule(m)) }})
-				}
-			}
-			if !t.Info.Accelerator {
-				releases = append(releases, blockingOperations(t)...)
+				mayWait = append(releases(t), blockingOperations(t)...)
 			}
 			checkPromptCalls(t, t.Gate, func(at *standstill) (waiters []harness.Call) {
 				for _, ctx := range []context.Context{t.Ctx, context.WithoutCancel(t.Ctx)} {
@@ -258,7 +284,7 @@ var Prompt = []harness.Case{
 						harness.Call{Name: "a read", Make: func() { check.OK(t.Read(ctx, at.held, make([]byte, small), at.buffer)) }},
 						harness.Call{Name: "a write", Make: func() { check.OK(t.Write(ctx, at.held, big, make([]byte, big.Size))) }})
 				}
-				return append(waiters, releases...)
+				return append(waiters, mayWait...)
 			})
 		}),
 	harness.Rule("backend.prompt.other-streams", harness.Core,
