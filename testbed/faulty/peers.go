@@ -2,6 +2,7 @@ package faulty
 
 import (
 	"context"
+	"errors"
 	"sync"
 	"sync/atomic"
 
@@ -180,6 +181,23 @@ var peerBugs = []Bug{
 				}
 				previous.put(s, now)
 				return d.WaitPeerEvent(s, peer, e)
+			}
+		}),
+	blind("peer-keeps-its-last-source", "The source of the last peer copy stays mapped, so freeing it gives nothing back until the next.",
+		"backend.size.used-memory", func(f *hooks, d device) {
+			var source table[int, sdk.Memory]
+			var kept table[sdk.Memory, bool]
+			sources := shared(f.backend, &source)
+			f.copyPeer = func(s sdk.Stream, dst sdk.Region, peer int, src sdk.Region) error {
+				sources.put(peer, src.Memory)
+				return d.CopyPeer(s, dst, peer, src)
+			}
+			f.free = func(m sdk.Memory) (err error) {
+				kept.put(m, true)
+				for _, m := range kept.takeIf(func(m sdk.Memory, _ bool) bool { return m != sources.at(f.ordinal) }) {
+					err = errors.Join(err, d.Free(m))
+				}
+				return err
 			}
 		}),
 }

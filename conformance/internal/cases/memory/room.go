@@ -6,6 +6,7 @@ import (
 
 	"github.com/backplane/backplane/conformance/internal/check"
 	"github.com/backplane/backplane/conformance/internal/harness"
+	"github.com/backplane/backplane/conformance/internal/probes"
 	"github.com/backplane/backplane/dlpack"
 	"github.com/backplane/backplane/sdk"
 )
@@ -215,4 +216,57 @@ func checkAccounting(t *harness.Trial) {
 			other.Memory(2 * size)
 		}
 	})
+}
+
+// overwrite writes r in each way that the device has.
+func overwrite(t *harness.Trial, s sdk.Stream, r sdk.Region) {
+	for _, w := range t.Writers(s, r) {
+		check.OK(w.Queue(s))
+	}
+	t.Sync(s)
+}
+
+// readAll has r read by work of each kind that takes any memory as its input, and by a peer.
+func readAll(t *harness.Trial, s sdk.Stream, r sdk.Region) {
+	dst := t.Zeroed(s)
+	t.ExpectFillWorks(s, "the input", r, 0)
+	check.OK(t.Copy(s, dst, r))
+	if t.Offers(&sdk.OpCopyStrided.Operation) {
+		check.OK(t.CopyStrided(s, dst, r, harness.Dense(small)))
+	}
+	if t.Has(sdk.CapKernels) {
+		check.OK(t.Launch(s, probes.Axpy(t.Probe("bp_axpy"), dst, r, 1)))
+	}
+	if t.Has(sdk.CapCapture) {
+		t.RunAsGraph(s, func() { check.OK(t.Copy(s, dst, r)) })
+	}
+	t.Sync(s)
+	if t.Has(sdk.CapPeer) && t.Ordinal == 0 {
+		peer := t.Peer()
+		theirs := peer.Stream()
+		check.OK(peer.CopyPeer(theirs, peer.Zeroed(theirs), t.Ordinal, r))
+		peer.Sync(theirs)
+	}
+}
+
+// checkUsedMemoryReturns finds a backend that holds on to the last operand of some kind of work. That is one allocation
+// however long the program runs, so the checks for leaks do not see it.
+func checkUsedMemoryReturns(t *harness.Trial) {
+	s, size := t.Stream(), min(2*harness.MemorySlack, freeMemory(t)/16)&^0x1FFFFF
+	if size == 0 {
+		return
+	}
+	t.PrepareStrided()
+	for _, use := range []func(*harness.Trial, sdk.Stream, sdk.Region){overwrite, readAll} {
+		try := func(size int64) (free int64) {
+			t.Apart("using memory", func(t *harness.Trial) { use(t, s, t.Memory(size).Slice(0, small)) })
+			return freeMemory(t)
+		}
+		kept := size
+		for i := 0; i < tries && kept >= size/2; i++ {
+			before := try(small) // This takes the place of the operand that an earlier try left.
+			kept = before - try(size)
+		}
+		check.That(kept < size/2, "after work had used %d bytes and they were freed, %d bytes fewer are free", size, kept)
+	}
 }

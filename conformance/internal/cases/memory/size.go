@@ -246,4 +246,6 @@ var Sizes = []harness.Case{
 		"A request of any kind that found no room takes nothing, and succeeds once smaller blocks of any kind are freed.", checkRoomReturns),
 	harness.Rule("backend.size.accounting", sdk.CapMemoryInfo,
 		"Shareable memory counts as used, and freeing a handle of any kind gives back no more and no less than it took.", checkAccounting),
+	harness.Rule("backend.size.used-memory", sdk.CapMemoryInfo,
+		"Freeing memory gives it back, whichever work of the device or of a peer used it last.", checkUsedMemoryReturns),
 }
