@@ -2,9 +2,12 @@ package faulty
 
 import (
 	"cmp"
+	"context"
 	"encoding/binary"
 	"errors"
+	"slices"
 	"sync"
+	"time"
 
 	"github.com/backplane/backplane/internal/base/plain"
 	"github.com/backplane/backplane/sdk"
@@ -139,6 +142,20 @@ var stridedBugs = []Bug{
 				return run()
 			})(f, d)
 		}),
+	aimed("scatter-stores-its-gaps", "A strided copy loads its whole destination and stores it back, over what another stream wrote meanwhile.",
+		"backend.strided.interleaved", onCall(sdk.ExtCopy, func(d device, call *sdk.Call, run func() error) error {
+			p, ok := planOf(call)
+			if !ok || p.check() != nil {
+				return run()
+			}
+			return later(d, call.Stream, func(side sdk.Stream) error {
+				tile := pinned(d, slices.Clone(must(view(d, p.dst))))
+				time.Sleep(time.Millisecond)
+				scatter := sdk.Call{Op: call.Op, Stream: side, Regions: []sdk.Region{tile, p.src}, Payload: plain.Bytes(&p.StridedCopy)}
+				ctx := context.Background()
+				return errors.Join(d.Invoke(ctx, &scatter), d.Copy(side, p.dst, tile), d.SyncStream(ctx, side), d.Free(tile.Memory))
+			})
+		})),
 }
 
 // plan is a strided copy with its operands.

@@ -212,6 +212,9 @@ var Strided = []harness.Case{
 				})
 			}
 		}).With(feature.StridedCopies),
+	harness.Rule("backend.strided.interleaved", harness.Core,
+		"A strided copy does not write the bytes between its elements, which another stream may be writing.", checkInterleaved,
+	).With(feature.StridedCopies),
 	harness.Rule("backend.strided.regular", harness.Core,
 		"A strided copy is right where its sides are contiguous, or nearly so, and ignores the entries past its dimensions.",
 		func(t *harness.Trial) {
