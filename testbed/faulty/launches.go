@@ -1,6 +1,7 @@
 package faulty
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -150,6 +151,45 @@ var launchBugs = []Bug{
 					}
 				}
 				return d.Launch(s, l)
+			}
+		}),
+	blind("dependent-launch-overtakes-all", "A dependent launch also starts ahead of its stream's copies, fills, waits and gates.",
+		"backend.extended.in-order", onCall(sdk.ExtLaunch, func(d device, call *sdk.Call, run func() error) error {
+			if call.Op.Name != sdk.OpLaunch.Name {
+				return run()
+			}
+			l, err := sdk.DecodeLaunch(call)
+			if err != nil || !l.Dependent {
+				return run()
+			}
+			l.Dependent = false
+			call.Payload = l.Encode().Payload
+			s := call.Stream
+			if !busy(d, s) {
+				return run()
+			}
+			side, ended := must(d.NewStream(sdk.StreamOptions{})), must(d.NewEvent(sdk.EventOptions{}))
+			defer func() { _, _ = d.DestroyStream(side), d.DestroyEvent(ended) }()
+			call.Stream = side
+			if err := run(); err != nil {
+				return err
+			}
+			if err := d.RecordEvent(ended, side); err != nil {
+				return err
+			}
+			return d.WaitEvent(s, ended)
+		})).describing(func(_ *backend, _ int, info *sdk.DeviceInfo) { info.Properties[sdk.PropDependentLaunch] = int64(1) }),
+	blind("empty-library-argument-is-stale", "An empty buffer leaves a library call's argument as the previous call set it.",
+		"backend.library.modules", func(f *hooks, d device) {
+			signatures, last := libraryCalls(f, d), new(table[sdk.Kernel, sdk.Region])
+			before(&f.free, func(m sdk.Memory) { last.takeIf(func(_ sdk.Kernel, r sdk.Region) bool { return r.Memory == m }) })
+			f.launch = func(s sdk.Stream, l *sdk.Launch) error {
+				own := *l
+				if own.Args = slices.Clone(l.Args); len(signatures.at(l.Kernel)) > 0 {
+					own.Args[0].Region = cmp.Or(own.Args[0].Region, last.at(l.Kernel))
+					last.put(l.Kernel, own.Args[0].Region)
+				}
+				return d.Launch(s, &own)
 			}
 		}),
 }

@@ -102,6 +102,7 @@ func checkAccepted(t *harness.Trial, s sdk.Stream, l *sdk.Launch, want []byte, a
 				t.Follow(s, gated)
 			}
 			check.OK(launchWith(t, s, l, a))
+			t.ExpectBlocked(s, "it is held")
 			t.Expect(side, "the output, behind a gate or a wait,", out, make([]byte, out.Size))
 			open()
 			t.Expect(s, "the output", out, want)

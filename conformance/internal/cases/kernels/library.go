@@ -14,7 +14,8 @@ import (
 
 // The checks here are about how a backend makes a library call.
 
-// checkLibraryLaunches calls bp_fill with geometries that no kernel could have, and with attributes that must be refused.
+// checkLibraryLaunches calls bp_fill with geometries that no kernel could have, with attributes that must be refused, and with
+// an empty buffer after one that is not.
 func checkLibraryLaunches(t *harness.Trial, s sdk.Stream, fill sdk.Kernel) {
 	out := t.Memory(small)
 	l := probes.Alone(fill, sdk.Arg{Region: out}, sdk.Arg{})
@@ -36,6 +37,12 @@ func checkLibraryLaunches(t *harness.Trial, s sdk.Stream, fill sdk.Kernel) {
 				harness.ExpectValues[uint32](t, s, "the output", out, sample.Filled(small, uint32(l.Args[1].Bits), 4))
 			})
 		}
+		l.Args[0] = sdk.Arg{}
+		l.Args[1].Bits++
+		check.OK(launch())
+		harness.ExpectValues[uint32](t, s, "the last call's buffer, after a call with none,", out,
+			sample.Filled(small, uint32(l.Args[1].Bits-1), 4))
+		l.Args[0].Region = out
 	}
 }
 

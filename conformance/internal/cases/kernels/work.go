@@ -44,7 +44,7 @@ func launchStructs(t *harness.Trial, s sdk.Stream, k sdk.Kernel, out sdk.Region,
 	check.OK(t.QueueCall(s, withStructs(k, out, data).Encode()))
 }
 
-// extendedJobs returns an extended launch with no struct, and one with structs if the backend has that probe.
+// extendedJobs returns a plain extended launch, and those with structs, in clusters and dependent that the backend has.
 func extendedJobs(t *harness.Trial, _ sdk.Stream, dst sdk.Region) []harness.Job {
 	if dst.Size != small {
 		return nil
@@ -59,6 +59,16 @@ func extendedJobs(t *harness.Trial, _ sdk.Stream, dst sdk.Region) []harness.Job 
 		jobs = append(jobs, harness.Job{
 			Name: "a launch in clusters", Dst: dst, Want: probes.Counting(start + 1), Queue: func(s sdk.Stream) {
 				check.OK(launchWith(t, s, probes.Iota(iota, dst, start+1), sdk.LaunchAttributes{Cluster: probes.Line(2)}))
+			},
+		})
+	}
+	if declares(t, sdk.PropDependentLaunch) {
+		// The probes do not wait for the kernel before them, so that is one which does nothing. All other work comes first.
+		empty := t.ProbeOf(m, "bp_empty")
+		jobs = append(jobs, harness.Job{
+			Name: "a dependent launch", Dst: dst, Want: probes.Counting(start + 2), Calls: 2, Queue: func(s sdk.Stream) {
+				check.OK(t.Launch(s, probes.Alone(empty)))
+				check.OK(launchWith(t, s, probes.Iota(iota, dst, start+2), sdk.LaunchAttributes{Dependent: true}))
 			},
 		})
 	}
