@@ -89,4 +89,23 @@ var collectiveBugs = []Bug{
 				return run()
 			})(f, d)
 		}).on(theSimulator),
+	blind("long-exchange-goes-in-rounds", "An exchange of many pairs is cut into rounds, so a send never meets a receive of a later round.",
+		"backend.collective.exchanges", onCall(sdk.ExtCollective, func(_ device, call *sdk.Call, run func() error) error {
+			const round = 32
+			if call.Op.Name != sdk.OpExchange.Name {
+				return run()
+			}
+			e, err := sdk.DecodeExchange(call)
+			if err != nil || len(e.Routes) <= round {
+				return run()
+			}
+			regions := call.Regions
+			for first := 0; first < len(e.Routes) && err == nil; first += round {
+				end := min(first+round, len(e.Routes))
+				call.Regions = regions[2*first : 2*end]
+				call.Payload = sdk.Exchange{Group: e.Group, Routes: e.Routes[first:end]}.Encode()
+				err = run()
+			}
+			return err
+		})).on(theSimulator).hangs(),
 }

@@ -119,6 +119,7 @@ var Cases = append([]harness.Case{
 					g.run(g.exchanges(t, []int{5, sdk.MaxRepeated / 2, 1, 40}[i%4], harness.Pick[int64](t, 8, 1000)))
 				})
 			}
+			g.run(g.farApart(false), g.farApart(true))
 			for root := range len(g) {
 				g.run(g.scattering(1001, byte(root), root))
 			}

@@ -143,6 +143,32 @@ func (g group) exchanges(t *harness.Trial, pairs int, most int64) call {
 	return made
 }
 
+// farApart returns an exchange around the ring in which every send comes before every receive, or after. It has the most pairs
+// that a call can have, so it hangs on a backend that makes some of them and then the rest.
+func (g group) farApart(sendsFirst bool) call {
+	const transfers, size = sdk.MaxRepeated / 4, 8
+	made := call{name: fmt.Sprintf("exchange of %d sends and %[1]d receives, with the sends first: %t", transfers, sendsFirst)}
+	for i, r := range g {
+		route := sdk.Route{From: int32((i + len(g) - 1) % len(g)), To: int32((i + 1) % len(g))}
+		_, in := r.padded(inputLane, 1, sample.Noise(transfers*size, byte(i)))
+		whole, out := r.padded(outputLane, 1, make([]byte, in.Size))
+		copy(out.Mirror, sample.Noise(in.Size, byte(route.From)))
+		var receives, sends []sdk.Region
+		for at := int64(0); at < in.Size; at += size {
+			receives, sends = append(receives, out.Slice(at, size), sdk.Region{}), append(sends, sdk.Region{}, in.Slice(at, size))
+		}
+		regions := slices.Concat(receives, sends)
+		if sendsFirst {
+			regions = slices.Concat(sends, receives)
+		}
+		made.parts = append(made.parts, part{
+			in, func() { check.OK(r.exchange(slices.Repeat([]sdk.Route{route}, 2*transfers), regions...)) },
+			func() { r.Expect(r.stream, "what was received", whole.Region, whole.Mirror) },
+		})
+	}
+	return made
+}
+
 // everyKind returns a call of each operation, none in place, with about size bytes.
 func (g group) everyKind(t *harness.Trial, size int64) []call {
 	c, seed := sdk.Collective{DType: harness.Pick(t, typesOf(t)...), Reduction: harness.Pick(t, reductions...)}, byte(t.Rand.Uint32())
