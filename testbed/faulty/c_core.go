@@ -281,4 +281,45 @@ static bp_code launch_graph(`},
 		edit{"queues.c", "  /* A record that has failed is complete,",
 			`  if (POINTER(event, handle)->recorded_on == POINTER(stream, on)->serial) f = NULL;
   /* A record that has failed is complete,`}).withMandatoryProbes(),
+	inC("parked-stream-forgets-failure", "A stream that has been idle for a second is parked and reset, which loses a failure that nobody has asked for yet.",
+		"backend.timing.long",
+		edit{"queues.c", "      pthread_cond_wait(&s->changed, &d->lock);", `      struct timespec limit;
+      clock_gettime(CLOCK_REALTIME, &limit);
+      limit.tv_sec++;
+      if (pthread_cond_timedwait(&s->changed, &d->lock, &limit) != 0 && !s->head && !s->destroyed) {
+        /* Park the stream: its queue goes back to the device, and the next task starts on a clean one. */
+        s->tail = NULL;
+        memset(&s->mark, 0, sizeof s->mark);
+        pthread_cond_wait(&s->changed, &d->lock);
+      }`}),
+	inC("graph-drops-fill-that-kernel-reads", "A graph leaves out a fill that a later fill overwrites, also if a kernel between the two reads it.",
+		"backend.order.inputs",
+		edit{"capture.c", "static bp_code end_capture(", `/* Whether a fill is overwritten before a copy or a replay could read it. */
+static bool is_dead_fill(const job *j) {
+  if (j->replayed || j->work.kind != FILL || may_fault(&j->written)) return false;
+  const job *later = j->next;
+  for (int ahead = 0; later && ahead < 8; ahead++, later = later->next) {
+    if (later->replayed || later->work.kind == COPY) return false;
+    if (later->work.kind == CALL && later->work.call != run_launch) return false;
+    if (later->work.kind == FILL && later->work.dst == j->work.dst && later->work.size >= j->work.size) return true;
+  }
+  return false;
+}
+
+static graph *optimized(graph *g) {
+  for (job **link = &g->first; *link;) {
+    job *j = *link;
+    if (is_dead_fill(j)) {
+      *link = j->next;
+      free(j);
+    } else {
+      link = &j->next;
+    }
+  }
+  return g;
+}
+
+static bp_code end_capture(`},
+		edit{"capture.c", "HANDLE(dissolve_locked(d, c))", "HANDLE(optimized(dissolve_locked(d, c)))"},
+	).withMandatoryProbes(),
 }

@@ -90,7 +90,7 @@ func checkFirstWriter(t *harness.Trial, s sdk.Stream) {
 // checkReadBetween puts j between two operations that each overwrite all of its input. A backend that drops the first of them
 // as useless has overlooked that j reads it.
 func checkReadBetween(t *harness.Trial, s sdk.Stream, j harness.Job, input sdk.Region, spoil, restore func()) {
-	zero, result := func() { t.Set(s, input, 0) }, t.Memory(j.Dst.Size)
+	zero := func() { t.Set(s, input, 0) }
 	zero()
 	t.Sync(s)
 	j.Queue(s)
@@ -100,9 +100,10 @@ func checkReadBetween(t *harness.Trial, s sdk.Stream, j harness.Job, input sdk.R
 		before, first, last func()
 		want                []byte
 	}{{"fills", restore, zero, func() { t.Set(s, input, 0x3C) }, fromZeros}, {"copies", zero, restore, spoil, j.Want}} {
-		queue := func() { c.first(); j.Queue(s); check.OK(t.Copy(s, result, j.Dst)); c.last() }
+		queue := func() { c.first(); j.Queue(s); c.last() }
 		for _, captured := range slices.Compact([]bool{false, t.Has(sdk.CapCapture) && !j.Direct}) {
 			c.before()
+			t.Set(s, j.Dst, 9)
 			t.Sync(s)
 			if captured {
 				t.RunAsGraph(s, queue)
@@ -111,7 +112,7 @@ func checkReadBetween(t *harness.Trial, s sdk.Stream, j harness.Job, input sdk.R
 				queue()
 				open()
 			}
-			t.Expect(s, fmt.Sprintf("the result between two %s of its input, captured: %t,", c.name, captured), result, c.want)
+			t.Expect(s, fmt.Sprintf("the result between two %s of its input, captured: %t,", c.name, captured), j.Dst, c.want)
 		}
 	}
 }

@@ -130,12 +130,12 @@ var Timing = []harness.Case{
 			check.Refused("the time from a pending event to itself", check.ErrOf(t.Elapsed(a, a)), sdk.ErrNotReady)
 		}),
 	harness.Rule("backend.timing.long", harness.Core,
-		"Neither a gate nor a wait gives up after a while, and a time of seconds is measured whole.", func(t *harness.Trial) {
+		"No gate or wait gives up after a while, an idle stream forgets nothing, and seconds are measured whole.", func(t *harness.Trial) {
 			s, behind, r := t.Stream(), t.Stream(), t.Memory(small)
 			opts, idle := sdk.EventOptions{Timing: t.Has(sdk.CapTiming)}, t.NewKit()
 			jobs := t.Jobs(idle.Main, small)
 			idle.Round(0)
-			start, end := t.EventWith(opts), t.EventWith(opts)
+			start, end, expectUnchanged := t.EventWith(opts), t.EventWith(opts), leaveIdle(t)
 			least, most := timeGap(t, s, s, start, end, func() {
 				check.OK(t.WaitEvent(behind, end))
 				var waiters []*harness.Background
@@ -156,6 +156,7 @@ var Timing = []harness.Case{
 					t.Expect(idle.Main, "the result of "+j.Name, j.Dst, j.Want)
 				}
 				idle.Round(1)
+				expectUnchanged()
 			})
 			if opts.Timing {
 				between("the time", check.Get(t.Elapsed(start, end)), least, most)
