@@ -156,6 +156,39 @@ var sharingBugs = []Bug{
 				return m, err
 			}
 		}),
+	blind("lend-waits-for-last-writer",
+		"Lend waits for the stream that last queued a copy into the memory, although addresses are stable.",
+		"backend.prompt.held", func(f *hooks, d device) {
+			writers := tableUntil[sdk.Stream](&f.free)
+			f.copy = func(s sdk.Stream, dst, src sdk.Region) error {
+				writers.put(dst.Memory, s)
+				return d.Copy(s, dst, src)
+			}
+			f.lend = func(ctx context.Context, m sdk.Memory) (uintptr, error) {
+				if s, written := writers.get(m); written {
+					e := must(d.NewEvent(sdk.EventOptions{}))
+					defer func() { _ = d.DestroyEvent(e) }()
+					if d.RecordEvent(e, s) == nil && d.SyncEvent(ctx, e) != nil && ctx.Err() != nil {
+						return 0, ctx.Err()
+					}
+				}
+				return d.Lend(ctx, m)
+			}
+		}),
+	blind("failed-open-keeps-descriptor",
+		"An OpenMemory that fails, as on a full device, never closes its own copy of the descriptor.",
+		"backend.leak.errors", func(f *hooks, d device) {
+			var lost table[*os.File, bool]
+			f.openMemory = func(from sdk.SharedMemory) (sdk.Memory, error) {
+				m, err := d.OpenMemory(from)
+				if err != nil && from.File != nil {
+					if own, dupErr := shm.Dup(from.File); dupErr == nil {
+						lost.put(own, true)
+					}
+				}
+				return m, err
+			}
+		}),
 }
 
 // span is a range of addresses.

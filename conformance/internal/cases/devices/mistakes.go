@@ -5,6 +5,7 @@ import (
 	"errors"
 	"maps"
 	"math"
+	"os"
 	"slices"
 	"sync"
 	"time"
@@ -70,6 +71,16 @@ func mistakesOf(t *harness.Trial, s, side sdk.Stream) (calls []harness.Call) {
 	if t.Has(sdk.CapSharedMemory) {
 		calls = append(calls, harness.Call{Name: "a shareable allocation that fails", Make: func() {
 			check.Refused("sharing a pebibyte", check.ErrOf(t.Alloc(1<<50, sdk.AllocOptions{Shareable: true})), sdk.ErrOutOfMemory)
+		}})
+	}
+	// No other failure of an open can be forced. A GPU's driver may take such a file for a fault.
+	if t.Has(sdk.CapSharedMemory|sdk.CapDurableMemory) && !t.Info.Accelerator {
+		wrong := sdk.SharedMemory{File: check.Get(os.Open(os.DevNull)), Size: sdk.PlacementUnit}
+		t.AtEnd(harness.Release, func() { check.OK(wrong.File.Close()) })
+		calls = append(calls, harness.Call{Name: "opening a file that is no memory", Make: func() {
+			if m, err := t.OpenMemory(wrong); err == nil { // A backend need not look at the file before it is used.
+				check.OK(t.Free(m))
+			}
 		}})
 	}
 	calls = append(calls, mappingMistakes(t)...)

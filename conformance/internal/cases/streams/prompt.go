@@ -73,7 +73,7 @@ func promptCalls(t *harness.Trial, at *standstill) (calls []harness.Call) {
 	})
 	for _, size := range []int64{3, small, 5 << 20} {
 		for _, j := range t.Jobs(at.free, size) {
-			add(harness.Core, j.Name, func() { j.Queue(at.held) })
+			add(harness.Core, j.Name, func() { j.Queue(at.held); askAddresses(t, j.Dst); askAddresses(t, j.Inputs...) })
 		}
 	}
 	calls = append(calls, callsOnEarlierWork(t, at)...)
@@ -122,6 +122,18 @@ func promptCalls(t *harness.Trial, at *standstill) (calls []harness.Call) {
 		})
 	}
 	return calls
+}
+
+// askAddresses asks where each region lies, in the ways that need not wait for the work that uses it.
+func askAddresses(t *harness.Trial, regions ...sdk.Region) {
+	for _, r := range regions {
+		if t.Has(sdk.CapDLPack | sdk.CapStableAddresses) {
+			check.During("then lending its memory", func() { t.Loan(r) })
+		}
+		if t.Offers(&sdk.OpAddress.Operation) {
+			check.During("then asking for its memory's address", func() { t.AddressOf(r) })
+		}
+	}
 }
 
 // callsOnEarlierWork returns calls on handles that the held stream used before it was held. That work has finished, so
