@@ -184,6 +184,57 @@ var captureBugs = []Bug{
 				return err
 			}
 		}),
+	blind("captures-share-room-for-forks",
+		"The room for 16 streams that join is the device's, so captures that are in progress together each have less.",
+		"backend.graph.crowded", func(f *hooks, d device) {
+			const room = 16
+			var mu sync.Mutex                      // It guards origins and forks.
+			origins := map[sdk.Stream]sdk.Stream{} // For each capturing stream, the one on which its capture began.
+			forks := 0
+			recordedIn := tableUntil[sdk.Stream](&f.destroyEvent)
+			f.beginCapture = func(s sdk.Stream) error {
+				return holding(&mu, func() error {
+					err := d.BeginCapture(s)
+					if err == nil {
+						origins[s] = s
+					}
+					return err
+				})
+			}
+			beforeRecord(f, func(e sdk.Event, s sdk.Stream) {
+				mu.Lock()
+				defer mu.Unlock()
+				recordedIn.put(e, origins[s])
+			})
+			f.waitEvent = func(s sdk.Stream, e sdk.Event) error {
+				return holding(&mu, func() error {
+					origin := recordedIn.at(e)
+					joins := origin != 0 && origins[s] == 0
+					if joins && forks == room {
+						return sdk.Errorf(sdk.ErrCapture, "no more streams can join the capture")
+					}
+					err := d.WaitEvent(s, e)
+					if joins && err == nil {
+						origins[s] = origin
+						forks++
+					}
+					return err
+				})
+			}
+			f.endCapture = func(s sdk.Stream) (sdk.Graph, error) {
+				mu.Lock()
+				defer mu.Unlock()
+				for member, origin := range origins {
+					if origin == s {
+						delete(origins, member)
+						if member != s {
+							forks--
+						}
+					}
+				}
+				return d.EndCapture(s)
+			}
+		}),
 }
 
 var replayBugs = []Bug{

@@ -46,6 +46,25 @@ const crowd = 70
 // leastForks is how many streams the contract lets join any capture.
 const leastForks = 16
 
+// checkRoomOfEach makes as many captures of the streams as can each have leastForks, all in progress at once.
+func checkRoomOfEach(t *harness.Trial, side sdk.Stream, streams []sdk.Stream) {
+	if len(streams) <= leastForks {
+		return
+	}
+	s, forks, c, e := streams[0], streams[1:1+leastForks], newTally(t, side, leastForks), t.Event()
+	t.RunAsGraph(s, func() {
+		for i, fork := range forks {
+			t.FollowThrough(fork, s, e)
+			c.mark(fork, i)
+		}
+		checkRoomOfEach(t, side, streams[1+leastForks:])
+		for _, fork := range forks {
+			t.FollowThrough(s, fork, e)
+		}
+	})
+	c.shows(s, "after the graph of one of several captures with many forks", leastForks)
+}
+
 // checkCrowdedCaptures has a crowd of streams each in a capture of its own, and then all in one.
 func checkCrowdedCaptures(t *harness.Trial) {
 	s, streams := t.Stream(), t.Streams(crowd)
@@ -61,6 +80,7 @@ func checkCrowdedCaptures(t *harness.Trial) {
 		check.OK(t.LaunchGraph(s, g))
 		c.shows(s, "after the graph of one of many captures", i+1)
 	}
+	checkRoomOfEach(t, s, streams)
 	if t.IsIsolated() { // A refusal would come only at a later call.
 		streams = streams[:leastForks]
 	}
