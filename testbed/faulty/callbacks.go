@@ -2,6 +2,7 @@ package faulty
 
 import (
 	"errors"
+	"sync"
 	"sync/atomic"
 
 	"github.com/backplane/backplane/internal/base/handle"
@@ -130,6 +131,40 @@ var callbackBugs = []Bug{
 				return d.Close()
 			}
 		}).hangs(),
+	blind("callback-batch-spans-peer-wait",
+		"Callbacks in a row are delivered as one batch, and a wait for a peer's event does not end the batch, so a callback overtakes it.",
+		"backend.order.separated", func(f *hooks, d device) {
+			type batch struct {
+				fns     []func()
+				count   int
+				started bool
+			}
+			var mu sync.Mutex // It guards every batch.
+			counts := countWork(f, d, cmdCallback, cmdPeerWait)
+			latest := tableUntil[*batch](&f.destroyStream)
+			f.callback = func(s sdk.Stream, fn func()) error {
+				mu.Lock()
+				defer mu.Unlock()
+				if b := latest.at(s); b != nil && !b.started && b.count == counts.at(s) {
+					b.fns = append(b.fns, fn)
+					return nil
+				}
+				b := &batch{fns: []func(){fn}, count: counts.at(s)}
+				err := d.Callback(s, func() {
+					mu.Lock()
+					fns := b.fns
+					b.fns, b.started = nil, true
+					mu.Unlock()
+					for _, fn := range fns {
+						fn()
+					}
+				})
+				if err == nil {
+					latest.put(s, b)
+				}
+				return err
+			}
+		}),
 }
 
 // threads stands for a pool of n threads. Its result wraps functions so that no more than n of them run at once.

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/backplane/backplane/conformance/internal/check"
 	"github.com/backplane/backplane/conformance/internal/harness"
@@ -73,6 +74,42 @@ func checkDestroyedWaits(t *harness.Trial, first, second, early int) {
 	defer cancel()
 	check.Refused(fmt.Sprintf("a wait for a record behind %s and %s, of which only number %d has ended,",
 		blockers[first].name, blockers[second].name, early+1), t.SyncEvent(ctx, end), context.DeadlineExceeded)
+}
+
+// checkSeparated queues two of each kind of operation behind a gate, with b between them. A backend that gathers operations
+// of one kind into a batch must end the batch at b.
+func checkSeparated(t *harness.Trial, b blocker) {
+	s, other, side := t.Stream(), t.Stream(), t.Stream()
+	separated := func(first, second, expectNotRun func()) {
+		start := t.Gate(s)
+		first()
+		open := b.block(t, s, other)
+		second()
+		t.Issued()()
+		start()
+		ctx, cancel := context.WithTimeout(t.Ctx, check.Patience/10)
+		defer cancel()
+		check.Refused("a wait for the stream", t.SyncStream(ctx, s), context.DeadlineExceeded)
+		expectNotRun()
+		open()
+		t.Sync(s)
+	}
+	earlier, later := t.Jobs(side, small), t.Jobs(side, small)
+	for i, j := range later {
+		unwritten := sample.Repeat(j.Dst.Size, 9)
+		t.Store(side, j.Dst, unwritten)
+		separated(func() { earlier[i].Queue(s) }, func() { j.Queue(s) }, func() { t.Expect(side, "the destination of "+j.Name, j.Dst, unwritten) })
+		t.Expect(s, "the result of "+j.Name, j.Dst, j.Want)
+	}
+	if t.Has(sdk.CapCallbacks) {
+		var ran atomic.Int32
+		call := func() { check.OK(t.Callback(s, func() { ran.Add(1) })) }
+		separated(call, call, func() {
+			check.Eventually(t.Ctx, "the first callback", func() bool { return ran.Load() > 0 })
+			time.Sleep(check.Patience / 10)
+			check.That(ran.Load() == 1, "the second callback ran")
+		})
+	}
 }
 
 // Lone checks one operation on a stream that has nothing else. Backends have shortcuts for an idle stream, and each kind
@@ -163,6 +200,12 @@ var Lone = []harness.Case{
 					check.That(check.Within(t.Timeout/2, func() { <-called }), "the callback after %s never ran", j.Name)
 					t.Expect(side, "once a later callback has run, the end of "+j.Name, end, j.Want[size-64:])
 				}
+			}
+		}),
+	harness.Rule("backend.order.separated", harness.Core,
+		"Of two operations of one kind, the second waits for a gate, an event or a callback that lies between them.", func(t *harness.Trial) {
+			for _, b := range queuedBlockersOf(t) {
+				check.During("with "+b.name+" between", func() { checkSeparated(t, b) })
 			}
 		}),
 	harness.Rule("backend.order.destroyed-waits", harness.Core,
