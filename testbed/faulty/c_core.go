@@ -322,4 +322,7 @@ static graph *optimized(graph *g) {
 static bp_code end_capture(`},
 		edit{"capture.c", "HANDLE(dissolve_locked(d, c))", "HANDLE(optimized(dissolve_locked(d, c)))"},
 	).withMandatoryProbes(),
+	inC("module-name-ends-at-nul", "Code is compared as a C string, so a module's name with a NUL and anything after it loads.", "backend.module.near-misses",
+		edit{"launch.c", "if (strlen(m->name) == size && memcmp(m->name, name, size) == 0) return m;",
+			"if (strlen(m->name) <= size && strncmp(m->name, (const char *)name, size) == 0) return m;"}),
 }

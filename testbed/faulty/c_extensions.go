@@ -134,4 +134,37 @@ var extensionBugsInC = []Bug{
 		"backend.blas.range",
 		edit{"blas.c", "((float *)m->data)[at] = (float)x;", "((float *)m->data)[at] = fabs(x) < 0x1p-126 ? copysignf(0, (float)x) : (float)x;"},
 	).withMandatoryProbes(),
+	inC("struct-cached-by-checksum",
+		"A large struct is not uploaded again if its words have the sum of the last one's, so one with the same words in another order is stale.", "backend.launch.structs",
+		edit{"capture.c", "  uint64_t last_capture_id;\n", `  uint64_t last_capture_id;
+  char constants[4096]; /* The last large struct of a launch. */
+  size_t constants_size;
+  uint32_t constants_sum;
+`},
+		edit{"launches.c", "static bp_code launch_extended(", `static void upload_constants(bp_device *d, argument *a) {
+  full_device *f = FULL(d);
+  uint32_t sum = 0, word;
+  for (size_t at = 0; at + sizeof word <= a->size; at += sizeof word) {
+    memcpy(&word, (const char *)a->data + at, sizeof word);
+    sum += word;
+  }
+  pthread_mutex_lock(&d->lock);
+  if (f->constants_size != a->size || f->constants_sum != sum) {
+    memcpy(f->constants, a->data, a->size);
+    f->constants_size = a->size;
+    f->constants_sum = sum;
+  }
+  memcpy(a->data, f->constants, a->size);
+  pthread_mutex_unlock(&d->lock);
+}
+
+static bp_code launch_extended(`},
+		edit{"launches.c", "  if (keep_structs(&j, call, struct_at)) return submit(d, call->stream, j, error);\n", `  if (keep_structs(&j, call, struct_at)) {
+    queued_launch *q = j.work.data;
+    for (size_t i = 0; i < call->region_count; i++) {
+      if (struct_at[i] && q->args[i].size > 256) upload_constants(d, &q->args[i]);
+    }
+    return submit(d, call->stream, j, error);
+  }
+`}),
 }

@@ -175,6 +175,50 @@ var moduleBugs = []Bug{
 				return answerFrom(&known, string(call.Payload), call, run)
 			})(f, d)
 		}).on(theXLA),
+	blind("unloaded-library-is-revived",
+		"A module of library calls is parked when it is unloaded, and the next load of its name gets it back with its old state.",
+		"backend.library.modules", func(f *hooks, d device) {
+			type lookup struct {
+				module    sdk.Module
+				signature string
+			}
+			var names table[sdk.Module, string]
+			var parked table[string, sdk.Module]
+			var found table[lookup, sdk.Kernel]
+			f.loadModule = func(ctx context.Context, src sdk.Source) (m sdk.Module, err error) {
+				if src.Format != sdk.FormatHostBuiltin {
+					return d.LoadModule(ctx, src)
+				}
+				m, ok := parked.take(string(src.Code))
+				if !ok {
+					if m, err = d.LoadModule(ctx, src); err != nil {
+						return 0, err
+					}
+				}
+				names.put(m, string(src.Code))
+				return m, nil
+			}
+			f.kernel = func(m sdk.Module, name string, params []sdk.Param) (sdk.Kernel, error) {
+				find := func() (sdk.Kernel, error) { return d.Kernel(m, name, params) }
+				if _, library := names.get(m); !library {
+					return find()
+				}
+				return found.cached(lookup{m, fmt.Sprintf("%q %#v", name, params)}, find)
+			}
+			f.unloadModule = func(m sdk.Module) error {
+				if name, library := names.take(m); library && parked.first(name, m) == m {
+					return nil
+				}
+				found.takeIf(func(l lookup, _ sdk.Kernel) bool { return l.module == m })
+				return d.UnloadModule(m)
+			}
+			f.close = func() error {
+				for _, m := range parked.values() {
+					_ = d.UnloadModule(m)
+				}
+				return d.Close()
+			}
+		}),
 }
 
 // sourceKey is the key of src in a cache of builds.

@@ -145,7 +145,18 @@ var ExtendedLaunches = []harness.Case{
 		"A kernel gets each struct whole, as it was when the launch was queued or captured.", func(t *harness.Trial) {
 			s, k, outs := t.Stream(), t.Probe("bp_struct"), []sdk.Region{t.Memory(structSize), t.Memory(structSize)}
 			for round := range t.Rounds(4, 20) {
-				want := func(i int) []byte { return sample.Noise(structSize, byte(2*round+i)) }
+				want := func(i int) []byte {
+					if round%2 == 0 {
+						return sample.Noise(structSize, byte(2*round+i))
+					}
+					// The two launches have the same words in another order, and so any sum of the words is the same.
+					data := sample.Noise(structSize, byte(2*round))
+					for _, words := range [][]byte{data[:8], data[1024:1040]} {
+						half := i * len(words) / 2
+						copy(words, slices.Concat(words[half:], words[:half]))
+					}
+					return data
+				}
 				queue := func() {
 					for i, out := range outs {
 						launchStructs(t, s, k, out, want(i))
@@ -261,13 +272,18 @@ var ExtendedLaunches = []harness.Case{
 			}
 			checkLibraryLaunches(t, s, k)
 			checkCallCounts(t, s, m, t.Load(probes.Library))
+			for range 3 {
+				t.Apart("after another load was unloaded", func(t *harness.Trial) { checkCallCounts(t, s, t.Load(probes.Library)) })
+			}
 			for _, name := range []string{"bp_fil", "bp_fill2", "BP_FILL"} {
 				check.Refused("asking for "+name, check.ErrOf(t.Kernel(m, name, probes.Signatures["bp_fill"])), sdk.ErrNotFound)
 			}
 			callFill(t, s, k, sdk.Region{}, 9)
 			t.Expect(s, "the earlier output, after a call with an empty buffer,", out, sample.Filled(small, 4, 4))
-			check.Refused("an unknown library", check.ErrOf(t.LoadModule(t.Ctx, probes.Source(sdk.FormatHostBuiltin, "backplane-probe"))),
-				sdk.ErrCompile)
+			for _, name := range []string{"backplane-probe", "backplane-probes2", "backplane-probes\x002"} {
+				check.Refused(fmt.Sprintf("the unknown library %q", name),
+					check.ErrOf(t.LoadModule(t.Ctx, probes.Source(sdk.FormatHostBuiltin, name))), sdk.ErrCompile)
+			}
 			t.ChurnCostly(func() {
 				t.Apart("loading a library", func(t *harness.Trial) {
 					callFill(t, s, t.ProbeOf(t.Load(probes.Library), "bp_fill"), out, 1)

@@ -201,6 +201,7 @@ var Modules = []harness.Case{
 			}
 			if good.Format == sdk.FormatBuiltin { // Other code may stay valid when it is cut or extended.
 				codes["a name that is cut short"], codes["a longer name"] = good.Code[:len(good.Code)-1], append(slices.Clone(good.Code), '2')
+				codes["a name that goes on after a zero byte"] = append(slices.Clone(good.Code), 0, '2')
 			}
 			for name, code := range codes {
 				m, err := t.LoadModule(t.Ctx, sdk.Source{Format: good.Format, Code: code, Options: good.Options})
