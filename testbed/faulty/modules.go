@@ -6,7 +6,9 @@ import (
 	"encoding/binary"
 	"fmt"
 	"maps"
+	"path"
 	"slices"
+	"sync"
 
 	"golang.org/x/sys/unix"
 
@@ -219,6 +221,51 @@ var moduleBugs = []Bug{
 				return d.Close()
 			}
 		}),
+	blind("log-of-latest-compilation", "The log of a compiled module is that of the device's latest compilation.",
+		"backend.compiler.parts", func(f *hooks, d device) {
+			var mu sync.Mutex // It guards latest, and keeps that module loaded while it is read.
+			var latest sdk.Module
+			compiled := tableUntil[bool](&f.unloadModule)
+			f.loadModule = func(ctx context.Context, src sdk.Source) (sdk.Module, error) {
+				m, err := d.LoadModule(ctx, src)
+				if err == nil && src.Format == sdk.FormatCUDA {
+					compiled.put(m, true)
+					mu.Lock()
+					defer mu.Unlock()
+					latest = m
+				}
+				return m, err
+			}
+			before(&f.unloadModule, func(m sdk.Module) {
+				mu.Lock()
+				defer mu.Unlock()
+				if latest == m {
+					latest = 0
+				}
+			})
+			onOperation(sdk.OpReadModule.Operation, func(_ device, call *sdk.Call, page *sdk.ModulePage, run func() error) error {
+				return holding(&mu, func() error {
+					if page.Part == sdk.PartLog && latest != 0 && compiled.at(sdk.Module(call.Handles[0])) {
+						call.Handles = []uint64{uint64(latest)}
+					}
+					return run()
+				})
+			})(f, d)
+		}).on(theSimulator),
+	blind("headers-keyed-by-base-name", "Headers are stored under their base names, so two in different folders get one text.",
+		"backend.compiler.templates", func(f *hooks, d device) {
+			f.loadModule = func(ctx context.Context, src sdk.Source) (sdk.Module, error) {
+				texts, names := map[string][]byte{}, slices.Sorted(maps.Keys(src.Headers))
+				for _, name := range names {
+					texts[path.Base(name)] = src.Headers[name]
+				}
+				src.Headers = maps.Clone(src.Headers)
+				for _, name := range names {
+					src.Headers[name] = texts[path.Base(name)]
+				}
+				return d.LoadModule(ctx, src)
+			}
+		}).on(theSimulator),
 }
 
 // sourceKey is the key of src in a cache of builds.

@@ -32,14 +32,15 @@ template <class T, int N> __global__ void store(T *out) { *out = BASE + N * STEP
 }
 
 // checkManyInputs compiles a source that needs twenty headers and options, and has no names. No header ends where a C string
-// would.
+// would, and some headers' names differ only in their folder.
 func checkManyInputs(t *harness.Trial, s sdk.Stream) {
 	src, sum := sdk.Source{Format: sdk.FormatCUDA, Headers: map[string][]byte{}}, "0"
 	for i := range 20 {
 		text := fmt.Sprintf("#define HEADER%d %[1]d\n", i)
-		src.Headers[fmt.Sprint("h", i, ".h")] = []byte(text + "#error past the end")[:len(text)]
+		name := fmt.Sprintf("%sh%d.h", []string{"", "a/", "b/", "b/a/"}[i%4], i/4)
+		src.Headers[name] = []byte(text + "#error past the end")[:len(text)]
 		src.Options = append(src.Options, fmt.Sprintf("-DOPTION%d=%[1]d", i))
-		src.Code, sum = fmt.Appendf(src.Code, "#include \"h%d.h\"\n", i), sum+fmt.Sprintf(" + HEADER%d + OPTION%[1]d", i)
+		src.Code, sum = fmt.Appendf(src.Code, "#include %q\n", name), sum+fmt.Sprintf(" + HEADER%d + OPTION%[1]d", i)
 	}
 	src.Code = fmt.Appendf(src.Code, `extern "C" __global__ void store(unsigned *out) { *out = %s; }`, sum)
 	checkStores(t, s, t.Load(src), "store", 380)
@@ -183,6 +184,8 @@ extern "C" __global__ void store(unsigned *out) { *out = numbers[threadIdx.x + 1
 			}
 			clean := readModule(t, t.Load(templated("10")), sdk.PartLog)
 			check.That(!bytes.Contains(clean, []byte("bp_warns")), "a module's log has the warning of another: %q", clean)
+			check.Same("the log, after another module was compiled,", readModule(t, m, sdk.PartLog), log)
+			check.Same("the image, after another module was compiled,", readModule(t, m, sdk.PartImage), image)
 		}).With(feature.Format(sdk.FormatCUDA)).With(feature.Compiler).Slowly(),
 	harness.Rule("backend.compiler.named-variables", sdk.CapKernels,
 		"A variable is found under the name that the source gave, at the address where kernels see it, and keeps to its size.",
