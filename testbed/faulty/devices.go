@@ -5,6 +5,7 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"slices"
 	"sync/atomic"
 
 	"golang.org/x/sys/unix"
@@ -93,6 +94,52 @@ var deviceBugs = []Bug{
 					_ = g.owner.device.Release(g.handle)
 				}
 				return d.Close()
+			}
+		}),
+	blind("free-unregisters-loan-on-all-devices",
+		"Freeing borrowed memory also ends the handles that other devices have for the same address.",
+		"backend.devices.common-pages", func(f *hooks, d device) {
+			type loan struct {
+				ordinal int
+				memory  sdk.Memory
+			}
+			type registry struct {
+				addresses table[loan, uintptr]
+				ended     table[loan, bool]
+			}
+			all := shared(f.backend, new(registry))
+			f.borrow = func(addr uintptr, size int64, opts sdk.AllocOptions) (sdk.Memory, error) {
+				m, err := d.Borrow(addr, size, opts)
+				if err == nil {
+					all.addresses.put(loan{f.ordinal, m}, addr)
+				}
+				return m, err
+			}
+			before(&f.free, func(m sdk.Memory) {
+				all.ended.take(loan{f.ordinal, m})
+				if addr, ok := all.addresses.take(loan{f.ordinal, m}); ok {
+					for _, other := range all.addresses.takeIf(func(l loan, a uintptr) bool { return a == addr && l.ordinal != f.ordinal }) {
+						all.ended.put(other, true)
+					}
+				}
+			})
+			ended := func(r sdk.Region) bool { return all.ended.at(loan{f.ordinal, r.Memory}) }
+			unregistered := sdk.Errorf(sdk.ErrInvalidArgument, "the host memory is not registered")
+			watch(f, d, func(c command) error {
+				own := c.regions
+				if c.kind == cmdPeerCopy {
+					own = own[:1]
+				}
+				if slices.ContainsFunc(own, ended) {
+					return unregistered
+				}
+				return c.queue()
+			})
+			f.read = func(ctx context.Context, s sdk.Stream, dst []byte, src sdk.Region) error {
+				if ended(src) {
+					return unregistered
+				}
+				return d.Read(ctx, s, dst, src)
 			}
 		}),
 }

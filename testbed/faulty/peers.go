@@ -200,6 +200,22 @@ var peerBugs = []Bug{
 				return err
 			}
 		}),
+	blind("close-fails-others-pending-peer-copies",
+		"Closing a device rebuilds all peer mappings, which fails the copies that are still queued between other devices.",
+		"backend.devices.reopen-beside", func(f *hooks, d device) {
+			f.copyPeer = func(s sdk.Stream, dst sdk.Region, peer int, src sdk.Region) error {
+				generation := f.backend.closes.Load()
+				if err := d.CopyPeer(s, dst, peer, src); err != nil || capturing(d, s) {
+					return err
+				}
+				return later(d, s, func(sdk.Stream) error {
+					if f.backend.closes.Load() != generation {
+						return sdk.Errorf(sdk.ErrWorkFailed, "the mapping of device %d is stale", peer)
+					}
+					return nil
+				})
+			}
+		}),
 }
 
 // refusePeers makes CopyPeer fail whenever refuses says so of the peer's ordinal.

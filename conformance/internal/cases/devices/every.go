@@ -18,6 +18,8 @@ import (
 	"github.com/backplane/backplane/conformance/internal/sample"
 	"github.com/backplane/backplane/internal/driver"
 	"github.com/backplane/backplane/internal/load"
+	"github.com/backplane/backplane/internal/sys/ffi"
+	"github.com/backplane/backplane/internal/sys/shm"
 	"github.com/backplane/backplane/sdk"
 )
 
@@ -69,6 +71,46 @@ func readyExtensions(t *harness.Trial) (use func()) {
 	return use
 }
 
+// copyFromThird queues on s a wait for the device with that ordinal and a copy from it, if there are at least three devices and
+// the two are peers. The result checks the copy.
+func copyFromThird(t *harness.Trial, s sdk.Stream, ordinal int) (expect func()) {
+	if len(t.Subject.Devices) < 3 || !t.Has(sdk.CapPeer) || !t.On(ordinal).Has(sdk.CapPeer) {
+		return func() {}
+	}
+	third, dst, data := t.On(ordinal), t.Memory(small), sample.Noise(small, 3)
+	theirs := third.Stream()
+	check.OK(t.WaitPeerEvent(s, ordinal, third.Recorded(theirs)))
+	check.OK(t.CopyPeer(s, dst, ordinal, third.MemoryWith(theirs, data)))
+	return func() { t.Expect(s, "a held copy from "+third.Name(), dst, data) }
+}
+
+// checkCommonPages lends the same pages of the host to every device, and frees one device's handle after another. A backend
+// whose driver registers pages for the whole process must count those handles.
+func checkCommonPages(t *harness.Trial) {
+	pages, data := check.Get(shm.Private(small)), sample.Noise(small, 1)
+	t.FreeAtEnd(pages.Close)
+	copy(pages.Bytes, data)
+	var frees, uses []func()
+	for _, d := range t.AllDevices() {
+		if d.Info.Accelerator || !d.Has(sdk.CapDLPack) || !d.Info.DLPack.Type.IsHost() || d.Info.ImportAlignment > small {
+			continue
+		}
+		s, dst, m := d.Stream(), d.Memory(small), check.Get(d.Borrow(ffi.Address(pages.Bytes), small, harness.BytesOf(small)))
+		frees = append(frees, t.AtEnd(harness.Release, func() { check.OK(d.Free(m)) }))
+		uses = append(uses, func() {
+			d.Set(s, dst, 0)
+			check.OK(d.Copy(s, dst, sdk.Region{Memory: m, Size: small}))
+			d.Expect(s, "a copy of the pages that "+d.Name()+" has borrowed", dst, data)
+		})
+	}
+	for i, free := range frees {
+		for _, use := range uses[i:] {
+			use()
+		}
+		free()
+	}
+}
+
 // Every checks the backend's other devices, and that devices and instances of the backend do not disturb one another.
 var Every = []harness.Case{
 	onOthers("memory", "The rules of memory hold on every device.", memory.Basics, Limits, programs.Data),
@@ -114,6 +156,9 @@ var Every = []harness.Case{
 				kits[i].Expect(kits[i].Main, "the memory of "+kits[i].Name(), kept[i], sample.Noise(small, byte(i)))
 			})
 		}).With(feature.SeveralDevices),
+	harness.Rule("backend.devices.common-pages", sdk.CapDLPack,
+		"Several devices can borrow the same pages of the host, and each handle outlives the others.", checkCommonPages,
+	).With(feature.SeveralDevices),
 	harness.Rule("backend.devices.reopen", harness.Core,
 		"A device that was closed opens again as good as new, and the description stays as it was.", func(t *harness.Trial) {
 			for round := range t.CostlyRounds(2, 20) {
@@ -148,6 +193,7 @@ var Every = []harness.Case{
 					r, reopen := other.Zeroed(held), func() { t.Subject.Reopen(t.Ctx, closed.Tracked, func() { k.Round(0) }) }
 					open := other.Gate(held)
 					other.Set(held, r, 1)
+					expectCopied := copyFromThird(other, held, (i+2)%len(devices))
 					if other.Has(sdk.CapCapture) {
 						g := other.Capture(capturer, func() { other.Set(capturer, r.Slice(0, 1), 2); reopen() })
 						check.OK(other.LaunchGraph(capturer, g))
@@ -158,6 +204,7 @@ var Every = []harness.Case{
 					other.ExpectBlocked(held, "its gate is closed")
 					open()
 					other.Expect(held, "what held work wrote", r, sample.Repeat(small, 1))
+					expectCopied()
 					useExtensions()
 					t.Subject.Reopen(t.Ctx, closed.Tracked, func() { useExtensions(); useAll(other, 0) })
 					useAll(closed, i)
