@@ -57,3 +57,15 @@ func onOperation[In any](op sdk.Operation, replace func(d device, call *sdk.Call
 		})
 	})
 }
+
+// afterOperation calls fn with each call of op that has succeeded.
+func afterOperation(f *hooks, op sdk.Operation, fn func(*sdk.Call)) {
+	next := f.invoke
+	f.invoke = func(ctx context.Context, call *sdk.Call) error {
+		err := next(ctx, call)
+		if err == nil && call.Op.Extension == op.Extension && call.Op.Name == op.Name {
+			fn(call)
+		}
+		return err
+	}
+}

@@ -2,7 +2,9 @@ package faulty
 
 import (
 	"errors"
+	"os"
 	"slices"
+	"sync/atomic"
 
 	"github.com/backplane/backplane/internal/base/plain"
 	"github.com/backplane/backplane/internal/sys/shm"
@@ -138,5 +140,61 @@ var placementBugs = []Bug{
 				}
 				return err
 			})(f, d)
+		}),
+	blind("grow-remembers-a-refusal",
+		"A size that Grow has refused stays refused until this device frees something, although another has made room.",
+		"backend.size.room-returns", func(f *hooks, d device) {
+			var refused table[sdk.Memory, int64]
+			before(&f.free, func(sdk.Memory) { refused.takeIf(func(sdk.Memory, int64) bool { return true }) })
+			onOperation(sdk.OpGrow.Operation, func(_ device, call *sdk.Call, _ *struct{}, run func() error) error {
+				r := call.Regions[0]
+				if size, ok := refused.get(r.Memory); ok && r.Size >= size {
+					return sdk.Errorf(sdk.ErrOutOfMemory, "no room to grow to %d bytes", r.Size)
+				}
+				err := run()
+				if errors.Is(err, sdk.ErrOutOfMemory) {
+					refused.put(r.Memory, r.Size)
+				}
+				return err
+			})(f, d)
+		}),
+	blind("borrowed-address-counts-from-its-page", "The address of borrowed memory counts from the start of its first page.",
+		"backend.address.offsets", func(f *hooks, d device) {
+			leads := tableUntil[uint64](&f.free)
+			f.borrow = func(addr uintptr, size int64, opts sdk.AllocOptions) (sdk.Memory, error) {
+				m, err := d.Borrow(addr, size, opts)
+				leads.put(m, uint64(addr)%uint64(os.Getpagesize()))
+				return m, err
+			}
+			afterOperation(f, sdk.OpAddress.Operation, func(call *sdk.Call) {
+				address, _ := plain.Decode[uint64](call.Result)
+				address -= leads.at(call.Regions[0].Memory)
+				call.Result = plain.Bytes(&address)
+			})
+		}),
+	blind("grow-clears-on-the-last-stream", "Grow clears the new part on the stream that was used last, and does not wait for that.",
+		"backend.growing.in-use", func(f *hooks, d device) {
+			var last atomic.Uint64
+			usable := tableUntil[int64](&f.free)
+			onCommand(f, d, cmdFill, func(c command) error { last.Store(uint64(c.stream)); return c.queue() })
+			afterOperation(f, sdk.OpGrow.Operation, func(call *sdk.Call) {
+				r, s := call.Regions[0], sdk.Stream(last.Load())
+				if old := usable.at(r.Memory); r.Size > old {
+					usable.put(r.Memory, r.Size)
+					if s != 0 && busy(d, s) {
+						_ = d.Fill(s, r.Slice(old, r.Size-old), 0, 1)
+					}
+				}
+			})
+		}),
+	blind("freeing-grown-memory-punches-its-file", "Freeing growing memory discards its pages, also from a file that others still have.",
+		"backend.growing.shared", func(f *hooks, d device) {
+			var grown table[sdk.Memory, sdk.Region]
+			afterOperation(f, sdk.OpGrow.Operation, func(call *sdk.Call) { grown.put(call.Regions[0].Memory, call.Regions[0]) })
+			before(&f.free, func(m sdk.Memory) {
+				if r, ok := grown.take(m); ok {
+					_ = zero(d, r)
+				}
+			})
 		}),
 }

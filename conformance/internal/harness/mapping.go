@@ -118,9 +118,17 @@ func OpenedMemory(t *Trial, size int64) sdk.Region {
 	return t.Opened(t.Share(t.MemoryOf(size, sdk.AllocOptions{Shareable: true})), size)
 }
 
-// BorrowedMemory is a [Variant.Allocate] whose memory is borrowed, for a device with stable addresses.
+// BorrowedMemory is a [Variant.Allocate] whose memory is borrowed, for a device with stable addresses. Where addresses
+// are pointers, it starts inside its owner's allocation, as a part of another library's pool does.
 func BorrowedMemory(t *Trial, size int64) sdk.Region {
-	return t.Borrowed(t.Loan(t.MemoryOf(size, sdk.AllocOptions{})), size)
+	var start int64
+	if !t.Info.DLPack.Type.HasHandles() {
+		start = max(Margin, t.Info.ImportAlignment)
+		if t.Aligned(start) != start {
+			start = 0
+		}
+	}
+	return t.Borrowed(t.Loan(t.MemoryOf(start+size, sdk.AllocOptions{}))+uintptr(start), size)
 }
 
 // MemoryKinds returns, by name, a [Variant.Allocate] for each kind of memory that the device has.

@@ -17,6 +17,9 @@ type Writer struct {
 	Direct bool
 }
 
+// GraphWriter is the name of the writer that launches a graph.
+const GraphWriter = "a graph's fill"
+
 // Writers returns each way in which the device can overwrite all of dst. The bytes that they leave are unlikely to be the
 // present ones. It prepares their memory through s.
 func (t *Trial) Writers(s sdk.Stream, dst sdk.Region) (writers []Writer) {
@@ -69,7 +72,7 @@ func (t *Trial) Writers(s sdk.Stream, dst sdk.Region) (writers []Writer) {
 	writers = append(writers, Writer{"a write", func(s sdk.Stream) error { return t.Write(t.Ctx, s, dst, data[4:]) }, true})
 	if t.Has(sdk.CapCapture) {
 		g := t.Capture(s, func() { t.Set(s, dst, 0x48) })
-		writers = append(writers, Writer{"a graph's fill", func(s sdk.Stream) error { return t.LaunchGraph(s, g) }, true})
+		writers = append(writers, Writer{GraphWriter, func(s sdk.Stream) error { return t.LaunchGraph(s, g) }, true})
 	}
 	if t.Has(sdk.CapPeer) && t.Ordinal == 0 && !t.isElsewhere() {
 		other := t.Peer()

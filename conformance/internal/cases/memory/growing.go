@@ -98,13 +98,15 @@ var Growing = []harness.Case{
 		}),
 	growingRule("in-use", harness.Core,
 		"Memory can grow while work on it is held or is running, and loses none of that work.", func(t *harness.Trial) {
-			s, r := t.Stream(), t.Reserve(64<<20)
+			s, side, r := t.Stream(), t.Stream(), t.Reserve(64<<20)
 			t.Grow(r, small)
 			t.Set(s, r.Slice(0, small), 0)
 			copied, open := t.Memory(small), t.Gate(s)
 			t.Set(s, r.Slice(0, small), 1)
 			check.OK(t.Copy(s, copied, r.Slice(0, small)))
-			harness.WhileHeld(open, func() { t.Grow(r, 3<<20) })
+			added := r.Slice(3<<20-small, small)
+			harness.WhileHeld(open, func() { t.Grow(r, 3<<20); t.Store(side, added, sample.Noise(small, 1)) })
+			t.Expect(s, "what another stream wrote as soon as the memory had grown", added, sample.Noise(small, 1))
 			t.Expect(s, "a copy that was queued before the memory grew", copied, sample.Repeat(small, 1))
 			t.Expect(s, "what was filled before the memory grew", r.Slice(0, small), sample.Repeat(small, 1))
 
@@ -249,16 +251,24 @@ var Growing = []harness.Case{
 			if !t.Info.DLPack.Type.IsHost() {
 				return // A GPU's growing memory is in several pieces, and the host never asks to share it.
 			}
-			s, r := t.Stream(), t.MemoryOf(growingCapacity, sdk.AllocOptions{Growing: true, Shareable: true})
-			t.Grow(r, small)
-			shared, want := t.Share(r), sample.Noise(growingCapacity, 1)
-			check.That(shared.File != nil && shared.Size >= r.Size, "a range of %d bytes is named by %+v", r.Size, shared)
-			pages := check.Get(shm.Adopt(check.Get(shm.Dup(shared.File)), r.Size))
-			t.FreeAtEnd(pages.Close)
-			t.Store(s, r.Slice(0, small), want[:small])
-			t.Grow(r, r.Size)
-			t.Store(s, r.Slice(small, r.Size-small), want[small:])
-			check.Same("the mapped file", pages.Bytes[:r.Size], want)
+			s, want := t.Stream(), sample.Noise(growingCapacity, 1)
+			var pages *shm.Mapping
+			t.Apart("while it is allocated", func(inner *harness.Trial) {
+				r := inner.MemoryOf(growingCapacity, sdk.AllocOptions{Growing: true, Shareable: true})
+				t.Grow(r, small)
+				shared := inner.Share(r)
+				check.That(shared.File != nil && shared.Size >= r.Size, "a range of %d bytes is named by %+v", r.Size, shared)
+				pages = check.Get(shm.Adopt(check.Get(shm.Dup(shared.File)), r.Size))
+				t.FreeAtEnd(pages.Close)
+				t.Store(s, r.Slice(0, small), want[:small])
+				t.Grow(r, r.Size)
+				t.Store(s, r.Slice(small, r.Size-small), want[small:])
+				check.Same("the mapped file", pages.Bytes[:r.Size], want)
+			})
+			if t.Has(sdk.CapDurableMemory) {
+				t.Issued()()
+				check.Same("the mapped file, after the memory was freed,", pages.Bytes[:growingCapacity], want)
+			}
 		}),
 	growingRule("accounting", sdk.CapMemoryInfo,
 		"Addresses take no memory, growing takes only what it adds, and freeing gives that back.", func(t *harness.Trial) {

@@ -2,6 +2,7 @@ package memory
 
 import (
 	"errors"
+	"slices"
 
 	"github.com/backplane/backplane/conformance/internal/check"
 	"github.com/backplane/backplane/conformance/internal/harness"
@@ -102,11 +103,11 @@ func targetsOf(r sdk.Region) []sdk.Region {
 }
 
 // tryWrites makes memory read-only, writes it in every way, and checks that each write fails. It stops once a fault has cost
-// the device. The number turn picks the write that goes first.
+// the device. The number turn picks the write that goes first, unless graphFirst asks for the launch of a graph.
 //
 // A fault in this very process would end the suite. So if the processor itself guards the memory there, that is taken for
 // proof, and no write is made.
-func tryWrites(t *harness.Trial, way sealing, files []sdk.SharedMemory, turn int) (lost bool) {
+func tryWrites(t *harness.Trial, way sealing, files []sdk.SharedMemory, turn int, graphFirst bool) (lost bool) {
 	s := t.Stream()
 	// A backend may decide once whether it can write. So where it can, the writers are made, and have run, before the seal.
 	early := map[sdk.Region][]harness.Writer{}
@@ -131,8 +132,12 @@ func tryWrites(t *harness.Trial, way sealing, files []sdk.SharedMemory, turn int
 		if writers == nil {
 			writers = t.Writers(s, target)
 		}
+		first := 3 * turn
+		if graphFirst {
+			first = max(slices.IndexFunc(writers, func(w harness.Writer) bool { return w.Name == harness.GraphWriter }), 0)
+		}
 		for j := range writers {
-			w := writers[(j+3*turn)%len(writers)]
+			w := writers[(first+j)%len(writers)]
 			err := t.Refusal(s, w.Queue(s))
 			check.That(err != nil, "%s at offset %d succeeded", w.Name, target.Offset)
 			if errors.Is(err, sdk.ErrDeviceLost) {
@@ -153,7 +158,9 @@ func checkReadOnly(t *harness.Trial) {
 	writable, files := placeNew(t)
 	want := sample.Noise(writable.Size, 1)
 	t.Store(s, writable, want)
-	for i := range t.CostlyRounds(len(sealings), 2*len(sealings)) {
+	// The first round is an extra one, for a graph that was captured while the memory was writable.
+	for round := range t.CostlyRounds(len(sealings)+1, 2*len(sealings)+1) {
+		i, graphFirst := max(round-1, 0), round == 0
 		way := sealings[i%len(sealings)]
 		t.Apart("with memory that was "+way.name, func(t *harness.Trial) {
 			writer, lost := t, false
@@ -161,7 +168,7 @@ func checkReadOnly(t *harness.Trial) {
 				writer = t.Elsewhere()
 				check.That(writer != nil, "a second plugin process does not start, and durable memory is for such a process")
 			}
-			seen := writer.Child().Run(func(t *harness.Trial) { lost = tryWrites(t, way, files, i) })
+			seen := writer.Child().Run(func(t *harness.Trial) { lost = tryWrites(t, way, files, i, graphFirst) })
 			check.That(lost || seen == "", "%s", seen) // Nothing can be released on a device that is lost.
 			// A write that lies partly in a writable piece may have changed that.
 			for _, at := range []int64{files[0].Size - small/2, files[0].Size + files[1].Size} {

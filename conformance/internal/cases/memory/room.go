@@ -53,6 +53,23 @@ func takers(t *harness.Trial) []taker {
 	return all
 }
 
+// neighbours returns a taker that allocates on a second device, if that lowers this device's free memory too.
+func neighbours(t *harness.Trial) (all []taker) {
+	if t.Info.Accelerator || t.Ordinal != 0 || len(t.Subject.Devices) < 2 {
+		return nil
+	}
+	neighbour := taker{"another device's", func(t *harness.Trial, size int64) func() error {
+		return allocating("", sdk.AllocOptions{}).prepare(t.On(1), size)
+	}}
+	t.Apart("allocating on another device", func(t *harness.Trial) {
+		before := freeMemory(t)
+		if neighbour.prepare(t, harness.MemorySlack)() == nil && before-freeMemory(t) > harness.MemorySlack/2 {
+			all = append(all, neighbour)
+		}
+	})
+	return all
+}
+
 // leaveRoom takes all of the device's free memory but about room bytes. It reports false if it could not, or if that would
 // use up this machine's own memory.
 func leaveRoom(t *harness.Trial, room, largest int64) bool {
@@ -87,7 +104,7 @@ func tryRefusal(t *harness.Trial, holder, asker taker, unit int64, askForLess bo
 			}
 			return
 		}
-		if t.Offers(&sdk.OpGrow.Operation) {
+		if askForLess && t.Offers(&sdk.OpGrow.Operation) {
 			check.During("reserving more addresses than there is room for", func() { t.Reserve(8 * unit) })
 		}
 		check.Refused("a request with no room", err, sdk.ErrOutOfMemory)
@@ -113,14 +130,16 @@ func checkRoomReturns(t *harness.Trial) {
 	if room < 4*harness.MemorySlack || !leaveRoom(t, room, largest) {
 		return
 	}
-	for i, holder := range takers(t) {
+	for i, holder := range append(takers(t), neighbours(t)...) {
 		for j, asker := range takers(t) {
 			var wrong string
+			// A backend may forget a refusal whenever it frees something, so a neighbour's room is all that comes back.
+			askForLess := (i+j)%2 == 1 && i < len(takers(t))
 			what := fmt.Sprintf("asking for %s memory while %s memory takes the room", asker.name, holder.name)
 			for range tries {
 				wrong = ""
 				if unit := (min(freeMemory(t), room)/16 + 1<<20) &^ 0x1FFFFF; unit >= 4<<20 && t.MachineHasRoom(room) {
-					t.Apart(what, func(t *harness.Trial) { wrong = tryRefusal(t, holder, asker, unit, (i+j)%2 == 1) })
+					t.Apart(what, func(t *harness.Trial) { wrong = tryRefusal(t, holder, asker, unit, askForLess) })
 				}
 				if wrong == "" {
 					break
