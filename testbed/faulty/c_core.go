@@ -281,7 +281,8 @@ static bp_code launch_graph(`},
 		edit{"queues.c", "  /* A record that has failed is complete,",
 			`  if (POINTER(event, handle)->recorded_on == POINTER(stream, on)->serial) f = NULL;
   /* A record that has failed is complete,`}).withMandatoryProbes(),
-	inC("parked-stream-forgets-failure", "A stream that has been idle for a second is parked and reset, which loses a failure that nobody has asked for yet.",
+	inC("parked-stream-forgets-failure",
+		"A stream that has been idle for a second is parked and reset, which loses a failure that nobody has asked for yet.",
 		"backend.timing.long",
 		edit{"queues.c", "      pthread_cond_wait(&s->changed, &d->lock);", `      struct timespec limit;
       clock_gettime(CLOCK_REALTIME, &limit);
@@ -292,7 +293,8 @@ static bp_code launch_graph(`},
         memset(&s->mark, 0, sizeof s->mark);
         pthread_cond_wait(&s->changed, &d->lock);
       }`}),
-	inC("graph-drops-fill-that-kernel-reads", "A graph leaves out a fill that a later fill overwrites, also if a kernel between the two reads it.",
+	inC("graph-drops-fill-that-kernel-reads",
+		"A graph leaves out a fill that a later fill overwrites, also if a kernel between the two reads it.",
 		"backend.order.inputs",
 		edit{"capture.c", "static bp_code end_capture(", `/* Whether a fill is overwritten before a copy or a replay could read it. */
 static bool is_dead_fill(const job *j) {
@@ -322,7 +324,22 @@ static graph *optimized(graph *g) {
 static bp_code end_capture(`},
 		edit{"capture.c", "HANDLE(dissolve_locked(d, c))", "HANDLE(optimized(dissolve_locked(d, c)))"},
 	).withMandatoryProbes(),
-	inC("module-name-ends-at-nul", "Code is compared as a C string, so a module's name with a NUL and anything after it loads.", "backend.module.near-misses",
+	inC("module-name-ends-at-nul", "Code is compared as a C string, so a module's name with a NUL and anything after it loads.",
+		"backend.module.near-misses",
 		edit{"launch.c", "if (strlen(m->name) == size && memcmp(m->name, name, size) == 0) return m;",
 			"if (strlen(m->name) <= size && strncmp(m->name, (const char *)name, size) == 0) return m;"}),
+	inC("folded-copy-loses-phase",
+		"A captured copy out of what was just filled becomes a fill, whose pattern starts at its first byte wherever the source starts.",
+		"backend.order.forwarded", edit{"capture.c", "  *(g->last ? &g->last->next : &g->first) = kept;\n",
+			`  if (g->last && g->last->work.kind == FILL && !kept->replayed && kept->work.kind == COPY) {
+    const task *filled = &g->last->work;
+    task *t = &kept->work;
+    if (t->src >= filled->dst && t->src + t->size <= filled->dst + filled->size && t->size >= filled->width) {
+      t->kind = FILL;
+      t->pattern = filled->pattern;
+      t->width = filled->width;
+    }
+  }
+  *(g->last ? &g->last->next : &g->first) = kept;
+`}),
 }

@@ -135,7 +135,7 @@ var extensionBugsInC = []Bug{
 		edit{"blas.c", "((float *)m->data)[at] = (float)x;", "((float *)m->data)[at] = fabs(x) < 0x1p-126 ? copysignf(0, (float)x) : (float)x;"},
 	).withMandatoryProbes(),
 	inC("struct-cached-by-checksum",
-		"A large struct is not uploaded again if its words have the sum of the last one's, so one with the same words in another order is stale.", "backend.launch.structs",
+		"A large struct is not uploaded again if its words have the sum of the last one's.", "backend.launch.structs",
 		edit{"capture.c", "  uint64_t last_capture_id;\n", `  uint64_t last_capture_id;
   char constants[4096]; /* The last large struct of a launch. */
   size_t constants_size;
@@ -159,7 +159,8 @@ var extensionBugsInC = []Bug{
 }
 
 static bp_code launch_extended(`},
-		edit{"launches.c", "  if (keep_structs(&j, call, struct_at)) return submit(d, call->stream, j, error);\n", `  if (keep_structs(&j, call, struct_at)) {
+		edit{"launches.c", "  if (keep_structs(&j, call, struct_at)) return submit(d, call->stream, j, error);\n",
+			`  if (keep_structs(&j, call, struct_at)) {
     queued_launch *q = j.work.data;
     for (size_t i = 0; i < call->region_count; i++) {
       if (struct_at[i] && q->args[i].size > 256) upload_constants(d, &q->args[i]);

@@ -142,7 +142,8 @@ var stridedBugs = []Bug{
 				return run()
 			})(f, d)
 		}),
-	aimed("scatter-stores-its-gaps", "A strided copy loads its whole destination and stores it back, over what another stream wrote meanwhile.",
+	aimed("scatter-stores-its-gaps",
+		"A strided copy loads its whole destination and stores it back, over what another stream wrote meanwhile.",
 		"backend.strided.interleaved", onCall(sdk.ExtCopy, func(d device, call *sdk.Call, run func() error) error {
 			p, ok := planOf(call)
 			if !ok || p.check() != nil {

@@ -3,7 +3,7 @@ package streams
 import (
 	"context"
 	"errors"
-	"fmt"
+	"maps"
 	"math"
 	"slices"
 	"sync/atomic"
@@ -114,17 +114,15 @@ var Failures = []harness.Case{
 			}
 			big := t.Memory(harness.ArenaSize)
 			for _, size := range append(slices.Clone(sample.PathSizes), harness.ArenaSize) {
-				fail(s)
-				check.Refused(fmt.Sprintf("a read of %d bytes", size), t.Read(t.Ctx, s, make([]byte, size), big.Slice(0, size)), sdk.ErrWorkFailed)
-				fail(s)
-				// Either may report it, and exactly one must.
-				wrote, waited := t.Write(t.Ctx, s, big.Slice(0, size), make([]byte, size)), t.SyncStream(t.Ctx, s)
-				check.That((wrote == nil) != (waited == nil), "after failed work, a write of %d bytes gave %v, and a wait then %v", size, wrote, waited)
-				check.Refused("a write and a wait", errors.Join(wrote, waited), sdk.ErrWorkFailed)
-				if wrote == nil {
-					t.Expect(s, "what a write wrote on a marked stream", big.Slice(0, size), make([]byte, size))
-				}
-				t.Set(s, big.Slice(0, size), 1)
+				checkTransfersReport(t, s, big.Slice(0, size), fail)
+			}
+			kinds := t.MemoryKinds()
+			for _, kind := range slices.Sorted(maps.Keys(kinds)) {
+				t.Apart("with "+kind+" memory", func(t *harness.Trial) {
+					t.Allocate = kinds[kind]
+					checkTransfersReport(t, s, t.Memory(small), fail)
+					t.Sync(s)
+				})
 			}
 		}).With(feature.FailingWork),
 	harness.Rule("backend.failure.kept", sdk.CapKernels,

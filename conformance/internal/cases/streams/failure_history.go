@@ -105,3 +105,23 @@ func checkPassing(t *harness.Trial, s sdk.Stream, what string, queue func() erro
 		}
 	}
 }
+
+// checkTransfersReport reads r and then writes it, each time after failed work on s. A backend may have other code for a
+// context that cannot end.
+func checkTransfersReport(t *harness.Trial, s sdk.Stream, r sdk.Region, fail func(sdk.Stream)) {
+	data := make([]byte, r.Size)
+	for _, ctx := range []context.Context{t.Ctx, context.WithoutCancel(t.Ctx)} {
+		fail(s)
+		check.Refused(fmt.Sprintf("a read of %d bytes", r.Size), t.Read(ctx, s, data, r), sdk.ErrWorkFailed)
+		clear(data)
+		fail(s)
+		// Either may report it, and exactly one must.
+		wrote, waited := t.Write(ctx, s, r, data), t.SyncStream(t.Ctx, s)
+		check.That((wrote == nil) != (waited == nil), "after failed work, a write of %d bytes gave %v, and a wait then %v", r.Size, wrote, waited)
+		check.Refused("a write and a wait", errors.Join(wrote, waited), sdk.ErrWorkFailed)
+		if wrote == nil {
+			t.Expect(s, "what a write wrote on a marked stream", r, data)
+		}
+		t.Set(s, r, 1)
+	}
+}

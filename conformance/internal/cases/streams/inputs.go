@@ -117,6 +117,35 @@ func checkReadBetween(t *harness.Trial, s sdk.Stream, j harness.Job, input sdk.R
 	}
 }
 
+// checkForwarding follows each writer at once with a copy of a part of what it wrote. A backend may join the two, and write the
+// copy's destination directly. It must then start in the middle of a pattern or a source.
+func checkForwarding(t *harness.Trial) {
+	s := t.Stream()
+	r, out := t.Zeroed(s), t.Zeroed(s)
+	for _, w := range t.Writers(s, r) {
+		t.Set(s, r, 0)
+		check.OK(w.Queue(s))
+		written := t.Contents(s, r)
+		for i, from := range []int64{1, 2, 3, 260, 0} {
+			to, size := int64(i%2*4), 1000+from%4
+			queue := func() { check.OK(w.Queue(s)); check.OK(t.Copy(s, out.Slice(to, size), r.Slice(from, size))) }
+			for _, captured := range slices.Compact([]bool{false, t.Has(sdk.CapCapture) && !w.Direct}) {
+				t.Apart(fmt.Sprintf("with a copy from byte %d after %s, captured: %t", from, w.Name, captured), func(t *harness.Trial) {
+					t.Set(s, r, 0)
+					t.Store(s, out, make([]byte, small))
+					if captured {
+						t.RunAsGraph(s, queue)
+					} else {
+						harness.WhileBrieflyHeld(t.Gate(s), queue)
+					}
+					t.Expect(s, "the copy", out, sample.Spliced(make([]byte, small), to, written[from:from+size]))
+					t.Expect(s, "its source", r, written)
+				})
+			}
+		}
+	}
+}
+
 // checkGrowingScratch has small work wait, in a graph and behind a gate, while the first large work runs. A backend that
 // then replaces its scratch memory leaves the small work with memory that is gone.
 func checkGrowingScratch(t *harness.Trial) {
@@ -232,6 +261,8 @@ var Inputs = []harness.Case{
 				expectChanged(t, s, j)
 			})
 		}),
+	harness.Rule("backend.order.forwarded", harness.Core,
+		"A copy of any part of what the operation before it wrote is right, and leaves that whole.", checkForwarding),
 	harness.Rule("backend.order.small-then-large", harness.Core,
 		"Work that is queued or captured is not disturbed by larger work that comes later.", checkGrowingScratch),
 	// All the streams wait for one gate, so their work is queued before any of it runs, and then runs at once. A backend

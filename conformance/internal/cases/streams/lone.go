@@ -98,7 +98,8 @@ func checkSeparated(t *harness.Trial, b blocker) {
 	for i, j := range later {
 		unwritten := sample.Repeat(j.Dst.Size, 9)
 		t.Store(side, j.Dst, unwritten)
-		separated(func() { earlier[i].Queue(s) }, func() { j.Queue(s) }, func() { t.Expect(side, "the destination of "+j.Name, j.Dst, unwritten) })
+		separated(func() { earlier[i].Queue(s) }, func() { j.Queue(s) },
+			func() { t.Expect(side, "the destination of "+j.Name, j.Dst, unwritten) })
 		t.Expect(s, "the result of "+j.Name, j.Dst, j.Want)
 	}
 	if t.Has(sdk.CapCallbacks) {
