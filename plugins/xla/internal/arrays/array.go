@@ -35,6 +35,9 @@ func (d *device) drop(buffers ...*buffer) {
 type array struct {
 	size int64
 
+	// writing guards the right to change the contents. A strided copy and a product read their whole destination and store
+	// it back, so no other write may come between. It is taken before the mu of any array.
+	writing sync.Mutex
 	// mu guards the buffers, and is held while a write makes the next one.
 	mu sync.Mutex
 	// current has the array's bytes. It is nil while those are undefined, so an allocation costs nothing until its first use.
@@ -166,6 +169,13 @@ func (d *device) take(a *array, offset int64, part stablehlo.Type) (*buffer, err
 
 // store writes part into a at offset. It takes over the caller's reference to part, also if it fails.
 func (d *device) store(a *array, offset int64, part *buffer) error {
+	a.writing.Lock()
+	defer a.writing.Unlock()
+	return d.storeLocked(a, offset, part)
+}
+
+// storeLocked is store for a caller that holds a.writing.
+func (d *device) storeLocked(a *array, offset int64, part *buffer) error {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	if part.shape.Size() == a.size {

@@ -72,18 +72,21 @@ func (d *device) bytesOf(a *array, r sdk.Region) (*buffer, error) {
 	return d.extract(a, r.Offset, t)
 }
 
-// produce queues a task on s, which calls part and writes the buffer that it returns to dst.
+// produce queues a task on s, which calls part and writes the buffer that it returns to dst. No other write
+// changes the array meanwhile.
 func (d *device) produce(ticket sdk.Ticket, s sdk.Stream, dst sdk.Region, part func() (*buffer, error)) error {
 	a, err := d.find(dst)
 	if err != nil {
 		return err
 	}
 	return d.EnqueueFor(ticket, s, func() error {
+		a.writing.Lock()
+		defer a.writing.Unlock()
 		b, err := part()
 		if err != nil {
 			return err
 		}
-		return d.store(a, dst.Offset, b)
+		return d.storeLocked(a, dst.Offset, b)
 	})
 }
 
