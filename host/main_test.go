@@ -3,10 +3,13 @@
 package host_test
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
 	"os"
+	"path/filepath"
+	"slices"
 	"strconv"
 	"syscall"
 	"testing"
@@ -87,7 +90,18 @@ func TestMain(m *testing.M) {
 
 func pid(d *host.Device) int { return Must(strconv.Atoi(d.Info().Driver)) }
 
-func signal(d *host.Device, sig syscall.Signal) { Must(0, syscall.Kill(pid(d), sig)) }
+// signal sends sig to the plugin. A process's threads go on for a moment after SIGSTOP, so then it waits until all have stopped.
+func signal(d *host.Device, sig syscall.Signal) {
+	process := pid(d)
+	Must(0, syscall.Kill(process, sig))
+	runs := func(thread string) bool {
+		stat, err := os.ReadFile(thread)
+		return err == nil && !bytes.Contains(stat, []byte(") T ")) && !bytes.Contains(stat, []byte(") Z "))
+	}
+	for sig == syscall.SIGSTOP && slices.ContainsFunc(Must(filepath.Glob(fmt.Sprintf("/proc/%d/task/*/stat", process))), runs) {
+		time.Sleep(time.Millisecond)
+	}
+}
 
 func newRuntime(t *testing.T, options ...host.Option) *host.Runtime {
 	r := Must(host.New(append([]host.Option{host.WithSearchPath()}, options...)...))
