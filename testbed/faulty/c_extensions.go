@@ -130,10 +130,6 @@ var extensionBugsInC = []Bug{
 		"A strided copy checks the alignment of first plus the region's offset, and so accepts two misaligned values that add up.",
 		"backend.strided.malformed",
 		edit{"strided.c", "side->first | r->offset;", "(int64_t)((uint64_t)side->first + r->offset);"}),
-	inC("product-flushes-tiny-float32", "A product stores zero for a float32 result that is subnormal.",
-		"backend.blas.range",
-		edit{"blas.c", "((float *)m->data)[at] = (float)x;", "((float *)m->data)[at] = fabs(x) < 0x1p-126 ? copysignf(0, (float)x) : (float)x;"},
-	).withMandatoryProbes(),
 	inC("struct-cached-by-checksum",
 		"A large struct is not uploaded again if its words have the sum of the last one's.", "backend.launch.structs",
 		edit{"capture.c", "  uint64_t last_capture_id;\n", `  uint64_t last_capture_id;

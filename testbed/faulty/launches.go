@@ -185,7 +185,8 @@ var launchBugs = []Bug{
 			before(&f.free, func(m sdk.Memory) { last.takeIf(func(_ sdk.Kernel, r sdk.Region) bool { return r.Memory == m }) })
 			f.launch = func(s sdk.Stream, l *sdk.Launch) error {
 				own := *l
-				if own.Args = slices.Clone(l.Args); len(signatures.at(l.Kernel)) > 0 {
+				own.Args = slices.Clone(l.Args)
+				if len(signatures.at(l.Kernel)) > 0 {
 					own.Args[0].Region = cmp.Or(own.Args[0].Region, last.at(l.Kernel))
 					last.put(l.Kernel, own.Args[0].Region)
 				}

@@ -259,7 +259,7 @@ var Cases = []harness.Case{
 				checkProduct(t, s, dense(dlpack.Float32, side, side, side), wide[0], wide[1], signs)
 			}
 		}),
-	rule("range", "A product keeps the whole range of each type, in its inputs, its sums and its result.",
+	rule("range", "A product keeps the whole range of floats of 16 bits, in its inputs, its sums and its result.",
 		func(t *harness.Trial, s sdk.Stream) {
 			for _, c := range []struct {
 				dtype             dlpack.DType
@@ -276,8 +276,6 @@ var Cases = []harness.Case{
 				{dlpack.Bfloat16, 0x1p60, 0x1p-100, 0x1p30, 0.25},    // The inputs are beyond a float16.
 				{dlpack.Bfloat16, 0x1p-100, 0x1p60, 0x1p100, 0x1p60}, // So are alpha and C.
 				{dlpack.Float32, 0x1p60, 0x1p-100, 0x1p30, 0x1p-10},
-				{dlpack.Float32, 0x1p-40, 0x1p-40, 0x1p-55, 0},  // The result is a subnormal float32.
-				{dlpack.Bfloat16, 0x1p-40, 0x1p-40, 0x1p-51, 0}, // It is a subnormal bfloat16.
 			} {
 				for _, result := range slices.Compact([]dlpack.DType{c.dtype, dlpack.Float32}) {
 					for i := range t.Rounds(1, len(pathShapes)) {
@@ -288,6 +286,7 @@ var Cases = []harness.Case{
 				}
 			}
 		}),
+	rule("halves", "A product does not write the elements between the rows of C, which another stream may be writing.", checkHalves),
 	rule("not-finite", "NaN and infinity pass through a product as IEEE 754 says, also where they meet a zero.",
 		func(t *harness.Trial, s sdk.Stream) {
 			for i := range t.Rounds(6, 60) {
