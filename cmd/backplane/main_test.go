@@ -121,6 +121,13 @@ func TestAGrowingPoolOfThreadsIsNoLeakAndHidesNone(t *testing.T) {
 	Contains(t, command(t, 1, args...), "threads, and it does not level off")
 }
 
+// Each of the scaffold's threads waits for the one that ended before it, so a delay there makes them pile up, as a busy machine does.
+func TestThreadsThatAreSlowToEndAreNoLeak(t *testing.T) {
+	const join = "if (joins) pthread_join(previous, NULL);"
+	dir := vendorPlugin(t, "slow", "c", join, join+"\n  nanosleep(&(struct timespec){0, 2000000}, NULL);")
+	command(t, 0, "conform", dir+"/libbackplane-slow.so", "--mode", "library", "--run", "^backend.leak.options$")
+}
+
 func TestAHostileNameStaysText(t *testing.T) {
 	dir := vendorPlugin(t, "odd", "c", `"odd device"`, `"<script>]]>\033[2J\a\n\377&"`)
 	t.Setenv("BACKPLANE_PLUGIN_PATH", dir)

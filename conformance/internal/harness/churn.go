@@ -67,6 +67,9 @@ const fewCycles = 3
 // cachedStacks is how many bytes of the stacks of ended threads glibc keeps mapped, for later threads.
 const cachedStacks = 40 << 20
 
+// lastThreads is how long Churn waits for one more thread to end.
+const lastThreads = 100 * time.Millisecond
+
 // Churn repeats a cycle of calls that should leave nothing behind, and fails the case if the backend leaks.
 //
 // Pools and caches grow for a while and then stop, and a leak never stops. So Churn runs the cycle in rounds, and reads
@@ -92,6 +95,13 @@ func (t *Trial) churn(length int, cycle func()) {
 			t.Progress()
 		}
 		now := t.gauges(cycles)
+		// On a busy machine, threads that have been told to end can wait for their turn for longer than a round lasts.
+		for falling := round >= quietRounds; falling && now[threads].value > last[threads].value; {
+			t.Pause(lastThreads)
+			before := now[threads].value
+			now = t.gauges(cycles)
+			falling = now[threads].value < before
+		}
 		total += cycles
 		for i, g := range now {
 			if g.value-last[i].value <= g.noise {
