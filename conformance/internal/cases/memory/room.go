@@ -53,12 +53,15 @@ func takers(t *harness.Trial) []taker {
 	return all
 }
 
+// neighbourName is the name of the taker that uses a second device.
+const neighbourName = "another device's"
+
 // neighbours returns a taker that allocates on a second device, if that lowers this device's free memory too.
 func neighbours(t *harness.Trial) (all []taker) {
 	if t.Info.Accelerator || t.Ordinal != 0 || len(t.Subject.Devices) < 2 {
 		return nil
 	}
-	neighbour := taker{"another device's", func(t *harness.Trial, size int64) func() error {
+	neighbour := taker{neighbourName, func(t *harness.Trial, size int64) func() error {
 		return allocating("", sdk.AllocOptions{}).prepare(t.On(1), size)
 	}}
 	t.Apart("allocating on another device", func(t *harness.Trial) {
@@ -104,7 +107,9 @@ func tryRefusal(t *harness.Trial, holder, asker taker, unit int64, askForLess bo
 			}
 			return
 		}
-		if askForLess && t.Offers(&sdk.OpGrow.Operation) {
+		// A backend may forget a refusal whenever it frees something. So beside a neighbour, this device takes nothing more.
+		takesMore := holder.name != neighbourName
+		if takesMore && t.Offers(&sdk.OpGrow.Operation) {
 			check.During("reserving more addresses than there is room for", func() { t.Reserve(8 * unit) })
 		}
 		check.Refused("a request with no room", err, sdk.ErrOutOfMemory)
@@ -112,7 +117,7 @@ func tryRefusal(t *harness.Trial, holder, asker taker, unit int64, askForLess bo
 			wrong = fmt.Sprintf("%d bytes were refused, and given out when asked for again, with %d free", 8*unit, before)
 		} else if taken := before - freeMemory(t); taken > 2*unit {
 			wrong = fmt.Sprintf("a request that failed has taken %d bytes", taken)
-		} else if askForLess && asker.prepare(t, unit)() != nil {
+		} else if takesMore && askForLess && asker.prepare(t, unit)() != nil {
 			wrong = fmt.Sprintf("after a larger request failed, %d bytes were refused with %d free", unit, freeMemory(t))
 		}
 	})
@@ -133,13 +138,11 @@ func checkRoomReturns(t *harness.Trial) {
 	for i, holder := range append(takers(t), neighbours(t)...) {
 		for j, asker := range takers(t) {
 			var wrong string
-			// A backend may forget a refusal whenever it frees something, so a neighbour's room is all that comes back.
-			askForLess := (i+j)%2 == 1 && i < len(takers(t))
 			what := fmt.Sprintf("asking for %s memory while %s memory takes the room", asker.name, holder.name)
 			for range tries {
 				wrong = ""
 				if unit := (min(freeMemory(t), room)/16 + 1<<20) &^ 0x1FFFFF; unit >= 4<<20 && t.MachineHasRoom(room) {
-					t.Apart(what, func(t *harness.Trial) { wrong = tryRefusal(t, holder, asker, unit, askForLess) })
+					t.Apart(what, func(t *harness.Trial) { wrong = tryRefusal(t, holder, asker, unit, (i+j)%2 == 1) })
 				}
 				if wrong == "" {
 					break
