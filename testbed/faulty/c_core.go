@@ -187,21 +187,7 @@ static bool is_dead_fill(const job *j) {
   }
   return false;
 }
-
-static graph *optimized(graph *g) {
-  for (job **link = &g->first, *j; (j = *link);) {
-    if (is_dead_fill(j)) {
-      *link = j->next;
-      free(j);
-    } else {
-      link = &j->next;
-    }
-  }
-  return g;
-}
-
-static bp_code end_capture(`},
-		edit{"capture.c", `HANDLE(dissolve_locked(d, c));`, `HANDLE(optimized(dissolve_locked(d, c)));`},
+` + optimizeGraph}, callOptimizer,
 	).withMandatoryProbes(),
 	inC("replay-fails-on-stream-of-latest-launch",
 		"A graph remembers one stream, so the failure of a replay marks the stream that the graph was launched on last.", "backend.failure.graph",
@@ -307,22 +293,7 @@ static bool is_dead_fill(const job *j) {
   }
   return false;
 }
-
-static graph *optimized(graph *g) {
-  for (job **link = &g->first; *link;) {
-    job *j = *link;
-    if (is_dead_fill(j)) {
-      *link = j->next;
-      free(j);
-    } else {
-      link = &j->next;
-    }
-  }
-  return g;
-}
-
-static bp_code end_capture(`},
-		edit{"capture.c", "HANDLE(dissolve_locked(d, c))", "HANDLE(optimized(dissolve_locked(d, c)))"},
+` + optimizeGraph}, callOptimizer,
 	).withMandatoryProbes(),
 	inC("module-name-ends-at-nul", "Code is compared as a C string, so a module's name with a NUL and anything after it loads.",
 		"backend.module.near-misses",
@@ -343,3 +314,22 @@ static bp_code end_capture(`},
   *(g->last ? &g->last->next : &g->first) = kept;
 `}),
 }
+
+// optimizeGraph takes the place of the start of end_capture. It removes each job that is_dead_fill picks, which a bug defines first.
+const optimizeGraph = `
+static graph *optimized(graph *g) {
+  for (job **link = &g->first, *j; (j = *link);) {
+    if (is_dead_fill(j)) {
+      *link = j->next;
+      free(j);
+    } else {
+      link = &j->next;
+    }
+  }
+  return g;
+}
+
+static bp_code end_capture(`
+
+// callOptimizer has end_capture use the function in optimizeGraph.
+var callOptimizer = edit{"capture.c", "HANDLE(dissolve_locked(d, c));", "HANDLE(optimized(dissolve_locked(d, c)));"}
