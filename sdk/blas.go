@@ -24,7 +24,7 @@ var (
 // where A is M by K and B is K by N. Sums are in float32 or better, and the result is rounded once, to the nearest. If
 // Beta is zero, C is not read, so a NaN in C does not survive. Otherwise NaN and infinity follow IEEE 754, so zero times
 // NaN is NaN, but a zero Alpha may leave A and B unread. A vendor's library may load code for the first product of a
-// kind, and wait for the device meanwhile. A value below the least normal float32 may count as zero, as it does under XLA.
+// kind, and wait for the device meanwhile. A value below the least normal float32 may count as zero, as on XLA's CPU.
 type Gemm struct {
 	// K may be zero. Batch, M and N are at least one.
 	Batch, M, N, K int64
