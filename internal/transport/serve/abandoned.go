@@ -1,14 +1,15 @@
 package serve
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"sync"
 )
 
 // streamWaits are the waits for one stream that can be given up. One that was may still be in the backend, and take the
-// stream's failure from there. It puts that back a moment later, and no other call may report success or record an event in
-// between. It may also query the stream, so no capture may begin.
+// stream's failure from there. It puts that back a moment later, and no other call may report success in between. It may also
+// query the stream, so no capture may begin.
 type streamWaits struct {
 	// mu guards all.
 	mu  sync.Mutex
@@ -35,7 +36,12 @@ func (w *streamWaits) begin(ctx context.Context) (end func()) {
 	}
 }
 
-// awaitAbandoned blocks until the waits that were given up have ended, which they are about to.
+// awaitAbandoned blocks until the stream's waits and reads that were given up have ended.
+func (o *object) awaitAbandoned(ctx context.Context) error {
+	return cmp.Or(o.waits.awaitAbandoned(ctx), o.reads.awaitAbandoned(ctx))
+}
+
+// awaitAbandoned blocks until those of w that were given up have ended.
 func (w *streamWaits) awaitAbandoned(ctx context.Context) error {
 	w.mu.Lock()
 	all := slices.Clone(w.all)

@@ -33,6 +33,13 @@ func (d *lateDevice) SyncStream(context.Context, sdk.Stream) error {
 	}
 }
 
+// Read cannot be interrupted, like a driver's copy that found a gate in front of it.
+func (d *lateDevice) Read(context.Context, sdk.Stream, []byte, sdk.Region) error {
+	d.entered <- struct{}{}
+	<-d.leave
+	return nil
+}
+
 // BeginCapture fails as a driver's capture would, were the first wait still to query the stream.
 func (d *lateDevice) BeginCapture(sdk.Stream) error {
 	select {
@@ -79,6 +86,25 @@ func TestAWaitThatWasGivenUpHidesNoFailureFromAnEvent(t *testing.T) {
 	stream := testenv.Must(s.get(id, streamKind))
 	testenv.OK(t, s.add(event, &object{kind: eventKind, device: stream.device}), s.record(stream, event))
 	testenv.Fails(t, testenv.ErrOf(s.QueryEvent(t.Context(), &proto.Handle{Handle: event})), sdk.ErrWorkFailed)
+}
+
+func TestAReadThatWasGivenUpHoldsUpNoCommand(t *testing.T) {
+	const event, memory = id + 1, id + 2
+	s, late := new(server), &lateDevice{entered: make(chan struct{}), leave: make(chan struct{})}
+	defer close(late.leave)
+	d := &device{Device: driver.Device{Device: late}}
+	stream := &object{kind: streamKind, device: d}
+	testenv.OK(t, s.add(id, stream), s.add(event, &object{kind: eventKind, device: d}))
+	testenv.OK(t, s.add(memory, &object{kind: memoryKind, device: d, size: 1}))
+	ctx, giveUp := context.WithCancel(t.Context())
+	go s.Read(ctx, &proto.ReadRequest{Stream: id, Src: &proto.Region{Memory: memory, Size: 1}}) //nolint:errcheck // Its caller has left.
+	<-late.entered
+	giveUp()
+
+	recorded := make(chan error, 1)
+	go func() { recorded <- s.record(stream, event) }()
+	testenv.Eventually(t, time.Minute, "the record", func() bool { return len(recorded) == 1 })
+	testenv.OK(t, <-recorded)
 }
 
 func TestAWaitThatWasGivenUpRuinsNoCapture(t *testing.T) {

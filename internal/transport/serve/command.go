@@ -183,6 +183,8 @@ func (s *server) record(stream *object, id uint64) error {
 	if err != nil {
 		return err
 	}
+	// The event must get a failure that a wait has just taken. Reads are not awaited, since a backend cannot interrupt its
+	// copy, and only a later command may open a gate that is in front of that. The host waits for the stream before it reads.
 	if err := stream.waits.awaitAbandoned(context.Background()); err != nil {
 		return err
 	}

@@ -65,7 +65,7 @@ func (s *server) Probes(_ context.Context, req *proto.DeviceRequest) (*proto.Sou
 func (s *server) BeginCapture(ctx context.Context, req *proto.Handle) (*proto.Empty, error) {
 	stream, err := s.get(req.GetHandle(), streamKind)
 	if err == nil {
-		err = stream.waits.awaitAbandoned(ctx)
+		err = stream.awaitAbandoned(ctx)
 	}
 	if err != nil {
 		return nil, err

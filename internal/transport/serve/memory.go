@@ -79,7 +79,7 @@ func (s *server) Read(ctx context.Context, req *proto.ReadRequest) (*proto.ReadR
 			resp.Data = make([]byte, r.Size)
 			window = resp.Data
 		}
-		defer stream.waits.begin(ctx)()
+		defer stream.reads.begin(ctx)()
 		if err := ctx.Err(); err != nil {
 			return err
 		}

@@ -45,6 +45,7 @@ type object struct {
 	capture atomic.Pointer[capture]
 
 	waits   streamWaits                    // Of a stream.
+	reads   streamWaits                    // Of a stream. One that was given up may be held up by work that came after it.
 	size    int64                          // Of memory.
 	name    string                         // Of a kernel.
 	params  []sdk.Param                    // Of a kernel.

@@ -42,7 +42,7 @@ func (s *server) sync(ctx context.Context, o *object) (err error) {
 // outcome adds the kept failure to what the backend said of a wait.
 func (o *object) outcome(ctx context.Context, err error) error {
 	if err == nil && o.kind == streamKind {
-		err = o.waits.awaitAbandoned(ctx)
+		err = o.awaitAbandoned(ctx)
 	}
 	if canceled(err) {
 		return err
