@@ -66,7 +66,7 @@ func runIn(t testing.TB, dir, name string, args ...string) string {
 	cmd.Dir = dir
 	out, err := cmd.CombinedOutput()
 	if err != nil {
-		t.Fatalf("%s %s: %v\n%s", name, strings.Join(args, " "), err, out)
+		t.Fatalf("%s %.500s: %v\n%s", name, strings.Join(args, " "), err, out)
 	}
 	return string(out)
 }
