@@ -28,7 +28,8 @@ const envBug = "BACKPLANE_FAULTY_BUG"
 const envLibrary = "BACKPLANE_FAULTY_LIBRARY"
 
 var (
-	process  = flag.Bool("process", false, "run each backend as a plugin process")
+	process  = flag.Bool("process", false, "run each backend only as a plugin process")
+	brief    = flag.Bool("brief", false, "shorten the loops")
 	bugNames = flag.String("bugs", "", "pick the bugs whose name matches this `regexp`")
 	caseIDs  = flag.String("run", "", "pick the cases whose id matches this `regexp`")
 	seed     = flag.Uint64("seed", 1, "the seed of the cases' random choices")
@@ -57,7 +58,7 @@ func main() {
 		slots <- struct{}{}
 		wg.Go(func() {
 			defer func() { <-slots }()
-			by := checkApart(bug)
+			by := checkModes(bug)
 			if by != "" {
 				fmt.Printf("caught %s: %s\n", bug.Name, by)
 			} else {
@@ -75,8 +76,8 @@ func main() {
 	fmt.Printf("%d of %d caught\n", caught.Load(), planted.Load())
 }
 
-// checkApart runs check in a process of its own, since a bug may crash it or leak, and returns what caught the bug.
-func checkApart(bug faulty.Bug) string {
+// checkModes returns what caught the bug. Like "backplane conform", it follows the first mode with a brief run in a plugin process.
+func checkModes(bug faulty.Bug) string {
 	dir, err := os.MkdirTemp("", "faulty")
 	if err != nil {
 		log.Fatal(err)
@@ -89,7 +90,20 @@ func checkApart(bug faulty.Bug) string {
 			return ""
 		}
 	}
-	cmd := exec.Command("/proc/self/exe", os.Args[1:]...)
+	by := checkApart(bug, library)
+	if by != "" || *process {
+		return by
+	}
+	by = checkApart(bug, library, "-process", "-brief")
+	if by != "" {
+		by = "in a plugin process, " + by
+	}
+	return by
+}
+
+// checkApart runs check with more flags in a process of its own, since a bug may crash it or leak, and returns what caught the bug.
+func checkApart(bug faulty.Bug, library string, flags ...string) string {
+	cmd := exec.Command("/proc/self/exe", slices.Concat(os.Args[1:], flags)...)
 	cmd.Env = append(os.Environ(), envBug+"="+bug.Name, envLibrary+"="+library)
 	out, err := cmd.Output()
 	if exit, crashed := errors.AsType[*exec.ExitError](err); crashed {
@@ -110,7 +124,7 @@ func check(bug faulty.Bug) {
 		provider = load.Self(provider.Name).Provider(load.Options{})
 	}
 	_, err := conformance.Check(context.Background(), provider, &conformance.Options{
-		Filter: regexp.MustCompile(*caseIDs), Seed: *seed, Timeout: *timeout,
+		Filter: regexp.MustCompile(*caseIDs), Seed: *seed, Timeout: *timeout, Brief: *brief,
 		Finished: func(r conformance.Result) {
 			if r.Status == conformance.Fail {
 				fmt.Printf("%s: %.160q\n", r.ID, r.Detail)
