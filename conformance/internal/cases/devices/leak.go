@@ -241,9 +241,20 @@ var Leaks = []harness.Case{
 			}
 		}),
 	leakRule("failures", sdk.CapKernels,
-		"Failed work leaves nothing behind, whether or not its failure is reported.", func(t *harness.Trial, s sdk.Stream, _ sdk.Region) func() {
-			fail := t.Failing()
+		"Failed work leaves nothing behind, whether or not its failure is reported.", func(t *harness.Trial, s sdk.Stream, r sdk.Region) func() {
+			fail, failed, data := t.Failing(), t.Event(), make([]byte, small)
+			reports := []func() error{
+				func() error { return t.Write(t.Ctx, s, r.Slice(0, small), data) },
+				func() error { return t.Read(t.Ctx, s, data, r.Slice(0, small)) },
+			}
+			for _, w := range harness.Ways {
+				reports = append(reports, func() error { return w.Wait(t.Ctx, t, s, failed) })
+			}
 			return func() {
+				for _, report := range reports { // Each has a path of its own on which it returns early.
+					fail(s)
+					check.Refused("a call or a wait after failed work", t.Refusal(s, report()), sdk.ErrWorkFailed)
+				}
 				doomed, e := check.Get(t.NewStream(t.StreamOptions)), check.Get(t.NewEvent(t.EventOptions))
 				fail(doomed)
 				fail(doomed)

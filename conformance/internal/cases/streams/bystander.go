@@ -105,8 +105,17 @@ func bystanders(t *harness.Trial) (all []bystander) {
 		t.Elsewhere()
 	})
 	last := len(t.Subject.Devices) - 1
-	plain(!t.Info.Accelerator && t.Ordinal == 0 && last > 0, "closing and opening another device", func(t *harness.Trial) {
-		t.Subject.Reopen(t.Ctx, t.On(last).Tracked, func() {})
+	add(!t.Info.Accelerator && t.Ordinal == 0 && last > 0, "closing and opening another device", func(t *harness.Trial, s sdk.Stream) func() {
+		if t.Has(sdk.CapPeer) && t.On(last).Has(sdk.CapPeer) { // A backend may settle the streams that have used the closing device.
+			t.Apart("using that device", func(t *harness.Trial) {
+				other := t.On(last)
+				theirs := other.Stream()
+				check.OK(t.WaitPeerEvent(s, last, other.Recorded(theirs)))
+				check.OK(t.CopyPeer(s, t.Memory(small), last, other.Zeroed(theirs)))
+				t.Sync(s)
+			})
+		}
+		return func() { t.Subject.Reopen(t.Ctx, t.On(last).Tracked, func() {}) }
 	})
 	plain(t.Has(sdk.CapMemoryInfo), "asking for free memory", func(t *harness.Trial) { _, _, err := t.MemoryInfo(); check.OK(err) })
 	plain(t.Has(sdk.CapPriorities), "asking for priorities", func(t *harness.Trial) { _, _, err := t.PriorityRange(); check.OK(err) })

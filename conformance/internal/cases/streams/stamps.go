@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/backplane/backplane/conformance/internal/check"
+	"github.com/backplane/backplane/conformance/internal/feature"
 	"github.com/backplane/backplane/conformance/internal/harness"
 	"github.com/backplane/backplane/conformance/internal/sample"
 	"github.com/backplane/backplane/sdk"
@@ -38,6 +39,24 @@ func checkSuperseded(t *harness.Trial) {
 	check.That(slices.Equal(times(), before), "the times were %v, and are %v once older records are complete", before, times())
 }
 
+// checkStampsAfterFailure times a gap on a stream that is marked. The backend may give the failure in place of the time.
+func checkStampsAfterFailure(t *harness.Trial) {
+	s, fail := t.Stream(), t.Failing()
+	outer, start := time.Now(), t.Timed(s)
+	t.Sync(s)
+	inner, open := time.Now(), t.Gate(s)
+	fail(s)
+	end := t.Timed(s)
+	time.Sleep(check.Patience)
+	least := time.Since(inner)
+	open()
+	check.Refused("a wait for failed work", t.SyncStream(t.Ctx, s), sdk.ErrWorkFailed)
+	elapsed, err := t.Elapsed(start, end)
+	if !errors.Is(err, sdk.ErrWorkFailed) {
+		between("the time", check.Get(elapsed, err), least, time.Since(outer))
+	}
+}
+
 // checkStamps records a few events again and again, and after each round checks the time between every two of them. A
 // backend may share a reading of its clock between records that have no work between them, or keep a time that it has
 // worked out for longer than the records last.
@@ -45,6 +64,9 @@ func checkStamps(t *harness.Trial) {
 	const pause = time.Millisecond
 	if !t.Info.Accelerator { // A GPU may have one place for an event's time, which each record writes when it is reached.
 		t.Apart("with records that were superseded", checkSuperseded)
+	}
+	if t.HasFeature(feature.FailingWork) {
+		t.Apart("with a record after failed work", checkStampsAfterFailure)
 	}
 	timed, chosen := sdk.EventOptions{Timing: true}, t.Variant
 	streams := sample.List(2, func(int) sdk.Stream { t.Vary(chosen); return t.Stream() })
