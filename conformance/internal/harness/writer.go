@@ -74,7 +74,7 @@ func (t *Trial) Writers(s sdk.Stream, dst sdk.Region) (writers []Writer) {
 		g := t.Capture(s, func() { t.Set(s, dst, 0x48) })
 		writers = append(writers, Writer{GraphWriter, func(s sdk.Stream) error { return t.LaunchGraph(s, g) }, true})
 	}
-	if t.Has(sdk.CapPeer) && t.Ordinal == 0 && !t.isElsewhere() {
+	if t.CanCopyWithPeer() {
 		other := t.Peer()
 		theirs := other.MemoryWith(other.Stream(), data[2:])
 		writers = append(writers, Writer{"a peer copy", func(s sdk.Stream) error {
@@ -111,5 +111,8 @@ func (t *Trial) launchingWriters(dst sdk.Region) (writers []Writer) {
 	return writers
 }
 
-// isElsewhere reports whether the trial's device belongs to another instance of the backend than the one under test.
-func (t *Trial) isElsewhere() bool { return t.Tracked != t.Subject.Devices[t.Ordinal] }
+// CanCopyWithPeer reports whether [Trial.Peer] gives a peer of the trial's device. It does not for the device of another instance
+// of the backend than the one under test.
+func (t *Trial) CanCopyWithPeer() bool {
+	return t.Has(sdk.CapPeer) && t.Ordinal == 0 && t.Tracked == t.Subject.Devices[0]
+}

@@ -6,6 +6,7 @@ import (
 
 	"github.com/backplane/backplane/conformance/internal/check"
 	"github.com/backplane/backplane/conformance/internal/harness"
+	"github.com/backplane/backplane/conformance/internal/probes"
 	"github.com/backplane/backplane/conformance/internal/sample"
 	"github.com/backplane/backplane/internal/sys/footprint"
 	"github.com/backplane/backplane/sdk"
@@ -90,6 +91,38 @@ var sealings = []sealing{
 		t.Opened(files[1], files[1].Size) // A later handle is writable, and must leave r as it is.
 		return r
 	}},
+	{"protected and then read in every way", func(t *harness.Trial, files []sdk.SharedMemory, _ func(sdk.Region)) sdk.Region {
+		r := placeAgain(t, files, sdk.ReadWrite)
+		t.Protect(r, sdk.ReadOnly)
+		readEveryWay(t, r.Slice(0, small))
+		return r
+	}},
+}
+
+// readEveryWay makes the calls that name r and must leave it read-only. A backend may grant access to memory when it first
+// meets a reader, and grant too much.
+func readEveryWay(t *harness.Trial, r sdk.Region) {
+	s, copied := t.Stream(), t.Memory(r.Size)
+	t.Contents(s, r)
+	t.AddressOf(r)
+	check.OK(t.Copy(s, copied, r))
+	if t.Offers(&sdk.OpCopyStrided.Operation) {
+		t.PrepareStrided()
+		check.OK(t.CopyStrided(s, copied, r, harness.Dense(r.Size)))
+	}
+	if t.Has(sdk.CapKernels) {
+		check.OK(t.Launch(s, probes.Axpy(t.Probe("bp_axpy"), copied, r, 1)))
+	}
+	if t.Has(sdk.CapCapture) {
+		t.RunAsGraph(s, func() { check.OK(t.Copy(s, copied, r)) })
+	}
+	t.Sync(s)
+	if t.CanCopyWithPeer() {
+		other := t.Peer()
+		theirs := other.Stream()
+		check.OK(other.CopyPeer(theirs, other.Memory(r.Size), t.Ordinal, r))
+		other.Sync(theirs)
+	}
 }
 
 // targetsOf returns the parts of read-only memory that writes are aimed at: its ends, its middle, and across its start if
