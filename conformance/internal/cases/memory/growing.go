@@ -303,15 +303,22 @@ var Growing = []harness.Case{
 			harness.ExpectValues[uint32](t, s, "the output", r.Slice(0, small), probes.Counting(5))
 			if t.Has(sdk.CapCapture) {
 				const count = 1 << 20
+				axpy, y, x := t.Probe("bp_axpy"), t.MemoryWith(s, make([]byte, 4*count)), t.Reserve(growingCapacity)
+				t.Grow(x, small)
 				g := t.Capture(s, func() {
-					l := probes.Iota(k, r, 0)
-					l.Grid = probes.Line(count / 256)
-					check.OK(t.Launch(s, l))
+					for _, l := range []*sdk.Launch{probes.Iota(k, r, 0), probes.Axpy(axpy, y, x, 1)} {
+						l.Grid = probes.Line(count / 256)
+						check.OK(t.Launch(s, l))
+					}
 				})
 				t.Grow(r, 4*count)
+				t.Grow(x, 4*count)
+				input := sample.Series(count, func(i int) float32 { return float32(i) })
+				t.Store(s, x.Slice(0, 4*count), input)
 				check.OK(t.LaunchGraph(s, g))
 				harness.ExpectValues[uint32](t, s, "the output of the graph", r.Slice(0, 4*count),
 					sample.Series(count, func(i int) uint32 { return uint32(i) }))
+				harness.ExpectValues[float32](t, s, "what the graph made of an input that has grown", y, input)
 			}
 		}),
 	harness.Rule("backend.growing.large", harness.Core, "Memory can grow past 2 and 4 GiB, in steps or at once.", func(t *harness.Trial) {

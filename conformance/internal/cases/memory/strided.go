@@ -109,11 +109,31 @@ func checkStrided(t *harness.Trial, s sdk.Stream, c sdk.StridedCopy, dstSize, sr
 	t.Apart("a copy of "+describe(c), func(t *harness.Trial) {
 		to, from := c.Width*harness.Pick[int64](t, 0, 0, 1, 16), c.Width*harness.Pick[int64](t, 0, 0, 1, 16)
 		dst, src := t.Arena(s, to+dstSize+harness.Margin, 1), t.Arena(s, from+srcSize, 2)
+		if srcSize <= small && t.Rand.IntN(2) == 0 {
+			t.Store(s, src.Region, thinOut(t, src.Mirror, c.Width))
+		}
 		check.OK(t.CopyStrided(s, dst.Slice(to, dstSize), src.Slice(from, srcSize), c))
 		applyStrided(&c, dst.Mirror[to:], src.Mirror[from:])
 		t.Expect(s, "the destination", dst.Region, dst.Mirror)
 		t.Expect(s, "the source", src.Region, src.Mirror)
 	})
+}
+
+// thinOut changes each element of data to one that a shortcut could take for zero or for a narrower pattern, and returns data.
+// Noise has no such elements.
+func thinOut(t *harness.Trial, data []byte, width int64) []byte {
+	for element := range slices.Chunk(data, int(width)) {
+		half := len(element) / 2
+		harness.Pick(t,
+			func() { clear(element) },
+			func() { clear(element[:half]) },
+			func() { clear(element[half:]) },
+			func() { clear(element[:len(element)-1]) },
+			func() { copy(element[half:], element[:half]) },
+			func() { copy(element, sample.Repeat(int64(half), element[0])) },
+		)()
+	}
+	return data
 }
 
 // checkWindows copies dense rows that overlap in the source, as a sliding window does. A driver's copy of rows may refuse those.
@@ -242,6 +262,11 @@ var Strided = []harness.Case{
 				checkStrided(t, s, c, dstSize, srcSize)
 			}
 			checkWindows(t, s)
+			for round := range t.Rounds(2, 40) { // A backend may turn the repeats of an element into a fill.
+				c := sdk.StridedCopy{Width: 1 << (round % 5), Dims: 2, Shape: [sdk.MaxCopyDims]int64{int64(1 + round/5%2*7), 40}}
+				c.Dst.Step[0], c.Dst.Step[1], c.Src.Step[0] = 40*c.Width, c.Width, c.Width
+				checkStrided(t, s, c, c.Count()*c.Width, c.Shape[0]*c.Width)
+			}
 			for width := int64(1); width <= 16; width *= 2 { // These elements interleave, and no two are the same.
 				c := sdk.StridedCopy{Width: width, Dims: 2, Shape: [sdk.MaxCopyDims]int64{3, 2}}
 				c.Dst.Step[0], c.Dst.Step[1], c.Src.Step[0], c.Src.Step[1] = 2*width, 3*width, 2*width, width
