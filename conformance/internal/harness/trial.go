@@ -73,6 +73,8 @@ type Variant struct {
 	Patient bool
 	// Alone has collectives run in groups whose only rank is the trial's device.
 	Alone bool
+	// Unused has capabilities that [Trial.Has] denies, so that cases do without them.
+	Unused sdk.Capabilities
 	// Work, if set, takes the place of copies and launches in [Trial.Jobs], and joins random programs.
 	Work *Work
 	// brief cuts loops short, for a case that runs as one of many inside another.
@@ -157,8 +159,8 @@ func (t *Trial) Child() *Trial {
 	return &Trial{Tracked: t.Tracked, setting: t.setting, Variant: t.Variant, Rand: t.Rand, window: t.window}
 }
 
-// Has reports whether the device declares all the capabilities in c.
-func (t *Trial) Has(c sdk.Capabilities) bool { return t.Info.Capabilities.Has(c) }
+// Has reports whether the device declares all the capabilities in c, and the trial's variant uses them.
+func (t *Trial) Has(c sdk.Capabilities) bool { return (t.Info.Capabilities &^ t.Unused).Has(c) }
 
 // Pick returns one of the choices at random.
 func Pick[T any](t *Trial, choices ...T) T { return choices[t.Rand.IntN(len(choices))] }

@@ -142,6 +142,8 @@ var Peers = []harness.Case{
 			checkPairs(devices[:2])
 			checkWaitsAcrossReopening(t)
 		}),
+	harness.Rule("backend.peer.repeated", sdk.CapPeer,
+		"A peer copy is done again when it is repeated, whatever has overwritten its source or its destination meanwhile.", checkPeerRepeats),
 	harness.Rule("backend.peer.lockstep", sdk.CapPeer,
 		"Devices that have made the same calls, and so may have the same numbers for everything, are not taken for each other.", checkLockstep),
 }

@@ -199,3 +199,28 @@ func checkLockstep(t *harness.Trial) {
 		t.Expect(s, "the copy from "+devices[last].Name(), copied, sample.Noise(small, byte(last)))
 	}
 }
+
+// checkPeerRepeats repeats a peer copy after each way of overwriting its source, and then its destination. A backend may
+// skip a copy whose two sides it believes to be unchanged.
+func checkPeerRepeats(t *harness.Trial) {
+	other := t.Peer()
+	s, theirs := t.Stream(), other.Stream()
+	ours, peers := t.Zeroed(s), other.Zeroed(theirs)
+	for _, w := range t.Writers(s, ours) {
+		t.Set(s, ours, 1)
+		t.Sync(s)
+		check.OK(other.CopyPeer(theirs, peers, t.Ordinal, ours))
+		other.Sync(theirs)
+		check.OK(w.Queue(s))
+		t.Sync(s)
+		check.OK(other.CopyPeer(theirs, peers, t.Ordinal, ours))
+		other.Sync(theirs)
+		other.Expect(theirs, "a copy whose source was overwritten by "+w.Name, peers, t.Contents(s, ours))
+
+		other.Store(theirs, peers, sample.Noise(small, 3))
+		check.OK(t.CopyPeer(s, ours, other.Ordinal, peers))
+		check.OK(w.Queue(s))
+		check.OK(t.CopyPeer(s, ours, other.Ordinal, peers))
+		t.Expect(s, "a copy whose destination was overwritten by "+w.Name, ours, sample.Noise(small, 3))
+	}
+}

@@ -95,6 +95,8 @@ var Launches = []harness.Case{
 				t.ExpectLaunch(s, fmt.Sprint("the numbers from ", start), probes.Iota(iota, counts, start), probes.Counting(start))
 			}
 		}),
+	harness.Rule("backend.launch.arithmetic-stays", sdk.CapKernels,
+		"No work changes how later kernels round, or what they make of subnormal numbers.", checkArithmeticStays),
 	harness.Rule("backend.launch.offsets", sdk.CapKernels,
 		"Buffer arguments may start at any offset that their type and the declared alignment allow.", func(t *harness.Trial) {
 			s, k := t.Stream(), t.Probe("bp_axpy")
@@ -166,9 +168,24 @@ var Launches = []harness.Case{
 		"A launch may ask for as much shared memory as the device declares, whether or not its kernel uses it.", func(t *harness.Trial) {
 			s, k, out := t.Stream(), t.Probe("bp_iota"), t.Memory(small)
 			limit, _ := t.Info.Properties.Int(sdk.PropMaxSharedBytes)
+			t.ExpectLaunch(s, "the output", probes.Iota(k, out, 9), probes.Counting(9))
+			t.MeasurePace()
+			open, issued := t.Gate(s), t.Issued()
+			for _, bytes := range []int64{limit / 4, limit} { // A backend may set a kernel up anew for more than it has had.
+				t.Promptly(fmt.Sprintf("a launch with %d bytes of shared memory", bytes), func() {
+					l := probes.Iota(k, out, 9)
+					l.SharedBytes = uint32(bytes)
+					check.OK(t.Launch(s, l))
+					issued()
+				})
+			}
+			open()
 			for i, bytes := range []int64{min(limit, 4), limit, limit / 2, 0} {
 				l := probes.Iota(k, out, uint32(i))
 				l.SharedBytes = uint32(bytes)
+				if t.HasFeature(feature.KernelInfo) { // Asking about a smaller block must not lower the kernel's limits.
+					check.Get(harness.Ask(t, sdk.OpDescribeKernel, sdk.BlockShape{Threads: 1, SharedBytes: bytes / 2}, uint64(k)))
+				}
 				t.ExpectLaunch(s, fmt.Sprintf("the output with %d bytes of shared memory", bytes), l, probes.Counting(uint32(i)))
 			}
 			if limit == 0 {
