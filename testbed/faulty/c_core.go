@@ -313,6 +313,16 @@ static bool is_dead_fill(const job *j) {
   }
   *(g->last ? &g->last->next : &g->first) = kept;
 `}),
+	inC("marked-stream-takes-no-time", "A timed record that is queued behind failed work completes without a time, so Elapsed is nonsense.",
+		"backend.timing.every-record",
+		edit{"events.c", "  struct timespec now;\n", `  if (t->owner) {
+    pthread_mutex_lock(&t->owner->device->lock);
+    bool failed = t->owner->mark.code != BP_OK;
+    pthread_mutex_unlock(&t->owner->device->lock);
+    if (failed) return;
+  }
+  struct timespec now;
+`}),
 }
 
 // optimizeGraph takes the place of the start of end_capture. It removes each job that is_dead_fill picks, which a bug defines first.

@@ -164,4 +164,64 @@ static bp_code launch_extended(`},
     return submit(d, call->stream, j, error);
   }
 `}),
+	inC("product-leaves-flush-to-zero",
+		"A product turns on flush-to-zero for its stream's thread and leaves it on, so later kernels there lose subnormal numbers.",
+		"backend.launch.arithmetic-stays",
+		edit{"blas.c", "static void run_gemm(const task *t) {\n", `static void flush_subnormals(void) {
+#if defined(__x86_64__)
+  __builtin_ia32_ldmxcsr(__builtin_ia32_stmxcsr() | 0x8040);
+#elif defined(__aarch64__)
+  uint64_t control;
+  __asm__ volatile("mrs %0, fpcr" : "=r"(control));
+  __asm__ volatile("msr fpcr, %0" : : "r"(control | 1 << 24));
+#endif
+}
+
+static void run_gemm(const task *t) {
+  flush_subnormals();
+`}).withMandatoryProbes(),
+	inC("broadcast-tests-half-for-zero",
+		"A broadcast of a 16-byte element whose first eight bytes are zero, such as an imaginary number, writes all zeros.",
+		"backend.strided.regular",
+		edit{"strided.c", "  /* Where all elements go to one place", `  if (innermost && src_step == 0 && dst_step == c->width) {
+    uint64_t value = 0;
+    memcpy(&value, src, c->width < 8 ? c->width : 8);
+    if (value == 0) {
+      memset(dst, 0, count * c->width);
+      return;
+    }
+  }
+  /* Where all elements go to one place`}).withMandatoryProbes(),
+	inC("describe-lowers-shared-limit",
+		"Describing a kernel for some shared memory makes that the kernel's limit, and later launches that ask for more are refused.",
+		"backend.launch.declared-shared",
+		edit{"kernels.c", "  kernel_function *function;\n",
+			"  kernel_function *function;\n  uint32_t shared_limit; /* Zero stands for the device's. */\n"},
+		edit{"probes.c", "static const builtin_kernel more_kernels[]", "static builtin_kernel more_kernels[]"},
+		edit{"launches.c", "  DRAFT(draft);\n",
+			`  uint32_t limit = __atomic_load_n(&POINTER(builtin_kernel, l->kernel)->shared_limit, __ATOMIC_RELAXED);
+  if (limit && l->shared_bytes > limit) return fail(error, BP_INVALID_ARGUMENT, "the shared memory is beyond the kernel's limit");
+  DRAFT(draft);
+`},
+		edit{"launches.c", "  *BP_RESULT(call, bp_kernel_info) =", `  int64_t wanted = BP_PAYLOAD(call, bp_block_shape)->shared_bytes;
+  if (wanted > 0 && wanted <= MAX_SHARED_BYTES) { /* The occupancy depends on this attribute. */
+    __atomic_store_n(&POINTER(builtin_kernel, call->handles[0])->shared_limit, (uint32_t)wanted, __ATOMIC_RELAXED);
+  }
+  *BP_RESULT(call, bp_kernel_info) =`}).withMandatoryProbes(),
+	inC("growing-input-cut-at-launch",
+		"A kernel's input in growing memory is cut to what is usable when the launch is queued or captured, whatever grows later.",
+		"backend.growing.argument",
+		edit{"launches.c", "  if (code == BP_OK) *j = take_draft(&draft, written_by(l));\n", `  if (code != BP_OK) return code;
+  *j = take_draft(&draft, written_by(l));
+  queued_launch *q = j->work.data;
+  for (size_t i = 0; i < l->arg_count; i++) { /* Writes are checked when they run, but a read would fault. */
+    const bp_region *r = &l->args[i].region;
+    buffer *b = POINTER(buffer, r->memory);
+    if (!b || b->kind != GROWING || (int)i == facts_of(POINTER(builtin_kernel, l->kernel))->output) continue;
+    pthread_mutex_lock(&b->lock);
+    int64_t room = b->usable > r->offset ? b->usable - r->offset : 0;
+    pthread_mutex_unlock(&b->lock);
+    if (room < r->size) q->args[i].size = (size_t)room;
+  }
+`}),
 }

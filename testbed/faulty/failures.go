@@ -122,4 +122,16 @@ var failureBugs = []Bug{
 				return d.Launch(s, &own)
 			}
 		}),
+	blind("failed-write-leaks-staging", "A Write that reports a failure of earlier work does not give back its staging buffer.",
+		"backend.leak.failures", func(f *hooks, d device) {
+			const staging = 4096
+			var lost table[*[staging]byte, bool]
+			f.write = func(ctx context.Context, s sdk.Stream, dst sdk.Region, src []byte) error {
+				err := d.Write(ctx, s, dst, src)
+				if errors.Is(err, sdk.ErrWorkFailed) {
+					lost.put(new([staging]byte), true)
+				}
+				return err
+			}
+		}),
 }

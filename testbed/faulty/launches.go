@@ -193,6 +193,21 @@ var launchBugs = []Bug{
 				return d.Launch(s, &own)
 			}
 		}),
+	blind("more-shared-memory-waits",
+		"A launch that asks for more shared memory than its kernel has had waits for its stream, to reconfigure the kernel.",
+		"backend.launch.declared-shared", func(f *hooks, d device) {
+			var configured table[sdk.Kernel, uint32]
+			before(&f.unloadModule, func(sdk.Module) { configured.takeIf(func(sdk.Kernel, uint32) bool { return true }) })
+			f.launch = func(s sdk.Stream, l *sdk.Launch) error {
+				if l.SharedBytes > configured.first(l.Kernel, l.SharedBytes) {
+					if id, err := d.CaptureID(s); err == nil && id == 0 {
+						drain(d, s)
+					}
+					configured.put(l.Kernel, l.SharedBytes)
+				}
+				return d.Launch(s, l)
+			}
+		}).on(theSimulator),
 }
 
 // afterLookup calls fn with each kernel that is found.

@@ -216,6 +216,121 @@ var peerBugs = []Bug{
 				})
 			}
 		}),
+	blind("close-swallows-peer-failures",
+		"Closing a device polls the streams of other devices that have copied from it or waited for it, and so clears their failures.",
+		"backend.failure.bystanders", func(f *hooks, d device) {
+			type link struct {
+				stream      sdk.Stream
+				owner, peer int
+			}
+			links := shared(f.backend, new(table[link, bool]))
+			f.copyPeer = func(s sdk.Stream, dst sdk.Region, peer int, src sdk.Region) error {
+				links.put(link{s, f.ordinal, peer}, true)
+				return d.CopyPeer(s, dst, peer, src)
+			}
+			f.waitPeerEvent = func(s sdk.Stream, peer int, e sdk.Event) error {
+				links.put(link{s, f.ordinal, peer}, true)
+				return d.WaitPeerEvent(s, peer, e)
+			}
+			before(&f.destroyStream, func(s sdk.Stream) { links.takeIf(func(l link, _ bool) bool { return l.stream == s }) })
+			f.close = func() error {
+				for _, l := range links.takeIf(func(l link, _ bool) bool { return l.peer == f.ordinal }) {
+					_, _ = f.backend.devices.at(l.owner).QueryStream(l.stream)
+				}
+				return d.Close()
+			}
+		}),
+	blind("peer-copy-elision-misses-replays",
+		"A repeated peer copy is left out if no call has named either memory since, although the replay of a graph may have written one.",
+		"backend.peer.repeated", func(f *hooks, d device) {
+			type transfer struct {
+				stream                 sdk.Stream
+				dst, src               sdk.Region
+				dstVersion, srcVersion int64
+			}
+			// Only memory that nothing can reach past its handle has a version.
+			versions := shared(f.backend, new(table[sdk.Memory, *atomic.Int64]))
+			var last atomic.Pointer[transfer]
+			watch(f, d, func(c command) error {
+				if c.kind != cmdPeerCopy {
+					for _, r := range c.regions {
+						if v := versions.at(r.Memory); v != nil {
+							v.Add(1)
+						}
+					}
+					return c.queue()
+				}
+				to, from := versions.at(c.regions[0].Memory), versions.at(c.regions[1].Memory)
+				if to == nil {
+					return c.queue()
+				}
+				if from == nil || capturing(d, c.stream) {
+					to.Add(1)
+					return c.queue()
+				}
+				now := transfer{c.stream, c.regions[0], c.regions[1], to.Load(), from.Load()}
+				if previous := last.Load(); previous != nil && *previous == now {
+					return nil
+				}
+				now.dstVersion = to.Add(1)
+				err := c.queue()
+				if err == nil {
+					last.Store(&now)
+				}
+				return err
+			})
+			afterAlloc(f, func(whole sdk.Region, opts sdk.AllocOptions) {
+				if !opts.Shareable && !opts.Growing {
+					versions.put(whole.Memory, new(atomic.Int64))
+				}
+			})
+			forget := func(m sdk.Memory) { versions.take(m) }
+			before(&f.free, forget)
+			f.lend = func(ctx context.Context, m sdk.Memory) (uintptr, error) {
+				forget(m)
+				return d.Lend(ctx, m)
+			}
+		}),
+	blind("known-zero-survives-peer-copy",
+		"Clearing an allocation that is known to be zero is skipped, and a peer copy into it does not end that knowledge.",
+		"backend.variant.private-memory", func(f *hooks, d device) {
+			// private has the size of each allocation that only this device's plain commands can change.
+			private := tableUntil[int64](&f.free)
+			clearedOn := tableUntil[sdk.Stream](&f.free)
+			afterAlloc(f, func(whole sdk.Region, opts sdk.AllocOptions) {
+				if !opts.Shareable && !opts.Growing {
+					private.put(whole.Memory, whole.Size)
+				}
+			})
+			watch(f, d, func(c command) error {
+				if c.kind != cmdPeerCopy && len(c.regions) > 0 {
+					escapes := c.stream == 0 || capturing(d, c.stream)
+					for _, r := range c.regions {
+						clearedOn.take(r.Memory)
+						if escapes {
+							private.take(r.Memory)
+						}
+					}
+				}
+				return c.queue()
+			})
+			f.lend = func(ctx context.Context, m sdk.Memory) (uintptr, error) {
+				private.take(m)
+				return d.Lend(ctx, m)
+			}
+			fill := f.fill
+			f.fill = func(s sdk.Stream, dst sdk.Region, pattern uint32, width int) error {
+				clears := pattern == 0 && dst.Size == private.at(dst.Memory)
+				if clears && clearedOn.at(dst.Memory) == s && !capturing(d, s) {
+					return nil
+				}
+				err := fill(s, dst, pattern, width)
+				if clears && err == nil {
+					clearedOn.put(dst.Memory, s)
+				}
+				return err
+			}
+		}),
 }
 
 // refusePeers makes CopyPeer fail whenever refuses says so of the peer's ordinal.

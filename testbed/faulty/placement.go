@@ -1,6 +1,7 @@
 package faulty
 
 import (
+	"context"
 	"errors"
 	"os"
 	"slices"
@@ -196,5 +197,28 @@ var placementBugs = []Bug{
 					_ = zero(d, r)
 				}
 			})
+		}),
+	blind("peer-access-unseals",
+		"A peer copy from read-only memory grants access to it for reading and writing, which also unseals it for its own device.",
+		"backend.placement.read-only", func(f *hooks, d device) {
+			sealed := shared(f.backend, new(table[sdk.Memory, bool]))
+			note := func(call *sdk.Call) {
+				if p, _ := plain.Decode[sdk.Protection](call.Payload); p == sdk.ReadOnly {
+					sealed.put(call.Regions[0].Memory, true)
+				}
+			}
+			afterOperation(f, sdk.OpPlace.Operation, note)
+			afterOperation(f, sdk.OpProtect.Operation, note)
+			before(&f.free, func(m sdk.Memory) { sealed.take(m) })
+			f.copyPeer = func(s sdk.Stream, dst sdk.Region, peer int, src sdk.Region) error {
+				if _, ok := sealed.take(src.Memory); ok {
+					access := sdk.ReadWrite
+					grant := sdk.Call{Op: &sdk.OpProtect.Operation, Regions: []sdk.Region{src}, Payload: plain.Bytes(&access)}
+					if err := f.backend.devices.at(peer).Invoke(context.Background(), &grant); err != nil {
+						return err
+					}
+				}
+				return d.CopyPeer(s, dst, peer, src)
+			}
 		}),
 }
