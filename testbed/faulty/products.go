@@ -2,7 +2,10 @@ package faulty
 
 import (
 	"context"
+	"errors"
+	"slices"
 	"sync"
+	"time"
 
 	"github.com/backplane/backplane/internal/base/plain"
 	"github.com/backplane/backplane/sdk"
@@ -134,6 +137,18 @@ var productBugs = []Bug{
 				return watched(ctx, c)
 			}
 		}),
+	aimed("product-stores-all-of-c", "A product loads the whole region of C, and stores all of it back with its result.",
+		"backend.blas.halves", onValidGemm(func(d device, call *sdk.Call, g *sdk.Gemm, _ func() error) error {
+			op, payload, c, a, b := call.Op, *g, call.Regions[0], call.Regions[1], call.Regions[2]
+			return later(d, call.Stream, func(side sdk.Stream) error {
+				ctx, loaded := context.Background(), slices.Clone(must(view(d, c)))
+				tile := sdk.Region{Memory: must(d.Alloc(c.Size, sdk.AllocOptions{})), Size: c.Size}
+				time.Sleep(time.Millisecond)
+				product := sdk.Call{Op: op, Stream: side, Regions: []sdk.Region{tile, a, b}, Payload: plain.Bytes(&payload)}
+				return errors.Join(d.Write(ctx, side, tile, loaded), d.Invoke(ctx, &product), d.Copy(side, c, tile),
+					d.SyncStream(ctx, side), d.Free(tile.Memory))
+			})
+		})),
 }
 
 // onValidGemm replaces each product that is well formed. run passes on the call with what g then holds.
