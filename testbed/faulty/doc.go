@@ -3,8 +3,9 @@
 // Most backends here are the CPU backend with a few methods replaced. A bug in an extension that the CPU lacks names another
 // base with .on, and inC makes a bug by editing the C plugin in testdata. [Bugs] lists them, and each file holds the bugs of
 // one subject. All the bugs are model-written, and they are of two kinds. A blind bug was written from the contract in
-// package sdk alone, without sight of the suite's cases. An aimed bug was written to break the rule of one case, which
-// proves that this case checks its rule.
+// package sdk, without sight of the cases' code. Some writers did have the list of the cases in docs/rules.md, which a fair
+// measure of the suite must withhold too. An aimed bug was written to break the rule of one case, which proves that this case
+// checks its rule.
 //
 // # Adding a bug
 //
