@@ -13,7 +13,7 @@ import (
 func checkRepeated(t *harness.Trial, s, side sdk.Stream, jobs []harness.Job, from int) {
 	n, dst := len(jobs), jobs[0].Dst
 	pairs := slices.DeleteFunc(t.Rand.Perm(n*n), func(pair int) bool { return max(pair/n, pair%n) < from })
-	for i := range t.Rounds(min(len(pairs), 6), len(pairs)) {
+	for i := range t.Rounds(min(len(pairs), 10), len(pairs)) {
 		a, b, read := jobs[pairs[i]/n], jobs[pairs[i]%n], i%2 == 0
 		between := harness.Pick(t, s, s, side)
 		a.Queue(s)
