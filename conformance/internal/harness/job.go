@@ -99,7 +99,7 @@ func (t *Trial) jobs(s sdk.Stream, size int64, withPeer bool) (jobs []Job) {
 		copy(bytes, data[1:])
 		add("a copy from pinned memory", dst, bytes, false, func(s sdk.Stream) error { return t.Copy(s, dst, pinned) })
 	}
-	if withPeer && t.Has(sdk.CapPeer) && t.Ordinal == 0 {
+	if withPeer && t.CanCopyWithPeer() {
 		other, want := t.Peer(), data[2:2+size]
 		theirs := other.MemoryWith(other.Stream(), want)
 		add("a peer copy", dst, want, true, func(s sdk.Stream) error { return t.CopyPeer(s, dst, other.Ordinal, theirs) })

@@ -34,7 +34,7 @@ func checkTakenAddresses(t *harness.Trial) {
 				check.That(t.AddressOf(r) == holder.Address, "it lies at %#x", t.AddressOf(r))
 				t.Store(s, r, sample.Noise(small, 1))
 				expectRefused(t, options, "the device")
-				if t.SharesAddresses() && t.Has(sdk.CapPeer) && t.Ordinal == 0 && t.Peer().Offers(&sdk.OpPlace.Operation) {
+				if t.SharesAddresses() && t.CanCopyWithPeer() && t.Peer().Offers(&sdk.OpPlace.Operation) {
 					expectRefused(t.Peer(), options, "another device")
 				}
 				t.Expect(s, "the memory", r, sample.Noise(small, 1))

@@ -263,7 +263,7 @@ func readAll(t *harness.Trial, s sdk.Stream, r sdk.Region) {
 		t.RunAsGraph(s, func() { check.OK(t.Copy(s, dst, r)) })
 	}
 	t.Sync(s)
-	if t.Has(sdk.CapPeer) && t.Ordinal == 0 {
+	if t.CanCopyWithPeer() {
 		peer := t.Peer()
 		theirs := peer.Stream()
 		check.OK(peer.CopyPeer(theirs, peer.Zeroed(theirs), t.Ordinal, r))

@@ -34,7 +34,7 @@ func RunMixed(t *harness.Trial, fail func(sdk.Stream)) {
 			p := newOrderProgram(t, Extra{Fail: fail, callbacks: t.Has(sdk.CapCallbacks)})
 			p.mixed, p.failing = true, failing
 			p.populate(t, 2, 2)
-			if t.Has(sdk.CapPeer) && t.Ordinal == 0 && number%2 == 1 {
+			if t.CanCopyWithPeer() && number%2 == 1 {
 				p.populate(t.Peer(), 2, 2)
 			} else {
 				p.populate(t, t.Rand.IntN(2), 0)

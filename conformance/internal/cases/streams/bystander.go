@@ -84,7 +84,7 @@ func bystanders(t *harness.Trial) (all []bystander) {
 	add(t.Has(sdk.CapCapture), "another capture that forks, and its graph", func(t *harness.Trial, _ sdk.Stream) func() {
 		return forkedRun(t)
 	})
-	if t.Has(sdk.CapPeer) && t.Ordinal == 0 {
+	if t.CanCopyWithPeer() {
 		add(t.Peer().Has(sdk.CapCapture), "a capture on another device, and its graph", func(t *harness.Trial, _ sdk.Stream) func() {
 			return forkedRun(t.Peer())
 		})

@@ -316,7 +316,7 @@ var Failures = []harness.Case{
 				_ = t.SyncStream(t.Ctx, s) // The event keeps the failure that this clears.
 				return check.ErrOf(t.QueryEvent(e))
 			}
-			if t.Has(sdk.CapPeer) && t.Ordinal == 0 {
+			if t.CanCopyWithPeer() {
 				peer := t.Peer()
 				theirs := peer.Stream()
 				reporters["a wait for a peer's stream"] = func() error {

@@ -33,7 +33,7 @@ func blockersOf(t *harness.Trial) []blocker {
 	if t.Has(sdk.CapCallbacks) && !t.Info.Accelerator { // A GPU's driver has one thread for all callbacks.
 		blockers = append(blockers, blocker{"a callback", func(t *harness.Trial, s, _ sdk.Stream) func() { return blockingCallback(t, s) }})
 	}
-	if t.Has(sdk.CapPeer) && t.Ordinal == 0 {
+	if t.CanCopyWithPeer() {
 		peer := t.Peer()
 		theirs := peer.Stream()
 		blockers = append(blockers, blocker{"a wait for a peer's event", func(t *harness.Trial, s, _ sdk.Stream) func() {

@@ -113,7 +113,7 @@ func promptCalls(t *harness.Trial, at *standstill) (calls []harness.Call) {
 			check.OK(t.Launch(at.held, probes.OverArray(t.ProbeOf(m, "bp_empty"))))
 		})
 	}
-	if t.Has(sdk.CapPeer) && t.Ordinal == 0 {
+	if t.CanCopyWithPeer() {
 		other := t.Peer()
 		theirs, mine := other.Stream(), other.Memory(small)
 		add(harness.Core, "a peer's wait and copy", func() {
