@@ -59,6 +59,29 @@ func checkInFlight(t *harness.Trial, s sdk.Stream, size int64, expect expectatio
 	}
 }
 
+// checkMoreShared has a new kernel ask for more shared memory than it has had. A backend may set the kernel up anew for that. It
+// must not wait for the stream then, nor keep a lower limit from a question about a smaller block.
+func checkMoreShared(t *harness.Trial, s sdk.Stream, out sdk.Region, limit int64) {
+	k := t.Probe("bp_iota")
+	launch := func(bytes int64) *sdk.Launch {
+		l := probes.Iota(k, out, uint32(bytes))
+		l.SharedBytes = uint32(bytes)
+		return l
+	}
+	t.ExpectLaunch(s, "the output with no shared memory", launch(0), probes.Counting(0))
+	t.MeasurePace()
+	open, issued := t.Gate(s), t.Issued()
+	for _, bytes := range []int64{limit / 4, limit} {
+		t.Promptly(fmt.Sprintf("a launch with %d bytes of shared memory", bytes), func() { check.OK(t.Launch(s, launch(bytes))); issued() })
+	}
+	open()
+	harness.ExpectValues[uint32](t, s, "the output with the most shared memory", out, probes.Counting(uint32(limit)))
+	if t.HasFeature(feature.KernelInfo) {
+		check.Get(harness.Ask(t, sdk.OpDescribeKernel, sdk.BlockShape{Threads: 1, SharedBytes: limit / 4}, uint64(k)))
+		t.ExpectLaunch(s, "the output after a question about a smaller block", launch(limit/2), probes.Counting(uint32(limit/2)))
+	}
+}
+
 // Launches checks the corners of a launch: extreme arguments, offsets, shapes and shared memory.
 var Launches = []harness.Case{
 	harness.Rule("backend.launch.scalar-values", sdk.CapKernels,
@@ -168,29 +191,15 @@ var Launches = []harness.Case{
 		"A launch may ask for as much shared memory as the device declares, whether or not its kernel uses it.", func(t *harness.Trial) {
 			s, k, out := t.Stream(), t.Probe("bp_iota"), t.Memory(small)
 			limit, _ := t.Info.Properties.Int(sdk.PropMaxSharedBytes)
-			t.ExpectLaunch(s, "the output", probes.Iota(k, out, 9), probes.Counting(9))
-			t.MeasurePace()
-			open, issued := t.Gate(s), t.Issued()
-			for _, bytes := range []int64{limit / 4, limit} { // A backend may set a kernel up anew for more than it has had.
-				t.Promptly(fmt.Sprintf("a launch with %d bytes of shared memory", bytes), func() {
-					l := probes.Iota(k, out, 9)
-					l.SharedBytes = uint32(bytes)
-					check.OK(t.Launch(s, l))
-					issued()
-				})
-			}
-			open()
 			for i, bytes := range []int64{min(limit, 4), limit, limit / 2, 0} {
 				l := probes.Iota(k, out, uint32(i))
 				l.SharedBytes = uint32(bytes)
-				if t.HasFeature(feature.KernelInfo) { // Asking about a smaller block must not lower the kernel's limits.
-					check.Get(harness.Ask(t, sdk.OpDescribeKernel, sdk.BlockShape{Threads: 1, SharedBytes: bytes / 2}, uint64(k)))
-				}
 				t.ExpectLaunch(s, fmt.Sprintf("the output with %d bytes of shared memory", bytes), l, probes.Counting(uint32(i)))
 			}
 			if limit == 0 {
 				return
 			}
+			checkMoreShared(t, s, out, limit)
 			l := probes.Iota(k, out, 0)
 			l.SharedBytes = 1 << 31
 			t.ExpectHarmless(s, "a launch with 2 GiB of shared memory", func() error { return t.Launch(s, l) })

@@ -109,13 +109,17 @@ func checkStrided(t *harness.Trial, s sdk.Stream, c sdk.StridedCopy, dstSize, sr
 	t.Apart("a copy of "+describe(c), func(t *harness.Trial) {
 		to, from := c.Width*harness.Pick[int64](t, 0, 0, 1, 16), c.Width*harness.Pick[int64](t, 0, 0, 1, 16)
 		dst, src := t.Arena(s, to+dstSize+harness.Margin, 1), t.Arena(s, from+srcSize, 2)
+		run := func() {
+			check.OK(t.CopyStrided(s, dst.Slice(to, dstSize), src.Slice(from, srcSize), c))
+			applyStrided(&c, dst.Mirror[to:], src.Mirror[from:])
+			t.Expect(s, "the destination", dst.Region, dst.Mirror)
+			t.Expect(s, "the source", src.Region, src.Mirror)
+		}
+		run()
 		if srcSize <= small && t.Rand.IntN(2) == 0 {
 			t.Store(s, src.Region, thinOut(t, src.Mirror, c.Width))
+			check.During("with elements that are nearly zero", run)
 		}
-		check.OK(t.CopyStrided(s, dst.Slice(to, dstSize), src.Slice(from, srcSize), c))
-		applyStrided(&c, dst.Mirror[to:], src.Mirror[from:])
-		t.Expect(s, "the destination", dst.Region, dst.Mirror)
-		t.Expect(s, "the source", src.Region, src.Mirror)
 	})
 }
 
