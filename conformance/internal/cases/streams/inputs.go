@@ -39,13 +39,9 @@ func expectChanged(t *harness.Trial, s sdk.Stream, j harness.Job) {
 func checkEveryWriter(t *harness.Trial, s sdk.Stream, j harness.Job, input sdk.Region, restore func()) {
 	side, writers := t.Stream(), t.Writers(s, input)
 	if t.Has(sdk.CapDLPack|sdk.CapStableAddresses) && t.Allocate == nil {
-		// The loan comes last, since a backend may stop keeping copies of memory once that has been lent.
-		writers = append(writers, harness.Writer{Name: "a fill through another handle", Queue: func(on sdk.Stream) error {
-			alias := t.Borrowed(t.Loan(input), input.Offset+input.Size).Slice(input.Offset, input.Size)
-			j.Queue(s)
-			t.Sync(s)
-			return t.Fill(on, alias, 0x49, 1)
-		}})
+		alias := t.Borrowed(t.Loan(input), input.Offset+input.Size).Slice(input.Offset, input.Size)
+		writers = append(writers, harness.Writer{Name: "a fill through another handle",
+			Queue: func(s sdk.Stream) error { return t.Fill(s, alias, 0x49, 1) }})
 	}
 	for _, w := range writers {
 		check.During("after "+w.Name, func() {

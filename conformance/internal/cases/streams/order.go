@@ -13,6 +13,20 @@ import (
 	"github.com/backplane/backplane/sdk"
 )
 
+// checkRepeatedUnseen queues a, b and a again before any of them can run: behind a gate, and in a graph.
+func checkRepeatedUnseen(t *harness.Trial, s sdk.Stream, a, b harness.Job) {
+	t.Apart(fmt.Sprintf("with %s, repeated right after %s", a.Name, b.Name), func(t *harness.Trial) {
+		queue, open := func() { a.Queue(s); b.Queue(s); a.Queue(s) }, t.Gate(s)
+		queue()
+		open()
+		t.Expect(s, "the result behind a gate", a.Dst, a.Want)
+		if t.Has(sdk.CapCapture) {
+			t.RunAsGraph(s, queue)
+			t.Expect(s, "the result in a graph", a.Dst, a.Want)
+		}
+	})
+}
+
 // forEveryJob calls try with each job of the device at each of [sample.PathSizes]. It also gives
 // try memory of the job's size, for a copy of the job's result. The message of a failure is prefixed with what.
 func forEveryJob(t *harness.Trial, s sdk.Stream, what string, try func(t *harness.Trial, j harness.Job, later sdk.Region)) {
@@ -245,9 +259,27 @@ var Order = []harness.Case{
 				jobs := t.Jobs(s, size)
 				dst := jobs[0].Dst
 				jobs = append(slices.DeleteFunc(jobs, func(j harness.Job) bool { return j.Dst != dst }), t.WriteJob(dst))
-				checkRepeated(t, s, side, jobs, 0)
-				// The loan comes last, since a backend may stop skipping work on memory once that has been lent.
-				checkRepeated(t, s, side, append(jobs, t.AliasJobs(dst)...), len(jobs))
+				jobs = append(jobs, t.AliasJobs(dst)...)
+				pairs := t.Rand.Perm(len(jobs) * len(jobs))
+				for i := range t.Rounds(10, len(pairs)) {
+					a, b, read := jobs[pairs[i]/len(jobs)], jobs[pairs[i]%len(jobs)], i%2 == 0
+					between := harness.Pick(t, s, s, side)
+					a.Queue(s)
+					t.Sync(s)
+					if read {
+						t.Expect(s, "the result of "+a.Name, dst, a.Want)
+					}
+					b.Queue(between)
+					t.Sync(between)
+					if read {
+						t.Expect(s, fmt.Sprintf("the result of %s, after %s", b.Name, a.Name), dst, b.Want)
+					}
+					a.Queue(s)
+					t.Expect(s, fmt.Sprintf("the result of %s, repeated after %s", a.Name, b.Name), dst, a.Want)
+					if size == small && !a.Direct && !b.Direct {
+						checkRepeatedUnseen(t, s, a, b)
+					}
+				}
 			}
 		}),
 	// A backend may keep destroyed streams and events in a pool. The case destroys one of each while it has work pending,

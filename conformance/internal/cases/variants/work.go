@@ -120,14 +120,17 @@ var Kinds = []harness.Case{
 				})
 			}
 		}).With(feature.PlacedMemory),
-	// A graph or a loan lets memory change unseen, so a backend may take its shortcuts only on memory that has had neither.
+	// A graph or a loan lets memory change unseen, so a backend may take its shortcuts only on memory that is free of them.
 	harness.Rule("backend.variant.private-memory", harness.Core,
-		"The rules of repeated work and of inputs hold for memory that no graph, loan or file has named.", func(t *harness.Trial) {
-			const unused = sdk.CapCapture | sdk.CapDLPack | sdk.CapDurableMemory
-			for _, w := range append(workOf(t), nil) {
-				v := harness.Variant{Unused: unused, Work: w}
-				t.RerunInFull("with private memory", v, harness.Only(streams.Order, "backend.order.overwritten"))
-				t.Rerun("with private memory", v, harness.Only(streams.Inputs, "backend.order.inputs", "backend.order.forwarded"))
+		"The rules of repeated work and of inputs hold for memory that was never lent or shared, with graphs and without.",
+		func(t *harness.Trial) {
+			const exposing = sdk.CapDLPack | sdk.CapDurableMemory
+			for _, unused := range []sdk.Capabilities{exposing, exposing | sdk.CapCapture} {
+				for _, w := range append(workOf(t), nil) {
+					v, what := harness.Variant{Unused: unused, Work: w}, "without "+unused.String()
+					t.RerunInFull(what, v, harness.Only(streams.Order, "backend.order.overwritten"))
+					t.Rerun(what, v, harness.Only(streams.Inputs, "backend.order.inputs", "backend.order.forwarded"))
+				}
 			}
 		}),
 	harness.Rule("backend.variant.wrapped-streams", sdk.CapNative, "The rules of streams, events and graphs hold for wrapped streams.",
