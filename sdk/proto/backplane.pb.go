@@ -1309,11 +1309,13 @@ func (x *AllocRequest) GetAddress() uint64 {
 // Write and Read take their place in the stream, and answer when they are done.
 // They carry at most 1 MiB, or else name a file of the region's size.
 type WriteRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Stream        uint64                 `protobuf:"varint,1,opt,name=stream,proto3" json:"stream,omitempty"`
-	Dst           *Region                `protobuf:"bytes,2,opt,name=dst,proto3" json:"dst,omitempty"`
-	Data          []byte                 `protobuf:"bytes,3,opt,name=data,proto3" json:"data,omitempty"`
-	File          uint64                 `protobuf:"varint,4,opt,name=file,proto3" json:"file,omitempty"`
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Stream uint64                 `protobuf:"varint,1,opt,name=stream,proto3" json:"stream,omitempty"`
+	Dst    *Region                `protobuf:"bytes,2,opt,name=dst,proto3" json:"dst,omitempty"`
+	Data   []byte                 `protobuf:"bytes,3,opt,name=data,proto3" json:"data,omitempty"`
+	File   uint64                 `protobuf:"varint,4,opt,name=file,proto3" json:"file,omitempty"`
+	// It names the call for Interrupt, unless it is zero.
+	Call          uint64 `protobuf:"varint,5,opt,name=call,proto3" json:"call,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1376,11 +1378,20 @@ func (x *WriteRequest) GetFile() uint64 {
 	return 0
 }
 
+func (x *WriteRequest) GetCall() uint64 {
+	if x != nil {
+		return x.Call
+	}
+	return 0
+}
+
 type ReadRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Stream        uint64                 `protobuf:"varint,1,opt,name=stream,proto3" json:"stream,omitempty"`
-	Src           *Region                `protobuf:"bytes,2,opt,name=src,proto3" json:"src,omitempty"`
-	File          uint64                 `protobuf:"varint,3,opt,name=file,proto3" json:"file,omitempty"`
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Stream uint64                 `protobuf:"varint,1,opt,name=stream,proto3" json:"stream,omitempty"`
+	Src    *Region                `protobuf:"bytes,2,opt,name=src,proto3" json:"src,omitempty"`
+	File   uint64                 `protobuf:"varint,3,opt,name=file,proto3" json:"file,omitempty"`
+	// It names the call for Interrupt, unless it is zero.
+	Call          uint64 `protobuf:"varint,4,opt,name=call,proto3" json:"call,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1432,6 +1443,13 @@ func (x *ReadRequest) GetSrc() *Region {
 func (x *ReadRequest) GetFile() uint64 {
 	if x != nil {
 		return x.File
+	}
+	return 0
+}
+
+func (x *ReadRequest) GetCall() uint64 {
+	if x != nil {
+		return x.Call
 	}
 	return 0
 }
@@ -1641,7 +1659,9 @@ type SyncRequest struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Handle uint64                 `protobuf:"varint,1,opt,name=handle,proto3" json:"handle,omitempty"`
 	// The host will not cancel the call, so a wait that cannot be interrupted will do.
-	Patient       bool `protobuf:"varint,2,opt,name=patient,proto3" json:"patient,omitempty"`
+	Patient bool `protobuf:"varint,2,opt,name=patient,proto3" json:"patient,omitempty"`
+	// It names the call for Interrupt, unless it is zero.
+	Call          uint64 `protobuf:"varint,3,opt,name=call,proto3" json:"call,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1688,6 +1708,13 @@ func (x *SyncRequest) GetPatient() bool {
 		return x.Patient
 	}
 	return false
+}
+
+func (x *SyncRequest) GetCall() uint64 {
+	if x != nil {
+		return x.Call
+	}
+	return 0
 }
 
 type ElapsedRequest struct {
@@ -3225,16 +3252,18 @@ const file_backplane_proto_rawDesc = "" +
 	"\x05shape\x18\x05 \x03(\x03R\x05shape\x12\x1c\n" +
 	"\tshareable\x18\x06 \x01(\bR\tshareable\x12\x18\n" +
 	"\agrowing\x18\a \x01(\bR\agrowing\x12\x18\n" +
-	"\aaddress\x18\b \x01(\x04R\aaddress\"v\n" +
+	"\aaddress\x18\b \x01(\x04R\aaddress\"\x8a\x01\n" +
 	"\fWriteRequest\x12\x16\n" +
 	"\x06stream\x18\x01 \x01(\x04R\x06stream\x12&\n" +
 	"\x03dst\x18\x02 \x01(\v2\x14.backplane.v1.RegionR\x03dst\x12\x12\n" +
 	"\x04data\x18\x03 \x01(\fR\x04data\x12\x12\n" +
-	"\x04file\x18\x04 \x01(\x04R\x04file\"a\n" +
+	"\x04file\x18\x04 \x01(\x04R\x04file\x12\x12\n" +
+	"\x04call\x18\x05 \x01(\x04R\x04call\"u\n" +
 	"\vReadRequest\x12\x16\n" +
 	"\x06stream\x18\x01 \x01(\x04R\x06stream\x12&\n" +
 	"\x03src\x18\x02 \x01(\v2\x14.backplane.v1.RegionR\x03src\x12\x12\n" +
-	"\x04file\x18\x03 \x01(\x04R\x04file\"\"\n" +
+	"\x04file\x18\x03 \x01(\x04R\x04file\x12\x12\n" +
+	"\x04call\x18\x04 \x01(\x04R\x04call\"\"\n" +
 	"\fReadResponse\x12\x12\n" +
 	"\x04data\x18\x01 \x01(\fR\x04data\"^\n" +
 	"\x10NewStreamRequest\x12\x16\n" +
@@ -3245,10 +3274,11 @@ const file_backplane_proto_rawDesc = "" +
 	"\x06stream\x18\x01 \x01(\x04R\x06stream\x12\x16\n" +
 	"\x06handle\x18\x02 \x01(\x04R\x06handle\"#\n" +
 	"\rQueryResponse\x12\x12\n" +
-	"\x04done\x18\x01 \x01(\bR\x04done\"?\n" +
+	"\x04done\x18\x01 \x01(\bR\x04done\"S\n" +
 	"\vSyncRequest\x12\x16\n" +
 	"\x06handle\x18\x01 \x01(\x04R\x06handle\x12\x18\n" +
-	"\apatient\x18\x02 \x01(\bR\apatient\"8\n" +
+	"\apatient\x18\x02 \x01(\bR\apatient\x12\x12\n" +
+	"\x04call\x18\x03 \x01(\x04R\x04call\"8\n" +
 	"\x0eElapsedRequest\x12\x14\n" +
 	"\x05start\x18\x01 \x01(\x04R\x05start\x12\x10\n" +
 	"\x03end\x18\x02 \x01(\x04R\x03end\"3\n" +
@@ -3398,7 +3428,7 @@ const file_backplane_proto_rawDesc = "" +
 	"\x0eOPERAND_KERNEL\x10\x05\x12\x11\n" +
 	"\rOPERAND_GRAPH\x10\x06\x12\x15\n" +
 	"\x11OPERAND_ARGUMENTS\x10\a\x12\x12\n" +
-	"\x0eOPERAND_REPEAT\x10\b2\x8e\x10\n" +
+	"\x0eOPERAND_REPEAT\x10\b2\xc6\x10\n" +
 	"\x06Plugin\x123\n" +
 	"\bDescribe\x12\x13.backplane.v1.Empty\x1a\x12.backplane.v1.Info\x120\n" +
 	"\x04Ping\x12\x13.backplane.v1.Empty\x1a\x13.backplane.v1.Empty\x128\n" +
@@ -3415,7 +3445,8 @@ const file_backplane_proto_rawDesc = "" +
 	"SyncStream\x12\x19.backplane.v1.SyncRequest\x1a\x13.backplane.v1.Empty\x12?\n" +
 	"\n" +
 	"QueryEvent\x12\x14.backplane.v1.Handle\x1a\x1b.backplane.v1.QueryResponse\x12;\n" +
-	"\tSyncEvent\x12\x19.backplane.v1.SyncRequest\x1a\x13.backplane.v1.Empty\x128\n" +
+	"\tSyncEvent\x12\x19.backplane.v1.SyncRequest\x1a\x13.backplane.v1.Empty\x126\n" +
+	"\tInterrupt\x12\x14.backplane.v1.Handle\x1a\x13.backplane.v1.Empty\x128\n" +
 	"\x04Hold\x12\x1b.backplane.v1.StreamRequest\x1a\x13.backplane.v1.Empty\x124\n" +
 	"\aRelease\x12\x14.backplane.v1.Handle\x1a\x13.backplane.v1.Empty\x12F\n" +
 	"\aElapsed\x12\x1c.backplane.v1.ElapsedRequest\x1a\x1d.backplane.v1.ElapsedResponse\x12Q\n" +
@@ -3559,66 +3590,68 @@ var file_backplane_proto_depIdxs = []int32{
 	24, // 42: backplane.v1.Plugin.SyncStream:input_type -> backplane.v1.SyncRequest
 	6,  // 43: backplane.v1.Plugin.QueryEvent:input_type -> backplane.v1.Handle
 	24, // 44: backplane.v1.Plugin.SyncEvent:input_type -> backplane.v1.SyncRequest
-	22, // 45: backplane.v1.Plugin.Hold:input_type -> backplane.v1.StreamRequest
-	6,  // 46: backplane.v1.Plugin.Release:input_type -> backplane.v1.Handle
-	25, // 47: backplane.v1.Plugin.Elapsed:input_type -> backplane.v1.ElapsedRequest
-	7,  // 48: backplane.v1.Plugin.PriorityRange:input_type -> backplane.v1.DeviceRequest
-	7,  // 49: backplane.v1.Plugin.MemoryInfo:input_type -> backplane.v1.DeviceRequest
-	6,  // 50: backplane.v1.Plugin.FinishCallback:input_type -> backplane.v1.Handle
-	30, // 51: backplane.v1.Plugin.LoadModule:input_type -> backplane.v1.LoadModuleRequest
-	6,  // 52: backplane.v1.Plugin.UnloadModule:input_type -> backplane.v1.Handle
-	32, // 53: backplane.v1.Plugin.Kernel:input_type -> backplane.v1.KernelRequest
-	7,  // 54: backplane.v1.Plugin.Probes:input_type -> backplane.v1.DeviceRequest
-	6,  // 55: backplane.v1.Plugin.BeginCapture:input_type -> backplane.v1.Handle
-	22, // 56: backplane.v1.Plugin.EndCapture:input_type -> backplane.v1.StreamRequest
-	6,  // 57: backplane.v1.Plugin.DestroyGraph:input_type -> backplane.v1.Handle
-	6,  // 58: backplane.v1.Plugin.ShareEvent:input_type -> backplane.v1.Handle
-	36, // 59: backplane.v1.Plugin.OpenEvent:input_type -> backplane.v1.OpenEventRequest
-	34, // 60: backplane.v1.Plugin.Pin:input_type -> backplane.v1.OpenMemoryRequest
-	6,  // 61: backplane.v1.Plugin.ShareMemory:input_type -> backplane.v1.Handle
-	34, // 62: backplane.v1.Plugin.OpenMemory:input_type -> backplane.v1.OpenMemoryRequest
-	37, // 63: backplane.v1.Plugin.OpenRing:input_type -> backplane.v1.OpenRingRequest
-	14, // 64: backplane.v1.Extensions.Configure:input_type -> backplane.v1.Options
-	12, // 65: backplane.v1.Extensions.Invoke:input_type -> backplane.v1.InvokeRequest
-	5,  // 66: backplane.v1.Extensions.Measure:input_type -> backplane.v1.Empty
-	8,  // 67: backplane.v1.Plugin.Describe:output_type -> backplane.v1.Info
-	5,  // 68: backplane.v1.Plugin.Ping:output_type -> backplane.v1.Empty
-	5,  // 69: backplane.v1.Plugin.Open:output_type -> backplane.v1.Empty
-	5,  // 70: backplane.v1.Plugin.Close:output_type -> backplane.v1.Empty
-	39, // 71: backplane.v1.Plugin.Submit:output_type -> backplane.v1.Progress
-	5,  // 72: backplane.v1.Plugin.Alloc:output_type -> backplane.v1.Empty
-	5,  // 73: backplane.v1.Plugin.Free:output_type -> backplane.v1.Empty
-	5,  // 74: backplane.v1.Plugin.Write:output_type -> backplane.v1.Empty
-	20, // 75: backplane.v1.Plugin.Read:output_type -> backplane.v1.ReadResponse
-	5,  // 76: backplane.v1.Plugin.NewStream:output_type -> backplane.v1.Empty
-	23, // 77: backplane.v1.Plugin.QueryStream:output_type -> backplane.v1.QueryResponse
-	5,  // 78: backplane.v1.Plugin.SyncStream:output_type -> backplane.v1.Empty
-	23, // 79: backplane.v1.Plugin.QueryEvent:output_type -> backplane.v1.QueryResponse
-	5,  // 80: backplane.v1.Plugin.SyncEvent:output_type -> backplane.v1.Empty
-	5,  // 81: backplane.v1.Plugin.Hold:output_type -> backplane.v1.Empty
-	5,  // 82: backplane.v1.Plugin.Release:output_type -> backplane.v1.Empty
-	26, // 83: backplane.v1.Plugin.Elapsed:output_type -> backplane.v1.ElapsedResponse
-	27, // 84: backplane.v1.Plugin.PriorityRange:output_type -> backplane.v1.PriorityRangeResponse
-	28, // 85: backplane.v1.Plugin.MemoryInfo:output_type -> backplane.v1.MemoryInfoResponse
-	5,  // 86: backplane.v1.Plugin.FinishCallback:output_type -> backplane.v1.Empty
-	5,  // 87: backplane.v1.Plugin.LoadModule:output_type -> backplane.v1.Empty
-	5,  // 88: backplane.v1.Plugin.UnloadModule:output_type -> backplane.v1.Empty
-	5,  // 89: backplane.v1.Plugin.Kernel:output_type -> backplane.v1.Empty
-	29, // 90: backplane.v1.Plugin.Probes:output_type -> backplane.v1.Source
-	5,  // 91: backplane.v1.Plugin.BeginCapture:output_type -> backplane.v1.Empty
-	5,  // 92: backplane.v1.Plugin.EndCapture:output_type -> backplane.v1.Empty
-	5,  // 93: backplane.v1.Plugin.DestroyGraph:output_type -> backplane.v1.Empty
-	35, // 94: backplane.v1.Plugin.ShareEvent:output_type -> backplane.v1.SharedEvent
-	5,  // 95: backplane.v1.Plugin.OpenEvent:output_type -> backplane.v1.Empty
-	5,  // 96: backplane.v1.Plugin.Pin:output_type -> backplane.v1.Empty
-	33, // 97: backplane.v1.Plugin.ShareMemory:output_type -> backplane.v1.SharedMemory
-	5,  // 98: backplane.v1.Plugin.OpenMemory:output_type -> backplane.v1.Empty
-	5,  // 99: backplane.v1.Plugin.OpenRing:output_type -> backplane.v1.Empty
-	5,  // 100: backplane.v1.Extensions.Configure:output_type -> backplane.v1.Empty
-	13, // 101: backplane.v1.Extensions.Invoke:output_type -> backplane.v1.InvokeResponse
-	4,  // 102: backplane.v1.Extensions.Measure:output_type -> backplane.v1.Footprint
-	67, // [67:103] is the sub-list for method output_type
-	31, // [31:67] is the sub-list for method input_type
+	6,  // 45: backplane.v1.Plugin.Interrupt:input_type -> backplane.v1.Handle
+	22, // 46: backplane.v1.Plugin.Hold:input_type -> backplane.v1.StreamRequest
+	6,  // 47: backplane.v1.Plugin.Release:input_type -> backplane.v1.Handle
+	25, // 48: backplane.v1.Plugin.Elapsed:input_type -> backplane.v1.ElapsedRequest
+	7,  // 49: backplane.v1.Plugin.PriorityRange:input_type -> backplane.v1.DeviceRequest
+	7,  // 50: backplane.v1.Plugin.MemoryInfo:input_type -> backplane.v1.DeviceRequest
+	6,  // 51: backplane.v1.Plugin.FinishCallback:input_type -> backplane.v1.Handle
+	30, // 52: backplane.v1.Plugin.LoadModule:input_type -> backplane.v1.LoadModuleRequest
+	6,  // 53: backplane.v1.Plugin.UnloadModule:input_type -> backplane.v1.Handle
+	32, // 54: backplane.v1.Plugin.Kernel:input_type -> backplane.v1.KernelRequest
+	7,  // 55: backplane.v1.Plugin.Probes:input_type -> backplane.v1.DeviceRequest
+	6,  // 56: backplane.v1.Plugin.BeginCapture:input_type -> backplane.v1.Handle
+	22, // 57: backplane.v1.Plugin.EndCapture:input_type -> backplane.v1.StreamRequest
+	6,  // 58: backplane.v1.Plugin.DestroyGraph:input_type -> backplane.v1.Handle
+	6,  // 59: backplane.v1.Plugin.ShareEvent:input_type -> backplane.v1.Handle
+	36, // 60: backplane.v1.Plugin.OpenEvent:input_type -> backplane.v1.OpenEventRequest
+	34, // 61: backplane.v1.Plugin.Pin:input_type -> backplane.v1.OpenMemoryRequest
+	6,  // 62: backplane.v1.Plugin.ShareMemory:input_type -> backplane.v1.Handle
+	34, // 63: backplane.v1.Plugin.OpenMemory:input_type -> backplane.v1.OpenMemoryRequest
+	37, // 64: backplane.v1.Plugin.OpenRing:input_type -> backplane.v1.OpenRingRequest
+	14, // 65: backplane.v1.Extensions.Configure:input_type -> backplane.v1.Options
+	12, // 66: backplane.v1.Extensions.Invoke:input_type -> backplane.v1.InvokeRequest
+	5,  // 67: backplane.v1.Extensions.Measure:input_type -> backplane.v1.Empty
+	8,  // 68: backplane.v1.Plugin.Describe:output_type -> backplane.v1.Info
+	5,  // 69: backplane.v1.Plugin.Ping:output_type -> backplane.v1.Empty
+	5,  // 70: backplane.v1.Plugin.Open:output_type -> backplane.v1.Empty
+	5,  // 71: backplane.v1.Plugin.Close:output_type -> backplane.v1.Empty
+	39, // 72: backplane.v1.Plugin.Submit:output_type -> backplane.v1.Progress
+	5,  // 73: backplane.v1.Plugin.Alloc:output_type -> backplane.v1.Empty
+	5,  // 74: backplane.v1.Plugin.Free:output_type -> backplane.v1.Empty
+	5,  // 75: backplane.v1.Plugin.Write:output_type -> backplane.v1.Empty
+	20, // 76: backplane.v1.Plugin.Read:output_type -> backplane.v1.ReadResponse
+	5,  // 77: backplane.v1.Plugin.NewStream:output_type -> backplane.v1.Empty
+	23, // 78: backplane.v1.Plugin.QueryStream:output_type -> backplane.v1.QueryResponse
+	5,  // 79: backplane.v1.Plugin.SyncStream:output_type -> backplane.v1.Empty
+	23, // 80: backplane.v1.Plugin.QueryEvent:output_type -> backplane.v1.QueryResponse
+	5,  // 81: backplane.v1.Plugin.SyncEvent:output_type -> backplane.v1.Empty
+	5,  // 82: backplane.v1.Plugin.Interrupt:output_type -> backplane.v1.Empty
+	5,  // 83: backplane.v1.Plugin.Hold:output_type -> backplane.v1.Empty
+	5,  // 84: backplane.v1.Plugin.Release:output_type -> backplane.v1.Empty
+	26, // 85: backplane.v1.Plugin.Elapsed:output_type -> backplane.v1.ElapsedResponse
+	27, // 86: backplane.v1.Plugin.PriorityRange:output_type -> backplane.v1.PriorityRangeResponse
+	28, // 87: backplane.v1.Plugin.MemoryInfo:output_type -> backplane.v1.MemoryInfoResponse
+	5,  // 88: backplane.v1.Plugin.FinishCallback:output_type -> backplane.v1.Empty
+	5,  // 89: backplane.v1.Plugin.LoadModule:output_type -> backplane.v1.Empty
+	5,  // 90: backplane.v1.Plugin.UnloadModule:output_type -> backplane.v1.Empty
+	5,  // 91: backplane.v1.Plugin.Kernel:output_type -> backplane.v1.Empty
+	29, // 92: backplane.v1.Plugin.Probes:output_type -> backplane.v1.Source
+	5,  // 93: backplane.v1.Plugin.BeginCapture:output_type -> backplane.v1.Empty
+	5,  // 94: backplane.v1.Plugin.EndCapture:output_type -> backplane.v1.Empty
+	5,  // 95: backplane.v1.Plugin.DestroyGraph:output_type -> backplane.v1.Empty
+	35, // 96: backplane.v1.Plugin.ShareEvent:output_type -> backplane.v1.SharedEvent
+	5,  // 97: backplane.v1.Plugin.OpenEvent:output_type -> backplane.v1.Empty
+	5,  // 98: backplane.v1.Plugin.Pin:output_type -> backplane.v1.Empty
+	33, // 99: backplane.v1.Plugin.ShareMemory:output_type -> backplane.v1.SharedMemory
+	5,  // 100: backplane.v1.Plugin.OpenMemory:output_type -> backplane.v1.Empty
+	5,  // 101: backplane.v1.Plugin.OpenRing:output_type -> backplane.v1.Empty
+	5,  // 102: backplane.v1.Extensions.Configure:output_type -> backplane.v1.Empty
+	13, // 103: backplane.v1.Extensions.Invoke:output_type -> backplane.v1.InvokeResponse
+	4,  // 104: backplane.v1.Extensions.Measure:output_type -> backplane.v1.Footprint
+	68, // [68:105] is the sub-list for method output_type
+	31, // [31:68] is the sub-list for method input_type
 	31, // [31:31] is the sub-list for extension type_name
 	31, // [31:31] is the sub-list for extension extendee
 	0,  // [0:31] is the sub-list for field type_name

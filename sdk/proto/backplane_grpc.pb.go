@@ -62,6 +62,7 @@ const (
 	Plugin_SyncStream_FullMethodName     = "/backplane.v1.Plugin/SyncStream"
 	Plugin_QueryEvent_FullMethodName     = "/backplane.v1.Plugin/QueryEvent"
 	Plugin_SyncEvent_FullMethodName      = "/backplane.v1.Plugin/SyncEvent"
+	Plugin_Interrupt_FullMethodName      = "/backplane.v1.Plugin/Interrupt"
 	Plugin_Hold_FullMethodName           = "/backplane.v1.Plugin/Hold"
 	Plugin_Release_FullMethodName        = "/backplane.v1.Plugin/Release"
 	Plugin_Elapsed_FullMethodName        = "/backplane.v1.Plugin/Elapsed"
@@ -102,6 +103,13 @@ type PluginClient interface {
 	SyncStream(ctx context.Context, in *SyncRequest, opts ...grpc.CallOption) (*Empty, error)
 	QueryEvent(ctx context.Context, in *Handle, opts ...grpc.CallOption) (*QueryResponse, error)
 	SyncEvent(ctx context.Context, in *SyncRequest, opts ...grpc.CallOption) (*Empty, error)
+	// Optional. Interrupt ends the context of the Write, Read, SyncStream or
+	// SyncEvent whose field "call" is this handle. That call still answers: with
+	// CODE_CANCELED, or with its result if it has one by then. So a failure that the
+	// call has just taken from its stream reaches the host, whereas a canceled gRPC
+	// call would drop it. Ignore an unknown handle. The host repeats Interrupt until
+	// the call answers, and cancels a read or a wait that does not answer soon.
+	Interrupt(ctx context.Context, in *Handle, opts ...grpc.CallOption) (*Empty, error)
 	// CAPABILITY_GATES. Release may come while commands are waiting to be issued.
 	Hold(ctx context.Context, in *StreamRequest, opts ...grpc.CallOption) (*Empty, error)
 	Release(ctx context.Context, in *Handle, opts ...grpc.CallOption) (*Empty, error)
@@ -281,6 +289,16 @@ func (c *pluginClient) SyncEvent(ctx context.Context, in *SyncRequest, opts ...g
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(Empty)
 	err := c.cc.Invoke(ctx, Plugin_SyncEvent_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *pluginClient) Interrupt(ctx context.Context, in *Handle, opts ...grpc.CallOption) (*Empty, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(Empty)
+	err := c.cc.Invoke(ctx, Plugin_Interrupt_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -496,6 +514,13 @@ type PluginServer interface {
 	SyncStream(context.Context, *SyncRequest) (*Empty, error)
 	QueryEvent(context.Context, *Handle) (*QueryResponse, error)
 	SyncEvent(context.Context, *SyncRequest) (*Empty, error)
+	// Optional. Interrupt ends the context of the Write, Read, SyncStream or
+	// SyncEvent whose field "call" is this handle. That call still answers: with
+	// CODE_CANCELED, or with its result if it has one by then. So a failure that the
+	// call has just taken from its stream reaches the host, whereas a canceled gRPC
+	// call would drop it. Ignore an unknown handle. The host repeats Interrupt until
+	// the call answers, and cancels a read or a wait that does not answer soon.
+	Interrupt(context.Context, *Handle) (*Empty, error)
 	// CAPABILITY_GATES. Release may come while commands are waiting to be issued.
 	Hold(context.Context, *StreamRequest) (*Empty, error)
 	Release(context.Context, *Handle) (*Empty, error)
@@ -579,6 +604,9 @@ func (UnimplementedPluginServer) QueryEvent(context.Context, *Handle) (*QueryRes
 }
 func (UnimplementedPluginServer) SyncEvent(context.Context, *SyncRequest) (*Empty, error) {
 	return nil, status.Error(codes.Unimplemented, "method SyncEvent not implemented")
+}
+func (UnimplementedPluginServer) Interrupt(context.Context, *Handle) (*Empty, error) {
+	return nil, status.Error(codes.Unimplemented, "method Interrupt not implemented")
 }
 func (UnimplementedPluginServer) Hold(context.Context, *StreamRequest) (*Empty, error) {
 	return nil, status.Error(codes.Unimplemented, "method Hold not implemented")
@@ -895,6 +923,24 @@ func _Plugin_SyncEvent_Handler(srv interface{}, ctx context.Context, dec func(in
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
 		return srv.(PluginServer).SyncEvent(ctx, req.(*SyncRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Plugin_Interrupt_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(Handle)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(PluginServer).Interrupt(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Plugin_Interrupt_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(PluginServer).Interrupt(ctx, req.(*Handle))
 	}
 	return interceptor(ctx, in, info, handler)
 }
@@ -1299,6 +1345,10 @@ var Plugin_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "SyncEvent",
 			Handler:    _Plugin_SyncEvent_Handler,
+		},
+		{
+			MethodName: "Interrupt",
+			Handler:    _Plugin_Interrupt_Handler,
 		},
 		{
 			MethodName: "Hold",

@@ -41,7 +41,10 @@ func (d *device) Invoke(ctx context.Context, c *sdk.Call) error {
 		// The caller takes a return to mean that the plugin is done with the operands.
 		ctx = context.WithoutCancel(ctx)
 	}
-	resp, err := waiting(ctx, d.Client, d.extensions.Invoke, &proto.InvokeRequest{Device: d.ordinal, Call: sent.Proto()})
+	if err := d.lane.flush(ctx); err != nil {
+		return err
+	}
+	resp, err := d.extensions.Invoke(ctx, &proto.InvokeRequest{Device: d.ordinal, Call: sent.Proto()})
 	c.Result = resp.GetResult()
 	return err
 }

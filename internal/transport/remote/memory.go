@@ -48,12 +48,12 @@ func (d *device) Fill(s sdk.Stream, dst sdk.Region, pattern uint32, width int) e
 }
 
 func (d *device) Write(ctx context.Context, s sdk.Stream, dst sdk.Region, src []byte) error {
-	// Only the wait can be given up. A write that was would overtake later work.
+	// A write cannot be canceled, so this wait is what lets a caller leave a plugin that is stopped or has no Interrupt.
 	if err := d.SyncStream(ctx, s); err != nil {
 		return err
 	}
 	return d.inPieces(ctx, dst, src, func(region sdk.Region, piece []byte, window *shm.Mapping) (err error) {
-		req := &proto.WriteRequest{Stream: uint64(s), Dst: wire.RegionProto(region), Data: piece}
+		req := &proto.WriteRequest{Stream: uint64(s), Dst: wire.RegionProto(region), Data: piece, Call: callID(ctx)}
 		if window != nil {
 			copy(window.Bytes, piece)
 			req.Data = nil
@@ -61,27 +61,31 @@ func (d *device) Write(ctx context.Context, s sdk.Stream, dst sdk.Region, src []
 				return err
 			}
 		}
-		_, err = waiting(context.WithoutCancel(ctx), d.Client, d.rpc.Write, req)
+		lasting, end := d.interruptible(ctx, req.GetCall(), neverCancel)
+		defer end()
+		_, err = d.rpc.Write(lasting, req)
 		return err
 	})
 }
 
 func (d *device) Read(ctx context.Context, s sdk.Stream, dst []byte, src sdk.Region) error {
-	// An answer to a read that has just been given up is lost, and with it any failure of earlier work. The ring's wait hands
-	// such a failure back to the stream, so it comes first.
+	// The read of a plugin that has no Interrupt is canceled, which drops its answer. The ring's wait hands a failure of
+	// earlier work back to the stream, so it comes first.
 	if ctx.Done() != nil {
 		if err := d.SyncStream(ctx, s); err != nil {
 			return err
 		}
 	}
 	return d.inPieces(ctx, src, dst, func(region sdk.Region, piece []byte, window *shm.Mapping) (err error) {
-		req := &proto.ReadRequest{Stream: uint64(s), Src: wire.RegionProto(region)}
+		req := &proto.ReadRequest{Stream: uint64(s), Src: wire.RegionProto(region), Call: callID(ctx)}
 		if window != nil {
 			if req.File, err = d.sendFile(window.File); err != nil {
 				return err
 			}
 		}
-		resp, err := waiting(ctx, d.Client, d.rpc.Read, req)
+		lasting, end := d.interruptible(ctx, req.GetCall(), mayCancel)
+		defer end()
+		resp, err := d.rpc.Read(lasting, req)
 		switch {
 		case err != nil:
 			if window != nil && ctx.Err() != nil {
@@ -107,7 +111,7 @@ func (d *device) dropFile(id uint64) {
 
 // inPieces cuts a transfer into messages, or into turns through a shared window.
 func (d *device) inPieces(ctx context.Context, r sdk.Region, data []byte, move func(sdk.Region, []byte, *shm.Mapping) error) error {
-	// Flushing first makes it unlikely that a window is sent and never asked for.
+	// The transfer comes after the commands that were submitted before it.
 	if err := d.lane.flush(ctx); err != nil {
 		return err
 	}

@@ -162,7 +162,13 @@ func (p *pipeline) ask(ctx context.Context, op wire.Op, handle uint64) (bool, er
 		if op == wire.OpSyncEvent {
 			method = c.rpc.SyncEvent
 		}
-		_, err := waiting(ctx, c, method, &proto.SyncRequest{Handle: handle, Patient: ctx.Done() == nil})
+		if err := c.lane.flush(ctx); err != nil {
+			return false, err
+		}
+		req := &proto.SyncRequest{Handle: handle, Patient: ctx.Done() == nil, Call: callID(ctx)}
+		lasting, end := c.interruptible(ctx, req.GetCall(), mayCancel)
+		defer end()
+		_, err := method(lasting, req)
 		return err == nil, err
 	}
 	method := c.rpc.QueryStream
@@ -173,7 +179,7 @@ func (p *pipeline) ask(ctx context.Context, op wire.Op, handle uint64) (bool, er
 	return resp.GetDone() || (err != nil && c.Err() == nil), err
 }
 
-// settle leaves it to the plugin, since a canceled gRPC call gets no answer.
+// settle leaves it to the plugin, since a gRPC call that had to be canceled gets no answer.
 func (*pipeline) settle() error { return nil }
 
 func (p *pipeline) progress() (submitted, issued uint64) {

@@ -1,6 +1,7 @@
 package remote
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -97,13 +98,15 @@ func (c *Client) intercept(
 		return c.Err()
 	case own != nil && !errors.Is(own, sdk.ErrCanceled):
 		return c.checked(own)
+	case own != nil && interruption(ctx) != nil:
+		return interruption(ctx)
 	}
 	// The plugin may see a deadline pass a moment before this process does.
 	if deadline, ok := ctx.Deadline(); ok && time.Until(deadline) < 10*time.Millisecond {
 		<-ctx.Done()
 	}
 	if ctx.Err() != nil {
-		return ctx.Err()
+		return cmp.Or(interruption(ctx), ctx.Err())
 	}
 	return c.broken(err)
 }
@@ -130,14 +133,6 @@ func ordered[Req, Resp any](c *Client, method rpc[Req, Resp], req *Req) (*Resp, 
 		return nil, err
 	}
 	return call(c, method, req)
-}
-
-// waiting is ordered for a call that lasts as long as the caller's context allows.
-func waiting[Req, Resp any](ctx context.Context, c *Client, method rpc[Req, Resp], req *Req) (*Resp, error) {
-	if err := c.lane.flush(ctx); err != nil {
-		return nil, err
-	}
-	return method(ctx, req)
 }
 
 // supervise notices an exit, a process that does not answer, and a driver that

@@ -184,7 +184,7 @@ func (s *server) record(stream *object, id uint64) error {
 		return err
 	}
 	// The event must get a failure that a wait has just taken. Reads are not awaited, since a backend cannot interrupt its
-	// copy, and only a later command may open a gate that is in front of that. The host waits for the stream before it reads.
+	// copy, and only a later command may open a gate that is in front of that. The host awaits a read's answer instead.
 	if err := stream.waits.awaitAbandoned(context.Background()); err != nil {
 		return err
 	}

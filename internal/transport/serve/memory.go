@@ -58,6 +58,8 @@ func (s *server) MemoryInfo(_ context.Context, req *proto.DeviceRequest) (*proto
 }
 
 func (s *server) Write(ctx context.Context, req *proto.WriteRequest) (*proto.Empty, error) {
+	ctx, end := s.interruptible(ctx, req.GetCall())
+	defer end()
 	return empty, s.transfer(ctx, req.GetStream(), req.GetDst(), req.GetFile(), func(stream *object, r sdk.Region, window []byte) error {
 		if window == nil {
 			window = req.GetData()
@@ -70,8 +72,10 @@ func (s *server) Write(ctx context.Context, req *proto.WriteRequest) (*proto.Emp
 }
 
 func (s *server) Read(ctx context.Context, req *proto.ReadRequest) (*proto.ReadResponse, error) {
+	limit, end := s.interruptible(ctx, req.GetCall())
+	defer end()
 	resp := new(proto.ReadResponse)
-	return resp, s.transfer(ctx, req.GetStream(), req.GetSrc(), req.GetFile(), func(stream *object, r sdk.Region, window []byte) error {
+	return resp, s.transfer(limit, req.GetStream(), req.GetSrc(), req.GetFile(), func(stream *object, r sdk.Region, window []byte) error {
 		if window == nil {
 			if r.Size > wire.MaxInline {
 				return sdk.Errorf(sdk.ErrOutOfRange, "%d bytes do not fit a message", r.Size)
@@ -79,11 +83,11 @@ func (s *server) Read(ctx context.Context, req *proto.ReadRequest) (*proto.ReadR
 			resp.Data = make([]byte, r.Size)
 			window = resp.Data
 		}
-		defer stream.reads.begin(ctx)()
-		if err := ctx.Err(); err != nil {
+		defer stream.reads.begin(limit)()
+		if err := limit.Err(); err != nil {
 			return err
 		}
-		err := stream.outcome(ctx, stream.device.Read(ctx, stream.stream(), window, r))
+		err := stream.outcome(limit, stream.device.Read(limit, stream.stream(), window, r))
 		if ctx.Err() != nil {
 			stream.unheard(err)
 		}

@@ -67,6 +67,8 @@ type server struct {
 	// due carries the callbacks that streams have reached, to Submit.
 	due       chan uint64
 	callbacks handle.Table[uint64, chan struct{}]
+	// interrupts has what ends each running call that the host has named.
+	interrupts handle.Table[uint64, context.CancelFunc]
 }
 
 type device struct {

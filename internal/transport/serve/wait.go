@@ -75,7 +75,8 @@ func (s *server) syncCall(ctx context.Context, req *proto.SyncRequest, k kind) (
 		return nil, err
 	}
 	defer s.drop(o)
-	limit := ctx
+	limit, end := s.interruptible(ctx, req.GetCall())
+	defer end()
 	if req.GetPatient() {
 		limit = context.WithoutCancel(ctx)
 	}
