@@ -3,6 +3,7 @@ package xla
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -76,9 +77,10 @@ func (b *backend) Configure(options map[string]string) error {
 func (b *backend) load() (_ sdk.Info, err error) {
 	b.client, err = b.connect()
 	if err == nil && b.client.OnHost() {
-		if err := checkHostOptions(b.options); err != nil {
-			return sdk.Info{}, err
-		}
+		err = checkHostOptions(b.options)
+	}
+	if len(b.options) > 0 && errors.Is(err, sdk.ErrInvalidArgument) {
+		return sdk.Info{}, err // The program can mend its option, whereas any other error means that XLA cannot run here.
 	}
 	if err == nil {
 		b.cache, err = program.NewCache(b.client, b.cacheFolder, b.cacheMiB)

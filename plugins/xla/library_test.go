@@ -30,7 +30,8 @@ func TestFindingTheLibrary(t *testing.T) {
 	}
 }
 
-// XLA's CPU plugin ignores options, so this one fails with a list of those it got.
+// XLA's CPU plugin ignores options, so this one fails with a list of those it got. Like a GPU's client, it calls
+// the option none-such an invalid argument.
 const echoPlugin = `#include <stdio.h>
 #include <string.h>
 #include <xla/pjrt/c/pjrt_c_api.h>
@@ -48,10 +49,14 @@ static PJRT_Error *create(PJRT_Client_Create_Args *a) {
   return (PJRT_Error *)text;
 }
 static void message(PJRT_Error_Message_Args *a) { a->message = text, a->message_size = strlen(text); }
+static PJRT_Error *code(PJRT_Error_GetCode_Args *a) {
+  a->code = strstr(text, "none") ? PJRT_Error_Code_INVALID_ARGUMENT : PJRT_Error_Code_FAILED_PRECONDITION;
+  return NULL;
+}
 static void *nothing(void) { return NULL; }
 extern "C" const PJRT_Api *GetPjrtApi() {
-  static PJRT_Api api = {sizeof api, NULL, {0, NULL, 0, 67}, (PJRT_Error_Destroy *)nothing, message,
-                         (PJRT_Error_GetCode *)nothing, (PJRT_Plugin_Initialize *)nothing};
+  static PJRT_Api api = {sizeof api, NULL, {0, NULL, 0, 67}, (PJRT_Error_Destroy *)nothing, message, code,
+                         (PJRT_Plugin_Initialize *)nothing};
   api.PJRT_Client_Create = create;
   return &api;
 }`
@@ -65,6 +70,7 @@ func TestClientOptions(t *testing.T) {
 	t.Setenv(envOptions, " size = 2, part=0.5,kind=bfc")
 	Fails(t, refusal(), sdk.ErrUnavailable, "size=2", "part=0.5", "kind='bfc'", "prea=false")
 	Fails(t, refusal(WithClientOption("size", int64(3)), WithClientOption("preallocate", true)), sdk.ErrUnavailable, "size=3", "prea=true")
+	Fails(t, refusal(WithClientOption("none-such", true)), sdk.ErrInvalidArgument, "none=true")
 	t.Setenv(envOptions, "nonsense")
 	Fails(t, refusal(), sdk.ErrUnavailable, envOptions, "nonsense")
 }
