@@ -50,11 +50,14 @@ def test_each_operation(devices):
         g.close()
 
 
-def test_ranks_that_disagree_or_abort_get_an_error(devices):
+def test_ranks_that_disagree_or_abort_get_an_error(devices, hold):
     ranks = bp.Group.of(devices)
     tensors = [on(g, [1] * (2 + g.rank)) for g in ranks]
+    # The last call would itself give the error, if the ranks found the difference before it had returned.
+    release = hold(bp.current_stream(devices[0]))
     for g, x in zip(ranks, tensors, strict=True):
         g.all_reduce(x, x)
+    release()
     for x in tensors:
         with pytest.raises(bp.Error, match="disagree on the size"):
             x.tobytes()
