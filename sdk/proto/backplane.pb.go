@@ -558,7 +558,9 @@ type Info struct {
 	// The plugin passes files over the SOCK_SEQPACKET socket that it inherits as
 	// descriptor 3. A packet is a little-endian 64-bit id with one SCM_RIGHTS
 	// descriptor, sent before the message that names the id.
-	Files         bool `protobuf:"varint,5,opt,name=files,proto3" json:"files,omitempty"`
+	Files bool `protobuf:"varint,5,opt,name=files,proto3" json:"files,omitempty"`
+	// The plugin serves Interrupt.
+	Interrupts    bool `protobuf:"varint,6,opt,name=interrupts,proto3" json:"interrupts,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -624,6 +626,13 @@ func (x *Info) GetDevices() []*DeviceInfo {
 func (x *Info) GetFiles() bool {
 	if x != nil {
 		return x.Files
+	}
+	return false
+}
+
+func (x *Info) GetInterrupts() bool {
+	if x != nil {
+		return x.Interrupts
 	}
 	return false
 }
@@ -3180,13 +3189,16 @@ const file_backplane_proto_rawDesc = "" +
 	"\x06Handle\x12\x16\n" +
 	"\x06handle\x18\x01 \x01(\x04R\x06handle\"'\n" +
 	"\rDeviceRequest\x12\x16\n" +
-	"\x06device\x18\x01 \x01(\x05R\x06device\"\xa0\x01\n" +
+	"\x06device\x18\x01 \x01(\x05R\x06device\"\xc0\x01\n" +
 	"\x04Info\x12\x18\n" +
 	"\alibrary\x18\x01 \x01(\tR\alibrary\x12\x16\n" +
 	"\x06driver\x18\x02 \x01(\tR\x06driver\x12\x1c\n" +
 	"\temulation\x18\x03 \x01(\tR\temulation\x122\n" +
 	"\adevices\x18\x04 \x03(\v2\x18.backplane.v1.DeviceInfoR\adevices\x12\x14\n" +
-	"\x05files\x18\x05 \x01(\bR\x05files\"\xba\x05\n" +
+	"\x05files\x18\x05 \x01(\bR\x05files\x12\x1e\n" +
+	"\n" +
+	"interrupts\x18\x06 \x01(\bR\n" +
+	"interrupts\"\xba\x05\n" +
 	"\n" +
 	"DeviceInfo\x12\x12\n" +
 	"\x04type\x18\x01 \x01(\tR\x04type\x12\x14\n" +

@@ -103,7 +103,7 @@ type PluginClient interface {
 	SyncStream(ctx context.Context, in *SyncRequest, opts ...grpc.CallOption) (*Empty, error)
 	QueryEvent(ctx context.Context, in *Handle, opts ...grpc.CallOption) (*QueryResponse, error)
 	SyncEvent(ctx context.Context, in *SyncRequest, opts ...grpc.CallOption) (*Empty, error)
-	// Optional. Interrupt ends the context of the Write, Read, SyncStream or
+	// Info.interrupts. Interrupt ends the context of the Write, Read, SyncStream or
 	// SyncEvent whose field "call" is this handle. That call still answers: with
 	// CODE_CANCELED, or with its result if it has one by then. So a failure that the
 	// call has just taken from its stream reaches the host, whereas a canceled gRPC
@@ -514,7 +514,7 @@ type PluginServer interface {
 	SyncStream(context.Context, *SyncRequest) (*Empty, error)
 	QueryEvent(context.Context, *Handle) (*QueryResponse, error)
 	SyncEvent(context.Context, *SyncRequest) (*Empty, error)
-	// Optional. Interrupt ends the context of the Write, Read, SyncStream or
+	// Info.interrupts. Interrupt ends the context of the Write, Read, SyncStream or
 	// SyncEvent whose field "call" is this handle. That call still answers: with
 	// CODE_CANCELED, or with its result if it has one by then. So a failure that the
 	// call has just taken from its stream reaches the host, whereas a canceled gRPC

@@ -54,9 +54,11 @@ type Client struct {
 	info       sdk.Info
 	// passesFiles is set if the plugin takes part in passing descriptors.
 	passesFiles bool
-	pipeline    *pipeline
-	lane        lane
-	callbacks   handle.Table[uint64, func()]
+	// interrupts is set if the plugin serves Interrupt.
+	interrupts bool
+	pipeline   *pipeline
+	lane       lane
+	callbacks  handle.Table[uint64, func()]
 
 	// ctx ends when the plugin is lost or closed. cause is set before that.
 	ctx     context.Context // It is the plugin's lifetime, not a call's.
@@ -134,7 +136,7 @@ func (c *Client) connect(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	c.info, c.passesFiles = wire.InfoOf(info), info.GetFiles()
+	c.info, c.passesFiles, c.interrupts = wire.InfoOf(info), info.GetFiles(), info.GetInterrupts()
 	if c.pipeline, err = newPipeline(c); err != nil {
 		return err
 	}

@@ -19,9 +19,9 @@ const (
 	neverCancel lastResort = false
 )
 
-// callID returns a new name for a call that lasts as long as ctx allows, or zero if ctx can never end.
-func callID(ctx context.Context) uint64 {
-	if ctx.Done() == nil {
+// callID returns a new name for a call that lasts as long as ctx allows, or zero if the call will not be interrupted.
+func (c *Client) callID(ctx context.Context) uint64 {
+	if ctx.Done() == nil || !c.interrupts {
 		return 0
 	}
 	return handle.Next()
@@ -36,8 +36,12 @@ type callerKey struct{}
 // A stream reports a failure once, and gRPC drops the answer of a canceled call. So when ctx ends, the call goes on, and the
 // plugin is asked to end the backend's context instead. The caller then gets what a linked backend would have returned.
 func (c *Client) interruptible(ctx context.Context, id uint64, resort lastResort) (lasting context.Context, end func()) {
-	if id == 0 {
+	switch {
+	case id != 0:
+	case resort == mayCancel:
 		return ctx, func() {}
+	default:
+		return context.WithoutCancel(ctx), func() {}
 	}
 	lasting, cancel := context.WithCancel(context.WithValue(context.WithoutCancel(ctx), callerKey{}, ctx))
 	stop := context.AfterFunc(ctx, func() {
@@ -52,8 +56,8 @@ func (c *Client) interruptible(ctx context.Context, id uint64, resort lastResort
 	}
 }
 
-// interrupt blocks until the call has answered, which ends lasting, or has had a fifth of the heartbeat's time to do so. It
-// returns at once if the plugin has no Interrupt. The request is repeated because it may overtake the call itself.
+// interrupt blocks until the call has answered, which ends lasting, or has had a fifth of the heartbeat's time to do so.
+// The request is repeated because it may overtake the call itself.
 func (c *Client) interrupt(lasting context.Context, id uint64) {
 	ctx, cancel := awake.WithTimeout(lasting, c.config.Heartbeat/5, nil)
 	defer cancel()

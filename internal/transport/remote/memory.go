@@ -53,7 +53,7 @@ func (d *device) Write(ctx context.Context, s sdk.Stream, dst sdk.Region, src []
 		return err
 	}
 	return d.inPieces(ctx, dst, src, func(region sdk.Region, piece []byte, window *shm.Mapping) (err error) {
-		req := &proto.WriteRequest{Stream: uint64(s), Dst: wire.RegionProto(region), Data: piece, Call: callID(ctx)}
+		req := &proto.WriteRequest{Stream: uint64(s), Dst: wire.RegionProto(region), Data: piece, Call: d.callID(ctx)}
 		if window != nil {
 			copy(window.Bytes, piece)
 			req.Data = nil
@@ -77,7 +77,7 @@ func (d *device) Read(ctx context.Context, s sdk.Stream, dst []byte, src sdk.Reg
 		}
 	}
 	return d.inPieces(ctx, src, dst, func(region sdk.Region, piece []byte, window *shm.Mapping) (err error) {
-		req := &proto.ReadRequest{Stream: uint64(s), Src: wire.RegionProto(region), Call: callID(ctx)}
+		req := &proto.ReadRequest{Stream: uint64(s), Src: wire.RegionProto(region), Call: d.callID(ctx)}
 		if window != nil {
 			if req.File, err = d.sendFile(window.File); err != nil {
 				return err

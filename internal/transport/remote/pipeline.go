@@ -165,7 +165,7 @@ func (p *pipeline) ask(ctx context.Context, op wire.Op, handle uint64) (bool, er
 		if err := c.lane.flush(ctx); err != nil {
 			return false, err
 		}
-		req := &proto.SyncRequest{Handle: handle, Patient: ctx.Done() == nil, Call: callID(ctx)}
+		req := &proto.SyncRequest{Handle: handle, Patient: ctx.Done() == nil, Call: c.callID(ctx)}
 		lasting, end := c.interruptible(ctx, req.GetCall(), mayCancel)
 		defer end()
 		_, err := method(lasting, req)

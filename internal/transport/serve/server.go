@@ -114,7 +114,7 @@ func (s *server) Describe(ctx context.Context, _ *proto.Empty) (*proto.Info, err
 	}
 	s.info.Store(&info)
 	m := wire.InfoProto(info)
-	m.Files = s.files != nil
+	m.Files, m.Interrupts = s.files != nil, true
 	return m, nil
 }
 
