@@ -134,7 +134,7 @@ func TestTornMemoryIsRefusedUntilItIsRepairedOrCleared(t *testing.T) {
 	}
 }
 
-func TestOnlyClearDamageAcceptsWhatFailedWorkWrote(t *testing.T) {
+func TestOnlyIgnoreDamageAcceptsWhatFailedWorkWrote(t *testing.T) {
 	ctx, d := t.Context(), device(t, newRuntime(t, host.WithIsolated(testCPU)))
 	m, s := Must(d.AllocDurable(4)), d.DefaultStream()
 	b := Must(m.Attach(d))
@@ -142,8 +142,11 @@ func TestOnlyClearDamageAcceptsWhatFailedWorkWrote(t *testing.T) {
 	Fails(t, s.Synchronize(ctx), sdk.ErrWorkFailed, "")
 	m.ClearTorn()
 	Fails(t, s.Download(ctx, make([]byte, 4), b), sdk.ErrWorkFailed, "")
-	m.ClearDamage()
+	m.IgnoreDamage()
 	OK(t, s.Download(ctx, make([]byte, 4), b))
+
+	d = tear(t, d, m)
+	OK(t, d.DefaultStream().Download(ctx, make([]byte, 4), Must(m.Attach(d))))
 }
 
 func TestALaunchAllocatesNothing(t *testing.T) {

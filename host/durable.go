@@ -119,9 +119,10 @@ func (m *Durable) Torn() bool { return m.core.Torn() }
 // It covers every loss so far, whether or not the memory has been attached since.
 func (m *Durable) ClearTorn() { m.core.ClearTorn() }
 
-// ClearDamage is [Durable.ClearTorn] for the bytes that come from failed work too. It is for memory that has been
-// exported to another library, whose repairs Backplane cannot see. It covers the failures that a wait has reported.
-func (m *Durable) ClearDamage() { m.core.ClearDamage() }
+// IgnoreDamage makes every byte count as whole from now on, whatever a loss or failed work has done or will do to it. It is
+// for memory whose contents another library owns, since Backplane cannot see that library's repairs. The caller must then
+// wait for all work on the memory, and pass any failure on by itself. IgnoreDamage cannot be undone, and does not block.
+func (m *Durable) IgnoreDamage() { m.core.IgnoreDamage() }
 
 // Close gives up the descriptor. The memory is freed once its buffers are closed too. Until then those buffers stay
 // usable, but they cannot grow, and a spare's buffers stay read-only.

@@ -308,8 +308,8 @@ void *backplane_shared_alloc(size_t size, int ordinal, void *stream);
 void backplane_shared_free(void *address, size_t size, int ordinal, void *stream);
 /* May block. Sets *tensor to the device's view of those bytes, or to 0 if the device does not share them. Backplane knows
  * nothing of the other library's work, so wait for that work before you use the view, and for your own afterwards.
- * For the same reason the call forgets which bytes have come from failed work. Repeat it after a failure, even
- * on a lost device: it then also waits until the old plugin can write no more. */
+ * For the same reason it refuses no bytes of this memory that have come from failed work. Repeat the call after a
+ * failure, even on a lost device: it then waits until the old plugin can write no more. */
 int32_t backplane_shared_view(backplane_handle device, uintptr_t address, int64_t size, backplane_handle *tensor);
 
 /* These block. The first loads source code or a binary. A binary needs only the format, the code and the size. */

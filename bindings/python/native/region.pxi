@@ -62,7 +62,7 @@ cdef class Region:
         """Makes shared bytes safe for their library, when the wait for the kernel has failed or has been interrupted."""
         cdef Guest guest
         cdef Owned view = Owned()
-        if failed:  # The call waits until a lost plugin can write no more, and forgets the damage, which the launch reports.
+        if failed:  # The call waits until a lost plugin can write no more.
             return lib.shared_view(on.state().handle, self.start, self.end - self.start, &view._handle)
         for guest in self.guests:  # The kernel is still running, so the library must neither use nor free the memory yet.
             guest.home_stream().wait(on)

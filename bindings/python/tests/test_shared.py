@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import backplane as bp
-from backplane._native import HERE, serve_shared_memory
+from backplane._native import HERE, Visit, serve_shared_memory
 
 SIZE = 2 << 20
 SOURCE = """#include <fcntl.h>
@@ -79,6 +79,22 @@ def test_the_memory_outlives_a_failure(array, cpu_module, library, name, error):
         cpu_module(SOURCE, isolated()).kernel("add", bp.InOut("int32")).launch(array)
         assert fresh
     assert array[0] == 24
+
+
+def test_a_loss_in_another_launch_refuses_no_memory_that_a_kernel_once_reached(array, cpu_module):
+    array[0], visit = 7, Visit(isolated())
+    guest = visit.add(0, array, True)
+    visit.begin()
+    guest.reach(4)  # As a Triton kernel's tensor descriptor does.
+    visit.end()
+    with pytest.raises(bp.DeviceLostError):
+        cpu_module(SOURCE, isolated()).kernel("crash", bp.InOut("int32")).launch(np.ones(1, "int32"))
+
+    trial = Visit(isolated())  # The autotuner's trials run on copies.
+    guest = trial.add(0, array[:1], True)
+    trial.begin(private=True)
+    assert guest.tensor.tobytes() == bp.from_dlpack(array[:1], device="cpu").tobytes() == np.int32(7).tobytes()
+    trial.end()
 
 
 def test_an_interrupted_launch_keeps_its_tensor_until_the_kernel_ends(array, cpu_module, ctrl_c, tmp_path):

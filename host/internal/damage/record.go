@@ -62,8 +62,8 @@ type Record struct {
 	growing bool
 	// torn is set if a lost device was writing the memory.
 	torn bool
-	// sealed is set if nothing can write the memory any more.
-	sealed bool
+	// immune is set if no failure damages the memory: nothing can write it any more, or its user ignores damage.
+	immune bool
 	// scripts has the scripts that use the memory, so that a move of the memory can find them.
 	scripts map[*Script]struct{}
 }
@@ -83,7 +83,7 @@ func (r *Record) renew() {
 	lower(&r.damaged)
 	lower(&r.shared)
 	lower(&r.onSeveralDevices)
-	r.flaws, r.scripts, r.growing, r.torn, r.sealed = nil, nil, false, false, false
+	r.flaws, r.scripts, r.growing, r.torn, r.immune = nil, nil, false, false, false
 }
 
 // raise sets a flag. Like lower, it looks first, because an atomic store is slow and is seldom needed.
@@ -119,7 +119,7 @@ func (r *Record) Grow(size int64) {
 func (r *Record) Seal() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.sealed, r.torn = true, false
+	r.immune, r.torn = true, false
 }
 
 // stamp ties u to the present life of its record, and adds to its mode who else can write the memory.
@@ -189,7 +189,7 @@ func (r *Record) spoil(life uint32, f flaw) {
 	f.to = r.usable(f.to)
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if life != r.life.Load() || r.sealed || f.from >= f.to {
+	if life != r.life.Load() || r.immune || f.from >= f.to {
 		return
 	}
 	raise(&ever)
@@ -228,10 +228,11 @@ func (r *Record) ClearTorn() {
 	r.damaged.Store(len(r.flaws) > 0)
 }
 
-// Clear takes all the bytes for whole.
-func (r *Record) Clear() {
+// Ignore takes all the bytes for whole, for the rest of this life.
+func (r *Record) Ignore() {
+	raise(&r.used)
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.torn, r.flaws = false, nil
+	r.immune, r.torn, r.flaws = true, false, nil
 	r.damaged.Store(false)
 }

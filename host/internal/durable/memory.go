@@ -91,13 +91,8 @@ func (m *Memory) ClearTorn() {
 	m.record.ClearTorn()
 }
 
-// ClearDamage is ClearTorn for the bytes that come from failed work too.
-func (m *Memory) ClearDamage() {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	m.noticeEndLocked()
-	m.record.Clear()
-}
+// IgnoreDamage takes all the bytes for whole, now and after any later failure or loss.
+func (m *Memory) IgnoreDamage() { m.record.Ignore() }
 
 // noticeEndLocked marks as torn what the owner was still writing, if the owner's instance has ended. A loss has done
 // that already, but the closing of a runtime has not.

@@ -4,8 +4,8 @@
 // launch. But PyTorch can take its segments from a [Pool]. Each segment is durable memory of the isolated device, mapped
 // in this process too. The mapping outlives the plugin, and the pool attaches the segment to each successor.
 //
-// The other library owns the contents, and writes them without the host's knowledge. So the host's record of damaged
-// bytes cannot be kept up to date. The caller must instead wait for each kernel, and report its failure at once.
+// The other library owns the contents, and writes them without the host's knowledge. So the host keeps no record of
+// a segment's damaged bytes. The caller must instead wait for each kernel, and report its failure at once.
 package shared
 
 import (
@@ -46,6 +46,7 @@ func (p *Pool) Alloc(ctx context.Context, d *host.Device, size int64) (uintptr, 
 	if err != nil {
 		return 0, err
 	}
+	memory.IgnoreDamage()
 	s := &segment{memory: memory}
 	if err := s.mapHere(ctx, d); err != nil {
 		return 0, errors.Join(err, s.close())
@@ -102,7 +103,7 @@ func (p *Pool) Free(address uintptr) error {
 }
 
 // View returns a tensor of bytes on d for the size bytes at address, which the caller closes. It returns nil if they
-// do not lie in one segment that d, or a predecessor of d, has allocated. It makes the host forget the segment's damage.
+// do not lie in one segment that d, or a predecessor of d, has allocated.
 //
 // View blocks the first time that it meets a segment after a loss, until the old plugin can write no more. It does so
 // even if d is the device that was lost, and then returns that loss.
@@ -129,7 +130,6 @@ func (p *Pool) View(ctx context.Context, d *host.Device, address uintptr, size i
 			return nil, err
 		}
 	}
-	s.memory.ClearDamage()
 	if loss != nil {
 		return nil, loss
 	}
