@@ -20,7 +20,8 @@ class Compile(BuildHookInterface):  # type: ignore[misc]  # hatchling is not the
                 "Backplane does not support free-threaded Python, which lacks the stable ABI; use a Python with the GIL"
             )
         self._folder = out = Path(tempfile.mkdtemp())
-        self._go_build("./bindings/c", out / "libbackplane.so", "-buildmode=c-shared")
+        # -trimpath lets a build in another folder use Go's cache. The command needs its paths, to find its checkout.
+        self._go_build("./bindings/c", out / "libbackplane.so", "-buildmode=c-shared", "-trimpath")
         self._go_build("./cmd/backplane", out / "backplane")
         subprocess.run([sys.executable, "bindings/python/native/compile.py", out / "_native.abi3.so"], cwd=self.root, check=True)
         for header in "bindings/c/backplane.h", "sdk/include/backplane_host.h", "plugins/cpu/include/backplane_cpu.h":
