@@ -5,6 +5,7 @@ PYTHON := $(CURDIR)/.deps/python/bin/python
 JAX := $(CURDIR)/.deps/jax/bin/python
 WHEEL := $(CURDIR)/.deps/wheel/bin
 PJRT := $(CURDIR)/.deps/xla/pjrt/pjrt_cpu.so
+SIM := $(CURDIR)/.deps/sim
 PYTEST := -m pytest -q -rs --import-mode=importlib
 BUILD := CGO_ENABLED=0 go build -ldflags='-s -w'
 # The compiler and the linters collect garbage less often with a larger heap. The tests measure theirs, and do not get it.
@@ -29,7 +30,7 @@ RACY := ./host/internal/... ./internal/transport/ring ./testbed/model
 # They are targets of their own, so that the core which the Go tests leave takes some of them. They need "make site" first.
 PYTHON_TESTS := test-torch test-binding test-llama test-jax
 
-.PHONY: all deps quick race test test-go test-python $(PYTHON_TESTS) wine lint generate wheel site dist gpu-kit bench clean
+.PHONY: all deps quick race test test-go test-python $(PYTHON_TESTS) conform wine lint generate wheel site dist gpu-kit bench clean
 
 all:
 	$(BUILD) -o bin/ ./cmd/... ./plugins/...
@@ -79,6 +80,10 @@ test-llama:
 	$(PYTHON) $(PYTEST) examples/llama
 test-jax:
 	BACKPLANE_PJRT_LIBRARY=$(PJRT) $(JAX) $(PYTEST) testbed/producers/test_jax.py testbed/producers/test_training.py
+
+# The whole suite on the simulated GPUs, where "make test" shortens it.
+conform: all deps
+	BACKPLANE_CUDA_LIBRARY=$(SIM)/libcuda.so.1 BACKPLANE_HIP_LIBRARY=$(SIM)/libamdhip64.so bin/backplane conform cuda hip
 
 # It needs Debian's wine, wine64 and gcc-mingw-w64-x86-64-win32. With FLAGS=-short it only builds, and needs no Wine.
 wine:

@@ -92,10 +92,15 @@ func TestBuiltinsConformWithTheirCapabilities(t *testing.T) {
 			if !Alone(t, libraryOf(t, name)...) {
 				return
 			}
-			runs := certify(t, name).Runs
+			simulated := name == "cuda" || name == "hip"
+			var report *conformance.Report
+			if simulated && !testing.Short() { // The whole suite takes minutes on the simulator, and "make conform" runs it.
+				report, _ = reportOf(t, name, "--brief", "--run", suite.NoReruns())
+			} else {
+				report = certify(t, name)
+			}
 			for i, mode := range []string{"linked", "process"} {
-				simulated := name == "cuda" || name == "hip"
-				run := runs[i]
+				run := report.Runs[i]
 				if run.Mode != mode || !slices.Equal(run.HostCapabilities, want[i].Names()) || (run.Emulation == "simulator") != simulated {
 					t.Errorf("%s mode has %v on %q, want %v", run.Mode, run.HostCapabilities, run.Emulation, want[i])
 				}

@@ -1,5 +1,5 @@
-// Package suite runs a shortened conformance suite from a test. The tests of cmd/backplane run the whole suite on
-// each backend, so a test of another configuration of that backend can use short loops, or fewer cases.
+// Package suite runs a shortened conformance suite from a test. The tests of cmd/backplane and "make conform" run the
+// whole suite on each backend, so a test of another configuration of that backend can use short loops, or fewer cases.
 package suite
 
 import (
@@ -30,6 +30,9 @@ func EveryCall(except ...string) string {
 	return firstHand(func(id string) bool { return calls.MatchString(id) && !slices.Contains(except, id) })
 }
 
+// NoReruns returns the pattern of every case that is no rerun of others.
+func NoReruns() string { return firstHand(func(string) bool { return true }) }
+
 // firstHand returns the pattern of the cases that are wanted, without the reruns.
 func firstHand(isWanted func(id string) bool) string {
 	var ids []string
@@ -58,6 +61,6 @@ func Briefly(t *testing.T, backend sdk.Provider) {
 	if testing.Short() {
 		Run(t, backend, Basics)
 	} else {
-		Run(t, backend, firstHand(func(string) bool { return true }))
+		Run(t, backend, NoReruns())
 	}
 }
